@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.22)
+project(riffle VERSION 0.1.0 LANGUAGES C)
+
+option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(RIFFLE_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g1") # assertions stay on
+
+# The compiler may not fuse a multiply with an add on its own: results must not depend on how a loop was unrolled.
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-prototypes;-ffp-contract=off>")
+if(RIFFLE_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>")
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
+  jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash)
+
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/text/*/*.c src/backend/ref/*.c)
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+list(REMOVE_ITEM core_sources ${cli_sources})
+
+add_library(core STATIC ${core_sources})
+target_include_directories(core PUBLIC src)
+target_compile_definitions(core PUBLIC _GNU_SOURCE RF_VERSION="${PROJECT_VERSION}")
+target_link_libraries(core PUBLIC PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_LIBS})
+include(src/backend/cpu/cpu.cmake OPTIONAL)
+include(src/backend/cuda/cuda.cmake OPTIONAL)
+
+if(cli_sources)
+  add_executable(riffle ${cli_sources})
+  target_link_libraries(riffle PRIVATE core)
+endif()
+
+# One program for each file in bench/, built on request: `make benches`.
+add_custom_target(benches)
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
+foreach(source ${bench_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(bench_${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(bench_${name} PRIVATE core)
+  add_dependencies(benches bench_${name})
+endforeach()
+
+enable_testing()
+add_subdirectory(tests EXCLUDE_FROM_ALL)

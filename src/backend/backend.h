@@ -1,0 +1,109 @@
+/* backend.h: the table of operations that every model is written over.
+ *
+ * `ref` is plain loops and defines each operation; `cpu` and `cuda` are tested against it. Operations are coarse, so
+ * that a back end can fuse their steps and keep what lies between them in a format of its own. They take any shape.
+ *
+ * Errors.     Operations may run late and return nothing. The first failure is kept, later operations do nothing, and
+ *             `finish` reports it. The back end is then usable again.
+ * Exactness.  A row's result is the same bits whatever other rows share its step, however its sequence was cut into
+ *             steps, whichever pages hold it and however many threads run. On a card that holds among steps of up to
+ *             RF_EXACT_ROWS rows; larger steps agree within rounding.
+ * Threads.    One caller at a time, which need not be the thread that opened it. */
+#pragma once
+
+#include "backend/ops.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "base/error.h"
+
+typedef struct rf_backend rf_backend;
+
+struct rf_backend {
+    const char *name; /* "ref", "cpu" or "cuda" */
+    char device[128]; /* for people: "NVIDIA H200", "AVX-512 VNNI, 8 threads" */
+    char layout[32];  /* saved pages and states are good only for a back end with the same value */
+    bool on_card;     /* its memory is not the host's */
+    int prefill_rows; /* the step size at which prefill is fastest */
+
+    void (*close)(rf_backend *be);
+
+    /* Memory, aligned to 256 bytes. Host memory that was never written costs nothing. */
+    void *(*alloc)(rf_backend *be, size_t bytes, rf_error *err);
+    void (*free)(rf_backend *be, void *memory); /* accepts NULL */
+    size_t (*available_bytes)(rf_backend *be);
+
+    /* These keep their order among the operations. Host memory is read, or filled, before they return. */
+    void (*upload)(rf_backend *be, void *to, const void *host, size_t bytes);
+    void (*download)(rf_backend *be, void *host, const void *from, size_t bytes);
+    void (*copy)(rf_backend *be, void *to, const void *from, size_t bytes);
+    void (*zero)(rf_backend *be, void *to, size_t bytes);
+
+    rf_weight *(*weight_load)(rf_backend *be, const rf_matrix *matrix, rf_error *err);
+    void (*weight_free)(rf_backend *be, rf_weight *weight); /* accepts NULL */
+
+    /* Sizes, for planning. The workspace grows on demand and stays until `trim`. */
+    size_t (*weight_bytes)(rf_backend *be, const rf_matrix *matrix); /* ignores `data` */
+    size_t (*kv_page_bytes)(rf_backend *be, rf_kv_shape shape);
+    size_t (*workspace_bytes)(rf_backend *be, const rf_extent *extent);
+    void (*trim)(rf_backend *be);
+
+    /* A step is `begin`, operations, `finish`. The runs (host) stay valid until then; only attention and the delta net
+     * read them. `finish` waits for all work so far, and may also be called outside a step. */
+    void (*begin)(rf_backend *be, const rf_run *runs, int n_runs);
+    bool (*finish)(rf_backend *be, rf_error *err);
+
+    /* out[t] = table[ids[t]]; `ids` is host memory. */
+    void (*embed)(rf_backend *be, rf_tensor out, const rf_weight *table, const int32_t *ids);
+
+    /* to[i].out = to[i].linear(norm(x)), for up to RF_MAX_PROJECTIONS. */
+    void (*project)(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm);
+
+    /* x += linear(h) */
+    void (*project_add)(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear);
+
+    /* x += ffn(norm(x)), and x += moe(norm(x)) */
+    void (*feed_forward)(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn);
+    void (*experts)(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe);
+
+    /* Applies the norms, then RoPE, to q and k, and stores k and v in their runs' pages. Afterwards q is in a form of
+     * the back end's own, for the next two operations, and k and v hold anything. */
+    void (*rope_and_store)(rf_backend *be, rf_tensor q, rf_tensor k, rf_tensor v, const rf_attention *attention);
+
+    /* out [T, H head_dim] = softmax(q . k / sqrt(head_dim)) v, over the run's sequence. */
+    void (*attend)(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attention *attention);
+
+    /* Row i of `out` is the softmax weight that heads[i] (host) gives to each token, averaged over a run's probe rows;
+     * all zero without any. Each run has position + n_rows columns, in order. Needs causal attention and f16 keys. */
+    void (*attention_mass)(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attention *attention, const int *heads);
+
+    /* out [T, Hv dv]. Advances each run's state; the input holds anything afterwards. */
+    void (*delta_net)(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net);
+
+    /* For encoders, in place: x += y;  x = (x - mean) / sqrt(variance + eps) * gain + bias;  x = x Phi(x). */
+    void (*add)(rf_backend *be, rf_tensor x, rf_tensor y);
+    void (*layer_norm)(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);
+    void (*gelu)(rf_backend *be, rf_tensor x);
+};
+
+typedef enum { RF_DEVICE_AUTO, RF_DEVICE_CPU, RF_DEVICE_CUDA } rf_device;
+
+/* Auto takes a card if there is one that works, and otherwise the CPU. 0 threads: as many as suit this machine. */
+rf_backend *rf_backend_open(rf_device device, int n_threads, rf_error *err);
+
+rf_backend *rf_ref_open(rf_error *err);
+
+/* `isa` is a name from rf_cpu_isa, or NULL for the best. */
+rf_backend *rf_cpu_open(int n_threads, const char *isa, rf_error *err);
+
+/* The instruction sets that this processor can run, best first; NULL past the last. */
+const char *rf_cpu_isa(int index);
+
+/* Only in a build that defines RF_HAVE_CUDA. RF_ERR_UNSUPPORTED means that there is no card or no driver. */
+rf_backend *rf_cuda_open(rf_error *err);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,153 @@
+/* ops.h: the operands of the operations in backend.h. Plain data, shared by C and CUDA C++.
+ *
+ * Unless a comment says "host", a pointer is into the back end's own memory. Shapes are row-major:
+ * T rows in the step, D model width, F hidden width, H heads, E experts. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "format/types.h"
+
+enum {
+    RF_PAGE_TOKENS = 64,    /* tokens in a page of keys and values */
+    RF_EXACT_ROWS = 16,     /* see "Exactness" in backend.h */
+    RF_MAX_HEAD_DIM = 256,  /* for attention and for the delta net */
+    RF_MAX_CONV_KERNEL = 8, /* of the delta net */
+    RF_MAX_EXPERTS = 1024,
+    RF_MAX_EXPERTS_USED = 16,
+    RF_MAX_PROJECTIONS = 4,
+};
+
+/* Activations: dense f32. */
+typedef struct {
+    float *data;
+    int n_rows, n_cols;
+} rf_tensor;
+
+/* Weights as a file stores them: `n_stack` matrices of [n_rows, n_cols], one after another. */
+typedef struct {
+    rf_type type;
+    int n_stack, n_rows, n_cols;
+    const void *data; /* host, at any alignment */
+    bool lasting;     /* `data` will outlive the weight, so a back end may use it in place */
+} rf_matrix;
+
+/* Weights as a back end keeps them. Each back end puts this at the start of a struct of its own. */
+typedef struct {
+    rf_type type;
+    int n_stack, n_rows, n_cols;
+    bool borrows; /* it still reads the rf_matrix's data */
+} rf_weight;
+
+/* norm(x) = x / sqrt(mean(x^2) + eps) * gain. With no gain, norm(x) = x. */
+typedef struct {
+    const float *gain;
+    float eps;
+} rf_norm;
+
+/* y = W x + bias. The bias may be NULL. */
+typedef struct {
+    const rf_weight *weight;
+    const float *bias;
+} rf_linear;
+
+typedef struct {
+    rf_tensor out;
+    rf_linear linear;
+} rf_projection;
+
+/* ffn(h) = W_down (silu(W_gate h) * W_up h) */
+typedef struct {
+    const rf_weight *gate, *up; /* [F, D] */
+    const rf_weight *down;      /* [D, F] */
+} rf_ffn;
+
+/* With p = softmax(W_router h), cut to its n_used largest (ties: the lower index) and divided by their sum:
+ * moe(h) = sum_e p_e routed_e(h) + sigmoid(w_shared_gate . h) shared(h) */
+typedef struct {
+    const rf_weight *router; /* [E, D] */
+    rf_ffn routed;           /* each a stack of E */
+    int n_used;
+    rf_ffn shared;
+    const rf_weight *shared_gate; /* [1, D] */
+} rf_moe;
+
+/* One sequence's share of a step: rows [first_row, first_row + n_rows) are its tokens from `position` on.
+ * The runs of a step cover its rows in order, and no two are the same sequence. */
+typedef struct {
+    int first_row, n_rows;
+    int position;
+    const int32_t *pages; /* host: token t lives in pages[t / RF_PAGE_TOKENS], for t < position + n_rows */
+    void *recurrent;      /* its delta net state, or NULL */
+    int n_probe_rows;     /* how many of its last rows `attention_mass` listens to; may be 0 */
+} rf_run;
+
+/* How keys and values are kept; kv_codec.h defines each. All but f16 need a head_dim that is a multiple of 32. */
+typedef enum { RF_KV_F16, RF_KV_Q8_0, RF_KV_Q4_0, RF_KV_TQ3, RF_KV_TYPE_LIMIT } rf_kv_type;
+
+typedef struct {
+    int n_heads, head_dim; /* key and value heads; head_dim is even */
+    rf_kv_type k_type, v_type;
+} rf_kv_shape;
+
+/* One layer's keys and values. Page p is the kv_page_bytes(shape) at base + p * page_stride, both multiples of 256.
+ * The layout inside a page is the back end's own. Slots past the end of a run hold anything, NaN included. */
+typedef struct {
+    rf_kv_shape shape;
+    void *base;
+    size_t page_stride;
+} rf_kv;
+
+/* Pair i of a head turns by the angle (float)position * frequencies[i], for i < n_dims / 2. n_dims may be 0. */
+typedef struct {
+    int n_dims;
+    bool adjacent; /* pair i is (2i, 2i + 1); otherwise (i, i + n_dims / 2) */
+    const float *frequencies;
+} rf_rope;
+
+typedef struct {
+    int n_heads;            /* query heads; head h reads key head h / (n_heads / kv.shape.n_heads) */
+    bool gated;             /* each head of q is [query | gate], and its output is multiplied by sigmoid(gate) */
+    bool causal;            /* otherwise a row sees its whole run too */
+    rf_norm q_norm, k_norm; /* over each head */
+    rf_rope rope;
+    rf_kv kv;
+} rf_attention;
+
+/* The gated delta net (arXiv 2412.06464), over C = 2 Hk dk + Hv dv channels laid out as [all q | all k | all v].
+ * For each token in order, with m its row of `mixed`, and earlier rows of the sequence (zero before the first):
+ *
+ *   q, k, v = split(silu(sum_j conv[c][j] m_{t - conv_kernel + 1 + j}[c]))
+ *   q = l2(q) / sqrt(dk),  k = l2(k),  where l2(x) = x / sqrt(sum(x^2) + 1e-6), for each key head
+ *   for each value head:  S *= exp(decay * softplus(a + dt_bias));  S += k (sigmoid(b) (v - S^T k))^T
+ *                         out = norm(S^T q) * silu(z)
+ *
+ * A run's state is the Hv dk dv + (conv_kernel - 1) C floats at recurrent + state_offset, a multiple of 256. Their
+ * order is the back end's own, and all zeros is the start of a sequence. */
+typedef struct {
+    int n_key_heads, n_value_heads, key_dim, value_dim, conv_kernel; /* Hk, Hv, dk, dv */
+    bool tiled;                   /* value head j reads key head j % Hk; otherwise j / (Hv / Hk) */
+    const float *conv;            /* [C, conv_kernel] */
+    const float *decay, *dt_bias; /* [Hv]; decay is negative */
+    rf_norm norm;                 /* [dv] */
+    size_t state_offset;
+} rf_delta_net;
+
+typedef struct {
+    rf_tensor mixed; /* [T, C] */
+    rf_tensor z;     /* [T, Hv dv] */
+    rf_tensor a, b;  /* [T, Hv] */
+} rf_delta_input;
+
+/* The largest operands that a model will bring, from which a back end sizes its workspace. 0 where there are none. */
+typedef struct {
+    int n_rows;
+    int width;            /* the widest input of `project` or `project_add` */
+    int ffn_width;        /* F, of a dense or shared network */
+    size_t matrix_values; /* the largest matrix or stack of a layer */
+    int n_experts, n_experts_used, expert_width;
+    int n_heads, n_kv_heads, head_dim, n_context;
+    int delta_channels, n_value_heads, key_dim, value_dim;
+} rf_extent;

@@ -1,0 +1,41 @@
+/* error.h: failures, as a kind and a sentence that names the cause and the remedy.
+ *
+ * The function that knows the cause writes the message, callers pass it up, and only `main` exits. */
+#pragma once
+
+#include <stdbool.h>
+
+#define RF_PRINTF(format_index, first_index) __attribute__((format(printf, format_index, first_index)))
+
+typedef enum {
+    RF_OK,
+    RF_ERR_INPUT,       /* a malformed file, flag or request */
+    RF_ERR_UNSUPPORTED, /* well formed, but nothing that riffle does */
+    RF_ERR_OVERFLOW,    /* the prompt is too long; see n_tokens and max_tokens */
+    RF_ERR_MEMORY,
+    RF_ERR_IO,
+    RF_ERR_DEVICE, /* the card, or arithmetic that left the finite numbers */
+    RF_ERR_BUSY,   /* try again later */
+    RF_ERR_CANCELLED,
+} rf_status;
+
+typedef struct {
+    rf_status code;
+    char message[768];
+    int n_tokens, max_tokens; /* RF_ERR_OVERFLOW only: each API words this error in its own way */
+} rf_error;
+
+void rf_error_set(rf_error *err, rf_status code, const char *format, ...) RF_PRINTF(3, 4);
+
+/* Puts "CONTEXT: " before the message. */
+void rf_error_prefix(rf_error *err, const char *format, ...) RF_PRINTF(2, 3);
+
+static inline bool rf_false(void)
+{
+    return false;
+}
+
+/* The same two, yielding false. They are macros so that static analysis sees the result. */
+#define rf_fail(err, code, ...) (rf_error_set((err), (code), __VA_ARGS__), rf_false())
+#define rf_fail_in(err, ...) (rf_error_prefix((err), __VA_ARGS__), rf_false())
+#define rf_fail_memory(err) rf_fail((err), RF_ERR_MEMORY, "out of memory; close other programs or lower --context")

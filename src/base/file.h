@@ -1,0 +1,39 @@
+/* file.h: whole files, read, mapped and replaced. */
+#pragma once
+
+#include <limits.h>
+
+#include "base/buf.h"
+
+typedef struct {
+    char text[PATH_MAX];
+} rf_path;
+
+bool rf_path_format(rf_path *path, rf_error *err, const char *format, ...) RF_PRINTF(3, 4);
+const char *rf_path_name(const char *path); /* the part after the last slash */
+
+bool rf_is_file(const char *path);
+bool rf_is_folder(const char *path);
+
+/* Makes the folder and its parents with permissions `mode`. */
+bool rf_folder_make(const char *path, unsigned mode, rf_error *err);
+
+/* Appends the file to `out`, whose cap applies. The path "-" is standard input. */
+bool rf_file_read(const char *path, rf_buf *out, rf_error *err);
+
+/* Writes the parts in order, for the user's eyes only. Whatever happens, `path` is the old file or the whole new one.
+ */
+bool rf_file_replace(const char *path, const rf_str *parts, size_t n_parts, rf_error *err);
+
+/* A read-only view of a file. */
+typedef struct {
+    const unsigned char *bytes;
+    size_t n_bytes;
+    long long modified_ns;
+} rf_mapping;
+
+bool rf_file_map(const char *path, rf_mapping *mapping, rf_error *err);
+void rf_file_unmap(rf_mapping *mapping); /* accepts {0} */
+
+/* Takes a mapped range out of this process's resident memory. It can still be read. */
+void rf_file_release(const void *bytes, size_t n_bytes);

@@ -1,0 +1,91 @@
+#include "base/json.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#include "base/file.h"
+#include "base/macros.h"
+#include "base/utf8.h"
+
+/* The code unit of the \uXXXX escape at `at`, or -1. */
+static long escaped_unit(rf_str text, size_t at)
+{
+    if (at + 6 > text.n || text.p[at] != '\\' || text.p[at + 1] != 'u')
+        return -1;
+    char digits[5] = {0};
+    for (int i = 0; i < 4; i++) {
+        digits[i] = text.p[at + 2 + i];
+        if (!isxdigit((unsigned char)digits[i]))
+            return -1;
+    }
+    return strtol(digits, NULL, 16);
+}
+
+static void mend_surrogates(rf_buf *json)
+{
+    rf_str text = rf_buf_str(json);
+    for (size_t at = 0; (at = rf_str_find(text, RF_STR("\\"), at)) != RF_NOT_FOUND; at += 2) {
+        long kind = escaped_unit(text, at) & ~0x3FF;
+        if (kind == 0xD800 && (escaped_unit(text, at + 6) & ~0x3FF) == 0xDC00)
+            at += 6;
+        else if (kind == 0xD800 || kind == 0xDC00)
+            for (int i = 0; i < 4; i++)
+                json->p[at + 2 + i] = "FFFD"[i];
+    }
+}
+
+json_t *rf_json_parse(rf_str text, rf_error *err)
+{
+    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY;
+    if (rf_str_starts(text, "\xEF\xBB\xBF"))
+        text = rf_str_from(text, 3);
+    json_error_t problem;
+    json_t *value = json_loadb(text.p ? text.p : "", text.n, flags, &problem);
+    if (value)
+        return value;
+
+    rf_buf mended = {0};
+    rf_utf8_mend(&mended, text);
+    mend_surrogates(&mended);
+    if (rf_buf_check(&mended, err) && !(value = json_loadb(mended.p, mended.n, flags, &problem)))
+        rf_error_set(err, RF_ERR_INPUT, "not valid JSON at line %d, column %d: %s", problem.line, problem.column,
+                     problem.text);
+    rf_buf_free(&mended);
+    return value;
+}
+
+json_t *rf_json_read(const char *path, rf_error *err)
+{
+    rf_buf text = {.max_bytes = 256 * RF_MIB};
+    json_t *value = NULL;
+    if (rf_file_read(path, &text, err) && !(value = rf_json_parse(rf_buf_str(&text), err)))
+        rf_error_prefix(err, "%s", path);
+    rf_buf_free(&text);
+    return value;
+}
+
+rf_str rf_json_str(const json_t *value)
+{
+    return (rf_str){json_string_value(value), json_string_length(value)};
+}
+
+json_t *rf_json_string(rf_str text)
+{
+    rf_buf mended = {0};
+    rf_utf8_mend(&mended, text);
+    json_t *value = mended.failure ? NULL : json_stringn_nocheck(mended.p, mended.n);
+    rf_buf_free(&mended);
+    return value;
+}
+
+static int append_chunk(const char *bytes, size_t n, void *out)
+{
+    rf_buf_append(out, bytes, n);
+    return 0;
+}
+
+void rf_json_dump(rf_buf *out, const json_t *value)
+{
+    if (json_dump_callback(value, append_chunk, out, JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) != 0)
+        out->failure = RF_ERR_MEMORY;
+}

@@ -1,0 +1,17 @@
+/* json.h: Jansson, with riffle's strings and errors. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/buf.h"
+
+/* Parses any JSON value, leniently where real clients err: NUL is allowed, a BOM is skipped, and bad UTF-8 and lone
+ * surrogates read as U+FFFD. On failure: NULL, with `err` set. */
+json_t *rf_json_parse(rf_str text, rf_error *err);
+json_t *rf_json_read(const char *path, rf_error *err);
+
+rf_str rf_json_str(const json_t *value); /* {NULL, 0} unless it is a string */
+json_t *rf_json_string(rf_str text);     /* mends bad UTF-8 */
+
+/* Appends the value on one line. */
+void rf_json_dump(rf_buf *out, const json_t *value);

@@ -1,0 +1,25 @@
+/* utf8.h: reading, checking and mending UTF-8. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buf.h"
+
+#define RF_REPLACEMENT_CHARACTER 0xFFFD
+
+/* The code point at `*at`, which moves past it. A bad byte reads as U+FFFD. Needs *at < text.n. */
+int32_t rf_utf8_next(rf_str text, size_t *at);
+
+/* The start of the character that holds byte `at`, which may be text.n. */
+size_t rf_utf8_floor(rf_str text, size_t at);
+
+/* How many leading bytes are whole, valid characters. */
+size_t rf_utf8_valid_prefix(rf_str text);
+
+/* How many trailing bytes begin a character that more bytes could finish. */
+size_t rf_utf8_unfinished(rf_str text);
+
+void rf_utf8_put(rf_buf *out, int32_t code_point);
+
+/* Appends `text` with each bad byte replaced by U+FFFD. */
+void rf_utf8_mend(rf_buf *out, rf_str text);

@@ -1,0 +1,28 @@
+/* config.h: everything that the command line can say. The table in options.c fills it in. */
+#pragma once
+
+#include "server/server.h"
+
+typedef RF_ARRAY(const char *) rf_words;
+
+typedef struct {
+    rf_engine_config engine;
+    rf_server_config server;
+
+    rf_words arguments; /* the words that are not options */
+    rf_words files;
+    bool json;
+
+    const char *system; /* ask */
+    int max_tokens;
+    rf_sampling sampling;
+    rf_words stops;
+
+    bool jsonl, explain; /* compress */
+    const char *html, *replay;
+
+    rf_type type; /* convert */
+
+    int n_prompt, n_generate, n_repeats; /* bench */
+    int n_depth;
+} rf_config;

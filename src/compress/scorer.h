@@ -1,0 +1,74 @@
+/* scorer.h: how much each part of a text matters to a question.
+ *
+ * The text is cut into units, each signal scores them, and the scores are fused. A signal that cannot be had drops out
+ * and leaves its reason. A scorer shares its back end, so only the thread that drives the back end may use it. */
+#pragma once
+
+#include "backend/backend.h"
+#include "text/tokenizer.h"
+
+typedef enum { RF_WORDS, RF_DRAFTER, RF_RERANKER, RF_N_SIGNALS } rf_signal;
+typedef unsigned rf_signals; /* a bit for each */
+
+#define RF_SIGNAL(signal) (1u << (signal))
+#define RF_ALL_SIGNALS (RF_SIGNAL(RF_N_SIGNALS) - 1)
+
+const char *rf_signal_name(rf_signal signal); /* "words", "drafter", "reranker" */
+
+typedef struct {
+    const char *drafter, *reranker; /* local paths, or NULL */
+    const char *cache_dir;          /* where calibrations are kept */
+} rf_scorer_config;
+
+typedef struct rf_scorer rf_scorer;
+
+/* Opens the models' files, but takes none of the back end's memory. Fails only when out of memory. */
+rf_scorer *rf_scorer_open(const rf_scorer_config *config, rf_backend *be, rf_error *err);
+void rf_scorer_close(rf_scorer *scorer); /* accepts NULL */
+
+/* The most that it holds on the back end while scoring, without any window cache. */
+size_t rf_scorer_bytes(const rf_scorer *scorer);
+
+typedef struct {
+    bool visiting;       /* it holds nothing on the back end between calls of rf_score */
+    size_t window_bytes; /* further memory for the drafter's window states, kept by content between calls */
+} rf_scorer_room;
+
+/* Places the models, finds the drafter's heads unless they are known, and times the signals. */
+void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room);
+
+/* Why a signal that was configured cannot be had, or NULL. */
+const rf_error *rf_scorer_problem(const rf_scorer *scorer, rf_signal signal);
+rf_signals rf_scorer_signals(const rf_scorer *scorer); /* those that can */
+
+/* What scoring `n_tokens` afresh is expected to take on this machine. */
+double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_tokens);
+
+typedef struct {
+    rf_span span; /* the units tile the text, in order */
+    int n_tokens;
+    float score; /* fused, in standard deviations over the text's units */
+} rf_unit;
+
+typedef struct {
+    rf_str text; /* borrowed */
+    rf_unit *units;
+    int n_units, n_tokens;
+    rf_signals signals;              /* those that were fused */
+    rf_error problems[RF_N_SIGNALS]; /* RF_ERR_UNSUPPORTED: it cannot read this text; other codes: it failed */
+    bool flat;                       /* nothing stands out, so any selection would be arbitrary */
+} rf_scores;
+
+typedef struct {
+    rf_str text, question;       /* valid UTF-8 */
+    rf_signals signals;          /* the ones to try */
+    const rf_tokenizer *counter; /* counts the units' tokens; NULL: the drafter's, or an estimate */
+
+    /* If not NULL, called between steps, when the back end is free for other work. Returning false cancels. */
+    bool (*progress)(void *context, double share_done);
+    void *context;
+} rf_score_job;
+
+/* On failure: NULL, with `err` set. */
+rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err);
+void rf_scores_free(rf_scores *scores); /* accepts NULL */

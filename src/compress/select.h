@@ -1,0 +1,16 @@
+/* select.h: from scores to the text that is kept. Spans are ascending and do not touch. */
+#pragma once
+
+#include "base/buf.h"
+#include "compress/scorer.h"
+
+/* Replaces `kept` with the best whole units that fit `budget_tokens`, the markers between them included. Units that
+ * overlap one of the `pins` (in any order; may be NULL) are kept whatever they cost. */
+bool rf_select(const rf_scores *scores, int budget_tokens, const rf_spans *pins, rf_spans *kept, rf_error *err);
+
+/* Replaces `missing` with the evidence that `served` lacks, within `budget_tokens`. It is empty if none is lacking. */
+bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budget_tokens, rf_spans *missing,
+                       rf_error *err);
+
+/* Appends what `kept` holds of the part `within` of the text, verbatim, with a short marker at each gap. */
+void rf_splice(rf_buf *out, rf_str text, rf_span within, const rf_spans *kept);

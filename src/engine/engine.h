@@ -1,0 +1,51 @@
+/* engine.h: takes requests and answers each with a stream. It works on a thread of its own; any thread may call it. */
+#pragma once
+
+#include "engine/plan.h"
+#include "engine/stream.h"
+
+typedef struct {
+    const char *model, *drafter, *reranker; /* as the user named them; the last two may be NULL */
+    const char *template_file;              /* or NULL */
+    rf_device device;
+    int n_threads; /* 0: as many as suit this machine */
+    int n_context; /* 0: the largest that fits, up to the model's own */
+    rf_kv_type k_type, v_type;
+    size_t vram_bytes; /* 0: what is free */
+    bool skip_park;    /* the drafter must stay on the card */
+    int n_parallel;    /* requests that run at once, */
+    int n_queued;      /* and that may wait */
+    const char *cache_dir;
+    size_t cache_ram_bytes, cache_disk_bytes; /* budgets of the cache's lower tiers; 0 turns one off */
+    rf_plan_config plan;
+} rf_engine_config;
+
+typedef struct rf_engine rf_engine;
+
+/* Downloads, plans memory, loads and calibrates, and returns when ready. Borrows `config`. On failure: NULL. */
+rf_engine *rf_engine_open(const rf_engine_config *config, rf_error *err);
+
+/* Saves the cache and stops. Close every stream first. Accepts NULL. */
+void rf_engine_close(rf_engine *engine);
+
+/* Takes ownership of `request`, even on failure; the caller may go on reading it until it closes the stream. What can
+ * be refused without work is refused here: NULL, with `err` set (RF_ERR_BUSY if the queue is full). */
+rf_stream *rf_engine_submit(rf_engine *engine, rf_request *request, rf_error *err);
+
+/* Scores a text with the engine's scorer, waiting its turn among the requests. On failure: NULL, with `err` set. */
+rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, rf_error *err);
+
+typedef struct {
+    const rf_model *model; /* its name, config, tokenizer and template are for any thread */
+    const rf_planner *planner;
+    const char *backend, *device;
+    int n_context;
+    rf_signals signals;
+
+    int n_running, n_waiting;
+    uint64_t n_requests, n_failed, n_compressed; /* these and the rest: since the start */
+    uint64_t prompt_tokens, cached_tokens, prefilled_tokens, reply_tokens;
+    double score_ms, prefill_ms, decode_ms;
+} rf_engine_status;
+
+rf_engine_status rf_engine_status_get(rf_engine *engine);

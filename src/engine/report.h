@@ -1,0 +1,25 @@
+/* report.h: which path a request really took. Every reply carries it, and the log shows the same. */
+#pragma once
+
+#include "base/json.h"
+#include "compress/scorer.h"
+
+typedef struct {
+    bool compressed;
+    char reason[1024]; /* for the path, with any signal that dropped out */
+    const char *backend;
+    int prompt_tokens;    /* as sent */
+    int cached_tokens;    /* of the prompt as served, those that came from the cache */
+    int prefilled_tokens; /* and the rest */
+    int recalled_tokens;  /* among those, excerpts brought back for a follow-up */
+    int reply_tokens, reasoning_tokens;
+    double score_ms, prefill_ms, decode_ms;
+    double ttft_ms; /* from the request's arrival */
+    rf_signals signals;
+} rf_report;
+
+/* The "riffle" object of a reply; NULL when out of memory. */
+json_t *rf_report_json(const rf_report *report);
+
+/* One line for people. */
+void rf_report_describe(rf_buf *out, const rf_report *report);

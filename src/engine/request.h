@@ -1,0 +1,68 @@
+/* request.h: the one request type. Dialects and commands fill it in, and nothing below them knows which did. */
+#pragma once
+
+#include "text/chat.h"
+
+typedef struct {
+    rf_token token;
+    float bias;
+} rf_logit_bias;
+
+typedef struct {
+    double temperature; /* 0: greedy */
+    int top_k;          /* 0: all */
+    double top_p, min_p;
+    double repeat_penalty; /* divides the logits of the last `repeat_window` tokens */
+    int repeat_window;
+    double presence_penalty, frequency_penalty; /* over the reply */
+    bool seeded;
+    uint64_t seed;
+    const rf_logit_bias *biases;
+    int n_biases;
+} rf_sampling;
+
+typedef enum { RF_COMPRESS_DEFAULT, RF_COMPRESS_AUTO, RF_COMPRESS_ON, RF_COMPRESS_OFF } rf_compress_mode;
+
+typedef struct {
+    rf_compress_mode mode; /* default: the engine's */
+    double keep;           /* 0: the engine's */
+    rf_str query;          /* empty: found in the chat */
+    const rf_str *pins;    /* text that is never dropped */
+    int n_pins;
+} rf_compress_wish;
+
+typedef enum { RF_TOOLS_AUTO, RF_TOOLS_NONE, RF_TOOLS_REQUIRED, RF_TOOLS_NAMED } rf_tool_choice;
+
+typedef enum { RF_INPUT_CHAT, RF_INPUT_TEXT, RF_INPUT_TOKENS } rf_input_kind;
+
+typedef struct {
+    rf_arena arena; /* owns what the fields point to, */
+    json_t *held;   /* unless this array does */
+    double arrived_ms;
+
+    rf_input_kind input;
+    rf_chat chat;
+    rf_str text; /* continued as it is, control tokens and all */
+    const rf_token *tokens;
+    int n_tokens;
+
+    int max_tokens; /* -1: as many as there is room for */
+    rf_sampling sampling;
+    const rf_str *stops;
+    int n_stops;
+    bool ignore_eos;
+
+    int top_logprobs;     /* -1: no log probabilities; otherwise how many alternatives come with each */
+    bool prompt_logprobs; /* for the prompt's tokens too */
+
+    rf_tool_choice tool_choice;
+    rf_str tool_name; /* RF_TOOLS_NAMED */
+    bool single_call; /* the reply ends after one tool call */
+    json_t *schema;   /* the content must be JSON that fits it; or NULL */
+
+    rf_compress_wish compress;
+} rf_request;
+
+/* With the defaults, and stamped with the time. On failure: NULL, with `err` set. */
+rf_request *rf_request_new(rf_error *err);
+void rf_request_free(rf_request *request); /* accepts NULL */

@@ -1,0 +1,38 @@
+/* config.h: a language model's architecture and sizes, whichever kind of file they came from. */
+#pragma once
+
+#include <stdbool.h>
+
+typedef enum { RF_ARCH_LLAMA, RF_ARCH_QWEN2, RF_ARCH_QWEN3, RF_ARCH_QWEN35, RF_ARCH_QWEN35_MOE } rf_arch;
+
+typedef struct {
+    rf_arch arch;
+    int n_layers; /* without any MTP block */
+    int n_vocab;  /* rows of the embedding; the tokenizer may have fewer */
+    int n_context;
+    int width, ffn_width; /* ffn_width is the shared expert's in a mixture */
+    float norm_eps;
+
+    int n_heads, n_kv_heads, head_dim;
+    bool gated_attention;
+    int rope_dims;
+    float rope_theta;
+    bool rope_adjacent;
+
+    /* Hybrids. Layer i has attention if (i + 1) % attention_interval is 0, and otherwise a delta net. */
+    int attention_interval; /* 1 in a plain transformer */
+    int n_key_heads, n_value_heads, key_dim, value_dim, conv_kernel;
+    bool tiled_value_heads;
+
+    int n_experts, n_experts_used, expert_width; /* 0 in a dense model */
+} rf_model_config;
+
+static inline bool rf_layer_attends(const rf_model_config *config, int layer)
+{
+    return (layer + 1) % config->attention_interval == 0;
+}
+
+static inline int rf_delta_channels(const rf_model_config *config)
+{
+    return 2 * config->n_key_heads * config->key_dim + config->n_value_heads * config->value_dim;
+}

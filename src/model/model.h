@@ -1,0 +1,71 @@
+/* model.h: a language model: its config, its text machinery and its weights.
+ *
+ * Opening maps and checks the files and costs little memory. Placing puts the weights on a back end. They are apart so
+ * that memory can be planned in between, and so that a drafter can leave the card while it is idle. */
+#pragma once
+
+#include "backend/backend.h"
+#include "model/config.h"
+#include "text/chat.h"
+
+typedef struct {
+    rf_norm mixer_norm, ffn_norm;
+
+    rf_linear q, k, v; /* attention */
+    rf_norm q_norm, k_norm;
+
+    rf_linear mixed, z, a, b; /* or a delta net, */
+    rf_delta_net delta;       /* whose state_offset is left to the forward pass */
+
+    rf_linear out; /* of either */
+
+    rf_ffn ffn; /* a dense network, */
+    rf_moe moe; /* or a mixture */
+} rf_layer;
+
+typedef struct {
+    rf_backend *be; /* NULL until placed */
+    const rf_weight *embedding;
+    rf_layer *layers;
+    int n_layers;
+    rf_rope rope;
+    rf_norm final_norm;
+    const rf_weight *head; /* may be the embedding; NULL if it was not asked for */
+} rf_weights;
+
+enum { RF_MAX_STOP_TOKENS = 8 };
+
+typedef struct {
+    char name[128];       /* for people and for /v1/models */
+    uint64_t fingerprint; /* of the config and samples of every tensor: the same wherever the files are */
+    rf_model_config config;
+    rf_tokenizer *tokenizer;
+    rf_template *tpl;          /* NULL if it has none that works, */
+    rf_error template_problem; /* and then why */
+    rf_str template_source;
+    rf_token stop_tokens[RF_MAX_STOP_TOKENS]; /* each ends a reply */
+    int n_stop_tokens;
+    rf_weights weights;
+    struct rf_checkpoint *checkpoint;
+} rf_model;
+
+/* `path` is a GGUF file or a folder of safetensors. On failure: NULL, with `err` set. */
+rf_model *rf_model_open(const char *path, rf_error *err);
+void rf_model_close(rf_model *model); /* accepts NULL */
+
+/* Uses the Jinja `source` in place of the model's own template. */
+bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err);
+
+typedef struct {
+    int n_layers;  /* only the first so many, and no head; 0: the whole model */
+    bool quantise; /* 16- and 32-bit matrices of the layers become Q8_0 */
+} rf_placement;
+
+/* What placing would take of the back end's memory. */
+size_t rf_model_bytes(const rf_model *model, rf_backend *be, rf_placement placement);
+
+/* Borrows `be` until the model is parked or closed. A failure leaves it parked. */
+bool rf_model_place(rf_model *model, rf_backend *be, rf_placement placement, rf_error *err);
+
+/* Frees the weights on the back end. They wait in the mapped files. */
+void rf_model_park(rf_model *model);

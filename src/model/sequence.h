@@ -1,0 +1,61 @@
+/* sequence.h: what a model remembers of the tokens that it has read.
+ *
+ * Keys and values live in pages of RF_PAGE_TOKENS, which sequences share by reference count; a shared page is copied
+ * before it is written. The delta nets' state lives in a slot of its own. It cannot be rewound, so a recurrent
+ * sequence can be forked only at its end. One thread at a time. */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/memory.h"
+#include "model/config.h"
+
+/* The sizes of a model's state on one back end. */
+typedef struct {
+    rf_kv_shape kv;
+    size_t layer_page_bytes, page_bytes;   /* a page holds every attention layer, in order */
+    size_t layer_state_bytes, state_bytes; /* a slot holds every delta net; 0 if there is none */
+} rf_store_layout;
+
+/* For the first `n_layers`, or all if that is 0. Fails if the model's heads cannot take the cache types. */
+bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model_config *config, int n_layers,
+                         rf_kv_type k_type, rf_kv_type v_type, rf_error *err);
+
+/* A fixed number of pages and slots. Read the fields freely. */
+typedef struct {
+    rf_backend *be;
+    rf_store_layout layout;
+    int n_pages, n_free_pages;
+    int n_slots, n_free_slots;
+    char *pages, *slots;              /* the back end's memory */
+    int32_t *page_users;              /* [n_pages] */
+    int32_t *free_pages, *free_slots; /* stacks */
+} rf_store;
+
+/* Borrows `be`. `n_slots` is ignored for a model with no delta net. On failure: NULL, with `err` set. */
+rf_store *rf_store_new(rf_backend *be, const rf_store_layout *layout, int n_pages, int n_slots, rf_error *err);
+void rf_store_free(rf_store *store); /* accepts NULL; free its sequences first */
+
+typedef struct {
+    rf_store *store;
+    int n_tokens;
+    RF_ARRAY(int32_t) pages;
+    int slot; /* or -1 */
+} rf_seq;
+
+/* These three fail with RF_ERR_MEMORY when the store has no free slot or page, and then change nothing. */
+rf_seq *rf_seq_new(rf_store *store, rf_error *err);
+
+/* A sequence of the first `n_tokens` of `seq`; a recurrent one must give them all. Takes no page. */
+rf_seq *rf_seq_fork(const rf_seq *seq, int n_tokens, rf_error *err);
+
+/* Makes the pages for `n_more` tokens present and private. */
+bool rf_seq_reserve(rf_seq *seq, int n_more, rf_error *err);
+
+/* How many free pages that would take. */
+int rf_seq_pages_needed(const rf_seq *seq, int n_more);
+
+void rf_seq_free(rf_seq *seq); /* accepts NULL */
+
+/* The back end's memory, for saving and restoring: the sequence's i-th page, and its slot (or NULL). */
+void *rf_seq_page(const rf_seq *seq, int i);
+void *rf_seq_state(const rf_seq *seq);

@@ -1,0 +1,18 @@
+/* server.h: the HTTP front of an engine. */
+#pragma once
+
+#include "engine/engine.h"
+
+typedef struct {
+    const char *host;
+    int port;          /* 0: any that is free */
+    const char *alias; /* the model's name in replies, or NULL */
+    const char *const *api_keys;
+    int n_api_keys;
+    const char *const *origins; /* web pages that may call, besides those on localhost */
+    int n_origins;
+    bool log_prompts;
+} rf_server_config;
+
+/* Listens, opens the engine, and serves until SIGINT or SIGTERM; then lets running requests finish. */
+bool rf_serve(const rf_server_config *config, const rf_engine_config *engine_config, rf_error *err);

@@ -1,0 +1,52 @@
+/* chat.h: a conversation, and the model's own template that turns it into a prompt. */
+#pragma once
+
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+/* Developer messages are system messages. */
+typedef enum { RF_SYSTEM, RF_USER, RF_ASSISTANT, RF_TOOL } rf_role;
+
+typedef struct {
+    rf_str id, name;
+    rf_str arguments; /* JSON text as a rule, though a history may hold anything */
+} rf_tool_call;
+
+typedef struct {
+    rf_role role;
+    rf_str content;
+    rf_str reasoning;          /* assistant */
+    const rf_tool_call *calls; /* assistant */
+    int n_calls;
+    rf_str call_id; /* tool: the call that it answers */
+} rf_message;
+
+/* Borrows everything. All text is valid UTF-8. */
+typedef struct {
+    const rf_message *messages;
+    int n_messages;
+    json_t *tools;      /* in the form of OpenAI's chat API, or NULL */
+    json_t *variables;  /* further template variables, such as enable_thinking; or NULL */
+    bool continue_last; /* the reply goes on from the last message, an assistant's, instead of opening a turn */
+} rf_chat;
+
+/* Start from {0}. */
+typedef struct {
+    rf_buf text;
+    rf_tokens tokens;
+    /* Token counts, ascending, at which a later prompt may well part from this one: where each turn starts and, last,
+     * where the generation prompt does. */
+    RF_ARRAY(int) boundaries;
+} rf_prompt;
+
+void rf_prompt_free(rf_prompt *prompt); /* leaves it empty and usable */
+
+typedef struct rf_template rf_template;
+
+/* Compiles Jinja `source`. Borrows the tokenizer; `bos` and `eos` are what the template calls bos_token and eos_token,
+ * or RF_NO_TOKEN. A template never changes, so any thread may use it. On failure: NULL, with `err` set. */
+rf_template *rf_template_new(rf_str source, const rf_tokenizer *tokenizer, rf_token bos, rf_token eos, rf_error *err);
+void rf_template_free(rf_template *tpl); /* accepts NULL */
+
+/* Replaces `prompt` with the chat, ready for the reply. Only the template's own text can make a control token. */
+bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *prompt, rf_error *err);

@@ -1,0 +1,65 @@
+/* tokenizer.h: byte-level BPE, in time linear in the text. A tokenizer never changes, so any thread may use it. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/memory.h"
+
+typedef int32_t rf_token;
+typedef RF_ARRAY(rf_token) rf_tokens;
+
+#define RF_NO_TOKEN (-1)
+
+/* The values are GGUF's. */
+typedef enum {
+    RF_TOKEN_NORMAL = 1,
+    RF_TOKEN_CONTROL = 3, /* chat markup: never printed */
+    RF_TOKEN_ADDED = 4,   /* matched whole, and printed: <think>, <tool_call> */
+    RF_TOKEN_UNUSED = 5,
+} rf_token_kind;
+
+/* A vocabulary in the form that GGUF stores. */
+typedef struct {
+    int n_tokens, n_merges;
+    rf_str *tokens;       /* normal ones in the printable alphabet of GPT-2, the others as they read */
+    rf_token_kind *kinds; /* [n_tokens] */
+    rf_str *merges;       /* "left right", the first to apply first */
+    const char *pre;      /* the pre-tokenizer, by its GGUF name */
+    bool nfc;             /* text is normalised first */
+    bool add_bos;
+    rf_token bos, eos; /* or RF_NO_TOKEN */
+} rf_vocab;
+
+/* Reads a tokenizer.json into `arena`, refusing by name what is not a byte-level BPE that riffle knows. It leaves
+ * `eos` unset, and `bos` too unless the file itself adds one. */
+bool rf_vocab_read(rf_vocab *vocab, const char *path, rf_arena *arena, rf_error *err);
+
+typedef struct rf_tokenizer rf_tokenizer;
+
+/* Copies what it needs. On failure: NULL, with `err` set. */
+rf_tokenizer *rf_tokenizer_new(const rf_vocab *vocab, rf_error *err);
+void rf_tokenizer_free(rf_tokenizer *tokenizer); /* accepts NULL */
+
+typedef enum {
+    RF_PLAIN,  /* text that spells a control token stays text */
+    RF_MARKUP, /* it becomes that token */
+} rf_spelling;
+
+/* Appends the tokens of `text`, which may be any bytes. Adds no BOS. */
+bool rf_tokenize(const rf_tokenizer *tokenizer, rf_str text, rf_spelling spelling, rf_tokens *out, rf_error *err);
+
+/* The same for plain text, with ends[i] the offset in `text` at which the i-th appended token ends. */
+typedef RF_ARRAY(size_t) rf_offsets;
+bool rf_tokenize_offsets(const rf_tokenizer *tokenizer, rf_str text, rf_tokens *out, rf_offsets *ends, rf_error *err);
+
+/* The bytes that a token stands for, or a control token's spelling. Empty for an id outside the vocabulary. */
+rf_str rf_token_text(const rf_tokenizer *tokenizer, rf_token token);
+rf_token_kind rf_token_kind_of(const rf_tokenizer *tokenizer, rf_token token);
+
+/* The control or added token with this spelling, or RF_NO_TOKEN. */
+rf_token rf_token_find(const rf_tokenizer *tokenizer, rf_str spelling);
+
+int rf_tokenizer_size(const rf_tokenizer *tokenizer);
+
+/* The token that begins every text, or RF_NO_TOKEN if this vocabulary adds none. */
+rf_token rf_tokenizer_bos(const rf_tokenizer *tokenizer);

@@ -1,0 +1,76 @@
+"""Fixtures that every test shares: the built programs, tiny random models, and real weights."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--build", default=str(ROOT / "build"), help="the build folder to test")
+
+
+def download(repository):
+    """The folder of a real model. The test is skipped where it cannot be had."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except OSError as error:
+        pytest.skip(f"{repository} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def build(request):
+    return Path(request.config.getoption("--build")).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_dir(tmp_path_factory):
+    """Keeps the default --cache-dir out of the user's home, and the downloads in it."""
+    from huggingface_hub import constants
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def riffle(build):
+    """Runs the command, which must succeed unless `fails` is set, and then must not."""
+
+    def run(*arguments, stdin="", fails=False, env=None):
+        command = [build / "riffle", *map(str, arguments)]
+        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", env=env, timeout=600)
+        assert done.returncode in ((1, 2) if fails else (0,)), done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def tiny(build):
+    """The folder that tests/tiny_models.py fills, with a model of each architecture."""
+    return build / "tiny"
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return download("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def reranker():
+    return download("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Evaluation material that the project's developers keep beside the checkout."""
+    if not (folder := ROOT.parent / "shared").is_dir():
+        pytest.skip("there is no ../shared beside this checkout")
+    return folder

@@ -1,0 +1,27 @@
+#include "support/check.h"
+
+#include <string.h>
+
+void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line)
+{
+    if (ok)
+        return;
+    print_error("failed: %s\n", err->message);
+    _fail(file, line);
+}
+
+void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const char *file, int line)
+{
+    if (!ok && strstr(err->message, words))
+        return;
+    print_error("wanted an error with \"%s\", got %s\n", words, ok ? "success" : err->message);
+    _fail(file, line);
+}
+
+void rf_expect_str_at(rf_str got, const char *want, const char *file, int line)
+{
+    if (rf_str_is(got, want))
+        return;
+    print_error("got \"%.*s\", wanted \"%s\"\n", RF_STR_ARG(got), want);
+    _fail(file, line);
+}

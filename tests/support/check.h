@@ -1,0 +1,24 @@
+/* check.h: cmocka, and the assertions that every unit test needs. */
+#pragma once
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "base/error.h"
+#include "base/str.h"
+
+/* `call` must succeed; if it does not, the test fails with the message that it left in `err`. */
+#define rf_expect_ok(call, err) rf_expect_ok_at(!!(call), (err), __FILE__, __LINE__)
+
+/* `call` must fail, with a message that contains `words`. */
+#define rf_expect_error(call, err, words) rf_expect_error_at(!!(call), (err), (words), __FILE__, __LINE__)
+
+#define rf_expect_str(got, want) rf_expect_str_at((got), (want), __FILE__, __LINE__)
+
+void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line);
+void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const char *file, int line);
+void rf_expect_str_at(rf_str got, const char *want, const char *file, int line);

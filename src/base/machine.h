@@ -1,0 +1,14 @@
+/* machine.h: how much of this machine the process may use, given its affinity and its control groups. */
+#pragma once
+
+#include <stddef.h>
+
+/* Physical cores, at least 1. */
+int rf_machine_cores(void);
+
+/* The memory that could be written without swapping or reaching a limit. Cached files count as free. */
+size_t rf_machine_free_bytes(void);
+
+/* The same two, reading /proc and /sys under the folder `root`. */
+int rf_machine_cores_at(const char *root);
+size_t rf_machine_free_bytes_at(const char *root);

@@ -1,0 +1,41 @@
+# The CUDA back end. The runtime is linked statically and cuBLASLt is loaded on first use, so the program starts on a
+# machine that has neither them nor a card. -DCMAKE_CUDA_ARCHITECTURES=89-real builds for one kind of card.
+if(NOT RIFFLE_CUDA)
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  find_program(RIFFLE_NVCC NAMES $ENV{CUDACXX} nvcc PATHS /usr/local/cuda/bin)
+  if(NOT RIFFLE_NVCC)
+    message(STATUS "No nvcc: building without CUDA")
+    return()
+  endif()
+  set(CMAKE_CUDA_COMPILER ${RIFFLE_NVCC})
+endif()
+
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known_cards ERROR_QUIET)
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE nvcc_version ERROR_QUIET)
+if(NOT nvcc_version MATCHES "release ([0-9]+)" OR CMAKE_MATCH_1 LESS 12)
+  message(WARNING "${CMAKE_CUDA_COMPILER} is older than CUDA 12: building without CUDA")
+  return()
+endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # The driver compiles sm_80's PTX for any card that is not listed.
+  set(CMAKE_CUDA_ARCHITECTURES 80 86-real 89-real 90a-real)
+  if(known_cards MATCHES "sm_120")
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 120-real)
+  endif()
+endif()
+
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
+
+file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c ${CMAKE_CURRENT_LIST_DIR}/*.cu)
+target_sources(core PRIVATE ${cuda_sources})
+target_compile_definitions(core PUBLIC RF_HAVE_CUDA)
+target_include_directories(core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall>")
+if(RIFFLE_WERROR)
+  target_compile_options(core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
+endif()

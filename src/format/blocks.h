@@ -1,0 +1,142 @@
+/* blocks.h: the layout of each quantised block, for C and CUDA C++. types.c defines what the fields mean.
+ *
+ * `d`, `m` and `dmin` are the bits of an f16. All is little-endian. A block needs only two-byte alignment. */
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define RF_ANYWHERE static __host__ __device__ __forceinline__
+#else
+#define RF_ANYWHERE static inline
+#endif
+
+enum { RF_BLOCK = 32, RF_SUPERBLOCK = 256 };
+
+/* Blocks of 32 values. Byte i of a nibble array holds value i below and value i + 16 above; qh holds fifth bits. */
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[16];
+} rf_block_q4_0, rf_block_iq4_nl;
+
+typedef struct {
+    uint16_t d, m;
+    uint8_t qs[16];
+} rf_block_q4_1;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qh[4], qs[16];
+} rf_block_q5_0;
+
+typedef struct {
+    uint16_t d, m;
+    uint8_t qh[4], qs[16];
+} rf_block_q5_1;
+
+typedef struct {
+    uint16_t d;
+    int8_t qs[32];
+} rf_block_q8_0;
+
+/* Blocks of 256 values, in groups of 16 or 32 that each have a small scale of their own. */
+
+typedef struct {
+    uint8_t scales[16], qs[64];
+    uint16_t d, dmin;
+} rf_block_q2_k;
+
+typedef struct {
+    uint8_t qh[32], qs[64], scales[12];
+    uint16_t d;
+} rf_block_q3_k;
+
+typedef struct {
+    uint16_t d, dmin;
+    uint8_t scales[12], qs[128];
+} rf_block_q4_k;
+
+typedef struct {
+    uint16_t d, dmin;
+    uint8_t scales[12], qh[32], qs[128];
+} rf_block_q5_k;
+
+typedef struct {
+    uint8_t ql[128], qh[64];
+    int8_t scales[16];
+    uint16_t d;
+} rf_block_q6_k;
+
+typedef struct {
+    uint16_t d, scales_high;
+    uint8_t scales_low[4], qs[128];
+} rf_block_iq4_xs;
+
+/* Blocks of 256 values that index a grid (codebooks.h) for the sizes of 8 or 4 values at a time, with signs apart. */
+
+typedef struct {
+    uint16_t d;
+    struct {
+        uint8_t qs[4];
+        uint16_t extra[2]; /* low half first: four times 7 sign bits, then a 4-bit scale */
+    } groups[8];
+} rf_block_iq2_xxs;
+
+typedef struct {
+    uint16_t d;
+    uint16_t qs[32]; /* 9 bits of index, then 7 sign bits */
+    uint8_t scales[8];
+} rf_block_iq2_xs;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[32], signs[32], qh[8], scales[8];
+} rf_block_iq2_s;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[64];
+    uint16_t extra[8][2]; /* as in IQ2_XXS */
+} rf_block_iq3_xxs;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[64], qh[8], signs[32], scales[4];
+} rf_block_iq3_s;
+
+/* The i-th field of `n_bits` in `word`, counting from the lowest. */
+RF_ANYWHERE int rf_bit_field(uint32_t word, int i, int n_bits)
+{
+    return (int)(word >> i * n_bits & ((1u << n_bits) - 1));
+}
+
+/* The 6-bit scale and minimum of group j, of 32 values, in Q4_K and Q5_K. */
+RF_ANYWHERE int rf_q4_k_scale(const uint8_t *scales, int j)
+{
+    return j < 4 ? scales[j] & 63 : (scales[j + 4] & 15) | scales[j - 4] >> 6 << 4;
+}
+
+RF_ANYWHERE int rf_q4_k_min(const uint8_t *scales, int j)
+{
+    return j < 4 ? scales[j + 4] & 63 : scales[j + 4] >> 4 | scales[j] >> 6 << 4;
+}
+
+/* The signed scale of group k, of 16 values. */
+RF_ANYWHERE int rf_q3_k_scale(const uint8_t *scales, int k)
+{
+    return rf_bit_field(scales[k % 8], k / 8, 4) + 16 * rf_bit_field(scales[8 + k % 4], k / 4, 2) - 32;
+}
+
+/* The signed scale of group j, of 32 values. */
+RF_ANYWHERE int rf_iq4_xs_scale(const rf_block_iq4_xs *block, int j)
+{
+    return rf_bit_field(block->scales_low[j / 2], j % 2, 4) + 16 * rf_bit_field(block->scales_high, j, 2) - 32;
+}
+
+/* Eight sign bits from the seven that are stored: the number of negative values is even. */
+RF_ANYWHERE int rf_even_signs(int seven)
+{
+    int parity = 0x6996 >> ((seven ^ seven >> 4) & 15) & 1;
+    return seven | parity << 7;
+}

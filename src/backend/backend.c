@@ -1,0 +1,26 @@
+#include "backend/backend.h"
+
+#include "base/log.h"
+
+static rf_backend *open_card(rf_error *err)
+{
+#ifdef RF_HAVE_CUDA
+    return rf_cuda_open(err);
+#else
+    rf_error_set(err, RF_ERR_UNSUPPORTED,
+                 "this riffle was built without CUDA; install the CUDA toolkit and build again, or use --device cpu");
+    return NULL;
+#endif
+}
+
+rf_backend *rf_backend_open(rf_device device, int n_threads, rf_error *err)
+{
+    if (device != RF_DEVICE_CPU) {
+        rf_backend *card = open_card(err);
+        if (card || device == RF_DEVICE_CUDA)
+            return card;
+        if (err->code != RF_ERR_UNSUPPORTED)
+            rf_warn("running on the CPU, because the card cannot be used: %s", err->message);
+    }
+    return rf_cpu_open(n_threads, NULL, err);
+}

@@ -1,0 +1,82 @@
+/* delta_net.c: the scalar back end's gated delta net, a token at a time.
+ * A state is S [Hv, dk, dv], then the last rows of `mixed` [conv_kernel - 1, C], oldest first. */
+#include <stdlib.h>
+
+#include "backend/ref/ref.h"
+
+/* out = silu(conv(history, m)), and m joins the history. */
+static void convolve(float *out, float *history, const float *m, int n_channels, const rf_delta_net *net)
+{
+    int n_past = net->conv_kernel - 1;
+    for (int c = 0; c < n_channels; c++) {
+        float window[RF_MAX_CONV_KERNEL];
+        for (int j = 0; j < n_past; j++)
+            window[j] = history[j * n_channels + c];
+        window[n_past] = m[c];
+        out[c] = rf_ref_silu(rf_ref_dot(net->conv + c * net->conv_kernel, window, net->conv_kernel));
+        for (int j = 0; j < n_past; j++)
+            history[j * n_channels + c] = window[j + 1];
+    }
+}
+
+static void set_length(float *x, int n, float length)
+{
+    float scale = length / sqrtf(rf_ref_dot(x, x, n) + 1e-6f);
+    for (int i = 0; i < n; i++)
+        x[i] *= scale;
+}
+
+static float softplus(float x)
+{
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+/* S = keep S;  S += k (beta (v - S^T k))^T;  out = S^T q. Each column of S is on its own. */
+static void delta_rule(float *out, float *S, const float *q, const float *k, const float *v, float keep, float beta,
+                       const rf_delta_net *net)
+{
+    int dk = net->key_dim, dv = net->value_dim;
+    for (int j = 0; j < dv; j++) {
+        float column[RF_MAX_HEAD_DIM];
+        for (int i = 0; i < dk; i++)
+            column[i] = keep * S[i * dv + j];
+        float change = beta * (v[j] - rf_ref_dot(column, k, dk));
+        for (int i = 0; i < dk; i++)
+            S[i * dv + j] = column[i] += k[i] * change;
+        out[j] = rf_ref_dot(column, q, dk);
+    }
+}
+
+static void advance(rf_tensor out, float *state, const rf_delta_input *in, int row, const rf_delta_net *net)
+{
+    int Hk = net->n_key_heads, Hv = net->n_value_heads, dk = net->key_dim, dv = net->value_dim;
+    float *q = rf_ref_scratch(in->mixed.n_cols), *k = q + Hk * dk, *v = k + Hk * dk;
+    convolve(q, state + Hv * dk * dv, rf_ref_row(in->mixed, row), in->mixed.n_cols, net);
+    for (int h = 0; h < Hk; h++) {
+        set_length(q + h * dk, dk, 1 / sqrtf((float)dk));
+        set_length(k + h * dk, dk, 1);
+    }
+    for (int h = 0; h < Hv; h++) {
+        int key_head = net->tiled ? h % Hk : h / (Hv / Hk);
+        float keep = expf(net->decay[h] * softplus(rf_ref_row(in->a, row)[h] + net->dt_bias[h]));
+        float beta = rf_ref_sigmoid(rf_ref_row(in->b, row)[h]), *y = rf_ref_row(out, row) + h * dv;
+        delta_rule(y, state + h * dk * dv, q + key_head * dk, k + key_head * dk, v + h * dv, keep, beta, net);
+        rf_ref_norm(y, y, dv, net->norm);
+        for (int j = 0; j < dv; j++)
+            y[j] *= rf_ref_silu(rf_ref_row(in->z, row)[h * dv + j]);
+    }
+    free(q);
+}
+
+static void delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net)
+{
+    const rf_ref *ref = (rf_ref *)be;
+    for (const rf_run *run = ref->runs; run < ref->runs + ref->n_runs; run++)
+        for (int row = run->first_row; row < run->first_row + run->n_rows; row++)
+            advance(out, (float *)((char *)run->recurrent + net->state_offset), in, row, net);
+}
+
+void rf_ref_add_delta_net(rf_backend *be)
+{
+    be->delta_net = delta_net;
+}

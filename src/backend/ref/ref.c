@@ -1,0 +1,166 @@
+/* ref.c: the scalar back end's memory, steps, and operations on single rows. */
+#include "backend/ref/ref.h"
+
+#include <assert.h>
+
+#include "base/macros.h"
+#include "base/memory.h"
+
+float *rf_ref_scratch(size_t n)
+{
+    float *scratch = calloc(n + 1, sizeof *scratch);
+    assert(scratch);
+    return scratch;
+}
+
+float rf_ref_dot(const float *a, const float *b, int n)
+{
+    double sum = 0;
+    for (int i = 0; i < n; i++)
+        sum += (double)a[i] * b[i];
+    return (float)sum;
+}
+
+void rf_ref_norm(float *out, const float *x, int n, rf_norm norm)
+{
+    float scale = 1 / sqrtf(rf_ref_dot(x, x, n) / (float)n + norm.eps);
+    for (int i = 0; i < n; i++)
+        out[i] = norm.gain ? x[i] * scale * norm.gain[i] : x[i];
+}
+
+void rf_ref_softmax(float *x, int n)
+{
+    float largest = -INFINITY;
+    double sum = 0;
+    for (int i = 0; i < n; i++)
+        largest = fmaxf(largest, x[i]);
+    for (int i = 0; i < n; i++)
+        sum += x[i] = expf(x[i] - largest);
+    for (int i = 0; i < n; i++)
+        x[i] /= (float)sum;
+}
+
+static void add(rf_backend *be, rf_tensor x, rf_tensor y)
+{
+    (void)be;
+    for (size_t i = 0; i < (size_t)x.n_rows * x.n_cols; i++)
+        x.data[i] += y.data[i];
+}
+
+static void layer_norm(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias)
+{
+    (void)be;
+    for (int t = 0; t < x.n_rows; t++) {
+        float *row = rf_ref_row(x, t);
+        double sum = 0;
+        for (int i = 0; i < x.n_cols; i++)
+            sum += row[i];
+        for (int i = 0; i < x.n_cols; i++)
+            row[i] -= (float)(sum / x.n_cols);
+        rf_ref_norm(row, row, x.n_cols, norm);
+        for (int i = 0; i < x.n_cols; i++)
+            row[i] += bias[i];
+    }
+}
+
+static void gelu(rf_backend *be, rf_tensor x)
+{
+    (void)be;
+    for (size_t i = 0; i < (size_t)x.n_rows * x.n_cols; i++)
+        x.data[i] *= 0.5f * (1 + erff(x.data[i] * (float)M_SQRT1_2));
+}
+
+static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
+{
+    (void)be;
+    void *memory = aligned_alloc(256, RF_ROUND_UP(bytes + 1, 256));
+    if (!memory)
+        (void)rf_fail_memory(err);
+    return memory;
+}
+
+static void release(rf_backend *be, void *memory)
+{
+    (void)be;
+    free(memory);
+}
+
+static size_t available_bytes(rf_backend *be)
+{
+    (void)be;
+    return RF_GIB;
+}
+
+static void copy(rf_backend *be, void *to, const void *from, size_t bytes)
+{
+    (void)be;
+    memcpy(to, from, bytes);
+}
+
+static void zero(rf_backend *be, void *to, size_t bytes)
+{
+    (void)be;
+    memset(to, 0, bytes);
+}
+
+static size_t workspace_bytes(rf_backend *be, const rf_extent *extent)
+{
+    (void)be, (void)extent;
+    return 0;
+}
+
+static void trim(rf_backend *be)
+{
+    (void)be;
+}
+
+static void begin(rf_backend *be, const rf_run *runs, int n_runs)
+{
+    rf_ref *ref = (rf_ref *)be;
+    ref->runs = runs;
+    ref->n_runs = n_runs;
+}
+
+static bool finish(rf_backend *be, rf_error *err)
+{
+    (void)err;
+    begin(be, NULL, 0);
+    return true;
+}
+
+static void close_ref(rf_backend *be)
+{
+    free(be);
+}
+
+rf_backend *rf_ref_open(rf_error *err)
+{
+    rf_ref *ref = rf_alloc(1, sizeof *ref, err);
+    if (!ref)
+        return NULL;
+    ref->table = (rf_backend){
+        .name = "ref",
+        .device = "scalar loops",
+        .layout = "ref-1",
+        .prefill_rows = 64,
+        .close = close_ref,
+        .alloc = alloc,
+        .free = release,
+        .available_bytes = available_bytes,
+        .upload = copy,
+        .download = copy,
+        .copy = copy,
+        .zero = zero,
+        .workspace_bytes = workspace_bytes,
+        .trim = trim,
+        .begin = begin,
+        .finish = finish,
+        .add = add,
+        .layer_norm = layer_norm,
+        .gelu = gelu,
+    };
+    rf_ref_add_linear(&ref->table);
+    rf_ref_add_attention(&ref->table);
+    rf_ref_add_delta_net(&ref->table);
+    return &ref->table;
+}

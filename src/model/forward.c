@@ -1,0 +1,363 @@
+#include "model/forward.h"
+
+#include <assert.h>
+
+#include "base/macros.h"
+
+enum { HEAD_ROWS = 32 }; /* logits are made this many rows at a time, since a row can be a megabyte */
+
+/* The activations of a step of T rows. Attention and the delta net never run at once, so they share their memory. */
+typedef struct {
+    rf_tensor x;       /* [T, D], the residual stream */
+    rf_tensor q, k, v; /* [T, H head_dim] (twice that if gated), [T, kv heads head_dim] */
+    rf_tensor heard;   /* [T, H head_dim] */
+    rf_delta_input delta;
+    rf_tensor recalled; /* [T, Hv dv] */
+    rf_tensor last;     /* [HEAD_ROWS, D], the rows whose logits are wanted */
+    rf_tensor logits;   /* [HEAD_ROWS, vocabulary] */
+    rf_tensor mass;     /* [the probe's heads, the sequences' lengths added up] */
+} activations;
+
+struct rf_runner {
+    const rf_model *model;
+    rf_backend *be; /* the owner of `memory` */
+    float *memory;
+    size_t n_floats;
+    RF_ARRAY(rf_run) runs;
+    RF_ARRAY(rf_token) tokens;
+    RF_ARRAY(int) heads;
+    RF_ARRAY(float) mass;
+};
+
+/* The sizes of a step. */
+typedef struct {
+    int n_rows, n_logits, n_probe_heads, n_seen;
+} step_size;
+
+typedef struct {
+    float *memory; /* NULL when only counting */
+    size_t n_floats;
+} carver;
+
+static rf_tensor carve(carver *from, int n_rows, int n_cols)
+{
+    rf_tensor tensor = {from->memory ? from->memory + from->n_floats : NULL, n_rows, n_cols};
+    from->n_floats += RF_ROUND_UP((size_t)n_rows * n_cols, 256 / sizeof(float));
+    return tensor;
+}
+
+/* Lays the activations out in `memory`, and returns how many floats they take. */
+static size_t lay_out(activations *a, float *memory, const rf_model_config *c, step_size size)
+{
+    int T = size.n_rows, n_logits = RF_MIN(size.n_logits, HEAD_ROWS);
+    carver attention = {memory, 0};
+    a->x = carve(&attention, T, c->width);
+    a->last = carve(&attention, n_logits, c->width);
+    a->mass = carve(&attention, size.n_probe_heads, size.n_seen);
+    carver delta = attention, head = attention;
+
+    a->q = carve(&attention, T, c->n_heads * c->head_dim * (c->gated_attention ? 2 : 1));
+    a->k = carve(&attention, T, c->n_kv_heads * c->head_dim);
+    a->v = carve(&attention, T, c->n_kv_heads * c->head_dim);
+    a->heard = carve(&attention, T, c->n_heads * c->head_dim);
+
+    a->delta.mixed = carve(&delta, T, rf_delta_channels(c));
+    a->delta.z = carve(&delta, T, c->n_value_heads * c->value_dim);
+    a->delta.a = carve(&delta, T, c->n_value_heads);
+    a->delta.b = carve(&delta, T, c->n_value_heads);
+    a->recalled = carve(&delta, T, c->n_value_heads * c->value_dim);
+
+    a->logits = carve(&head, n_logits, c->n_vocab);
+    return RF_MAX(head.n_floats, RF_MAX(attention.n_floats, delta.n_floats));
+}
+
+static rf_tensor rows_of(rf_tensor x, int first, int n_rows)
+{
+    return (rf_tensor){x.data + (size_t)first * x.n_cols, n_rows, x.n_cols};
+}
+
+static size_t bytes_of(rf_tensor x)
+{
+    return (size_t)x.n_rows * x.n_cols * sizeof(float);
+}
+
+/* One call of rf_forward. */
+typedef struct {
+    rf_runner *runner;
+    rf_backend *be;
+    const rf_model_config *config;
+    const rf_weights *weights;
+    const rf_store *store;
+    const rf_probe *probe;
+    step_size size;
+    activations a;
+} step;
+
+/* Records the attention of the probe's heads in this layer, which stand together in its list. */
+static void listen(const step *s, int layer, const rf_attention *attention)
+{
+    int first = 0, n = 0;
+    for (int i = 0; i < s->size.n_probe_heads; i++) {
+        first += s->probe->heads[i].layer < layer;
+        n += s->probe->heads[i].layer == layer;
+    }
+    if (n)
+        s->be->attention_mass(s->be, rows_of(s->a.mass, first, n), s->a.q, attention, s->runner->heads.items + first);
+}
+
+/* x += W_out attend(W_q h, W_k h, W_v h), where h = norm(x). If x is not `needed`, only the cache is brought up. */
+static void attention_block(const step *s, int layer, bool needed)
+{
+    rf_backend *be = s->be;
+    const rf_layer *w = &s->weights->layers[layer];
+    const rf_store_layout *layout = &s->store->layout;
+    const activations *a = &s->a;
+    size_t nth = layer / s->config->attention_interval;
+    rf_attention attention = {
+        .n_heads = s->config->n_heads,
+        .gated = s->config->gated_attention,
+        .causal = true,
+        .q_norm = w->q_norm,
+        .k_norm = w->k_norm,
+        .rope = s->weights->rope,
+        .kv = {layout->kv, s->store->pages + nth * layout->layer_page_bytes, layout->page_bytes},
+    };
+
+    be->project(be, (rf_projection[]){{a->q, w->q}, {a->k, w->k}, {a->v, w->v}}, 3, a->x, w->mixer_norm);
+    be->rope_and_store(be, a->q, a->k, a->v, &attention);
+    listen(s, layer, &attention);
+    if (!needed)
+        return;
+    be->attend(be, a->heard, a->q, &attention);
+    be->project_add(be, a->x, a->heard, w->out);
+}
+
+/* x += W_out delta_net(W_mixed h, W_z h, W_a h, W_b h), where h = norm(x). */
+static void delta_block(const step *s, int layer)
+{
+    rf_backend *be = s->be;
+    const rf_layer *w = &s->weights->layers[layer];
+    const rf_delta_input *in = &s->a.delta;
+    rf_delta_net net = w->delta;
+    net.state_offset = (layer - layer / s->config->attention_interval) * s->store->layout.layer_state_bytes;
+
+    rf_projection inputs[] = {{in->mixed, w->mixed}, {in->z, w->z}, {in->a, w->a}, {in->b, w->b}};
+    be->project(be, inputs, RF_COUNT(inputs), s->a.x, w->mixer_norm);
+    be->delta_net(be, s->a.recalled, in, &net);
+    be->project_add(be, s->a.x, s->a.recalled, w->out);
+}
+
+static void run_layers(const step *s)
+{
+    rf_backend *be = s->be;
+    be->embed(be, s->a.x, s->weights->embedding, s->runner->tokens.items);
+    for (int layer = 0; layer < s->weights->n_layers; layer++) {
+        const rf_layer *w = &s->weights->layers[layer];
+        bool needed = layer + 1 < s->weights->n_layers || s->size.n_logits; /* only the head reads the last layer's x */
+        if (rf_layer_attends(s->config, layer))
+            attention_block(s, layer, needed);
+        else
+            delta_block(s, layer);
+        if (needed && s->config->n_experts)
+            be->experts(be, s->a.x, w->ffn_norm, &w->moe);
+        else if (needed)
+            be->feed_forward(be, s->a.x, w->ffn_norm, &w->ffn);
+    }
+}
+
+/* Some of one feed's wanted rows, gathered into `last`. */
+typedef struct {
+    int first, n_rows;
+    float *logits;
+} gathered;
+
+/* logits = W_head norm(last) */
+static void run_head(const step *s, const gathered *parts, int n_parts, int n_rows)
+{
+    rf_projection head = {rows_of(s->a.logits, 0, n_rows), {s->weights->head, NULL}};
+    s->be->project(s->be, &head, 1, rows_of(s->a.last, 0, n_rows), s->weights->final_norm);
+    for (int i = 0; i < n_parts; i++) {
+        rf_tensor logits = rows_of(head.out, parts[i].first, parts[i].n_rows);
+        s->be->download(s->be, parts[i].logits, logits.data, bytes_of(logits));
+    }
+}
+
+static void give_logits(const step *s, const rf_feed *feeds, int n_feeds)
+{
+    gathered parts[HEAD_ROWS];
+    int n_parts = 0, n_rows = 0;
+    for (int i = 0; i < n_feeds; i++) {
+        const rf_run *run = &s->runner->runs.items[i];
+        for (int done = 0, n; done < feeds[i].n_logits; done += n) {
+            n = RF_MIN(feeds[i].n_logits - done, HEAD_ROWS - n_rows);
+            rf_tensor wanted = rows_of(s->a.x, run->first_row + run->n_rows - feeds[i].n_logits + done, n);
+            s->be->copy(s->be, rows_of(s->a.last, n_rows, n).data, wanted.data, bytes_of(wanted));
+            parts[n_parts++] = (gathered){n_rows, n, feeds[i].logits + (size_t)done * s->config->n_vocab};
+            if ((n_rows += n) == HEAD_ROWS) {
+                run_head(s, parts, n_parts, n_rows);
+                n_parts = n_rows = 0;
+            }
+        }
+    }
+    if (n_rows)
+        run_head(s, parts, n_parts, n_rows);
+}
+
+static void give_mass(const step *s, const rf_feed *feeds, int n_feeds)
+{
+    const float *mass = s->runner->mass.items;
+    s->be->download(s->be, s->runner->mass.items, s->a.mass.data, bytes_of(s->a.mass));
+    for (int h = 0; h < s->size.n_probe_heads; h++)
+        for (int i = 0; i < n_feeds; i++) {
+            size_t length = feeds[i].seq->n_tokens + feeds[i].n_tokens;
+            if (feeds[i].mass)
+                memcpy(feeds[i].mass + h * length, mass, length * sizeof *mass);
+            mass += length;
+        }
+}
+
+/* Turns the feeds into the runs and token ids of a step, with their pages ready. */
+static bool gather_feeds(step *s, const rf_feed *feeds, int n_feeds, rf_error *err)
+{
+    rf_runner *runner = s->runner;
+    runner->runs.n = runner->tokens.n = 0;
+    for (const rf_feed *feed = feeds; feed < feeds + n_feeds; feed++) {
+        rf_seq *seq = feed->seq;
+        assert(seq->store == s->store && feed->n_tokens > 0);
+        assert(feed->n_logits <= feed->n_tokens && feed->n_probe <= feed->n_tokens);
+        if (!rf_seq_reserve(seq, feed->n_tokens, err) || !rf_array_reserve(&runner->tokens, feed->n_tokens, err))
+            return false;
+        for (int t = 0; t < feed->n_tokens; t++) {
+            if (feed->tokens[t] < 0 || feed->tokens[t] >= s->config->n_vocab)
+                return rf_fail(err, RF_ERR_INPUT, "there is no token %d in this model; its ids run from 0 to %d",
+                               feed->tokens[t], s->config->n_vocab - 1);
+            runner->tokens.items[runner->tokens.n++] = feed->tokens[t];
+        }
+        rf_run run = {s->size.n_rows,   feed->n_tokens,    seq->n_tokens,
+                      seq->pages.items, rf_seq_state(seq), feed->n_probe};
+        if (!rf_array_push(&runner->runs, run, err))
+            return false;
+        s->size.n_rows += feed->n_tokens;
+        s->size.n_logits += feed->n_logits;
+        s->size.n_seen += seq->n_tokens + feed->n_tokens;
+    }
+    return true;
+}
+
+static bool gather_probe(step *s, rf_error *err)
+{
+    rf_runner *runner = s->runner;
+    runner->heads.n = 0;
+    for (int i = 0; i < s->size.n_probe_heads; i++) {
+        rf_head head = s->probe->heads[i];
+        assert(head.layer < s->weights->n_layers && rf_layer_attends(s->config, head.layer));
+        assert(head.head < s->config->n_heads && (i == 0 || s->probe->heads[i - 1].layer <= head.layer));
+        if (!rf_array_push(&runner->heads, head.head, err))
+            return false;
+    }
+    return rf_array_reserve(&runner->mass, (size_t)s->size.n_probe_heads * s->size.n_seen, err);
+}
+
+static void free_activations(rf_runner *runner)
+{
+    if (runner->memory)
+        runner->be->free(runner->be, runner->memory);
+    runner->memory = NULL;
+    runner->n_floats = 0;
+}
+
+static bool place_activations(step *s, rf_error *err)
+{
+    rf_runner *runner = s->runner;
+    size_t n_floats = lay_out(&s->a, NULL, s->config, s->size);
+    if (n_floats > runner->n_floats || runner->be != s->be) {
+        free_activations(runner);
+        runner->be = s->be;
+        if (!(runner->memory = s->be->alloc(s->be, n_floats * sizeof(float), err)))
+            return false;
+        runner->n_floats = n_floats;
+    }
+    lay_out(&s->a, runner->memory, s->config, s->size);
+    return true;
+}
+
+bool rf_forward(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, rf_error *err)
+{
+    const rf_model *model = runner->model;
+    assert(n_feeds > 0 && model->weights.be);
+    step s = {runner,
+              model->weights.be,
+              &model->config,
+              &model->weights,
+              feeds[0].seq->store,
+              probe,
+              .size.n_probe_heads = probe ? probe->n_heads : 0};
+    if (!gather_feeds(&s, feeds, n_feeds, err) || !gather_probe(&s, err) || !place_activations(&s, err))
+        return false;
+    assert(s.weights->head || !s.size.n_logits);
+
+    s.be->begin(s.be, runner->runs.items, n_feeds);
+    run_layers(&s);
+    give_logits(&s, feeds, n_feeds);
+    if (s.size.n_probe_heads)
+        give_mass(&s, feeds, n_feeds);
+    if (!s.be->finish(s.be, err))
+        return false;
+
+    for (int i = 0; i < n_feeds; i++)
+        feeds[i].seq->n_tokens += feeds[i].n_tokens;
+    return true;
+}
+
+rf_runner *rf_runner_new(const rf_model *model, rf_error *err)
+{
+    rf_runner *runner = rf_alloc(1, sizeof *runner, err);
+    if (runner)
+        runner->model = model;
+    return runner;
+}
+
+void rf_runner_trim(rf_runner *runner)
+{
+    free_activations(runner);
+    if (runner->be)
+        runner->be->trim(runner->be);
+}
+
+void rf_runner_free(rf_runner *runner)
+{
+    if (!runner)
+        return;
+    free_activations(runner);
+    free(runner->runs.items);
+    free(runner->tokens.items);
+    free(runner->heads.items);
+    free(runner->mass.items);
+    free(runner);
+}
+
+size_t rf_runner_bytes(const rf_model_config *c, rf_backend *be, int n_rows, int n_context)
+{
+    activations a;
+    size_t n_floats = lay_out(&a, NULL, c, (step_size){.n_rows = n_rows, .n_logits = HEAD_ROWS});
+    int most_rows =
+        RF_MAX(RF_MAX(a.q.n_cols, a.delta.mixed.n_cols), RF_MAX(c->ffn_width, c->n_experts * c->expert_width));
+    rf_extent extent = {
+        .n_rows = n_rows,
+        .width = RF_MAX(c->width, RF_MAX(a.heard.n_cols, a.recalled.n_cols)),
+        .ffn_width = c->ffn_width,
+        .matrix_values = (size_t)most_rows * c->width,
+        .n_experts = c->n_experts,
+        .n_experts_used = c->n_experts_used,
+        .expert_width = c->expert_width,
+        .n_heads = c->n_heads,
+        .n_kv_heads = c->n_kv_heads,
+        .head_dim = c->head_dim,
+        .n_context = n_context,
+        .delta_channels = rf_delta_channels(c),
+        .n_value_heads = c->n_value_heads,
+        .key_dim = c->key_dim,
+        .value_dim = c->value_dim,
+    };
+    return n_floats * sizeof(float) + be->workspace_bytes(be, &extent);
+}

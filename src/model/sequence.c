@@ -1,0 +1,192 @@
+#include "model/sequence.h"
+
+#include <assert.h>
+
+#include "backend/kv_codec.h"
+#include "base/macros.h"
+
+bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model_config *config, int n_layers,
+                         rf_kv_type k_type, rf_kv_type v_type, rf_error *err)
+{
+    if ((k_type != RF_KV_F16 || v_type != RF_KV_F16) && config->head_dim % RF_KV_BLOCK)
+        return rf_fail(err, RF_ERR_UNSUPPORTED,
+                       "a quantised cache needs heads of a multiple of %d values, and this model's have %d; "
+                       "use f16 for --cache-type-k and --cache-type-v",
+                       RF_KV_BLOCK, config->head_dim);
+    if (n_layers == 0)
+        n_layers = config->n_layers;
+    int n_attending = n_layers / config->attention_interval;
+
+    *layout = (rf_store_layout){.kv = {config->n_kv_heads, config->head_dim, k_type, v_type}};
+    layout->layer_page_bytes = be->kv_page_bytes(be, layout->kv);
+    layout->page_bytes = layout->layer_page_bytes * n_attending;
+    if (n_attending < n_layers) {
+        size_t n_floats = (size_t)config->n_value_heads * config->key_dim * config->value_dim +
+                          (size_t)(config->conv_kernel - 1) * rf_delta_channels(config);
+        layout->layer_state_bytes = RF_ROUND_UP(n_floats * sizeof(float), 256);
+        layout->state_bytes = layout->layer_state_bytes * (n_layers - n_attending);
+    }
+    return true;
+}
+
+/* A stack of the numbers below `n`, with 0 on top: host memory that is never reached is never paid for. */
+static int32_t *new_stack(int n, rf_error *err)
+{
+    int32_t *stack = rf_alloc(n, sizeof *stack, err);
+    for (int i = 0; stack && i < n; i++)
+        stack[i] = n - 1 - i;
+    return stack;
+}
+
+static bool take_memory(rf_backend *be, char **memory, size_t bytes, rf_error *err)
+{
+    return (*memory = be->alloc(be, RF_MAX(bytes, 1), err)) != NULL;
+}
+
+rf_store *rf_store_new(rf_backend *be, const rf_store_layout *layout, int n_pages, int n_slots, rf_error *err)
+{
+    rf_store *store = rf_alloc(1, sizeof *store, err);
+    if (!store)
+        return NULL;
+    store->be = be;
+    store->layout = *layout;
+    store->n_free_pages = store->n_pages = n_pages;
+    store->n_free_slots = store->n_slots = layout->state_bytes ? n_slots : 0;
+    if ((store->page_users = rf_alloc(n_pages, sizeof *store->page_users, err)) &&
+        (store->free_pages = new_stack(n_pages, err)) && (store->free_slots = new_stack(store->n_slots, err)) &&
+        take_memory(be, &store->pages, layout->page_bytes * n_pages, err) &&
+        take_memory(be, &store->slots, layout->state_bytes * store->n_slots, err))
+        return store;
+    rf_store_free(store);
+    return NULL;
+}
+
+void rf_store_free(rf_store *store)
+{
+    if (!store)
+        return;
+    assert(store->n_free_pages == store->n_pages && store->n_free_slots == store->n_slots);
+    store->be->free(store->be, store->pages);
+    store->be->free(store->be, store->slots);
+    free(store->page_users);
+    free(store->free_pages);
+    free(store->free_slots);
+    free(store);
+}
+
+static bool fail_full(rf_error *err)
+{
+    return rf_fail(err, RF_ERR_MEMORY, "the memory for conversations is full; try again, or lower --parallel");
+}
+
+static int32_t take_page(rf_store *store)
+{
+    int32_t page = store->free_pages[--store->n_free_pages];
+    store->page_users[page] = 1;
+    return page;
+}
+
+static void drop_page(rf_store *store, int32_t page)
+{
+    if (--store->page_users[page] == 0)
+        store->free_pages[store->n_free_pages++] = page;
+}
+
+/* An empty sequence whose slot holds anything. */
+static rf_seq *take_seq(rf_store *store, rf_error *err)
+{
+    if (store->layout.state_bytes && store->n_free_slots == 0) {
+        fail_full(err);
+        return NULL;
+    }
+    rf_seq *seq = rf_alloc(1, sizeof *seq, err);
+    if (seq)
+        *seq = (rf_seq){store, .slot = store->layout.state_bytes ? store->free_slots[--store->n_free_slots] : -1};
+    return seq;
+}
+
+rf_seq *rf_seq_new(rf_store *store, rf_error *err)
+{
+    rf_seq *seq = take_seq(store, err);
+    if (seq && seq->slot >= 0)
+        store->be->zero(store->be, rf_seq_state(seq), store->layout.state_bytes);
+    return seq;
+}
+
+rf_seq *rf_seq_fork(const rf_seq *seq, int n_tokens, rf_error *err)
+{
+    assert(seq->slot >= 0 ? n_tokens == seq->n_tokens : n_tokens <= seq->n_tokens);
+    rf_store *store = seq->store;
+    size_t n_pages = RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS);
+    rf_seq *fork = take_seq(store, err);
+    if (!fork || !rf_array_reserve(&fork->pages, n_pages, err)) {
+        rf_seq_free(fork);
+        return NULL;
+    }
+    fork->n_tokens = n_tokens;
+    fork->pages.n = n_pages;
+    for (size_t i = 0; i < n_pages; i++)
+        store->page_users[fork->pages.items[i] = seq->pages.items[i]]++;
+    if (fork->slot >= 0)
+        store->be->copy(store->be, rf_seq_state(fork), rf_seq_state(seq), store->layout.state_bytes);
+    return fork;
+}
+
+/* Whether the next token would land in a page that another sequence reads. */
+static bool shares_tail(const rf_seq *seq)
+{
+    return seq->n_tokens % RF_PAGE_TOKENS &&
+           seq->store->page_users[seq->pages.items[seq->n_tokens / RF_PAGE_TOKENS]] > 1;
+}
+
+static int count_new_pages(const rf_seq *seq, int n_more)
+{
+    return RF_MAX(0, RF_CEIL_DIV(seq->n_tokens + n_more, RF_PAGE_TOKENS) - (int)seq->pages.n);
+}
+
+int rf_seq_pages_needed(const rf_seq *seq, int n_more)
+{
+    return n_more ? count_new_pages(seq, n_more) + shares_tail(seq) : 0;
+}
+
+bool rf_seq_reserve(rf_seq *seq, int n_more, rf_error *err)
+{
+    rf_store *store = seq->store;
+    int n_new = count_new_pages(seq, n_more);
+    if (rf_seq_pages_needed(seq, n_more) > store->n_free_pages)
+        return fail_full(err);
+    if (!rf_array_reserve(&seq->pages, n_new, err))
+        return false;
+    if (n_more && shares_tail(seq)) {
+        int tail = seq->n_tokens / RF_PAGE_TOKENS;
+        const void *shared = rf_seq_page(seq, tail);
+        drop_page(store, seq->pages.items[tail]);
+        seq->pages.items[tail] = take_page(store);
+        store->be->copy(store->be, rf_seq_page(seq, tail), shared, store->layout.page_bytes);
+    }
+    while (n_new--)
+        seq->pages.items[seq->pages.n++] = take_page(store);
+    return true;
+}
+
+void rf_seq_free(rf_seq *seq)
+{
+    if (!seq)
+        return;
+    while (seq->pages.n)
+        drop_page(seq->store, seq->pages.items[--seq->pages.n]);
+    if (seq->slot >= 0)
+        seq->store->free_slots[seq->store->n_free_slots++] = seq->slot;
+    free(seq->pages.items);
+    free(seq);
+}
+
+void *rf_seq_page(const rf_seq *seq, int i)
+{
+    return seq->store->pages + seq->pages.items[i] * seq->store->layout.page_bytes;
+}
+
+void *rf_seq_state(const rf_seq *seq)
+{
+    return seq->slot < 0 ? NULL : seq->store->slots + seq->slot * seq->store->layout.state_bytes;
+}

@@ -40,17 +40,21 @@ typedef struct rf_tokenizer rf_tokenizer;
 rf_tokenizer *rf_tokenizer_new(const rf_vocab *vocab, rf_error *err);
 void rf_tokenizer_free(rf_tokenizer *tokenizer); /* accepts NULL */
 
+/* Markup is every control token, and each added token that is a tag, such as </think>. */
 typedef enum {
-    RF_PLAIN,  /* text that spells a control token stays text */
+    RF_PLAIN,  /* text that spells markup stays text */
     RF_MARKUP, /* it becomes that token */
 } rf_spelling;
 
-/* Appends the tokens of `text`, which may be any bytes. Adds no BOS. */
+/* Appends the tokens of `text`, which may be any bytes; one that the vocabulary lacks is left out. Adds no BOS. */
 bool rf_tokenize(const rf_tokenizer *tokenizer, rf_str text, rf_spelling spelling, rf_tokens *out, rf_error *err);
 
 /* The same for plain text, with ends[i] the offset in `text` at which the i-th appended token ends. */
 typedef RF_ARRAY(size_t) rf_offsets;
 bool rf_tokenize_offsets(const rf_tokenizer *tokenizer, rf_str text, rf_tokens *out, rf_offsets *ends, rf_error *err);
+
+/* The first markup that `text` spells at or after `from`, and where; or RF_NO_TOKEN. */
+rf_token rf_markup_find(const rf_tokenizer *tokenizer, rf_str text, size_t from, rf_span *where);
 
 /* The bytes that a token stands for, or a control token's spelling. Empty for an id outside the vocabulary. */
 rf_str rf_token_text(const rf_tokenizer *tokenizer, rf_token token);

@@ -30,6 +30,25 @@ typedef struct {
     bool continue_last; /* the reply goes on from the last message, an assistant's, instead of opening a turn */
 } rf_chat;
 
+typedef enum {
+    RF_CALLS_NONE,
+    RF_CALLS_JSON, /* <tool_call>{"name": NAME, "arguments": {...}}</tool_call> */
+    RF_CALLS_XML,  /* <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call> */
+    RF_CALLS_BARE, /* the whole reply is {"name": NAME, "parameters": {...}} */
+} rf_call_form;
+
+typedef enum {
+    RF_REASONING_NONE,
+    RF_REASONING_POSSIBLE, /* the reply may begin with <think> */
+    RF_REASONING_OPEN,     /* the prompt ends inside <think> */
+} rf_reasoning;
+
+/* How the model will write its reply to a prompt. {0} is a plain completion. */
+typedef struct {
+    rf_call_form calls;
+    rf_reasoning reasoning;
+} rf_reply_format;
+
 /* Start from {0}. */
 typedef struct {
     rf_buf text;
@@ -37,6 +56,7 @@ typedef struct {
     /* Token counts, ascending, at which a later prompt may well part from this one: where each turn starts and, last,
      * where the generation prompt does. */
     RF_ARRAY(int) boundaries;
+    rf_reply_format reply;
 } rf_prompt;
 
 void rf_prompt_free(rf_prompt *prompt); /* leaves it empty and usable */

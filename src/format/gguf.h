@@ -1,0 +1,49 @@
+/* gguf.h: reading GGUF, versions 2 and 3: typed metadata by key, then tensors. */
+#pragma once
+
+#include "format/archive.h"
+
+typedef enum {
+    RF_GGUF_U8,
+    RF_GGUF_I8,
+    RF_GGUF_U16,
+    RF_GGUF_I16,
+    RF_GGUF_U32,
+    RF_GGUF_I32,
+    RF_GGUF_F32,
+    RF_GGUF_BOOL,
+    RF_GGUF_STRING,
+    RF_GGUF_ARRAY,
+    RF_GGUF_U64,
+    RF_GGUF_I64,
+    RF_GGUF_F64,
+} rf_gguf_kind;
+
+enum { RF_GGUF_ALIGNMENT = 32 }; /* of tensors, unless general.alignment says otherwise */
+
+/* A view into the file, whose bounds have been checked. */
+typedef struct {
+    rf_str key;
+    rf_gguf_kind kind; /* of the items, in an array */
+    size_t n_items;    /* 1 unless it is an array */
+    rf_str bytes;
+} rf_gguf_value;
+
+/* Start from {0}. Free `items`. */
+typedef RF_ARRAY(rf_gguf_value) rf_gguf_metadata;
+
+/* If `path` is any part of a split model, NAME-00001-of-0000N.gguf, this maps them all. The metadata are the first
+ * part's, and last as long as the archive. */
+bool rf_gguf_open(rf_archive *archive, rf_gguf_metadata *metadata, const char *path, rf_error *err);
+
+/* How many bytes of a path come before "-00001-of-0000N.gguf", and the N; or 0 if it is not the name of a part. */
+size_t rf_gguf_split_stem(const char *path, int *n_parts);
+
+/* NULL if there is no such key. The next two accept that. */
+const rf_gguf_value *rf_gguf_find(const rf_gguf_metadata *metadata, const char *key);
+
+double rf_gguf_number(const rf_gguf_value *value, size_t item); /* NaN unless there is such a number */
+rf_str rf_gguf_string(const rf_gguf_value *value);              /* {NULL, 0} unless it is one string */
+
+/* Views of the strings of an array. On failure: NULL, with `err` set. */
+rf_str *rf_gguf_strings(const rf_gguf_value *value, rf_arena *arena, rf_error *err);

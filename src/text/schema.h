@@ -1,0 +1,36 @@
+/* schema.h: questions about tool definitions and JSON Schemas. Nothing here fails: what is malformed is absent. */
+#pragma once
+
+#include "base/json.h"
+
+/* A set of JSON types. A number is an INTEGER or a FRACTION. */
+enum {
+    RF_JSON_NULL = 1,
+    RF_JSON_BOOLEAN = 2,
+    RF_JSON_INTEGER = 4,
+    RF_JSON_FRACTION = 8,
+    RF_JSON_STRING = 16,
+    RF_JSON_ARRAY = 32,
+    RF_JSON_OBJECT = 64,
+    RF_JSON_ANY = 127,
+};
+
+unsigned rf_json_type_of(const json_t *value);
+
+/* The types that the value of a "type" keyword names: any if it is NULL, and none for an unknown name. */
+unsigned rf_schema_named_types(const json_t *type);
+
+/* The types that `schema`, a part of `root`, may allow. */
+unsigned rf_schema_types(const json_t *root, const json_t *schema);
+
+/* The part of `root` that a reference such as "#/$defs/Node" points to, or NULL. */
+json_t *rf_schema_resolve(const json_t *root, rf_str reference);
+
+/* The schema of the property `key` of the object that `root` describes, or NULL. */
+const json_t *rf_schema_property(const json_t *root, rf_str key);
+
+/* The object that holds a tool's name and parameters. */
+json_t *rf_tool_function(const json_t *tool);
+
+/* That object for the tool with this name, or NULL. */
+json_t *rf_tool_find(const json_t *tools, rf_str name);

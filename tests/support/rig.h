@@ -1,0 +1,70 @@
+/* rig.h: seeded operands on a back end, for running one scenario on several back ends and comparing the results.
+ *
+ * Every allocation has guard bytes on both sides, which rf_rig_end checks. Any failure of the back end fails the test.
+ */
+#pragma once
+
+#include "backend/backend.h"
+#include "base/memory.h"
+#include "base/random.h"
+
+typedef struct {
+    char *memory;
+    size_t bytes;
+} rf_guarded;
+
+typedef struct {
+    rf_backend *be;
+    rf_random random;
+    rf_arena host;
+    RF_ARRAY(rf_guarded) blocks;
+    RF_ARRAY(rf_weight *) weights;
+} rf_rig;
+
+/* A scenario's output, on the host. Free `items`. */
+typedef RF_ARRAY(float) rf_values;
+
+rf_rig rf_rig_start(rf_backend *be, uint64_t seed);
+void rf_rig_end(rf_rig *rig);
+
+void rf_rig_finish(rf_rig *rig); /* ends a step */
+
+/* Host memory: uniform around `mean`, with deviation `spread`. */
+float *rf_rig_numbers(rf_rig *rig, size_t n, float mean, float spread);
+
+/* The back end's memory. */
+void *rf_rig_poisoned(rf_rig *rig, size_t bytes); /* NaN, whether read as f16 or as f32 */
+float *rf_rig_upload(rf_rig *rig, const float *host, size_t n);
+const float *rf_rig_vector(rf_rig *rig, size_t n, float mean, float spread);
+rf_tensor rf_rig_input(rf_rig *rig, int n_rows, int n_cols);
+rf_tensor rf_rig_output(rf_rig *rig, int n_rows, int n_cols); /* poisoned */
+rf_norm rf_rig_norm(rf_rig *rig, int n);
+const rf_weight *rf_rig_load(rf_rig *rig, const rf_matrix *matrix);
+const rf_weight *rf_rig_weight(rf_rig *rig, rf_type type, int n_stack, int n_rows, int n_cols);
+
+rf_tensor rf_rig_rows(rf_tensor x, int first, int n_rows);
+void rf_rig_collect(rf_rig *rig, rf_values *values, rf_tensor x);
+
+/* Whether |got - want| <= tolerance |want|, with no single value far out. A tolerance of 0 asks for the same bits.
+ * NaN never passes. A failure is printed with `what` and the worst value. */
+bool rf_values_agree(const rf_values *got, const rf_values *want, double tolerance, const char *what);
+
+/* Runs of several sequences, cut into steps. */
+enum { RF_RIG_MAX_SEQS = 24 };
+
+typedef struct {
+    int n_seqs, lengths[RF_RIG_MAX_SEQS];
+    int step_rows;             /* at most so many rows in a step, */
+    bool together;             /* shared between the sequences, or else taken by one after another */
+    int done[RF_RIG_MAX_SEQS]; /* start at 0 */
+    rf_run runs[RF_RIG_MAX_SEQS];
+    int seq_of_run[RF_RIG_MAX_SEQS], n_runs, n_rows;
+} rf_steps;
+
+/* Fills in the rows and positions of the next step's runs; false when there is none. */
+bool rf_steps_next(rf_steps *steps);
+
+/* Copy between `whole`, which has every sequence's rows in turn, and the rows of the step. */
+rf_tensor rf_steps_gather(const rf_steps *steps, rf_backend *be, rf_tensor step, rf_tensor whole);
+void rf_steps_scatter(const rf_steps *steps, rf_backend *be, rf_tensor whole, rf_tensor step);
+int rf_steps_total(const rf_steps *steps);

@@ -27,6 +27,13 @@ typedef struct {
     int n_experts, n_experts_used, expert_width; /* 0 in a dense model */
 } rf_model_config;
 
+const char *rf_arch_name(rf_arch arch); /* as GGUF spells it */
+
+static inline bool rf_arch_is_hybrid(rf_arch arch)
+{
+    return arch == RF_ARCH_QWEN35 || arch == RF_ARCH_QWEN35_MOE;
+}
+
 static inline bool rf_layer_attends(const rf_model_config *config, int layer)
 {
     return (layer + 1) % config->attention_interval == 0;

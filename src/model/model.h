@@ -31,18 +31,20 @@ typedef struct {
     rf_rope rope;
     rf_norm final_norm;
     const rf_weight *head; /* may be the embedding; NULL if it was not asked for */
+    void *vectors;         /* the one allocation behind every gain, bias and frequency */
 } rf_weights;
 
-enum { RF_MAX_STOP_TOKENS = 8 };
+enum { RF_MAX_STOP_TOKENS = 8, RF_MAX_MODEL_NAME = 128 };
 
 typedef struct {
-    char name[128];       /* for people and for /v1/models */
-    uint64_t fingerprint; /* of the config and samples of every tensor: the same wherever the files are */
+    char name[RF_MAX_MODEL_NAME]; /* for people and for /v1/models */
+    uint64_t fingerprint;         /* of the config and samples of every tensor: the same wherever the files are */
     rf_model_config config;
     rf_tokenizer *tokenizer;
     rf_template *tpl;          /* NULL if it has none that works, */
     rf_error template_problem; /* and then why */
     rf_str template_source;
+    rf_token bos, eos;                        /* as templates know them; or RF_NO_TOKEN */
     rf_token stop_tokens[RF_MAX_STOP_TOKENS]; /* each ends a reply */
     int n_stop_tokens;
     rf_weights weights;

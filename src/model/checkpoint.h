@@ -1,0 +1,27 @@
+/* checkpoint.h: a model's files, mapped, checked, and described in the same terms for GGUF and for safetensors. */
+#pragma once
+
+#include "model/config_file.h"
+#include "model/lexicon.h"
+#include "model/parts.h"
+
+typedef struct rf_checkpoint {
+    char name[RF_MAX_MODEL_NAME];
+    rf_model_config config;
+    rf_rope_scaling rope_scaling;
+    rf_parts parts; /* the embedding first. With no RF_PART_HEAD among them, it is the head too */
+    rf_archive archive;
+} rf_checkpoint;
+
+/* `path` is a GGUF file or a folder of safetensors. The lexicon is apart, as a vocabulary is large and soon done with:
+ * it is good while both `arena` and the checkpoint last. On failure: NULL, with `err` set. */
+rf_checkpoint *rf_checkpoint_open(const char *path, rf_lexicon *lexicon, rf_arena *arena, rf_error *err);
+void rf_checkpoint_close(rf_checkpoint *checkpoint); /* accepts NULL */
+
+bool rf_checkpoint_is_tied(const rf_checkpoint *checkpoint);
+
+/* A hash of the config and of samples of every tensor. */
+uint64_t rf_checkpoint_fingerprint(const rf_checkpoint *checkpoint);
+
+/* Takes the files out of this process's resident memory. */
+void rf_checkpoint_release(const rf_checkpoint *checkpoint);

@@ -1,0 +1,69 @@
+#include "model/model.h"
+
+#include "model/checkpoint.h"
+
+bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err)
+{
+    rf_str copy = rf_arena_copy(&model->checkpoint->archive.arena, source, err);
+    rf_template *tpl = copy.p ? rf_template_new(copy, model->tokenizer, model->bos, model->eos, err) : NULL;
+    if (!tpl)
+        return false;
+    rf_template_free(model->tpl);
+    model->tpl = tpl;
+    model->template_source = copy;
+    model->template_problem = (rf_error){0};
+    return true;
+}
+
+/* A model whose template is missing or broken can still complete text and score prompts. */
+static void adopt_template(rf_model *model, rf_str source)
+{
+    if (!source.n)
+        rf_error_set(&model->template_problem, RF_ERR_UNSUPPORTED,
+                     "%s has no chat template; use its instruct version, or give one with --chat-template",
+                     model->name);
+    else if (!rf_model_set_template(model, source, &model->template_problem))
+        rf_error_prefix(&model->template_problem, "the chat template of %s", model->name);
+}
+
+static bool open_into(rf_model *model, const char *path, rf_arena *arena, rf_error *err)
+{
+    rf_lexicon lexicon;
+    if (!(model->checkpoint = rf_checkpoint_open(path, &lexicon, arena, err)))
+        return false;
+    if (!(model->tokenizer = rf_tokenizer_new(&lexicon.vocab, err)))
+        return rf_fail_in(err, "%s", path);
+    memcpy(model->name, model->checkpoint->name, sizeof model->name);
+    model->config = model->checkpoint->config;
+    model->fingerprint = rf_checkpoint_fingerprint(model->checkpoint);
+    model->bos = lexicon.vocab.bos;
+    model->eos = lexicon.vocab.eos;
+    memcpy(model->stop_tokens, lexicon.stop_tokens, sizeof model->stop_tokens);
+    model->n_stop_tokens = lexicon.n_stop_tokens;
+    adopt_template(model, lexicon.template_source);
+    rf_checkpoint_release(model->checkpoint);
+    return true;
+}
+
+rf_model *rf_model_open(const char *path, rf_error *err)
+{
+    rf_arena arena = {0};
+    rf_model *model = rf_alloc(1, sizeof *model, err);
+    if (model && !open_into(model, path, &arena, err)) {
+        rf_model_close(model);
+        model = NULL;
+    }
+    rf_arena_free(&arena);
+    return model;
+}
+
+void rf_model_close(rf_model *model)
+{
+    if (!model)
+        return;
+    rf_model_park(model);
+    rf_template_free(model->tpl);
+    rf_tokenizer_free(model->tokenizer);
+    rf_checkpoint_close(model->checkpoint);
+    free(model);
+}

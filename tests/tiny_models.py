@@ -1,0 +1,248 @@
+"""Writes a small random model of each architecture, as Hugging Face folders: tiny_models.py OUT_DIR
+
+Their shapes are awkward on purpose, so that a mixed-up head, norm or order changes the output. Between them they use
+every layout of files that riffle reads. They share a vocabulary.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+N_VOCAB = 512
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+WORDS = """the of and to in is that it was for on are as with they at be this from have or by one had not but what all
+were when we there can an your which their said if do will each about how up out them then many some so these would
+other into has more two like see time could no make than first been its who now people"""
+PARTS = ["user", "assistant", "system", "ing", "ed", "er", "es", "tion", "\n\n"]
+
+TEMPLATE = """{%- if tools -%}
+{{- '<|im_start|>system\\nCall these inside <tool_call></tool_call>, as {"name": ..., "arguments": ...}:\\n' -}}
+{%- for tool in tools -%}{{- tool | tojson + '\\n' -}}{%- endfor -%}
+{{- '<|im_end|>\\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+{{- '<|im_start|>' + message.role + '\\n' + message.content -}}
+{%- for call in message.tool_calls or [] -%}
+{{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' -}}
+{{- call.function.arguments | tojson + '}\\n</tool_call>' -}}
+{%- endfor -%}
+{{- '<|im_end|>\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{- '<|im_start|>assistant\\n' -}}{%- endif -%}"""
+
+CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
+SPACES = r"[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+QWEN2_SPLIT = CONTRACTIONS + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+" + SPACES
+QWEN35_SPLIT = CONTRACTIONS + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+" + SPACES
+
+
+def sizes(layers, width, heads, kv_heads, **more):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": N_VOCAB,
+        "max_position_embeddings": 8192,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        **more,
+    }
+
+
+def hybrid(layers, interval, rotated):
+    return {
+        "layer_types": ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(layers)],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e5, "partial_rotary_factor": rotated},
+    }
+
+
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+CONFIGS = {
+    # Biases everywhere in attention, Llama 3's RoPE in the old style of config, and a tied head.
+    "llama": sizes(3, 96, 6, 2, model_type="llama", head_dim=32, intermediate_size=160, attention_bias=True)
+    | {"rope_theta": 5e4, "rope_scaling": LLAMA3_SCALING, "tie_word_embeddings": True},
+    # No width is a multiple of 32.
+    "qwen2": sizes(2, 72, 6, 3, model_type="qwen2", intermediate_size=100, rope_theta=1e6, use_sliding_window=False),
+    # Every width is a multiple of 256.
+    "qwen3": sizes(2, 256, 8, 2, model_type="qwen3", head_dim=64, intermediate_size=256)
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    # Laid out as the released models are: inside a multimodal one, in shards, with vision and MTP tensors.
+    "qwen35": sizes(6, 96, 4, 2, model_type="qwen3_5_text", head_dim=64, intermediate_size=128) | hybrid(6, 3, 0.25),
+    "qwen35moe": sizes(4, 64, 6, 2, model_type="qwen3_5_moe_text", head_dim=32, num_experts=7, num_experts_per_tok=3)
+    | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
+    | hybrid(4, 2, 0.5),
+}
+DTYPES = {"llama": "BF16", "qwen2": "F32", "qwen3": "F16", "qwen35": "BF16", "qwen35moe": "F32"}
+
+
+def make_tokenizer(name):
+    """Every byte, and merges that build some common words from the left."""
+    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    vocab = {symbol: i for i, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    merges = []
+    for text in [" " + word for word in WORDS.split()] + PARTS:
+        [(word, _)] = bytes_only.pre_tokenize_str(text)
+        for end in range(2, len(word) + 1):
+            if word[:end] not in vocab:
+                vocab[word[:end]] = len(vocab)
+                merges.append((word[: end - 1], word[end - 1]))
+    tokenizer = Tokenizer(models.BPE(vocab, merges))
+    if name == "llama":
+        steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    else:
+        pattern = QWEN35_SPLIT if name.startswith("qwen35") else QWEN2_SPLIT
+        steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_only]
+        tokenizer.normalizer = normalizers.NFC()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    tokenizer.add_tokens(ADDED)
+    assert tokenizer.get_vocab_size() < N_VOCAB, "some rows of the embedding are to be padding"
+    return tokenizer
+
+
+class Weights(dict):
+    """Random tensors by name, scaled so that activations stay near 1."""
+
+    def __init__(self, config, seed):
+        self.config, self.width, self.rng = config, config["hidden_size"], np.random.default_rng(seed)
+        self.is_hybrid = "layer_types" in config
+
+    def normal(self, name, shape, deviation, mean=0.0):
+        self[name] = (mean + deviation * self.rng.standard_normal(shape)).astype(np.float32)
+
+    def linear(self, name, rows, cols, bias=False):
+        self.normal(name + ".weight", (rows, cols), cols**-0.5)
+        if bias:
+            self.normal(name + ".bias", rows, 0.3)
+
+    def norm(self, name, width):
+        self.normal(name + ".weight", width, 0.2, 0.0 if self.is_hybrid else 1.0)
+
+    def attention(self, at):
+        c = self.config
+        heads, kv_heads = c["num_attention_heads"], c["num_key_value_heads"]
+        dim = c.get("head_dim", self.width // heads)
+        bias = c.get("attention_bias", False)
+        for name, n_heads in ("q", heads * (2 if self.is_hybrid else 1)), ("k", kv_heads), ("v", kv_heads):
+            self.linear(f"{at}.{name}_proj", n_heads * dim, self.width, bias or c["model_type"] == "qwen2")
+        self.linear(f"{at}.o_proj", self.width, heads * dim, bias)
+        if c["model_type"].startswith("qwen3"):
+            self.norm(f"{at}.q_norm", dim)
+            self.norm(f"{at}.k_norm", dim)
+
+    def delta_net(self, at):
+        c = self.config
+        heads = c["linear_num_value_heads"]
+        values = heads * c["linear_value_head_dim"]
+        channels = values + 2 * c["linear_num_key_heads"] * c["linear_key_head_dim"]
+        for name, rows in ("qkv", channels), ("z", values), ("a", heads), ("b", heads):
+            self.linear(f"{at}.in_proj_{name}", rows, self.width)
+        self.linear(f"{at}.out_proj", self.width, values)
+        self.normal(f"{at}.conv1d.weight", (channels, 1, c["linear_conv_kernel_dim"]), 0.5)
+        self.normal(f"{at}.A_log", heads, 1.0, -2.5)
+        self.normal(f"{at}.dt_bias", heads, 0.5)
+        self.normal(f"{at}.norm.weight", c["linear_value_head_dim"], 0.2, 1.0)
+
+    def feed_forward(self, at, hidden):
+        self.linear(f"{at}.gate_proj", hidden, self.width)
+        self.linear(f"{at}.up_proj", hidden, self.width)
+        self.linear(f"{at}.down_proj", self.width, hidden)
+
+    def mixture(self, at):
+        experts, hidden = self.config["num_experts"], self.config["moe_intermediate_size"]
+        self.normal(f"{at}.gate.weight", (experts, self.width), 3 * self.width**-0.5)
+        self.normal(f"{at}.experts.gate_up_proj", (experts, 2 * hidden, self.width), self.width**-0.5)
+        self.normal(f"{at}.experts.down_proj", (experts, self.width, hidden), hidden**-0.5)
+        self.feed_forward(f"{at}.shared_expert", self.config["shared_expert_intermediate_size"])
+        self.linear(f"{at}.shared_expert_gate", 1, self.width)
+
+    def model(self, root):
+        c = self.config
+        self.normal(f"{root}.embed_tokens.weight", (N_VOCAB, self.width), 0.15 if c["tie_word_embeddings"] else 1.0)
+        self.norm(f"{root}.norm", self.width)
+        if not c["tie_word_embeddings"]:
+            self.normal("lm_head.weight", (N_VOCAB, self.width), 1.5 * self.width**-0.5)
+        for i, kind in enumerate(c.get("layer_types", ["full_attention"] * c["num_hidden_layers"])):
+            at = f"{root}.layers.{i}"
+            self.norm(f"{at}.input_layernorm", self.width)
+            self.norm(f"{at}.post_attention_layernorm", self.width)
+            if kind == "full_attention":
+                self.attention(f"{at}.self_attn")
+            else:
+                self.delta_net(f"{at}.linear_attn")
+            if "num_experts" in c:
+                self.mixture(f"{at}.mlp")
+            else:
+                self.feed_forward(f"{at}.mlp", c["intermediate_size"])
+        return self
+
+
+def write_safetensors(path, tensors, dtype):
+    """By hand, as the safetensors package cannot write BF16 from numpy."""
+    header, data = {"__metadata__": {"format": "pt"}}, bytearray()
+    for name, values in tensors.items():
+        values = np.ascontiguousarray(values, np.float16 if dtype == "F16" else np.float32)
+        stored = (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "BF16" else values
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + stored.nbytes]}
+        data += stored.tobytes()
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value, indent=1))
+
+
+def write_shards(folder, tensors, dtype):
+    shards = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for shard in set(shards.values()):
+        write_safetensors(folder / shard, {name: tensors[name] for name in tensors if shards[name] == shard}, dtype)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shards})
+
+
+def write_model(folder, name):
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    tokenizer = make_tokenizer(name)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = CONFIGS[name] | {"bos_token_id": None, "eos_token_id": tokenizer.token_to_id("<|endoftext|>")}
+    tokenizer_config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    weights = Weights(config, seed=list(CONFIGS).index(name))
+    if name == "qwen35":
+        weights.model("model.language_model")
+        weights.linear("model.visual.merger.linear_fc2", weights.width, 8)
+        weights.linear("mtp.fc", weights.width, 2 * weights.width)
+        write_shards(folder, weights, DTYPES[name])
+        write_json(folder / "config.json", {"model_type": "qwen3_5", "text_config": config})
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+    else:
+        write_safetensors(folder / "model.safetensors", weights.model("model"), DTYPES[name])
+        write_json(folder / "config.json", config)
+        tokenizer_config["chat_template"] = TEMPLATE
+    write_json(folder / "tokenizer_config.json", tokenizer_config)
+
+
+if __name__ == "__main__":
+    for architecture in CONFIGS:
+        write_model(Path(sys.argv[1]) / architecture, architecture)

@@ -20,7 +20,7 @@ static void adopt_template(rf_model *model, rf_str source)
 {
     if (!source.n)
         rf_error_set(&model->template_problem, RF_ERR_UNSUPPORTED,
-                     "%s has no chat template; use its instruct version, or give one with --chat-template",
+                     "%s has no chat template; use its instruct version, or give one with --chat-template-file",
                      model->name);
     else if (!rf_model_set_template(model, source, &model->template_problem))
         rf_error_prefix(&model->template_problem, "the chat template of %s", model->name);

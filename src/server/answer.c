@@ -1,0 +1,343 @@
+#include "server/answer.h"
+
+#include <openssl/rand.h>
+#include <stdio.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "server/respond.h"
+
+enum {
+    WATCH_MS = 50,  /* between looks at whether the client is still there */
+    SETTLE_MS = 200 /* that a stream's headers wait for a first event, so that a prompt refusal has its own status */
+};
+
+typedef struct {
+    rf_answer answer;
+    rf_call call;
+    const rf_dialect *dialect;
+    rf_stream *stream; /* of the choice under way */
+    rf_arena arena;
+    size_t n_sent; /* bytes of answer.out that the connection has */
+    bool ended;    /* the stream's last event is written */
+} driver;
+
+static rf_id new_id(void)
+{
+    rf_id id;
+    unsigned char bytes[sizeof id.text / 2] = {0};
+    if (RAND_bytes(bytes, sizeof bytes) != 1) {
+        double now_ms = rf_now_ms();
+        memcpy(bytes, &now_ms, sizeof now_ms);
+    }
+    for (size_t i = 0; i < sizeof bytes; i++)
+        snprintf(id.text + 2 * i, 3, "%02x", bytes[i]);
+    return id;
+}
+
+void rf_answer_emit(rf_answer *answer, json_t *event)
+{
+    const char *name = json_string_value(json_object_get(event, "type"));
+    if (name)
+        rf_buf_printf(&answer->out, "event: %s\n", name);
+    rf_buf_puts(&answer->out, "data: ");
+    rf_json_dump(&answer->out, event);
+    rf_buf_puts(&answer->out, "\n\n");
+    answer->n_events++;
+    json_decref(event);
+}
+
+static json_t *rate_json(const char *prefix, json_t *timings, int n_tokens, int n_timed, double ms)
+{
+    static const char *const suffixes[] = {"ms", "per_token_ms", "per_second"};
+    const double values[] = {ms, n_timed > 0 ? ms / n_timed : 0, n_timed > 0 && ms > 0 ? n_timed * 1e3 / ms : 0};
+    char key[32];
+    snprintf(key, sizeof key, "%s_n", prefix);
+    timings = rf_json_with(timings, key, json_integer(n_tokens));
+    for (size_t i = 0; i < RF_COUNT(values); i++) {
+        snprintf(key, sizeof key, "%s_%s", prefix, suffixes[i]);
+        timings = rf_json_with(timings, key, json_real((double)(long long)(values[i] * 1e3 + 0.5) / 1e3));
+    }
+    return timings;
+}
+
+json_t *rf_answer_with_report(const rf_answer *answer, json_t *object)
+{
+    const rf_report *report = &answer->report;
+    json_t *timings = json_pack("{s:i}", "cache_n", report->cached_tokens);
+    timings = rate_json("prompt", timings, report->prefilled_tokens, report->prefilled_tokens, report->prefill_ms);
+    /* The first token of a reply comes out of the prefill. */
+    timings = rate_json("predicted", timings, report->reply_tokens, report->reply_tokens - 1, report->decode_ms);
+    return rf_json_with(rf_json_with(object, "timings", timings), "riffle", rf_report_json(report));
+}
+
+static rf_answer_part *open_part(driver *d)
+{
+    rf_choice *choice = d->answer.choice;
+    rf_answer_part *last = choice->parts.n ? &choice->parts.items[choice->parts.n - 1] : NULL;
+    return last && last->open ? last : NULL;
+}
+
+static void grow_part(driver *d, rf_answer_part *part, rf_str text)
+{
+    rf_choice *choice = d->answer.choice;
+    rf_token_range tokens = {choice->n_written, choice->tokens.n};
+    part->tokens.end = choice->n_written = tokens.end;
+    rf_buf_put(&part->text, text);
+    if (rf_buf_check(&part->text, &d->answer.error) && d->answer.form.streamed)
+        d->dialect->grow_part(&d->answer, part, text, tokens);
+}
+
+static void close_part(driver *d, bool cut_short)
+{
+    rf_answer_part *part = open_part(d);
+    if (!part)
+        return;
+    if (part->kind == RF_ANSWER_CUSTOM_CALL) {
+        rf_buf input = {0};
+        rf_custom_input(&input, rf_buf_str(&part->text));
+        rf_buf_truncate(&part->text, 0);
+        if (rf_buf_check(&input, &d->answer.error))
+            grow_part(d, part, rf_buf_str(&input));
+        rf_buf_free(&input);
+    }
+    part->open = false;
+    part->cut_short = cut_short;
+    if (d->answer.form.streamed && d->dialect->close_part)
+        d->dialect->close_part(&d->answer, part);
+}
+
+static rf_answer_part *add_part(driver *d, rf_answer_part part)
+{
+    rf_choice *choice = d->answer.choice;
+    close_part(d, false);
+    part.index = (int)choice->parts.n;
+    part.id = new_id();
+    part.tokens = (rf_token_range){choice->n_written, choice->n_written};
+    part.open = true;
+    if (!rf_array_push(&choice->parts, part, &d->answer.error))
+        return NULL;
+    if (d->answer.form.streamed && d->dialect->open_part)
+        d->dialect->open_part(&d->answer, open_part(d));
+    return open_part(d);
+}
+
+static void take_text(driver *d, rf_answer_part_kind kind, rf_str text)
+{
+    rf_answer_part *part = open_part(d);
+    if (text.n && ((part && part->kind == kind) || (part = add_part(d, (rf_answer_part){.kind = kind}))))
+        grow_part(d, part, text);
+}
+
+static const char *keep(driver *d, rf_str text)
+{
+    return text.p ? rf_arena_copy(&d->arena, text, &d->answer.error).p : NULL;
+}
+
+static void take_call(driver *d, rf_str name)
+{
+    rf_answer_part part = {.kind = RF_ANSWER_CALL, .name = keep(d, name), .call_index = d->answer.choice->n_calls++};
+    const json_t *known_as = part.name ? json_object_get(d->answer.form.tools, part.name) : NULL;
+    if (known_as) {
+        part.name = keep(d, rf_json_str(json_object_get(known_as, "name")));
+        part.space = keep(d, rf_json_str(json_object_get(known_as, "namespace")));
+        if (json_is_true(json_object_get(known_as, "custom")))
+            part.kind = RF_ANSWER_CUSTOM_CALL;
+    }
+    add_part(d, part);
+}
+
+static void take_arguments(driver *d, rf_str text)
+{
+    rf_answer_part *part = open_part(d);
+    if (part && part->kind == RF_ANSWER_CUSTOM_CALL)
+        rf_buf_put(&part->text, text); /* its input is known only once they parse */
+    else if (part && text.n)
+        grow_part(d, part, text);
+}
+
+static void take_logprob(driver *d, const rf_event *event)
+{
+    rf_choice *choice = d->answer.choice;
+    rf_scored_token token = {.chosen = event->chosen, .offset = choice->n_characters};
+    rf_logprob *top = event->n_top ? rf_arena_alloc(&d->arena, event->n_top, sizeof *top, &d->answer.error) : NULL;
+    if (top) {
+        token.top = memcpy(top, event->top, event->n_top * sizeof *top);
+        token.n_top = event->n_top;
+    }
+    for (size_t i = 0; i < token.chosen.text.n; i++)
+        choice->n_characters += (token.chosen.text.p[i] & 0xC0) != 0x80;
+    (void)rf_array_push(&choice->tokens, token, &d->answer.error);
+}
+
+static bool begin_choice(driver *d, int index)
+{
+    rf_answer *answer = &d->answer;
+    const rf_service *service = d->call.service;
+    rf_request *request = rf_read_request(d->dialect->read, answer->body, service->model->tokenizer, index,
+                                          &answer->form, &answer->error);
+    if (!request)
+        return false;
+    answer->choice = &answer->choices[index];
+    *answer->choice = (rf_choice){.index = index, .scored = request->top_logprobs >= 0};
+    rf_error refusal;
+    if (!(d->stream = rf_engine_submit(service->engine, request, &refusal))) {
+        answer->error = refusal;
+        return false;
+    }
+    if (!answer->form.shares_prompt)
+        answer->usage.prompt += rf_stream_prompt_tokens(d->stream);
+    if (answer->form.streamed && d->dialect->begin)
+        d->dialect->begin(answer);
+    take_text(d, RF_ANSWER_TEXT, answer->form.echo);
+    return true;
+}
+
+static void log_report(const driver *d)
+{
+    rf_buf line = {0};
+    rf_report_describe(&line, &d->answer.report);
+    rf_log("%s: %s", d->call.route, rf_buf_str(&line).p);
+    rf_buf_free(&line);
+}
+
+static void end_choice(driver *d, const rf_event *event)
+{
+    rf_answer *answer = &d->answer;
+    rf_choice *choice = answer->choice;
+    const rf_report *report = event->report;
+    answer->report = *report;
+    choice->finish = event->finish;
+    choice->stop = (rf_str){keep(d, event->text), event->text.n};
+    if (!answer->form.shares_prompt)
+        answer->usage.cached += RF_MIN(report->cached_tokens, report->prompt_tokens);
+    answer->usage.reply += report->reply_tokens;
+    answer->usage.reasoning += report->reasoning_tokens;
+    log_report(d);
+
+    close_part(d, choice->finish == RF_FINISH_LENGTH);
+    rf_stream_close(d->stream);
+    d->stream = NULL;
+    if (answer->error.code)
+        return;
+    answer->done = choice->index + 1 == answer->form.n_choices;
+    if (answer->form.streamed)
+        d->dialect->end(answer);
+    if (!answer->done)
+        begin_choice(d, choice->index + 1);
+}
+
+static void take(driver *d, const rf_event *event)
+{
+    switch (event->kind) {
+    case RF_EVENT_PROGRESS:
+        break;
+    case RF_EVENT_TEXT:
+        take_text(d, RF_ANSWER_TEXT, event->text);
+        break;
+    case RF_EVENT_REASONING:
+        take_text(d, RF_ANSWER_REASONING, event->text);
+        break;
+    case RF_EVENT_CALL:
+        take_call(d, event->text);
+        break;
+    case RF_EVENT_ARGUMENTS:
+        take_arguments(d, event->text);
+        break;
+    case RF_EVENT_LOGPROB:
+        take_logprob(d, event);
+        break;
+    case RF_EVENT_DONE:
+        end_choice(d, event);
+        break;
+    case RF_EVENT_ERROR:
+        d->answer.error = *event->error;
+        break;
+    }
+}
+
+static bool is_running(const driver *d)
+{
+    return !d->answer.done && !d->answer.error.code;
+}
+
+static void step(driver *d, int timeout_ms)
+{
+    rf_event event;
+    if (rf_exchange_wanted(d->call.exchange, &d->answer.error) && rf_stream_next(d->stream, &event, timeout_ms))
+        take(d, &event);
+    rf_buf_check(&d->answer.out, &d->answer.error);
+}
+
+static void close_driver(void *state)
+{
+    driver *d = state;
+    rf_stream_close(d->stream);
+    for (int i = 0; i < RF_MAX_CHOICES; i++) {
+        rf_choice *choice = &d->answer.choices[i];
+        for (size_t j = 0; j < choice->parts.n; j++)
+            rf_buf_free(&choice->parts.items[j].text);
+        free(choice->parts.items);
+        free(choice->tokens.items);
+    }
+    json_decref(d->answer.body);
+    json_decref(d->answer.form.tools);
+    rf_buf_free(&d->answer.out);
+    rf_arena_free(&d->arena);
+    free(d);
+}
+
+static void write_failure(driver *d)
+{
+    rf_answer *answer = &d->answer;
+    if (answer->out.failure)
+        rf_buf_free(&answer->out);
+    rf_call_log_failure(&d->call, &answer->error);
+    d->dialect->fail(answer);
+}
+
+static rf_str next_bytes(void *state)
+{
+    driver *d = state;
+    rf_answer *answer = &d->answer;
+    rf_buf_consume(&answer->out, d->n_sent);
+    for (double silent_since_ms = rf_now_ms(); !answer->out.n && is_running(d);) {
+        if (rf_now_ms() - silent_since_ms >= RF_HEARTBEAT_MS - WATCH_MS)
+            d->dialect->heartbeat(answer);
+        step(d, answer->out.n ? 0 : WATCH_MS);
+    }
+    if (answer->error.code && !d->ended)
+        write_failure(d);
+    d->ended = !is_running(d);
+    d->n_sent = answer->out.n;
+    return rf_buf_str(&answer->out);
+}
+
+bool rf_answer_serve(const rf_call *call, const rf_dialect *dialect, rf_error *err)
+{
+    driver *d = rf_alloc(1, sizeof *d, err);
+    if (!d)
+        return false;
+    rf_answer *answer = &d->answer;
+    d->call = *call;
+    d->dialect = dialect;
+    answer->body = json_incref(call->body);
+    answer->model = call->service->model_name;
+    answer->id = new_id();
+    answer->created = time(NULL);
+
+    if (begin_choice(d, 0))
+        step(d, SETTLE_MS);
+    if (answer->form.streamed && !answer->error.code) {
+        rf_exchange_stream(call->exchange, (rf_http_source){next_bytes, close_driver, d});
+        return true;
+    }
+    while (is_running(d))
+        step(d, WATCH_MS);
+    *err = answer->error;
+    if (!err->code)
+        rf_respond(call->exchange, rf_answer_with_report(answer, dialect->whole(answer)));
+    close_driver(d);
+    return !err->code;
+}

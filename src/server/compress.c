@@ -1,0 +1,85 @@
+/* compress.c: /v1/compress, which shows what a question keeps of a document. */
+#include <math.h>
+
+#include "base/clock.h"
+#include "compress/select.h"
+#include "server/reader.h"
+#include "server/respond.h"
+#include "server/routes.h"
+
+#define DEFAULT_KEEP 0.25
+
+static bool count_tokens(const rf_service *service, rf_str text, int *count, rf_error *err)
+{
+    rf_tokens tokens = {0};
+    bool ok = rf_tokenize(service->model->tokenizer, text, RF_PLAIN, &tokens, err);
+    *count = (int)tokens.n;
+    free(tokens.items);
+    return ok;
+}
+
+static bool check_length(const rf_service *service, rf_field field, int *count)
+{
+    int max_prompt = service->engine_config->plan.max_prompt;
+    if (count_tokens(service, rf_field_text(field), count, field.err) && *count > max_prompt) {
+        rf_field_fail(field, RF_ERR_OVERFLOW, "is too long; shorten it or raise --max-prompt");
+        field.err->n_tokens = *count;
+        field.err->max_tokens = max_prompt;
+    }
+    return !field.err->code;
+}
+
+static json_t *spans_json(const rf_spans *spans)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < spans->n; i++)
+        list =
+            rf_json_push(list, json_pack("[I, I]", (json_int_t)spans->items[i].start, (json_int_t)spans->items[i].end));
+    return list;
+}
+
+/* Why each signal that dropped out did. */
+static json_t *problems_json(const rf_scores *scores)
+{
+    json_t *problems = json_object();
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (scores->problems[signal].code)
+            problems = rf_json_with(problems, rf_signal_name(signal), json_string(scores->problems[signal].message));
+    return problems;
+}
+
+bool rf_route_compress(const rf_call *call, rf_error *err)
+{
+    const rf_service *service = call->service;
+    rf_field body = rf_field_root(call->body, err);
+    rf_field document = rf_field_need(body, "document"), question = rf_field_need(body, "question");
+    double configured = service->engine_config->plan.keep;
+    double keep =
+        rf_field_number(rf_field_get(body, "keep"), RF_MIN_KEEP, 1, configured > 0 ? configured : DEFAULT_KEEP);
+    if (!rf_str_trim(rf_field_text(question)).n)
+        rf_field_fail(question, RF_ERR_INPUT, "is empty; say what the kept text should answer");
+    int n_document, n_question, n_kept;
+    if (!check_length(service, document, &n_document) || !check_length(service, question, &n_question))
+        return false;
+
+    double started_ms = rf_now_ms();
+    rf_str text = rf_field_text(document);
+    rf_scores *scores = rf_engine_score(service->engine, text, rf_field_text(question), err);
+    double score_ms = round(rf_now_ms() - started_ms);
+    rf_spans spans = {0};
+    rf_buf kept = {0};
+    bool ok = scores && rf_select(scores, (int)ceil(keep * scores->n_tokens), NULL, &spans, err);
+    if (ok)
+        rf_splice(&kept, text, (rf_span){0, text.n}, &spans);
+    ok = ok && rf_buf_check(&kept, err) && count_tokens(service, rf_buf_str(&kept), &n_kept, err);
+    if (ok)
+        rf_respond(call->exchange,
+                   json_pack("{s:o, s:o, s:i, s:i, s:o, s:o, s:f}", "text", rf_json_string(rf_buf_str(&kept)), "spans",
+                             spans_json(&spans), "document_tokens", n_document, "kept_tokens", n_kept, "signals",
+                             rf_signals_json(scores->signals), "problems", problems_json(scores), "score_ms",
+                             score_ms));
+    rf_buf_free(&kept);
+    free(spans.items);
+    rf_scores_free(scores);
+    return ok;
+}

@@ -1,0 +1,46 @@
+/* field.h: a request's JSON, read by type. A field knows its path, so each error names it.
+ *
+ * The first error sticks, and a bad field reads as an absent one: a reader goes straight through and checks once.
+ * Null means absent. Everything is borrowed from the body. */
+#pragma once
+
+#include "base/json.h"
+
+enum { RF_JSON_MAX_DEPTH = 128, RF_JSON_MAX_VALUES = 2000000 };
+
+/* Parses a body that must be an object, within those limits. On failure: NULL, with `err` set. */
+json_t *rf_body_parse(rf_str text, rf_error *err);
+
+typedef struct {
+    json_t *value; /* NULL if absent */
+    rf_error *err; /* RF_OK so far, or the first error */
+    char path[112];
+} rf_field;
+
+rf_field rf_field_root(json_t *body, rf_error *err); /* clears `err` */
+rf_field rf_field_get(rf_field object, const char *key);
+rf_field rf_field_either(rf_field object, const char *key, const char *other_key);
+rf_field rf_field_need(rf_field object, const char *key);
+
+size_t rf_field_count(rf_field array); /* 0 after any error, so that loops stop */
+rf_field rf_field_at(rf_field array, size_t index);
+
+json_t *rf_field_object(rf_field field);
+rf_str rf_field_text(rf_field field); /* followed by a NUL; {NULL, 0} if absent */
+bool rf_field_flag(rf_field field, bool absent);
+long long rf_field_integer(rf_field field, long long min, long long max, long long absent);
+double rf_field_number(rf_field field, double min, double max, double absent);
+
+/* The index of its text among `words`, which are separated by ", ". */
+int rf_field_word(rf_field field, const char *words, int absent);
+
+bool rf_field_is(rf_field field, const char *text); /* never an error */
+
+/* Sets the error to "`PATH` " and the rest. */
+void rf_field_fail(rf_field field, rf_status code, const char *format, ...) RF_PRINTF(3, 4);
+
+/* Fails, with "`PATH` is not supported: REMEDY", unless the field is absent, false or empty. */
+void rf_field_refuse(rf_field field, const char *remedy);
+
+/* The path that an error from here names, or {NULL, 0}. */
+rf_str rf_field_in_error(const rf_error *err);

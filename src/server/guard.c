@@ -1,0 +1,111 @@
+#include "server/guard.h"
+
+#include <arpa/inet.h>
+#include <ctype.h>
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <strings.h>
+
+#include "base/macros.h"
+
+/* Digests are compared, so that a key's length stays hidden too. */
+static bool is_key(const rf_server_config *config, const char *offered)
+{
+    unsigned char got[SHA256_DIGEST_LENGTH], want[SHA256_DIGEST_LENGTH];
+    if (!offered || !*offered || !SHA256((const unsigned char *)offered, strlen(offered), got))
+        return false;
+    bool found = false;
+    for (int i = 0; i < config->n_api_keys; i++) {
+        const char *key = config->api_keys[i];
+        found |= SHA256((const unsigned char *)key, strlen(key), want) && CRYPTO_memcmp(got, want, sizeof got) == 0;
+    }
+    return found;
+}
+
+bool rf_guard_key(const rf_server_config *config, const char *authorization, const char *x_api_key)
+{
+    const char scheme[] = "Bearer ";
+    const char *bearer = NULL;
+    if (authorization && strncasecmp(authorization, scheme, strlen(scheme)) == 0) {
+        bearer = authorization + strlen(scheme);
+        bearer += strspn(bearer, " ");
+    }
+    return is_key(config, bearer) || is_key(config, x_api_key);
+}
+
+typedef struct {
+    char text[256]; /* in lower case, without port or brackets; empty if it was malformed */
+} host_name;
+
+static host_name name_in(const char *authority)
+{
+    host_name name = {{0}};
+    bool bracketed = *authority == '[';
+    const char *start = authority + bracketed;
+    size_t n = strcspn(start, bracketed ? "]" : ":/");
+    const char *rest = start + n + (bracketed && start[n]);
+    if (n >= sizeof name.text || rest[strspn(rest, ":/0123456789")])
+        return name;
+    for (size_t i = 0; i < n; i++)
+        name.text[i] = (char)tolower((unsigned char)start[i]);
+    return name;
+}
+
+static host_name name_in_origin(const char *origin)
+{
+    const char *separator = strstr(origin, "://");
+    return name_in(separator ? separator + strlen("://") : "");
+}
+
+static bool is_localhost(rf_str name)
+{
+    return rf_str_is(name, "localhost") || rf_str_ends(name, ".localhost") || rf_str_is(name, "127.0.0.1") ||
+           rf_str_is(name, "::1");
+}
+
+static bool is_listed(const char *listed, const char *origin)
+{
+    size_t n = strlen(origin);
+    return strcmp(listed, "*") == 0 ||
+           (strncasecmp(listed, origin, n) == 0 && (!listed[n] || strcmp(listed + n, "/") == 0));
+}
+
+bool rf_guard_origin(const rf_server_config *config, const char *origin)
+{
+    static const char *const desktop_apps[] = {"app://", "tauri://", "vscode-file://", "vscode-webview://"};
+    if (!origin)
+        return true;
+    for (size_t i = 0; i < RF_COUNT(desktop_apps); i++)
+        if (rf_str_starts(rf_cstr(origin), desktop_apps[i]))
+            return true;
+    for (int i = 0; i < config->n_origins; i++)
+        if (is_listed(config->origins[i], origin))
+            return true;
+    host_name name = name_in_origin(origin);
+    return is_localhost(rf_cstr(name.text));
+}
+
+bool rf_guard_host(const rf_server_config *config, bool loopback, const char *host)
+{
+    static const char *const private_domains[] = {".internal", ".local", ".home.arpa"}; /* not in the public DNS */
+    if (!host)
+        return true;
+    host_name name = name_in(host);
+    struct in6_addr address;
+    if (!*name.text)
+        return false;
+    if (is_localhost(rf_cstr(name.text)) || inet_pton(AF_INET, name.text, &address) == 1 ||
+        inet_pton(AF_INET6, name.text, &address) == 1 || strcasecmp(name.text, config->host) == 0)
+        return true;
+    if (!loopback && !strchr(name.text, '.')) /* a neighbour's name for this machine or container */
+        return true;
+    for (size_t i = 0; i < RF_COUNT(private_domains); i++)
+        if (rf_str_ends(rf_cstr(name.text), private_domains[i]))
+            return true;
+    for (int i = 0; i < config->n_origins; i++) {
+        host_name listed = name_in_origin(config->origins[i]);
+        if (strcmp(listed.text, name.text) == 0 || strcmp(config->origins[i], "*") == 0)
+            return true;
+    }
+    return false;
+}

@@ -1,0 +1,206 @@
+/* history.c: a conversation, built a piece at a time, since the APIs cut it into messages in different ways. */
+#include "server/reader.h"
+
+static rf_message *open_message(rf_reader *reader)
+{
+    return reader->messages.n ? &reader->messages.items[reader->messages.n - 1] : NULL;
+}
+
+static bool is_open(rf_reader *reader, rf_role role)
+{
+    return reader->messages.n && open_message(reader)->role == role;
+}
+
+static void close_message(rf_reader *reader)
+{
+    rf_message *message = open_message(reader);
+    if (!message)
+        return;
+    message->content = rf_reader_keep(reader, &reader->content);
+    message->reasoning = rf_reader_keep(reader, &reader->reasoning);
+    rf_tool_call *calls = rf_reader_alloc(reader, reader->calls.n, sizeof *calls);
+    if (calls) {
+        message->calls = memcpy(calls, reader->calls.items, reader->calls.n * sizeof *calls);
+        message->n_calls = (int)reader->calls.n;
+    }
+    reader->calls.n = 0;
+}
+
+static void add_message(rf_reader *reader, rf_role role, rf_str call_id)
+{
+    close_message(reader);
+    rf_message message = {.role = role, .call_id = call_id};
+    (void)rf_array_push(&reader->messages, message, reader->body.err);
+}
+
+void rf_history_begin(rf_reader *reader, rf_role role)
+{
+    if (role != RF_SYSTEM)
+        reader->unreadable.code = RF_OK; /* that turn is history now */
+    if (role == RF_SYSTEM && reader->messages.n == 1 && is_open(reader, RF_SYSTEM))
+        reader->separator = "\n\n";
+    else
+        add_message(reader, role, RF_STR(""));
+}
+
+void rf_history_resume(rf_reader *reader, rf_role role)
+{
+    if (!is_open(reader, role))
+        rf_history_begin(reader, role);
+}
+
+rf_role rf_history_role(rf_field role)
+{
+    static const rf_role roles[] = {RF_USER, RF_ASSISTANT, RF_SYSTEM, RF_SYSTEM, RF_TOOL, RF_TOOL};
+    return roles[rf_field_word(role, "user, assistant, system, developer, tool, function", 0)];
+}
+
+/* Claude Code leads with a line that changes on every request, which would leave nothing to cache. */
+static rf_str without_billing_line(rf_str text)
+{
+    if (!rf_str_starts(text, "x-anthropic-billing-header:"))
+        return text;
+    size_t end = rf_str_find(text, RF_STR("\n"), 0);
+    return rf_str_from(text, end == RF_NOT_FOUND ? text.n : end + 1);
+}
+
+static void add_text(rf_reader *reader, rf_str text)
+{
+    if (is_open(reader, RF_SYSTEM))
+        text = without_billing_line(text);
+    if (!text.n)
+        return;
+    if (reader->content.n)
+        rf_buf_puts(&reader->content, reader->separator ? reader->separator : "\n");
+    rf_buf_put(&reader->content, text);
+    reader->separator = NULL;
+}
+
+/* What the user has just attached is refused, so that they learn of it. Elsewhere the model is told of the gap. */
+static void add_attachment(rf_reader *reader, rf_field part, rf_str type)
+{
+    if (is_open(reader, RF_USER)) {
+        part.err = &reader->unreadable;
+        rf_field_fail(part, RF_ERR_UNSUPPORTED,
+                      "has the type '%.40s', but riffle reads only text, not images, audio or files; send it as text",
+                      type.p);
+    }
+    add_text(reader, RF_STR("[An attachment was left out here: only text can be read.]"));
+}
+
+/* Anthropic's documents and search results. */
+static void add_document(rf_reader *reader, rf_field title, rf_field content)
+{
+    add_text(reader, rf_field_text(title));
+    rf_history_content(reader, content);
+}
+
+void rf_history_part(rf_reader *reader, rf_field part)
+{
+    if (json_is_string(part.value) || !part.value) {
+        add_text(reader, rf_field_text(part));
+        return;
+    }
+    rf_str type = rf_field_text(rf_field_get(part, "type"));
+    rf_field title = rf_field_get(part, "title"), source = rf_field_get(part, "source");
+    bool document = rf_str_is(type, "document");
+    if (!type.p || rf_str_is(type, "text") || rf_str_is(type, "input_text") || rf_str_is(type, "output_text"))
+        add_text(reader, rf_field_text(rf_field_need(part, "text")));
+    else if (rf_str_is(type, "refusal"))
+        add_text(reader, rf_field_text(rf_field_get(part, "refusal")));
+    else if (rf_str_is(type, "thinking") || rf_str_is(type, "reasoning"))
+        rf_history_reasoning(reader, rf_json_str(rf_field_either(part, "thinking", "text").value));
+    else if (rf_str_is(type, "search_result"))
+        add_document(reader, title, rf_field_get(part, "content"));
+    else if (document && rf_field_is(rf_field_get(source, "type"), "text"))
+        add_document(reader, title, rf_field_get(source, "data"));
+    else if (document && rf_field_is(rf_field_get(source, "type"), "content"))
+        add_document(reader, title, rf_field_get(source, "content"));
+    else if (!is_open(reader, RF_ASSISTANT)) /* there it is another server's note to itself */
+        add_attachment(reader, part, type);
+}
+
+void rf_history_content(rf_reader *reader, rf_field content)
+{
+    if (json_is_array(content.value)) {
+        for (size_t i = 0; i < rf_field_count(content); i++)
+            rf_history_part(reader, rf_field_at(content, i));
+    } else if (!content.value || json_is_string(content.value)) {
+        add_text(reader, rf_field_text(content));
+    } else {
+        rf_field_fail(content, RF_ERR_INPUT, "must be a string or a list of parts");
+    }
+}
+
+void rf_history_reasoning(rf_reader *reader, rf_str text)
+{
+    if (text.n && reader->reasoning.n)
+        rf_buf_putc(&reader->reasoning, '\n');
+    rf_buf_put(&reader->reasoning, text);
+}
+
+void rf_history_system(rf_reader *reader, rf_field content)
+{
+    if (!content.value)
+        return;
+    rf_history_begin(reader, RF_SYSTEM);
+    rf_history_content(reader, content);
+    if (!reader->content.n && !reader->body.err->code)
+        reader->messages.n--;
+}
+
+/* A tool may give any JSON, and clients pass it on as it is. */
+static bool is_content(const json_t *value)
+{
+    const json_t *first = json_array_get(value, 0);
+    if (json_is_array(value))
+        return !first || json_is_string(json_object_get(first, "type"));
+    return !value || json_is_string(value);
+}
+
+void rf_history_result(rf_reader *reader, rf_field call_id, rf_field content)
+{
+    reader->unreadable.code = RF_OK;
+    add_message(reader, RF_TOOL, rf_field_text(call_id));
+    if (is_content(content.value))
+        rf_history_content(reader, content);
+    else
+        rf_json_dump(&reader->content, content.value);
+}
+
+void rf_history_call(rf_reader *reader, rf_field id, rf_field call, rf_field arguments, bool custom)
+{
+    rf_str given = rf_json_str(arguments.value);
+    rf_buf text = {0};
+    if (custom)
+        rf_json_dump(&text, rf_reader_hold(reader, rf_custom_arguments(given)));
+    else if (arguments.value && !given.p)
+        rf_json_dump(&text, arguments.value);
+    else
+        rf_buf_put(&text, rf_str_trim(given).n ? given : RF_STR("{}"));
+
+    rf_str space = rf_field_text(rf_field_get(call, "namespace"));
+    rf_tool_call entry = {.id = rf_field_text(id),
+                          .name = rf_tool_name(reader, space, rf_field_text(rf_field_get(call, "name"))),
+                          .arguments = rf_reader_keep(reader, &text)};
+    rf_history_resume(reader, RF_ASSISTANT);
+    (void)rf_array_push(&reader->calls, entry, reader->body.err);
+}
+
+void rf_history_end(rf_reader *reader, rf_field source, bool continue_last)
+{
+    rf_chat *chat = &reader->request->chat;
+    chat->continue_last = continue_last && is_open(reader, RF_ASSISTANT) && !reader->calls.n;
+    close_message(reader);
+    if (!reader->messages.n)
+        rf_field_fail(source, RF_ERR_INPUT, "is empty; send at least one message");
+    if (reader->unreadable.code && !source.err->code)
+        *source.err = reader->unreadable;
+
+    rf_message *messages = rf_reader_alloc(reader, reader->messages.n, sizeof *messages);
+    if (messages) {
+        chat->messages = memcpy(messages, reader->messages.items, reader->messages.n * sizeof *messages);
+        chat->n_messages = (int)reader->messages.n;
+    }
+    reader->request->input = RF_INPUT_CHAT;
+}

@@ -1,0 +1,119 @@
+#include "server/respond.h"
+
+#include "server/field.h"
+
+static json_t *unless_failed(json_t *value, int failed)
+{
+    if (!failed)
+        return value;
+    json_decref(value);
+    return NULL;
+}
+
+json_t *rf_json_with(json_t *object, const char *key, json_t *value)
+{
+    return unless_failed(object, json_object_set_new(object, key, value));
+}
+
+json_t *rf_json_push(json_t *array, json_t *value)
+{
+    return unless_failed(array, json_array_append_new(array, value));
+}
+
+json_t *rf_json_merge(json_t *object, json_t *more)
+{
+    return unless_failed(object, json_object_update_new(object, more));
+}
+
+int rf_error_status(const rf_error *err)
+{
+    switch (err->code) {
+    case RF_ERR_INPUT:
+    case RF_ERR_UNSUPPORTED:
+    case RF_ERR_OVERFLOW:
+        return 400;
+    case RF_ERR_BUSY:
+        return 429;
+    case RF_ERR_CANCELLED:
+        return 503;
+    default:
+        return 500;
+    }
+}
+
+typedef struct {
+    int status;
+    const char *openai_type, *openai_code, *anthropic_type;
+} error_names;
+
+static const error_names *names_for(int status)
+{
+    static const error_names names[] = {
+        {401, "authentication_error", "invalid_api_key", "authentication_error"},
+        {403, "permission_error", NULL, "permission_error"},
+        {404, "invalid_request_error", "unknown_url", "not_found_error"},
+        {413, "invalid_request_error", "request_too_large", "request_too_large"},
+        {429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"},
+        {500, "server_error", "server_error", "api_error"},
+        {503, "server_error", "server_error", "overloaded_error"},
+        {0, "invalid_request_error", NULL, "invalid_request_error"},
+    };
+    const error_names *found = names;
+    while (found->status && found->status != status)
+        found++;
+    return found;
+}
+
+/* In both APIs, agents compact their history when they recognise the first words of the overflow error. */
+
+json_t *rf_openai_error(int status, const rf_error *err)
+{
+    const error_names *names = names_for(status);
+    rf_str param = rf_field_in_error(err);
+    bool overflow = err->code == RF_ERR_OVERFLOW;
+    json_t *message = overflow ? json_sprintf("This model's maximum context length is %d tokens. However, your "
+                                              "messages resulted in %d tokens (%s).",
+                                              err->max_tokens, err->n_tokens, err->message)
+                               : json_string(err->message);
+    return json_pack("{s:{s:o, s:s, s:o, s:s?}}", "error", "message", message, "type", names->openai_type, "param",
+                     param.p ? rf_json_string(param) : json_null(), "code",
+                     overflow ? "context_length_exceeded" : names->openai_code);
+}
+
+json_t *rf_anthropic_error(int status, const rf_error *err)
+{
+    json_t *message = err->code == RF_ERR_OVERFLOW ? json_sprintf("prompt is too long: %d tokens > %d maximum (%s)",
+                                                                  err->n_tokens, err->max_tokens, err->message)
+                                                   : json_string(err->message);
+    return json_pack("{s:s, s:{s:s, s:o}}", "type", "error", "error", "type", names_for(status)->anthropic_type,
+                     "message", message);
+}
+
+static void send_json(rf_exchange *exchange, int status, json_t *value)
+{
+    rf_buf text = {0};
+    rf_json_dump(&text, value);
+    rf_buf_putc(&text, '\n');
+    json_decref(value);
+    rf_exchange_send(exchange, status, "application/json", &text);
+}
+
+void rf_respond(rf_exchange *exchange, json_t *value)
+{
+    rf_error err;
+    if (value || rf_fail_memory(&err))
+        send_json(exchange, 200, value);
+    else
+        rf_respond_error(exchange, 500, &err);
+}
+
+void rf_respond_error(rf_exchange *exchange, int status, const rf_error *err)
+{
+    bool anthropic =
+        strstr(rf_exchange_path(exchange), "/messages") || rf_exchange_header(exchange, "anthropic-version");
+    if (status == 429 || status == 503)
+        rf_exchange_add_header(exchange, "Retry-After", "1");
+    if (status == 401)
+        rf_exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
+    send_json(exchange, status, anthropic ? rf_anthropic_error(status, err) : rf_openai_error(status, err));
+}

@@ -1,0 +1,41 @@
+/* routes.h: what a route is given, and the routes that do not generate. A route responds, or else it fails. */
+#pragma once
+
+#include "server/http.h"
+#include "server/server.h"
+
+typedef struct {
+    const rf_server_config *config;
+    const rf_engine_config *engine_config;
+    rf_engine *engine;
+    const rf_model *model;
+    const char *model_name;
+    long long started_s; /* Unix time */
+} rf_service;
+
+typedef struct {
+    const rf_service *service;
+    rf_exchange *exchange;
+    const char *route; /* its path, for the log */
+    json_t *body;      /* an object, for a POST */
+} rf_call;
+
+/* Errors about a request can quote it, so their words are logged only where prompts may be. */
+void rf_call_log_failure(const rf_call *call, const rf_error *err);
+
+/* status.c */
+bool rf_route_health(const rf_call *call, rf_error *err);
+bool rf_route_models(const rf_call *call, rf_error *err);
+bool rf_route_model(const rf_call *call, rf_error *err);
+bool rf_route_props(const rf_call *call, rf_error *err);
+bool rf_route_metrics(const rf_call *call, rf_error *err);
+json_t *rf_signals_json(rf_signals signals); /* their names */
+
+/* tokens.c */
+bool rf_route_tokenize(const rf_call *call, rf_error *err);
+bool rf_route_detokenize(const rf_call *call, rf_error *err);
+bool rf_route_apply_template(const rf_call *call, rf_error *err);
+bool rf_route_count_tokens(const rf_call *call, rf_error *err);
+
+/* compress.c */
+bool rf_route_compress(const rf_call *call, rf_error *err);

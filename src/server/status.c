@@ -1,0 +1,130 @@
+/* status.c: the routes that describe the server. Where llama-server has a name for something, it is used. */
+#include <time.h>
+
+#include "base/macros.h"
+#include "engine/request.h"
+#include "server/respond.h"
+#include "server/routes.h"
+
+bool rf_route_health(const rf_call *call, rf_error *err)
+{
+    (void)err;
+    rf_respond(call->exchange, json_pack("{s:s}", "status", "ok"));
+    return true;
+}
+
+/* With the fields of OpenAI's listing and of Anthropic's, which do not clash. */
+static json_t *model_json(const rf_service *service)
+{
+    time_t started = service->started_s;
+    struct tm utc;
+    char date[32];
+    strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&started, &utc));
+    rf_str name = rf_cstr(service->model_name);
+    int n_context = rf_engine_status_get(service->engine).n_context;
+    json_t *openai = json_pack("{s:o, s:s, s:I, s:s, s:i}", "id", rf_json_string(name), "object", "model", "created",
+                               (json_int_t)started, "owned_by", "riffle", "max_model_len", n_context);
+    json_t *anthropic = json_pack("{s:s, s:o, s:s, s:s, s:i}", "type", "model", "display_name", rf_json_string(name),
+                                  "created_at", date, "lifecycle", "active", "max_input_tokens", n_context);
+    json_t *meta = json_pack("{s:i, s:i, s:i}", "n_ctx", n_context, "n_ctx_train", service->model->config.n_context,
+                             "n_vocab", rf_tokenizer_size(service->model->tokenizer));
+    return rf_json_with(rf_json_merge(openai, anthropic), "meta", meta);
+}
+
+bool rf_route_models(const rf_call *call, rf_error *err)
+{
+    (void)err;
+    rf_str name = rf_cstr(call->service->model_name);
+    rf_respond(call->exchange,
+               json_pack("{s:s, s:[o], s:b, s:o, s:o}", "object", "list", "data", model_json(call->service), "has_more",
+                         false, "first_id", rf_json_string(name), "last_id", rf_json_string(name)));
+    return true;
+}
+
+bool rf_route_model(const rf_call *call, rf_error *err)
+{
+    (void)err;
+    rf_respond(call->exchange, model_json(call->service));
+    return true;
+}
+
+static json_t *sampling_json(const rf_sampling *s)
+{
+    return json_pack("{s:f, s:i, s:f, s:f, s:f, s:i, s:f, s:f}", "temperature", s->temperature, "top_k", s->top_k,
+                     "top_p", s->top_p, "min_p", s->min_p, "repeat_penalty", s->repeat_penalty, "repeat_last_n",
+                     s->repeat_window, "presence_penalty", s->presence_penalty, "frequency_penalty",
+                     s->frequency_penalty);
+}
+
+json_t *rf_signals_json(rf_signals signals)
+{
+    json_t *list = json_array();
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (signals & RF_SIGNAL(signal))
+            list = rf_json_push(list, json_string(rf_signal_name(signal)));
+    return list;
+}
+
+bool rf_route_props(const rf_call *call, rf_error *err)
+{
+    const rf_service *service = call->service;
+    const rf_engine_config *config = service->engine_config;
+    rf_engine_status status = rf_engine_status_get(service->engine);
+    rf_request *defaults = rf_request_new(err);
+    if (!defaults)
+        return false;
+    json_t *settings = json_pack("{s:i, s:o}", "n_ctx", status.n_context, "params", sampling_json(&defaults->sampling));
+    rf_request_free(defaults);
+
+    json_t *riffle = json_pack("{s:s, s:o, s:i, s:o, s:o}", "backend", status.backend, "device",
+                               rf_json_string(rf_cstr(status.device)), "max_prompt", config->plan.max_prompt, "signals",
+                               rf_signals_json(status.signals), "fallbacks", rf_planner_fallbacks(status.planner));
+    rf_respond(call->exchange,
+               json_pack("{s:o, s:i, s:o, s:o, s:o, s:{s:b, s:b}, s:s, s:o}", "default_generation_settings", settings,
+                         "total_slots", config->n_parallel, "model_alias", rf_json_string(rf_cstr(service->model_name)),
+                         "model_path", rf_json_string(rf_cstr(config->model)), "chat_template",
+                         rf_json_string(service->model->template_source), "modalities", "vision", false, "audio", false,
+                         "build_info", "riffle " RF_VERSION, "riffle", riffle));
+    return true;
+}
+
+static double per_second(uint64_t count, double ms)
+{
+    return ms > 0 ? (double)count * 1e3 / ms : 0;
+}
+
+bool rf_route_metrics(const rf_call *call, rf_error *err)
+{
+    rf_engine_status s = rf_engine_status_get(call->service->engine);
+    const struct {
+        const char *name;
+        double value;
+        const char *help;
+    } metrics[] = {
+        {"llamacpp:prompt_tokens_total", s.prefilled_tokens, "Prompt tokens that were prefilled."},
+        {"llamacpp:prompt_seconds_total", s.prefill_ms / 1e3, "Time spent prefilling."},
+        {"llamacpp:prompt_tokens_seconds", per_second(s.prefilled_tokens, s.prefill_ms), "Mean prefill rate."},
+        {"llamacpp:tokens_predicted_total", s.reply_tokens, "Reply tokens."},
+        {"llamacpp:tokens_predicted_seconds_total", s.decode_ms / 1e3, "Time spent writing replies."},
+        {"llamacpp:predicted_tokens_seconds", per_second(s.reply_tokens, s.decode_ms), "Mean rate of replies."},
+        {"llamacpp:requests_processing", s.n_running, "Requests that are running."},
+        {"llamacpp:requests_deferred", s.n_waiting, "Requests in the queue."},
+        {"riffle_requests_total", s.n_requests, "Requests."},
+        {"riffle_requests_failed_total", s.n_failed, "Requests that failed in the engine."},
+        {"riffle_requests_compressed_total", s.n_compressed, "Requests whose prompt was compressed."},
+        {"riffle_sent_tokens_total", s.prompt_tokens, "Prompt tokens as sent."},
+        {"riffle_cached_tokens_total", s.cached_tokens, "Prompt tokens that came from the cache."},
+        {"riffle_score_seconds_total", s.score_ms / 1e3, "Time spent scoring prompts."},
+    };
+    rf_buf text = {0};
+    for (size_t i = 0; i < RF_COUNT(metrics); i++) {
+        const char *name = metrics[i].name, *type = rf_str_ends(rf_cstr(name), "_total") ? "counter" : "gauge";
+        rf_buf_printf(&text, "# HELP %s %s\n# TYPE %s %s\n%s %.15g\n", name, metrics[i].help, name, type, name,
+                      metrics[i].value);
+    }
+    bool ok = rf_buf_check(&text, err);
+    if (ok)
+        rf_exchange_send(call->exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &text);
+    rf_buf_free(&text);
+    return ok;
+}

@@ -23,7 +23,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
   jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash)
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/text/*/*.c src/backend/ref/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/text/*/*.c src/engine/*/*.c src/server/*/*.c src/backend/ref/*.c)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(REMOVE_ITEM core_sources ${cli_sources})
 

@@ -24,5 +24,7 @@ typedef struct {
     rf_type type; /* convert */
 
     int n_prompt, n_generate, n_repeats; /* bench */
-    int n_depth;
+
+    rf_words api_keys, origins; /* what `server` points to */
+    rf_arena arena;
 } rf_config;

@@ -8,7 +8,7 @@
 typedef struct {
     rf_compress_mode mode;
     double keep;       /* 0: follow the curve */
-    const char *curve; /* "TOKENS:KEEP ..." */
+    const char *curve; /* "TOKENS:KEEP ...", or NULL for the default */
     int min_tokens;    /* auto leaves less new text than this alone, */
     double min_saving; /* and so it does if it would save fewer seconds */
     bool tool_results; /* conversations with tools are compressed too */
@@ -28,9 +28,10 @@ void rf_planner_free(rf_planner *planner); /* accepts NULL */
 
 /* Start from {0}. */
 typedef struct {
-    rf_prompt prompt; /* as sent; after rf_plan_make, as served */
-    int max_tokens;   /* after rf_plan_make: trimmed to the room that is left */
-    rf_report report; /* the path, its reason, prompt_tokens and the scoring */
+    rf_prompt prompt;             /* as sent; after rf_plan_make, as served */
+    int max_tokens;               /* after rf_plan_make: trimmed to the room that is left */
+    rf_report report;             /* the path, its reason, prompt_tokens and the scoring */
+    struct rf_question *question; /* what the chat asks, if it is long enough for that to matter */
 } rf_plan;
 
 void rf_plan_free(rf_plan *plan);
@@ -44,9 +45,11 @@ typedef struct {
     int (*cached_tokens)(void *context, const rf_tokens *all); /* how many of these need no prefill */
     bool (*progress)(void *context, double share_done);        /* as in rf_score_job */
     void *context;
+    bool may_score; /* if not, a request that needs the scorer fails with RF_ERR_BUSY and can be planned again later */
 } rf_plan_host;
 
-/* Decides the path of an admitted request, and compresses it if need be. Engine thread only. */
+/* Decides the path of an admitted request, and compresses it if need be. Engine thread only; it may be called for
+ * another request from within `progress`. */
 bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_host *host, rf_plan *plan,
                   rf_error *err);
 

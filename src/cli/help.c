@@ -1,0 +1,59 @@
+/* help.c: the table of options, for people. */
+#include "cli/options.h"
+
+enum { INDENT = 6, COLUMNS = 100 };
+
+/* A choice with the value of the one before it is only another spelling. */
+void rf_choices_list(rf_buf *out, const rf_choice *choices)
+{
+    for (const rf_choice *choice = choices; choice->name; choice++)
+        if (choice == choices || choice->value != choice[-1].value)
+            rf_buf_printf(out, "%s%s", choice == choices ? "" : " | ", choice->name);
+}
+
+static void write_spellings(rf_buf *out, const rf_option *option)
+{
+    for (const char *c = option->spellings; *c; c++)
+        rf_buf_put(out, *c == ' ' ? RF_STR(", ") : (rf_str){c, 1});
+    if (option->value)
+        rf_buf_putc(out, ' ');
+    if (option->kind == RF_OPT_CHOICE)
+        rf_choices_list(out, option->choices);
+    else
+        rf_buf_puts(out, option->value);
+}
+
+static void write_meaning(rf_buf *out, const rf_option *option)
+{
+    rf_buf_puts(out, option->help);
+    if (option->initial)
+        rf_buf_printf(out, " Default: %s.", option->initial);
+}
+
+static void print_wrapped(FILE *out, const char *text)
+{
+    for (int column = 0, n; *text; text += n + (text[n] == ' '), column += n + 1) {
+        n = (int)strcspn(text, " ");
+        if (column == 0 || column + n > COLUMNS) {
+            fprintf(out, "\n%*s", INDENT - 1, "");
+            column = INDENT;
+        }
+        fprintf(out, " %.*s", n, text);
+    }
+    fputc('\n', out);
+}
+
+void rf_options_help(FILE *out, unsigned command)
+{
+    for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
+        if (!(option->commands & command))
+            continue;
+        rf_buf spellings = {0}, meaning = {0};
+        write_spellings(&spellings, option);
+        write_meaning(&meaning, option);
+        fprintf(out, "  %s", rf_buf_str(&spellings).p);
+        print_wrapped(out, rf_buf_str(&meaning).p);
+        rf_buf_free(&spellings);
+        rf_buf_free(&meaning);
+    }
+}

@@ -1,0 +1,132 @@
+#include "cli/options.h"
+
+#include "base/macros.h"
+#include "engine/plan/curve.h"
+
+#define AT(field) offsetof(rf_config, field)
+
+enum {
+    ANSWER = RF_SERVE | RF_ASK,
+    SCORE = ANSWER | RF_COMPRESS | RF_TUNE,
+    RUN = SCORE | RF_BENCH | RF_CHECK,
+    MOST_TOKENS = 1 << 24,
+};
+
+static const rf_choice devices[] = {{"auto", RF_DEVICE_AUTO}, {"cpu", RF_DEVICE_CPU}, {"cuda", RF_DEVICE_CUDA}, {0}};
+static const rf_choice kv_types[] = {{"f16", RF_KV_F16}, {"q8_0", RF_KV_Q8_0}, {"q4_0", RF_KV_Q4_0},
+                                     {"tq3", RF_KV_TQ3}, {"tq3_0", RF_KV_TQ3}, {0}};
+static const rf_choice modes[] = {
+    {"auto", RF_COMPRESS_AUTO}, {"on", RF_COMPRESS_ON}, {"always", RF_COMPRESS_ON}, {"off", RF_COMPRESS_OFF}, {0}};
+static const rf_choice file_types[] = {{"f16", RF_F16},   {"bf16", RF_BF16}, {"q8_0", RF_Q8_0},
+                                       {"q4_0", RF_Q4_0}, {"q4_k", RF_Q4_K}, {0}};
+static const rf_choice llama_words[] = {{"on", 0}, {"off", 0}, {"auto", 0}, {"all", 0}, {0}};
+
+/* clang-format off */
+const rf_option rf_options[] = {
+    {"--model -m -hf --hf-repo", "MODEL", ANSWER | RF_BENCH, RF_OPT_TEXT, AT(engine.model), .required = true,
+     .help = "The model that answers: a GGUF file, a folder of safetensors, or OWNER/REPO[:QUANT] on huggingface.co."},
+    {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.drafter),
+     .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
+     .help = "The small model that scores long prompts, or none. Unless you name one, it runs only where it pays."},
+    {"--reranker", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.reranker), .initial = "cross-encoder/ms-marco-MiniLM-L6-v2",
+     .help = "The BERT cross-encoder that scores them too, or none."},
+    {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
+     .help = "A file to read; may be repeated. With none, a pipe is read."},
+    {"--json", NULL, RF_ASK | RF_BENCH, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
+
+    {"--host", "ADDRESS", RF_SERVE, RF_OPT_TEXT, AT(server.host), .initial = "127.0.0.1",
+     .help = "The address to listen on."},
+    {"--port", "N", RF_SERVE, RF_OPT_INT, AT(server.port), .initial = "8080", .max = 65535,
+     .help = "The port; 0 takes any that is free."},
+    {"--alias -a", "NAME", RF_SERVE, RF_OPT_TEXT, AT(server.alias), .help = "The model's name in replies."},
+    {"--api-key", "KEY", RF_SERVE, RF_OPT_LIST, AT(api_keys), .help = "A key that clients must send; may be repeated."},
+    {"--allow-origin", "ORIGIN", RF_SERVE, RF_OPT_LIST, AT(origins),
+     .help = "A web origin, besides localhost, whose pages may call; may be repeated."},
+    {"--log-prompts", NULL, RF_SERVE, RF_OPT_SWITCH, AT(server.log_prompts), .help = "Write requests to the log."},
+    {"--parallel -np", "N", RF_SERVE, RF_OPT_INT, AT(engine.n_parallel), .initial = "8", .min = 1, .max = 256,
+     .help = "Requests that run at once."},
+    {"--queue", "N", RF_SERVE, RF_OPT_INT, AT(engine.n_queued), .initial = "64", .max = 4096,
+     .help = "Further requests that may wait; the next gets 429."},
+
+    {"--system", "TEXT", RF_ASK, RF_OPT_TEXT, AT(system), .help = "A system prompt."},
+    {"--max-tokens", "N", RF_ASK, RF_OPT_INT, AT(max_tokens), .initial = "4096", .min = 1, .max = MOST_TOKENS,
+     .help = "The longest reply."},
+    {"--temperature", "T", RF_ASK, RF_OPT_REAL, AT(sampling.temperature), .initial = "0", .max = 100,
+     .help = "0 always takes the likeliest token."},
+    {"--top-k", "N", RF_ASK, RF_OPT_INT, AT(sampling.top_k), .initial = "0", .max = MOST_TOKENS,
+     .help = "Sample among the N likeliest tokens; 0 is all."},
+    {"--top-p", "P", RF_ASK, RF_OPT_REAL, AT(sampling.top_p), .initial = "1", .max = 1,
+     .help = "Sample among the likeliest tokens that add up to P."},
+    {"--min-p", "P", RF_ASK, RF_OPT_REAL, AT(sampling.min_p), .initial = "0", .max = 1,
+     .help = "Sample among tokens at least P times as likely as the best."},
+    {"--repeat-penalty", "X", RF_ASK, RF_OPT_REAL, AT(sampling.repeat_penalty), .initial = "1", .min = 0.01, .max = 100,
+     .help = "Above 1, discourages the last 64 tokens."},
+    {"--seed", "N", RF_ASK, RF_OPT_SEED, AT(sampling), .max = 1e15, .help = "Makes sampling repeatable."},
+    {"--stop", "TEXT", RF_ASK, RF_OPT_LIST, AT(stops), .help = "Ends the reply; may be repeated."},
+
+    {"--compress --prefill-compression", "WHEN", ANSWER, RF_OPT_CHOICE, AT(engine.plan.mode), .initial = "auto",
+     .choices = modes, .help = "Whether long prompts are compressed. A request can say otherwise."},
+    {"--keep --prefill-keep-ratio", "SHARE", ANSWER | RF_COMPRESS, RF_OPT_REAL, AT(engine.plan.keep), .min = 0.001,
+     .max = 1, .help = "The share of a long text to keep, in place of the curve."},
+    {"--prefill-curve", "TOKENS:KEEP...", ANSWER, RF_OPT_CURVE, AT(engine.plan.curve), .initial = RF_DEFAULT_CURVE,
+     .help = "The share to keep, by the text's length."},
+    {"--prefill-threshold", "N", ANSWER, RF_OPT_INT, AT(engine.plan.min_tokens), .initial = "3000", .max = MOST_TOKENS,
+     .help = "auto leaves fewer new tokens than this alone."},
+    {"--min-saving", "SECONDS", ANSWER, RF_OPT_REAL, AT(engine.plan.min_saving), .initial = "2", .max = 1e6,
+     .help = "auto compresses a prompt that fits only if that saves this long a wait."},
+    {"--max-prompt", "N", ANSWER, RF_OPT_INT, AT(engine.plan.max_prompt), .initial = "262144", .min = 1,
+     .max = MOST_TOKENS, .help = "The longest prompt, in tokens, as it is sent."},
+    {"--compress-tools", NULL, RF_SERVE, RF_OPT_SWITCH, AT(engine.plan.tool_results),
+     .help = "Let auto compress tool results and pastes in conversations with tools."},
+    {"--fail-closed", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.plan.strict),
+     .help = "When scoring fails, give an error instead of a full prefill."},
+    {"--trace", "FILE", ANSWER | RF_COMPRESS, RF_OPT_TEXT, AT(engine.plan.trace),
+     .help = "Append each scoring, text included, to this file."},
+    {"--replay", "FILE", RF_COMPRESS, RF_OPT_TEXT, AT(replay), .help = "Select again from a trace, with no model."},
+    {"--jsonl", NULL, RF_COMPRESS, RF_OPT_SWITCH, AT(jsonl),
+     .help = "Read lines of {id, document, question, keep} and write lines of {id, kept}."},
+    {"--explain", NULL, RF_COMPRESS, RF_OPT_SWITCH, AT(explain), .help = "Show what is dropped too, with the scores."},
+    {"--html", "FILE", RF_COMPRESS, RF_OPT_TEXT, AT(html), .help = "Write that as a web page."},
+
+    {"--context -c --ctx-size --max-ctx", "N", ANSWER, RF_OPT_INT, AT(engine.n_context), .initial = "0",
+     .max = MOST_TOKENS, .help = "Tokens that the model reads and writes in a conversation; 0 is the most that fit."},
+    {"--cache-type-k -ctk", "TYPE", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "f16",
+     .choices = kv_types, .help = "How attention's keys are kept."},
+    {"--cache-type-v -ctv", "TYPE", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.v_type), .initial = "f16",
+     .choices = kv_types, .help = "How its values are kept."},
+    {"--chat-template-file", "FILE", ANSWER, RF_OPT_TEXT, AT(engine.template_file),
+     .help = "A Jinja template to use in place of the model's own."},
+    {"--device", "DEVICE", RUN, RF_OPT_CHOICE, AT(engine.device), .initial = "auto", .choices = devices,
+     .help = "Where models run."},
+    {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0", .max = 1024,
+     .help = "CPU threads; 0 is one for each core."},
+    {"--vram", "SIZE", ANSWER, RF_OPT_BYTES, AT(engine.vram_bytes),
+     .help = "The most of the card's memory to use, such as 22GiB, if less than is free."},
+    {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),
+     .help = "Keep the drafter on the card even when room is short."},
+    {"--cache-dir", "FOLDER", SCORE | RF_CLEAR_CACHE, RF_OPT_TEXT, AT(engine.cache_dir),
+     .help = "Holds all that riffle stores but downloads; $XDG_CACHE_HOME/riffle or ~/.cache/riffle unless given."},
+    {"--cache-ram", "SIZE", RF_SERVE, RF_OPT_BYTES, AT(engine.cache_ram_bytes), .initial = "4GiB",
+     .help = "Host memory that keeps conversations warm."},
+    {"--cache-disk", "SIZE", RF_SERVE, RF_OPT_BYTES, AT(engine.cache_disk_bytes), .initial = "16GiB",
+     .help = "Disk space that keeps them across a restart. It holds prompts; 0 turns it off."},
+
+    {"--type", "TYPE", RF_CONVERT, RF_OPT_CHOICE, AT(type), .initial = "q8_0", .choices = file_types,
+     .help = "The type of the weights."},
+
+    {"--prompt", "N", RF_BENCH, RF_OPT_INT, AT(n_prompt), .initial = "512", .max = MOST_TOKENS,
+     .help = "Tokens to prefill."},
+    {"--generate", "N", RF_BENCH, RF_OPT_INT, AT(n_generate), .initial = "64", .max = MOST_TOKENS,
+     .help = "Tokens to decode after them."},
+    {"--repeat", "N", RF_BENCH, RF_OPT_INT, AT(n_repeats), .initial = "1", .min = 1, .max = 100,
+     .help = "Runs, of which the median is given."},
+
+    {"-ngl --n-gpu-layers --gpu-layers", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
+     .help = "Has no effect: all layers run on one device, which --device chooses."},
+    {"-fa --flash-attn", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
+     .help = "Has no effect: flash attention is always on."},
+    {"--jinja", NULL, RF_SERVE, RF_OPT_IGNORED, .help = "Has no effect: the model's Jinja template is always used."},
+};
+/* clang-format on */
+
+const size_t rf_n_options = RF_COUNT(rf_options);

@@ -1,0 +1,64 @@
+/* options.h: the one table of options. Parsing, range errors and --help come from it, and docs/commands.md from that.
+ */
+#pragma once
+
+#include <stdio.h>
+
+#include "cli/config.h"
+
+/* A bit for each command. */
+enum {
+    RF_SERVE = 1 << 0,
+    RF_ASK = 1 << 1,
+    RF_COMPRESS = 1 << 2,
+    RF_CONVERT = 1 << 3,
+    RF_CHECK = 1 << 4,
+    RF_BENCH = 1 << 5,
+    RF_TUNE = 1 << 6,
+    RF_CLEAR_CACHE = 1 << 7,
+};
+
+/* What the value is, and so the type of its field. */
+typedef enum {
+    RF_OPT_SWITCH,  /* bool, with no value */
+    RF_OPT_INT,     /* int */
+    RF_OPT_REAL,    /* double */
+    RF_OPT_SEED,    /* the seed of an rf_sampling */
+    RF_OPT_BYTES,   /* size_t, from 22GiB or 512M; a bare number is GiB */
+    RF_OPT_TEXT,    /* const char * */
+    RF_OPT_MODEL,   /* const char *, NULL for "none" */
+    RF_OPT_LIST,    /* rf_words, with an item each time it is given */
+    RF_OPT_CHOICE,  /* an enum */
+    RF_OPT_CURVE,   /* const char *, from all the TOKENS:KEEP words that follow */
+    RF_OPT_IGNORED, /* llama-server's, with no meaning here; it takes one of `choices`, or a number, if one follows */
+} rf_option_kind;
+
+typedef struct {
+    const char *name; /* NULL ends a list */
+    int value;
+} rf_choice;
+
+typedef struct {
+    const char *spellings; /* apart by spaces; the first is the name */
+    const char *value;     /* what --help calls the value */
+    unsigned commands;
+    rf_option_kind kind;
+    size_t offset;       /* in rf_config */
+    const char *initial; /* goes through the parser too */
+    double min, max;
+    const rf_choice *choices;
+    bool required;
+    const char *help;
+} rf_option;
+
+extern const rf_option rf_options[];
+extern const size_t rf_n_options;
+
+/* Fills `config` from the words after the command's name. Borrows them. Free it whatever the result. */
+bool rf_options_parse(rf_config *config, unsigned command, int n_words, char **words, rf_error *err);
+void rf_config_free(rf_config *config);
+
+/* Lists a command's options, for a terminal. */
+void rf_options_help(FILE *out, unsigned command);
+
+void rf_choices_list(rf_buf *out, const rf_choice *choices);

@@ -1,0 +1,261 @@
+/* parse.c: from the words of a command line to an rf_config, by the table of options. */
+#include <ctype.h>
+#include <math.h>
+#include <strings.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "cli/options.h"
+#include "engine/plan/curve.h"
+
+typedef struct {
+    rf_config *config;
+    unsigned command;
+    char **next, **end; /* the words not yet read */
+} parser;
+
+static bool is_spelled(const rf_option *option, rf_str word)
+{
+    for (const char *at = option->spellings; *at; at += strspn(at, " ")) {
+        rf_str spelling = {at, strcspn(at, " ")};
+        if (rf_str_equal(spelling, word))
+            return true;
+        at += spelling.n;
+    }
+    return false;
+}
+
+static rf_str name_of(const rf_option *option)
+{
+    return (rf_str){option->spellings, strcspn(option->spellings, " ")};
+}
+
+/* Levenshtein's distance, for words of an option's length. */
+static size_t count_edits(rf_str a, rf_str b)
+{
+    size_t row[64] = {0};
+    if (b.n >= RF_COUNT(row))
+        return b.n;
+    for (size_t j = 0; j <= b.n; j++)
+        row[j] = j;
+    for (size_t i = 0; i < a.n; i++)
+        for (size_t j = 0, diagonal = row[0]++; j < b.n; j++) {
+            size_t replaced = diagonal + (a.p[i] != b.p[j]);
+            diagonal = row[j + 1];
+            row[j + 1] = RF_MIN(replaced, RF_MIN(row[j], row[j + 1]) + 1);
+        }
+    return row[b.n];
+}
+
+static const rf_option *find_option(const parser *p, rf_str word, rf_error *err)
+{
+    const rf_option *near = NULL;
+    size_t fewest_edits = 3;
+    for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
+        if (!(option->commands & p->command))
+            continue;
+        if (is_spelled(option, word))
+            return option;
+        size_t edits = count_edits(name_of(option), word);
+        if (edits < fewest_edits) {
+            fewest_edits = edits;
+            near = option;
+        }
+    }
+    if (near)
+        rf_error_set(err, RF_ERR_INPUT, "unknown option %.*s; did you mean %.*s?", RF_STR_ARG(word),
+                     RF_STR_ARG(name_of(near)));
+    else
+        rf_error_set(err, RF_ERR_INPUT, "unknown option %.*s for this command", RF_STR_ARG(word));
+    return NULL;
+}
+
+static const rf_choice *find_choice(const rf_choice *choices, const char *text)
+{
+    for (; choices->name; choices++)
+        if (strcasecmp(choices->name, text) == 0)
+            return choices;
+    return NULL;
+}
+
+static bool read_choice(const rf_option *option, const char *text, void *field, rf_error *err)
+{
+    const rf_choice *choice = find_choice(option->choices, text);
+    if (choice) {
+        memcpy(field, &choice->value, sizeof choice->value);
+        return true;
+    }
+    rf_buf names = {0};
+    rf_choices_list(&names, option->choices);
+    rf_error_set(err, RF_ERR_INPUT, "\"%s\" is not known; use %s", text, rf_buf_str(&names).p);
+    rf_buf_free(&names);
+    return false;
+}
+
+static bool read_number(const rf_option *option, const char *text, void *field, rf_error *err)
+{
+    char *end;
+    double value = strtod(text, &end);
+    bool whole = option->kind != RF_OPT_REAL;
+    if (end == text || *end || !(value >= option->min && value <= option->max) || (whole && value != floor(value)))
+        return rf_fail(err, RF_ERR_INPUT, "\"%s\" will not do; give a %snumber from %.15g to %.15g", text,
+                       whole ? "whole " : "", option->min, option->max);
+    if (option->kind == RF_OPT_SEED) {
+        ((rf_sampling *)field)->seeded = true;
+        ((rf_sampling *)field)->seed = (uint64_t)value;
+    } else if (whole) {
+        *(int *)field = (int)value;
+    } else {
+        *(double *)field = value;
+    }
+    return true;
+}
+
+static bool read_bytes(const char *text, size_t *bytes, rf_error *err)
+{
+    static const rf_choice units[] = {{"", 30},   {"K", 10},   {"KB", 10},  {"KiB", 10}, {"M", 20},
+                                      {"MB", 20}, {"MiB", 20}, {"G", 30},   {"GB", 30},  {"GiB", 30},
+                                      {"T", 40},  {"TB", 40},  {"TiB", 40}, {0}};
+    char *end;
+    double value = strtod(text, &end);
+    const rf_choice *unit = find_choice(units, end + strspn(end, " "));
+    if (end == text || !unit || !(value >= 0 && ldexp(value, unit->value) < 0x1p60))
+        return rf_fail(err, RF_ERR_INPUT, "\"%s\" is not a size; write it like 22GiB or 512MiB", text);
+    *bytes = (size_t)ldexp(value, unit->value);
+    return true;
+}
+
+static bool read_value(rf_config *config, const rf_option *option, const char *text, rf_error *err)
+{
+    void *field = (char *)config + option->offset;
+    rf_curve unused;
+    switch (option->kind) {
+    case RF_OPT_INT:
+    case RF_OPT_REAL:
+    case RF_OPT_SEED:
+        return read_number(option, text, field, err);
+    case RF_OPT_BYTES:
+        return read_bytes(text, field, err);
+    case RF_OPT_CHOICE:
+        return read_choice(option, text, field, err);
+    case RF_OPT_LIST:
+        return rf_array_push((rf_words *)field, text, err);
+    default:
+        *(const char **)field = option->kind == RF_OPT_MODEL && strcmp(text, "none") == 0 ? NULL : text;
+        return option->kind != RF_OPT_CURVE || rf_curve_parse(&unused, text, err);
+    }
+}
+
+static bool number_follows(const parser *p)
+{
+    return p->next < p->end && isdigit((unsigned char)(*p->next)[**p->next == '-']);
+}
+
+/* The points of a curve may come as separate words. */
+static const char *join_points(parser *p, const char *first, rf_error *err)
+{
+    rf_buf points = {0};
+    rf_buf_puts(&points, first);
+    while (number_follows(p) && strchr(*p->next, ':'))
+        rf_buf_printf(&points, " %s", *p->next++);
+    const char *joined =
+        rf_buf_check(&points, err) ? rf_arena_copy(&p->config->arena, rf_buf_str(&points), err).p : NULL;
+    rf_buf_free(&points);
+    return joined;
+}
+
+/* `word` is --name or --name=value. */
+static bool read_option(parser *p, const char *word, rf_error *err)
+{
+    rf_str name = {word, strcspn(word, "=")};
+    const char *text = word[name.n] ? word + name.n + 1 : NULL;
+    const rf_option *option = find_option(p, name, err);
+    if (!option)
+        return false;
+    if (option->kind == RF_OPT_IGNORED) {
+        if (!text && option->choices && p->next < p->end &&
+            (number_follows(p) || find_choice(option->choices, *p->next)))
+            p->next++;
+        rf_log("%.*s %c%s", RF_STR_ARG(name), tolower(option->help[0]), option->help + 1);
+        return true;
+    }
+    if (option->kind == RF_OPT_SWITCH) {
+        *((bool *)p->config + option->offset) = true;
+        return !text || rf_fail(err, RF_ERR_INPUT, "%.*s takes no value; give it alone", RF_STR_ARG(name));
+    }
+    if (!text && p->next < p->end && (strncmp(*p->next, "--", 2) != 0 || !isalpha((unsigned char)(*p->next)[2])))
+        text = *p->next++;
+    if (!text || !*text)
+        return rf_fail(err, RF_ERR_INPUT, "%.*s needs a value; write %.*s %s", RF_STR_ARG(name), RF_STR_ARG(name),
+                       option->value);
+    if (option->kind == RF_OPT_CURVE && !(text = join_points(p, text, err)))
+        return false;
+    p->config->engine.plan.chosen |= option->offset == offsetof(rf_config, engine.drafter);
+    return read_value(p->config, option, text, err) || rf_fail_in(err, "%.*s", RF_STR_ARG(name));
+}
+
+/* By the XDG convention. */
+static bool choose_cache_dir(rf_config *config, rf_error *err)
+{
+    const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    bool has_base = base && *base == '/';
+    if (!has_base && !(home && *home))
+        return rf_fail(err, RF_ERR_INPUT, "HOME is not set, so there is no place for the cache; give --cache-dir");
+    rf_path path;
+    return rf_path_format(&path, err, has_base ? "%s/riffle" : "%s/.cache/riffle", has_base ? base : home) &&
+           (config->engine.cache_dir = rf_arena_copy(&config->arena, rf_cstr(path.text), err).p);
+}
+
+/* What is known only when all the words are in. */
+static bool conclude(rf_config *config, unsigned command, rf_error *err)
+{
+    config->server.api_keys = config->api_keys.items;
+    config->server.n_api_keys = (int)config->api_keys.n;
+    config->server.origins = config->origins.items;
+    config->server.n_origins = (int)config->origins.n;
+    for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
+        if (!(option->commands & command) || option->kind != RF_OPT_TEXT || *(char **)((char *)config + option->offset))
+            continue;
+        if (option->required)
+            return rf_fail(err, RF_ERR_INPUT, "%.*s is missing; add %.*s %s", RF_STR_ARG(name_of(option)),
+                           RF_STR_ARG(name_of(option)), option->value);
+        if (option->offset == offsetof(rf_config, engine.cache_dir) && !choose_cache_dir(config, err))
+            return false;
+    }
+    return true;
+}
+
+/* A question may begin with a dash, but an option has no space before its value. */
+static bool looks_like_option(const char *word)
+{
+    return word[0] == '-' && word[1] && word[strcspn(word, " =")] != ' ';
+}
+
+bool rf_options_parse(rf_config *config, unsigned command, int n_words, char **words, rf_error *err)
+{
+    *config = (rf_config){.sampling.repeat_window = 64};
+    for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++)
+        if (option->initial && !read_value(config, option, option->initial, err))
+            return false;
+
+    parser p = {config, command, words, words + n_words};
+    for (bool options_over = false; p.next < p.end;) {
+        const char *word = *p.next++;
+        if (!options_over && strcmp(word, "--") == 0)
+            options_over = true;
+        else if (!options_over && looks_like_option(word) ? !read_option(&p, word, err)
+                                                          : !rf_array_push(&config->arguments, word, err))
+            return false;
+    }
+    return conclude(config, command, err);
+}
+
+void rf_config_free(rf_config *config)
+{
+    for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++)
+        if (option->kind == RF_OPT_LIST)
+            free(((rf_words *)((char *)config + option->offset))->items);
+    free(config->arguments.items);
+    rf_arena_free(&config->arena);
+}

@@ -1,0 +1,157 @@
+#include "hub/listing.h"
+
+#include <strings.h>
+
+#include "base/macros.h"
+#include "format/gguf.h"
+
+#define DEFAULT_QUANT "Q4_K_M"
+
+static const char *const setting_files[] = {
+    "config.json",           "generation_config.json",  "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json", "chat_template.json",
+    "chat_template.jinja",
+};
+
+bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err)
+{
+    return (file.path = rf_arena_copy(&listing->arena, rf_cstr(file.path), err).p) &&
+           (!file.hash || (file.hash = rf_arena_copy(&listing->arena, rf_cstr(file.hash), err).p)) &&
+           rf_array_push(&listing->files, file, err);
+}
+
+void rf_listing_free(rf_listing *listing)
+{
+    free(listing->files.items);
+    rf_arena_free(&listing->arena);
+    *listing = (rf_listing){0};
+}
+
+static bool has_file(const rf_listing *listing, const char *path)
+{
+    for (size_t i = 0; i < listing->files.n; i++)
+        if (strcmp(listing->files.items[i].path, path) == 0)
+            return true;
+    return false;
+}
+
+static void keep_safetensors(rf_listing *listing)
+{
+    bool sharded = !has_file(listing, "model.safetensors");
+    size_t n_kept = 0;
+    for (size_t i = 0; i < listing->files.n; i++) {
+        rf_str path = rf_cstr(listing->files.items[i].path);
+        bool is_shard = rf_str_starts(path, "model") && rf_str_ends(path, ".safetensors") && !strchr(path.p, '/');
+        bool keep = sharded ? is_shard || rf_str_is(path, "model.safetensors.index.json")
+                            : rf_str_is(path, "model.safetensors");
+        for (size_t j = 0; j < RF_COUNT(setting_files); j++)
+            keep = keep || rf_str_is(path, setting_files[j]);
+        if (keep || rf_str_is(path, "vocab.txt"))
+            listing->files.items[n_kept++] = listing->files.items[i];
+    }
+    listing->files.n = n_kept;
+}
+
+/* A GGUF's path without its ending, which for a split one includes the part's number. Empty for other files. */
+static rf_str gguf_stem(const char *path, int *n_parts)
+{
+    size_t n_stem = rf_gguf_split_stem(path, n_parts);
+    if (n_stem)
+        return (rf_str){path, n_stem};
+    *n_parts = 1;
+    return (rf_str){path, rf_str_ends(rf_cstr(path), ".gguf") ? strlen(path) - strlen(".gguf") : 0};
+}
+
+/* The stem of a model's only or first file. Vision towers, draft heads and calibration data are not models. */
+static rf_str model_stem(const char *path)
+{
+    int n_parts;
+    rf_str stem = gguf_stem(path, &n_parts), name = rf_cstr(rf_path_name(path));
+    bool is_aside = strcasestr(name.p, "mmproj") || rf_str_starts(name, "mtp-") || rf_str_starts(name, "imatrix");
+    bool is_first = n_parts == 1 || rf_str_starts(rf_cstr(path + stem.n), "-00001-");
+    return is_first && !is_aside ? stem : (rf_str){0};
+}
+
+typedef enum { NO_MATCH, VARIANT, EXACT } match;
+
+static match match_quant(const char *path, const char *quant)
+{
+    if (rf_str_ends(rf_cstr(path), ".gguf") && (!strcmp(quant, path) || !strcmp(quant, rf_path_name(path))))
+        return EXACT;
+    rf_str stem = model_stem(path);
+    size_t n = strlen(quant);
+    if (stem.n < n || strncasecmp(stem.p + stem.n - n, quant, n) != 0)
+        return NO_MATCH;
+    rf_str before = rf_str_slice(stem, 0, stem.n - n);
+    if (before.n && !strchr("-._/", before.p[before.n - 1]))
+        return NO_MATCH;
+    return rf_str_ends(before, "-UD-") ? VARIANT : EXACT;
+}
+
+static const char *best_gguf(const rf_listing *listing, const char *quant, bool whole)
+{
+    const char *best = NULL, *only = NULL;
+    match best_match = whole ? VARIANT : EXACT;
+    int n_models = 0;
+    for (size_t i = 0; i < listing->files.n; i++) {
+        const char *path = listing->files.items[i].path;
+        match m = match_quant(path, quant ? quant : DEFAULT_QUANT);
+        if (m > best_match || (m == best_match && (!best || strlen(path) < strlen(best)))) {
+            best = path;
+            best_match = m;
+        }
+        if (model_stem(path).n) {
+            only = path;
+            n_models++;
+        }
+    }
+    return best ? best : whole && !quant && n_models == 1 ? only : NULL;
+}
+
+static bool fail_with_choices(const rf_listing *listing, const char *quant, rf_error *err)
+{
+    rf_buf choices = {0};
+    for (size_t i = 0; i < listing->files.n; i++) {
+        rf_str stem = model_stem(listing->files.items[i].path);
+        size_t start = stem.n;
+        while (start > 0 && !strchr("-./", stem.p[start - 1]))
+            start--;
+        start -= rf_str_ends(rf_str_slice(stem, 0, start), "-UD-") ? strlen("UD-") : 0;
+        if (stem.n)
+            rf_buf_printf(&choices, " :%.*s", RF_STR_ARG(rf_str_from(stem, start)));
+    }
+    if (choices.n)
+        rf_error_set(err, RF_ERR_INPUT, "there is no %s file; end the name with one of%s",
+                     quant ? quant : DEFAULT_QUANT, choices.p);
+    else if (quant)
+        rf_error_set(err, RF_ERR_INPUT, "there are no GGUF files; leave out :%s, or name a GGUF repository", quant);
+    else
+        rf_error_set(err, RF_ERR_UNSUPPORTED,
+                     "there are no safetensors or GGUF weights; name a repository with either");
+    rf_buf_free(&choices);
+    return false;
+}
+
+bool rf_listing_choose(rf_listing *listing, const char *quant, bool whole, const char **gguf_path, rf_error *err)
+{
+    *gguf_path = NULL;
+    if (!quant && has_file(listing, "config.json") &&
+        (has_file(listing, "model.safetensors") || has_file(listing, "model.safetensors.index.json"))) {
+        if (!has_file(listing, "tokenizer.json") && !has_file(listing, "vocab.txt"))
+            return rf_fail(err, RF_ERR_UNSUPPORTED, "there is no tokenizer.json; use a GGUF of this model");
+        keep_safetensors(listing);
+        return true;
+    }
+    if (!(*gguf_path = best_gguf(listing, quant, whole)))
+        return fail_with_choices(listing, quant, err);
+
+    int n_parts, n_other_parts;
+    rf_str stem = gguf_stem(*gguf_path, &n_parts);
+    size_t n_kept = 0;
+    for (size_t i = 0; i < listing->files.n; i++)
+        if (rf_str_equal(gguf_stem(listing->files.items[i].path, &n_other_parts), stem) && n_other_parts == n_parts)
+            listing->files.items[n_kept++] = listing->files.items[i];
+    listing->files.n = n_kept;
+    return n_kept == (size_t)n_parts ||
+           rf_fail(err, RF_ERR_INPUT, "some parts of %s are missing; choose another quantisation", *gguf_path);
+}

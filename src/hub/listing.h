@@ -1,0 +1,27 @@
+/* listing.h: the files of a repository, and which of them make the model that was asked for. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/memory.h"
+
+typedef struct {
+    const char *path; /* inside the repository */
+    uint64_t n_bytes;
+    const char *hash; /* in hex: SHA-256 of a large file, Git's SHA-1 of a small one. NULL in a listing of the cache */
+} rf_hub_file;
+
+/* Start from {0}. */
+typedef struct {
+    RF_ARRAY(rf_hub_file) files;
+    rf_arena arena;
+} rf_listing;
+
+/* Copies the strings. */
+bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err);
+void rf_listing_free(rf_listing *listing); /* leaves it empty and usable */
+
+/* Keeps only the model's files. With no `quant` those are the safetensors and their settings, if there are any, and
+ * `gguf_path` becomes NULL; otherwise they are one GGUF, or its parts, and it becomes the first.
+ * A listing that is not `whole` may lack a better match than its best, so only an exact one will do. */
+bool rf_listing_choose(rf_listing *listing, const char *quant, bool whole, const char **gguf_path, rf_error *err);

@@ -1,0 +1,26 @@
+/* progress.h: a download's progress on standard error: a bar on a terminal, and a line now and then in a log. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef struct {
+    uint64_t total_bytes, done_bytes;
+    uint64_t received_bytes; /* by this run, for the rate */
+    double start_ms, shown_ms;
+    bool on_terminal, line_open;
+} rf_progress;
+
+typedef struct {
+    char text[24];
+} rf_size_text;
+
+rf_size_text rf_size_spell(double n_bytes); /* "16.8 GB" */
+
+rf_progress rf_progress_start(uint64_t total_bytes);
+
+/* Shows the fields as they now are, if it is time to. */
+void rf_progress_update(rf_progress *progress);
+
+/* Ends the bar's line: for good, or before another message. */
+void rf_progress_pause(rf_progress *progress);

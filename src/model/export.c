@@ -1,0 +1,232 @@
+#include "model/export.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include "base/macros.h"
+#include "model/checkpoint.h"
+
+enum { BATCH_VALUES = 1 << 22 };
+
+/* Types */
+
+/* Q4_K_M's layers of greater precision: the first and last eighths, and every third one between. */
+static bool is_favoured(int layer, int n_layers)
+{
+    return layer < n_layers / 8 || layer >= 7 * n_layers / 8 || (layer - n_layers / 8) % 3 == 2;
+}
+
+static rf_type type_for(const rf_checkpoint *c, const rf_part *part, rf_type wanted)
+{
+    if (part->flags & (RF_PART_VECTOR | RF_PART_EXACT))
+        return RF_F32;
+    bool is_head = part->flags & RF_PART_HEAD || (part->layer < 0 && rf_checkpoint_is_tied(c));
+    bool is_sensitive = part->flags & RF_PART_SENSITIVE && is_favoured(part->layer, c->config.n_layers);
+    rf_type type =
+        (wanted == RF_Q4_K && (is_head || is_sensitive)) || (wanted == RF_Q4_0 && is_head) ? RF_Q6_K : wanted;
+
+    /* Rows that are not whole blocks take the nearest type that is no worse. */
+    if (part->n_cols % rf_type_get(type)->block_values)
+        type = type == RF_Q4_K ? RF_Q5_0 : RF_Q8_0;
+    return part->n_cols % rf_type_get(type)->block_values ? RF_F16 : type;
+}
+
+static uint32_t file_type(rf_type type) /* GGUF's number for the whole mix */
+{
+    return type == RF_F16 ? 1 : type == RF_BF16 ? 32 : type == RF_Q8_0 ? 7 : type == RF_Q4_K ? 15 : (uint32_t)type;
+}
+
+/* Orders: each function gives the index in safetensors of what GGUF has at `i`. */
+
+static int source_value_head(const rf_model_config *c, int i)
+{
+    return i % c->n_key_heads * (c->n_value_heads / c->n_key_heads) + i / c->n_key_heads;
+}
+
+static int source_row(const rf_model_config *c, const rf_part *part, int i)
+{
+    if (part->flags & RF_PART_ROTARY_ROWS) {
+        int in_head = i % c->head_dim;
+        return i - in_head + in_head % 2 * (c->head_dim / 2) + in_head / 2;
+    }
+    if (!(part->flags & RF_PART_VALUE_ROWS))
+        return i;
+    int head_rows = part->n_rows == c->n_value_heads ? 1 : c->value_dim;
+    int first = part->n_rows - c->n_value_heads * head_rows;
+    return i < first ? i : first + source_value_head(c, (i - first) / head_rows) * head_rows + (i - first) % head_rows;
+}
+
+/* Tensors */
+
+typedef struct {
+    const rf_checkpoint *checkpoint;
+    const char *path;
+    rf_pool *pool;
+    FILE *file;
+    size_t n_written;
+    size_t max_cols;
+    float *scratch; /* [threads, max_cols] */
+    char *batch;    /* room for the larger of BATCH_VALUES and a row, as F32 */
+} writer;
+
+/* Some rows of one slice, on their way into the writer's batch. */
+typedef struct {
+    const writer *writer;
+    const rf_part *part;
+    rf_type type;
+    int slice, first_row;
+    atomic_bool is_bad;
+} batch;
+
+static bool all_fit(const float *values, int n, float limit)
+{
+    int n_fit = 0;
+    for (int i = 0; i < n; i++)
+        n_fit += fabsf(values[i]) <= limit;
+    return n_fit == n;
+}
+
+static void convert_row(void *context, int item, int thread)
+{
+    batch *b = context;
+    const rf_part *part = b->part;
+    const rf_model_config *c = &b->writer->checkpoint->config;
+    size_t first = (size_t)source_row(c, part, b->first_row + item) * part->n_cols;
+    size_t row_bytes = rf_type_bytes(b->type, part->n_cols);
+    char *out = b->writer->batch + item * row_bytes;
+    float *row = b->writer->scratch + thread * b->writer->max_cols;
+
+    if (part->flags & RF_PART_VALUE_COLUMNS)
+        for (int head = 0; head < c->n_value_heads; head++)
+            rf_part_decode(part, b->slice, first + (size_t)source_value_head(c, head) * c->value_dim, c->value_dim,
+                           row + head * c->value_dim);
+    else
+        rf_part_decode(part, b->slice, first, part->n_cols, row);
+    if (!all_fit(row, part->n_cols, b->type == RF_F32 || b->type == RF_BF16 ? 3e38f : 65504))
+        b->is_bad = true;
+
+    if (b->type == part->type && rf_type_get(b->type)->block_values > 1) /* encoding again could only lose */
+        memcpy(out, part->slices[b->slice] + rf_type_bytes(b->type, first), row_bytes);
+    else
+        rf_type_get(b->type)->encode(out, row, part->n_cols);
+}
+
+static bool fail_errno(const char *path, rf_error *err)
+{
+    return rf_fail(err, RF_ERR_IO, "cannot write %s: %s; check the folder, its permissions and its free space", path,
+                   strerror(errno));
+}
+
+static bool put(writer *w, const void *bytes, size_t n_bytes, rf_error *err)
+{
+    w->n_written += n_bytes;
+    return fwrite(bytes, 1, n_bytes, w->file) == n_bytes || fail_errno(w->path, err);
+}
+
+static bool pad(writer *w, rf_error *err)
+{
+    static const char zeros[RF_GGUF_ALIGNMENT];
+    return put(w, zeros, -w->n_written % RF_GGUF_ALIGNMENT, err);
+}
+
+static bool write_part(writer *w, const rf_part *part, rf_type type, rf_error *err)
+{
+    int batch_rows = RF_MAX(BATCH_VALUES / part->n_cols, 1);
+    for (int slice = 0; slice < part->n_stack; slice++)
+        for (int row = 0; row < part->n_rows; row += batch_rows) {
+            int n_rows = RF_MIN(batch_rows, part->n_rows - row);
+            batch b = {.writer = w, .part = part, .type = type, .slice = slice, .first_row = row};
+            rf_pool_run(w->pool, n_rows, convert_row, &b);
+            if (b.is_bad)
+                return rf_fail(err, RF_ERR_INPUT,
+                               "%s has a value that is not a number or is too large for %s; download the model again, "
+                               "or use --type bf16",
+                               part->gguf_name, rf_type_get(type)->name);
+            if (!put(w, w->batch, n_rows * rf_type_bytes(type, part->n_cols), err))
+                return false;
+            rf_file_release(part->slices[slice], rf_part_slice_bytes(part));
+        }
+    return pad(w, err);
+}
+
+static bool write_header(writer *w, const rf_lexicon *lexicon, rf_type type, rf_error *err)
+{
+    const rf_checkpoint *c = w->checkpoint;
+    rf_gguf_header header = {0};
+    rf_config_to_gguf(&c->config, &header);
+    rf_gguf_put_string(&header, "general.name", rf_cstr(c->name));
+    rf_gguf_put_u32(&header, "general.file_type", file_type(type));
+    rf_gguf_put_u32(&header, "general.quantization_version", 2);
+    rf_lexicon_to_gguf(lexicon, c->config.n_vocab, &header);
+
+    if (c->rope_scaling.present)
+        rf_gguf_put_tensor(&header, RF_ROPE_TENSOR, RF_F32, (int[]){c->config.rope_dims / 2}, 1);
+    for (const rf_part *part = c->parts.items; part < c->parts.items + c->parts.n; part++) {
+        const int shape[] = {part->n_stack, part->n_rows, part->n_cols};
+        int first = part->n_stack > 1 ? 0 : 1, end = part->flags & RF_PART_VECTOR && part->n_cols == 1 ? 2 : 3;
+        rf_gguf_put_tensor(&header, part->gguf_name, type_for(c, part, type), shape + first, end - first);
+    }
+    rf_buf bytes = {0};
+    bool ok = rf_gguf_header_finish(&header, &bytes, err) && put(w, bytes.p, bytes.n, err);
+    rf_buf_free(&bytes);
+    return ok;
+}
+
+static bool write_model(writer *w, const rf_lexicon *lexicon, rf_type type, rf_error *err)
+{
+    const rf_checkpoint *c = w->checkpoint;
+    for (size_t i = 0; i < c->parts.n; i++)
+        w->max_cols = RF_MAX(w->max_cols, (size_t)c->parts.items[i].n_cols);
+    w->scratch = rf_alloc(rf_pool_threads(w->pool) * w->max_cols, sizeof(float), err);
+    w->batch = rf_alloc(RF_MAX(w->max_cols, BATCH_VALUES), sizeof(float), err);
+    bool ok = w->scratch && w->batch && write_header(w, lexicon, type, err);
+    if (ok && c->rope_scaling.present)
+        ok = put(w, c->rope_scaling.divisors, c->config.rope_dims / 2 * sizeof(float), err) && pad(w, err);
+    for (size_t i = 0; ok && i < c->parts.n; i++)
+        ok = write_part(w, &c->parts.items[i], type_for(c, &c->parts.items[i], type), err);
+    free(w->scratch);
+    free(w->batch);
+    return ok;
+}
+
+/* The draft has one name and a lock, so that a run which was killed leaves nothing that the next does not reuse. */
+static bool write_file(writer *w, const rf_lexicon *lexicon, rf_type type, rf_error *err)
+{
+    rf_path draft;
+    if (!rf_path_format(&draft, err, "%s.incomplete", w->path))
+        return false;
+    if (access(w->path, F_OK) == 0 && !rf_is_file(w->path))
+        return rf_fail(err, RF_ERR_INPUT, "%s is not a regular file; name the file to write, such as model.gguf",
+                       w->path);
+    if (!(w->file = fopen(draft.text, "abe")))
+        return fail_errno(w->path, err);
+    int fd = fileno(w->file);
+    if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        fclose(w->file);
+        return rf_fail(err, RF_ERR_BUSY, "another riffle is writing %s; wait for it, or choose another name", w->path);
+    }
+    bool ok =
+        (ftruncate(fd, 0) == 0 || fail_errno(w->path, err)) && write_model(w, lexicon, type, err) &&
+        ((fflush(w->file) == 0 && fsync(fd) == 0 && rename(draft.text, w->path) == 0) || fail_errno(w->path, err));
+    if (!ok)
+        unlink(draft.text);
+    fclose(w->file);
+    return ok;
+}
+
+bool rf_model_export(const char *source, const char *path, rf_type type, rf_pool *pool, size_t *n_bytes, rf_error *err)
+{
+    rf_arena arena = {0};
+    rf_lexicon lexicon;
+    rf_checkpoint *checkpoint = rf_checkpoint_open(source, &lexicon, &arena, err);
+    writer w = {.checkpoint = checkpoint, .path = path, .pool = pool};
+    bool ok = checkpoint && write_file(&w, &lexicon, type, err);
+    *n_bytes = w.n_written;
+    rf_checkpoint_close(checkpoint);
+    rf_arena_free(&arena);
+    return ok;
+}

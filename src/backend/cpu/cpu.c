@@ -1,0 +1,182 @@
+/* cpu.c: opens the CPU back end; its steps, its copies, and its operations on single rows. */
+#include "backend/cpu/cpu.h"
+
+#include <stdio.h>
+
+#include "base/machine.h"
+#include "base/memory.h"
+
+enum { PREFILL_ROWS = 576, ROWS_PER_ITEM = 16 };
+
+static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
+{
+    (void)be;
+    return rf_cpu_alloc(bytes, err);
+}
+
+static void release(rf_backend *be, void *memory)
+{
+    (void)be;
+    rf_cpu_free(memory);
+}
+
+static size_t available_bytes(rf_backend *be)
+{
+    (void)be;
+    return rf_machine_free_bytes();
+}
+
+static void copy(rf_backend *be, void *to, const void *from, size_t bytes)
+{
+    (void)be;
+    if (bytes > 0)
+        memmove(to, from, bytes);
+}
+
+static void zero(rf_backend *be, void *to, size_t bytes)
+{
+    (void)be;
+    if (bytes > 0)
+        memset(to, 0, bytes);
+}
+
+static size_t workspace_bytes(rf_backend *be, const rf_extent *extent)
+{
+    size_t linear = rf_cpu_linear_bytes(extent), attention = rf_cpu_attention_bytes(extent);
+    return RF_MAX(linear, attention) + RF_MIB + (size_t)((rf_cpu *)be)->n_threads * RF_SCRATCH_BYTES;
+}
+
+static void begin(rf_backend *be, const rf_run *runs, int n_runs)
+{
+    rf_cpu *cpu = (rf_cpu *)be;
+    cpu->runs = runs;
+    cpu->n_runs = n_runs;
+}
+
+static bool finish(rf_backend *be, rf_error *err)
+{
+    rf_cpu *cpu = (rf_cpu *)be;
+    begin(be, NULL, 0);
+    if (!rf_cpu_failed(cpu))
+        return true;
+    *err = cpu->failure;
+    cpu->failure.code = RF_OK;
+    return false;
+}
+
+typedef struct {
+    enum { ADD, LAYER_NORM, GELU } operation;
+    const rf_row_kernels *kernels;
+    rf_tensor x, y;
+    rf_norm norm;
+    const float *bias;
+} row_job;
+
+static void apply_to_rows(void *context, int item, int thread)
+{
+    (void)thread;
+    const row_job *job = context;
+    for (int t = item * ROWS_PER_ITEM; t < RF_MIN(job->x.n_rows, (item + 1) * ROWS_PER_ITEM); t++) {
+        float *row = rf_cpu_row(job->x, t);
+        if (job->operation == ADD)
+            job->kernels->blend(row, 1, rf_cpu_row(job->y, t), 1, job->x.n_cols);
+        else if (job->operation == LAYER_NORM)
+            job->kernels->layer_norm(row, job->x.n_cols, job->norm, job->bias);
+        else
+            job->kernels->gelu(row, job->x.n_cols);
+    }
+}
+
+static void run_rows(rf_backend *be, row_job job)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    job.kernels = cpu->isa->rows;
+    rf_pool_run(cpu->pool, RF_CEIL_DIV(job.x.n_rows, ROWS_PER_ITEM), apply_to_rows, &job);
+}
+
+static void add(rf_backend *be, rf_tensor x, rf_tensor y)
+{
+    run_rows(be, (row_job){ADD, .x = x, .y = y});
+}
+
+static void layer_norm(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias)
+{
+    run_rows(be, (row_job){LAYER_NORM, .x = x, .norm = norm, .bias = bias});
+}
+
+static void gelu(rf_backend *be, rf_tensor x)
+{
+    run_rows(be, (row_job){GELU, .x = x});
+}
+
+static void close_cpu(rf_backend *be)
+{
+    rf_cpu *cpu = (rf_cpu *)be;
+    rf_pool_free(cpu->pool);
+    rf_cpu_trim(be);
+    rf_cpu_free(cpu->scratch);
+    free(cpu);
+}
+
+static const rf_isa *find_isa(const char *name, rf_error *err)
+{
+    const rf_isa *isa;
+    for (int i = 0; (isa = rf_isa_get(i)); i++)
+        if (!name || strcmp(name, isa->name) == 0)
+            return isa;
+    rf_error_set(err, RF_ERR_UNSUPPORTED, "this processor has no instruction set \"%s\"; its best is \"%s\"", name,
+                 rf_cpu_isa(0));
+    return NULL;
+}
+
+static void fill_table(rf_cpu *cpu)
+{
+    rf_backend *be = &cpu->table;
+    *be = (rf_backend){
+        .name = "cpu",
+        .prefill_rows = PREFILL_ROWS,
+        .close = close_cpu,
+        .alloc = alloc,
+        .free = release,
+        .available_bytes = available_bytes,
+        .upload = copy,
+        .download = copy,
+        .copy = copy,
+        .zero = zero,
+        .workspace_bytes = workspace_bytes,
+        .trim = rf_cpu_trim,
+        .begin = begin,
+        .finish = finish,
+        .add = add,
+        .layer_norm = layer_norm,
+        .gelu = gelu,
+    };
+    snprintf(be->device, sizeof be->device, "%s, %d thread%s", cpu->isa->title, cpu->n_threads,
+             cpu->n_threads == 1 ? "" : "s");
+    /* Every instruction set could read the others' pages, but would not have computed the same bits. */
+    snprintf(be->layout, sizeof be->layout, "cpu-1-%s", cpu->isa->name);
+    rf_cpu_add_weights(be);
+    rf_cpu_add_linear(be);
+    rf_cpu_add_pages(be);
+    rf_cpu_add_attention(be);
+    rf_cpu_add_delta_net(be);
+}
+
+rf_backend *rf_cpu_open(int n_threads, const char *isa, rf_error *err)
+{
+    rf_cpu *cpu = rf_alloc(1, sizeof *cpu, err);
+    if (!cpu)
+        return NULL;
+    if ((cpu->isa = find_isa(isa, err)) && (cpu->pool = rf_pool_new(n_threads, err))) {
+        cpu->n_threads = rf_pool_threads(cpu->pool);
+        cpu->scratch = rf_cpu_alloc((size_t)cpu->n_threads * RF_SCRATCH_BYTES, err);
+    }
+    if (!cpu->scratch) {
+        close_cpu(&cpu->table);
+        return NULL;
+    }
+    fill_table(cpu);
+    return &cpu->table;
+}

@@ -1,0 +1,129 @@
+/* delta_net.c: the gated delta net, recurrent even in prefill, so that its bits do not depend on where steps begin.
+ *
+ * A state is each value head's S, as blocks of [dk][RF_STATE_COLUMNS] with a narrower last one, and then the last rows
+ * of `mixed` [conv_kernel - 1, C], oldest first. */
+#include <math.h>
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+
+enum { STRETCH = 128 }; /* tokens whose gates are computed at once */
+
+typedef struct {
+    const rf_cpu *cpu;
+    rf_tensor out;
+    const rf_delta_input *in;
+    const rf_delta_net *net;
+} delta_job;
+
+static float *state_of(const delta_job *job, const rf_run *run, int value_head)
+{
+    const rf_delta_net *net = job->net;
+    return (float *)((char *)run->recurrent + net->state_offset) + (size_t)value_head * net->key_dim * net->value_dim;
+}
+
+/* Convolves one head of q, k or v in place, and gives q and k their lengths. */
+static void mix_head(void *context, int item, int thread)
+{
+    (void)thread;
+    const delta_job *job = context;
+    const rf_delta_net *net = job->net;
+    const rf_isa *isa = job->cpu->isa;
+    int n_keyed = 2 * net->n_key_heads, n_heads = n_keyed + net->n_value_heads, head = item % n_heads;
+    const rf_run *run = &job->cpu->runs[item / n_heads];
+    int channel = head < n_keyed ? head * net->key_dim : n_keyed * net->key_dim + (head - n_keyed) * net->value_dim;
+    size_t stride = job->in->mixed.n_cols;
+    rf_tensor x = {rf_cpu_row(job->in->mixed, run->first_row) + channel, run->n_rows,
+                   head < n_keyed ? net->key_dim : net->value_dim};
+    isa->heads->convolve(x, stride, state_of(job, run, net->n_value_heads) + channel,
+                         net->conv + (size_t)channel * net->conv_kernel, net->conv_kernel);
+
+    float length = head < net->n_key_heads ? 1 / sqrtf((float)net->key_dim) : 1;
+    for (int t = 0; head < n_keyed && t < x.n_rows; t++) {
+        float *row = x.data + t * stride, squares = isa->rows->sum_squares(row, x.n_cols);
+        isa->rows->normalise(row, x.n_cols, (rf_norm){0}, length / sqrtf(squares + 1e-6f));
+    }
+}
+
+static float softplus(float x)
+{
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+/* The kernel takes whole blocks, so a narrow one goes through `padded`. */
+static void advance_block(const rf_isa *isa, rf_delta_job rule, float *padded)
+{
+    float *narrow = rule.state;
+    size_t row_bytes = rule.n_cols * sizeof(float);
+    if (rule.n_cols < RF_STATE_COLUMNS) {
+        rule.state = memset(padded, 0, sizeof(float) * rule.key_dim * RF_STATE_COLUMNS);
+        for (int i = 0; i < rule.key_dim; i++)
+            memcpy(padded + i * RF_STATE_COLUMNS, narrow + i * rule.n_cols, row_bytes);
+    }
+    isa->heads->delta_rule(&rule);
+    for (int i = 0; rule.state == padded && i < rule.key_dim; i++)
+        memcpy(narrow + i * rule.n_cols, padded + i * RF_STATE_COLUMNS, row_bytes);
+}
+
+static void advance(const delta_job *job, float *state, int head, int first_row, int n_rows, float *scratch)
+{
+    const rf_delta_net *net = job->net;
+    int Hk = net->n_key_heads, dk = net->key_dim, dv = net->value_dim;
+    float keep[STRETCH], beta[STRETCH];
+    for (int t = 0; t < n_rows; t++) {
+        float decay = net->decay[head] * softplus(rf_cpu_row(job->in->a, first_row + t)[head] + net->dt_bias[head]);
+        keep[t] = decay < -60 ? 0 : expf(decay); /* no subnormals */
+        beta[t] = 1 / (1 + expf(-rf_cpu_row(job->in->b, first_row + t)[head]));
+    }
+    int key_head = net->tiled ? head % Hk : head / (net->n_value_heads / Hk);
+    const float *mixed = rf_cpu_row(job->in->mixed, first_row);
+    for (int column = 0; column < dv; column += RF_STATE_COLUMNS) {
+        rf_delta_job rule = {
+            .state = state + column * dk,
+            .n_tokens = n_rows,
+            .key_dim = dk,
+            .n_cols = RF_MIN(RF_STATE_COLUMNS, dv - column),
+            .q = mixed + key_head * dk,
+            .k = mixed + (Hk + key_head) * dk,
+            .v = mixed + 2 * Hk * dk + head * dv + column,
+            .keep = keep,
+            .beta = beta,
+            .out = rf_cpu_row(job->out, first_row) + head * dv + column,
+            .in_stride = job->in->mixed.n_cols,
+            .out_stride = job->out.n_cols,
+        };
+        advance_block(job->cpu->isa, rule, scratch);
+    }
+}
+
+static void run_head(void *context, int item, int thread)
+{
+    const delta_job *job = context;
+    const rf_row_kernels *kernels = job->cpu->isa->rows;
+    int head = item % job->net->n_value_heads, dv = job->net->value_dim;
+    const rf_run *run = &job->cpu->runs[item / job->net->n_value_heads];
+    for (int first = run->first_row, end = first + run->n_rows; first < end; first += STRETCH) {
+        int n_rows = RF_MIN(STRETCH, end - first);
+        advance(job, state_of(job, run, head), head, first, n_rows, rf_cpu_scratch(job->cpu, thread));
+        for (int row = first; row < first + n_rows; row++) {
+            float *y = rf_cpu_row(job->out, row) + head * dv;
+            kernels->normalise(y, dv, job->net->norm, 1);
+            kernels->gate(y, rf_cpu_row(job->in->z, row) + head * dv, dv, true);
+        }
+    }
+}
+
+static void delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    delta_job job = {cpu, out, in, net};
+    rf_pool_run(cpu->pool, cpu->n_runs * (2 * net->n_key_heads + net->n_value_heads), mix_head, &job);
+    rf_pool_run(cpu->pool, cpu->n_runs * net->n_value_heads, run_head, &job);
+}
+
+void rf_cpu_add_delta_net(rf_backend *be)
+{
+    be->delta_net = delta_net;
+}

@@ -1,0 +1,132 @@
+/* isa.c: the instruction sets that were compiled, and which of them this processor runs. */
+#include <pthread.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+#include "backend/backend.h"
+#include "backend/cpu/kernels.h"
+#include "base/macros.h"
+#include "format/blocks.h"
+#include "format/codebooks.h"
+
+#define DECLARE_DOTS(isa) extern rf_quantised_kernel *const rf_quantised_##isa[RF_TYPE_LIMIT]
+#define DECLARE_FLOATS(isa)                                      \
+    extern rf_dense_kernel *const rf_dense_##isa[RF_TYPE_LIMIT]; \
+    extern const rf_row_kernels rf_rows_##isa;                   \
+    extern const rf_head_kernels rf_heads_##isa
+
+/* Sets that differ only in their integer dot products share the rest. */
+#define KERNELS(dots, floats) rf_quantised_##dots, rf_dense_##floats, &rf_rows_##floats, &rf_heads_##floats
+
+DECLARE_DOTS(portable);
+DECLARE_FLOATS(portable);
+
+static bool always(void)
+{
+    return true;
+}
+
+#if defined(__x86_64__)
+
+DECLARE_DOTS(avx2);
+DECLARE_DOTS(avx2_vnni);
+DECLARE_DOTS(avx512);
+DECLARE_DOTS(avx512_vnni);
+DECLARE_FLOATS(avx2);
+DECLARE_FLOATS(avx512);
+
+static bool has_avx2(void)
+{
+    unsigned a, b, c, d;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
+           c & bit_F16C;
+}
+
+static bool has_avx2_vnni(void)
+{
+    const unsigned vnni = 1 << 4;
+    unsigned a, b, c, d;
+    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & vnni;
+}
+
+static bool has_avx512(void)
+{
+    return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
+}
+
+static bool has_avx512_vnni(void)
+{
+    return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+
+static const rf_isa isas[] = {
+    {"avx512-vnni", "AVX-512 VNNI", has_avx512_vnni, KERNELS(avx512_vnni, avx512)},
+    {"avx512", "AVX-512", has_avx512, KERNELS(avx512, avx512)},
+    {"avx2-vnni", "AVX2 VNNI", has_avx2_vnni, KERNELS(avx2_vnni, avx2)},
+    {"avx2", "AVX2", has_avx2, KERNELS(avx2, avx2)},
+    {"portable", "SSE2", always, KERNELS(portable, portable)},
+};
+
+#elif defined(__aarch64__)
+
+DECLARE_DOTS(neon_dot);
+
+static bool has_neon_dot(void)
+{
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+}
+
+static const rf_isa isas[] = {
+    {"neon-dot", "NEON with dot products", has_neon_dot, KERNELS(neon_dot, portable)},
+    {"portable", "NEON", always, KERNELS(portable, portable)},
+};
+
+#else
+
+static const rf_isa isas[] = {{"portable", "portable C", always, KERNELS(portable, portable)}};
+
+#endif
+
+rf_grids rf_cpu_grids;
+
+static void expand_grid(void *out, const uint16_t *grid, size_t n_entries, const uint8_t *levels, int bits)
+{
+    uint8_t *value = out;
+    for (size_t entry = 0; entry < n_entries; entry++)
+        for (int i = 0; i < 16 / bits; i++)
+            *value++ = levels[rf_bit_field(grid[entry], i, bits)];
+}
+
+static void expand_grids(void)
+{
+    static const uint8_t iq2_levels[] = RF_IQ2_LEVELS, iq3_xxs_levels[] = RF_IQ3_XXS_LEVELS;
+    static const uint8_t iq3_s_levels[] = RF_IQ3_S_LEVELS;
+    static const uint16_t iq2_xxs[] = RF_IQ2_XXS_GRID, iq2_xs[] = RF_IQ2_XS_GRID, iq2_s[] = RF_IQ2_S_GRID;
+    static const uint16_t iq3_xxs[] = RF_IQ3_XXS_GRID, iq3_s[] = RF_IQ3_S_GRID;
+    expand_grid(rf_cpu_grids.iq2_xxs, iq2_xxs, RF_COUNT(iq2_xxs), iq2_levels, 2);
+    expand_grid(rf_cpu_grids.iq2_xs, iq2_xs, RF_COUNT(iq2_xs), iq2_levels, 2);
+    expand_grid(rf_cpu_grids.iq2_s, iq2_s, RF_COUNT(iq2_s), iq2_levels, 2);
+    expand_grid(rf_cpu_grids.iq3_xxs, iq3_xxs, RF_COUNT(iq3_xxs), iq3_xxs_levels, 4);
+    expand_grid(rf_cpu_grids.iq3_s, iq3_s, RF_COUNT(iq3_s), iq3_s_levels, 4);
+}
+
+const rf_isa *rf_isa_get(int index)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, expand_grids);
+    for (size_t i = 0; i < RF_COUNT(isas); i++)
+        if (isas[i].usable() && index-- == 0)
+            return &isas[i];
+    return NULL;
+}
+
+const char *rf_cpu_isa(int index)
+{
+    const rf_isa *isa = rf_isa_get(index);
+    return isa ? isa->name : NULL;
+}

@@ -1,0 +1,90 @@
+/* dot.h: the integer dot product, which is all that one instruction set's quantised kernels have of their own.
+ *
+ * dot(sum, w, x, n, bits) adds to each lane of `sum` the products of that lane's four bytes in w[0] to w[n - 1] with
+ * x[0] to x[4 n - 1]. The bytes of w are unsigned and below 2^bits; those of x are within 127 of zero.
+ * DOT_SPAN is the n that suits it best. With DOT_CENTRES, it reads bytes of 8 bits as w - 128. */
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+enum { DOT_SPAN = 1, DOT_CENTRES = false };
+
+INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
+{
+    (void)n, (void)bits;
+#if defined(__AVX512VNNI__)
+    return (ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)*w, (__m512i)splat_word(x));
+#else
+    return (ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)*w, (__m256i)splat_word(x));
+#endif
+}
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+enum { DOT_SPAN = 4, DOT_CENTRES = true };
+
+INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
+{
+    (void)n;
+    uint32_t centre = bits == 8 ? 0x80808080 : 0;
+    int8x16_t inputs = vld1q_s8(x);
+    sum = vdotq_laneq_s32(sum, (int8x16_t)(w[0] ^ centre), inputs, 0);
+    sum = vdotq_laneq_s32(sum, (int8x16_t)(w[1] ^ centre), inputs, 1);
+    sum = vdotq_laneq_s32(sum, (int8x16_t)(w[2] ^ centre), inputs, 2);
+    return vdotq_laneq_s32(sum, (int8x16_t)(w[3] ^ centre), inputs, 3);
+}
+
+#else
+
+/* Products are summed in 16 bits for as long as they cannot overflow. */
+
+enum { DOT_SPAN = 8, DOT_CENTRES = false };
+
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
+
+INLINE shorts multiply_pairs(words w, words x)
+{
+#if defined(__AVX2__)
+    return (shorts)X86(maddubs_epi16)((x86_int)w, (x86_int)x);
+#else
+    shorts even = (shorts)((unsigned_shorts)x << 8) >> 8, odd = (shorts)x >> 8;
+    return (shorts)(w & 0x00FF00FF) * even + (shorts)((unsigned_shorts)w >> 8) * odd;
+#endif
+}
+
+INLINE ints sum_pairs(shorts x, int16_t factor)
+{
+#if defined(__AVX2__)
+    return (ints)X86(madd_epi16)((x86_int)x, X86(set1_epi16)(factor));
+#else
+    return (((ints)((words)x << 16) >> 16) + ((ints)x >> 16)) * factor;
+#endif
+}
+
+INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
+{
+    if (bits == 8) { /* even one pair could overflow, so it goes a nibble at a time */
+        shorts low = {0}, high = {0};
+        UNROLLED
+        for (int i = 0; i < n; i++) {
+            low += multiply_pairs(w[i] & 0x0F0F0F0F, splat_word(x + 4 * i));
+            high += multiply_pairs(w[i] >> 4 & 0x0F0F0F0F, splat_word(x + 4 * i));
+        }
+        return sum + sum_pairs(low, 1) + sum_pairs(high, 16);
+    }
+    shorts pairs = {0};
+    UNROLLED
+    for (int i = 0; i < n; i++) {
+        pairs += multiply_pairs(w[i], splat_word(x + 4 * i));
+        if (i + 1 == n || (i + 1) % (128 >> bits) == 0) {
+            sum += sum_pairs(pairs, 1);
+            pairs = (shorts){0};
+        }
+    }
+    return sum;
+}
+
+#endif

@@ -1,0 +1,126 @@
+/* quantised.c: sums += x strip^T, for quantised weights and 8-bit inputs. One loop serves every type and batch.
+ *
+ * Bound:  memory for a few rows, and the dot product instruction for many.
+ * Layout: a group of weights is unpacked into registers once and meets every row there. The sums stay in L1.
+ * Sums:   exact within a group; then f32, a group at a time. */
+#include "backend/cpu/kernels/dot.h"
+#include "backend/cpu/kernels/unpack.h"
+
+enum {
+    VECTORS = REGISTERS / 16,            /* of the strip's rows, unpacked at once */
+    INTERLEAVED = DOT_SPAN == 1 ? 4 : 1, /* rows of input whose dot products overlap, to hide their latency */
+};
+
+typedef struct {
+    int block_bytes, block_groups;
+    int bits, zero; /* q is below 2^bits; zero is 0 or a power of two */
+    int n_scales;   /* in a group: 1 or 2 */
+    bool has_min;
+} format;
+
+/* The -128 sum(q) of one part of a group. */
+INLINE int32_t offset_of(const rf_group *x, int part, format f)
+{
+    return f.n_scales == 1 ? x->offset : part == 0 ? x->half_offset : x->offset - x->half_offset;
+}
+
+/* Where a dot product starts, so that it ends as the sum of (q - zero) x. */
+INLINE ints start_of(const rf_group *x, int part, format f)
+{
+    if (f.zero == 0 || (DOT_CENTRES && f.bits == 8))
+        return (ints){0};
+    return (offset_of(x, part, f) + (ints){0}) >> (7 - __builtin_ctz(f.zero));
+}
+
+INLINE float total_of(const rf_group *x, int part, format f)
+{
+    return f.n_scales == 1 ? x->total : x->scale * (float)offset_of(x, part, f) * (-1.0f / 128);
+}
+
+/* Adds one part of a group, which has one scale, to the sums of n_rows rows. */
+INLINE void add_part(float *sums, const rf_group *x, int n_rows, const unpacked *w, int part, format f)
+{
+    const int n_words = RF_GROUP / 4 / f.n_scales, span = RF_MIN(DOT_SPAN, n_words);
+    ints dots[INTERLEAVED][VECTORS];
+    UNROLLED
+    for (int i = 0; i < n_rows * VECTORS; i++)
+        dots[i / VECTORS][i % VECTORS] = start_of(&x[i / VECTORS], part, f);
+    UNROLLED
+    for (int step = 0; step < n_words / span; step++) {
+        UNROLLED
+        for (int i = 0; i < n_rows * VECTORS; i++) {
+            int t = i / VECTORS, v = i % VECTORS, k = part * n_words + step * span;
+            dots[t][v] = dot(dots[t][v], &w[v].q[k], &x[t].q[4 * k], span, f.bits);
+        }
+    }
+    UNROLLED
+    for (int t = 0; t < n_rows; t++) {
+        floats scale = splat(x[t].scale), total = splat(total_of(&x[t], part, f));
+        UNROLLED
+        for (int v = 0; v < VECTORS; v++) {
+            float *at = sums + t * RF_STRIP + v * LANES;
+            floats sum = f.has_min ? mul_add(w[v].min[part], total, load(at)) : load(at);
+            store(at, mul_add(to_floats(dots[t][v]), w[v].scale[part] * scale, sum));
+        }
+    }
+}
+
+INLINE void add_group(float *sums, const rf_group *x, int n_rows, const unpacked *w, format f)
+{
+    add_part(sums, x, n_rows, w, 0, f);
+    if (f.n_scales == 2)
+        add_part(sums, x, n_rows, w, 1, f);
+}
+
+INLINE void multiply(float *sums, const rf_group *x, int n_rows, const uint8_t *strip, int n_groups,
+                     const uint8_t *ahead, unpacker *unpack, format f)
+{
+    const int group_bytes = f.block_bytes * RF_STRIP / f.block_groups;
+    for (unsigned g = 0; g < (unsigned)n_groups; g++, x += n_rows, ahead += group_bytes) {
+        const uint8_t *block = strip + (size_t)(g / f.block_groups) * f.block_bytes * RF_STRIP;
+        prefetch_fixed(ahead, group_bytes);
+        for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
+            unpacked w[VECTORS];
+            UNROLLED
+            for (int v = 0; v < VECTORS; v++)
+                unpack(&w[v], (source){block, first + v * LANES}, (int)(g % f.block_groups));
+            int t = 0;
+            for (; INTERLEAVED > 1 && t + INTERLEAVED <= n_rows; t += INTERLEAVED)
+                add_group(sums + t * RF_STRIP + first, x + t, INTERLEAVED, w, f);
+            for (; t < n_rows; t++)
+                add_group(sums + t * RF_STRIP + first, x + t, 1, w, f);
+        }
+    }
+}
+
+/* id, name, groups in a block, bits, zero, scales in a group, has a min */
+#define TYPES(X)                                      \
+    X(RF_Q4_0, q4_0, 1, 4, 8, 1, false)               \
+    X(RF_Q4_1, q4_1, 1, 4, 0, 1, true)                \
+    X(RF_Q5_0, q5_0, 1, 5, 16, 1, false)              \
+    X(RF_Q5_1, q5_1, 1, 5, 0, 1, true)                \
+    X(RF_Q8_0, q8_0, 1, 8, 128, 1, false)             \
+    X(RF_IQ4_NL, iq4_nl, 1, 8, 128, 1, false)         \
+    X(RF_Q2_K, q2_k, 8, 2, 0, 2, true)                \
+    X(RF_Q3_K, q3_k, 8, 3, 4, 2, false)               \
+    X(RF_Q4_K, q4_k, 8, 4, 0, 1, true)                \
+    X(RF_Q5_K, q5_k, 8, 5, 0, 1, true)                \
+    X(RF_Q6_K, q6_k, 8, 6, 32, 2, false)              \
+    X(RF_IQ4_XS, iq4_xs, 8, 8, 128, 1, false)         \
+    X(RF_IQ2_XXS, iq2_xxs, 8, 7, GRID_ZERO, 1, false) \
+    X(RF_IQ2_XS, iq2_xs, 8, 7, GRID_ZERO, 2, false)   \
+    X(RF_IQ2_S, iq2_s, 8, 7, GRID_ZERO, 2, false)     \
+    X(RF_IQ3_XXS, iq3_xxs, 8, 7, GRID_ZERO, 1, false) \
+    X(RF_IQ3_S, iq3_s, 8, 7, GRID_ZERO, 1, false)
+
+#define DEFINE(id, name, ...)                                                                                    \
+    static void multiply_##name(float *sums, const rf_group *x, int n_rows, const uint8_t *strip, int n_groups,  \
+                                const uint8_t *ahead)                                                            \
+    {                                                                                                            \
+        multiply(sums, x, n_rows, strip, n_groups, ahead, name, (format){sizeof(rf_block_##name), __VA_ARGS__}); \
+    }
+#define LIST(id, name, ...) [id] = multiply_##name,
+
+TYPES(DEFINE)
+
+rf_quantised_kernel *const FOR_ISA(rf_quantised)[RF_TYPE_LIMIT] = {TYPES(LIST)};

@@ -1,0 +1,172 @@
+/* rows.c: what comes before and after a product, and the other loops over single rows. kernels.h describes each. */
+#include "backend/cpu/kernels/simd.h"
+
+static float sum_squares(const float *x, int n)
+{
+    floats sums[2] = {{0}, {0}};
+    for (int i = 0; i < n; i += 2 * LANES) {
+        floats a = load_some(x + i, n - i), b = load_some(x + i + LANES, n - i - LANES);
+        sums[0] = mul_add(a, a, sums[0]);
+        sums[1] = mul_add(b, b, sums[1]);
+    }
+    return sum_lanes(sums[0] + sums[1]);
+}
+
+static float norm_scale(const float *x, int n, rf_norm norm)
+{
+    return norm.gain ? 1 / sqrtf(sum_squares(x, n) / (float)n + norm.eps) : 1;
+}
+
+/* The vector at i of x scale gain. */
+INLINE floats load_normed(const float *x, int i, int n, float scale, const float *gain)
+{
+    floats values = load_some(x + i, n - i) * scale;
+    return gain ? values * load_some(gain + i, n - i) : values;
+}
+
+/* Sizes are compared as integers, among which a NaN is the largest. It then reaches the scale, and is not lost. */
+INLINE floats largest_size(const floats *x)
+{
+    ints top = (ints)magnitude(x[0]);
+    UNROLLED
+    for (int v = 1; v < STRIP_VECTORS; v++)
+        top = larger_ints(top, (ints)magnitude(x[v]));
+    UNROLLED
+    for (int gap = LANES / 2; gap > 0; gap /= 2)
+        top = larger_ints(top, (ints)exchange((floats)top, gap));
+    return (floats)top;
+}
+
+INLINE void quantise(rf_group *out, const floats *x)
+{
+    float largest = largest_size(x)[0], inverse = largest > 1e-30f ? 127 / largest : 0;
+    words sums = {0}; /* the sum of all values in the high 16 bits, and of the first half, made positive, below */
+    UNROLLED
+    for (int v = 0; v < STRIP_VECTORS; v++) {
+        words q = (words)mul_add(x[v], splat(inverse), splat(ROUNDER)) - (words)splat(ROUNDER);
+        store_i8(out->q + v * LANES, (ints)q);
+        sums += v < STRIP_VECTORS / 2 ? (q << 16) + q + 128 : q << 16;
+    }
+    UNROLLED
+    for (int gap = LANES / 2; gap > 0; gap /= 2)
+        sums += (words)exchange((floats)sums, gap);
+    int sum = (int16_t)(sums[0] >> 16), half_sum = (int)(sums[0] & 0xFFFF) - 128 * RF_GROUP / 2;
+    out->scale = largest * (1.0f / 127);
+    out->total = out->scale * (float)sum;
+    out->offset = -128 * sum;
+    out->half_offset = -128 * half_sum;
+}
+
+INLINE void fill_group(const rf_tile *tile, int row, unsigned group, const floats *x)
+{
+    const unsigned chunk_groups = RF_CHUNK / RF_GROUP;
+    if (tile->groups)
+        quantise(&tile->groups[(size_t)group * tile->n_rows + row], x);
+    if (tile->floats) {
+        float *chunk = tile->floats + ((size_t)(group / chunk_groups) * tile->n_rows + row) * RF_CHUNK_STRIDE;
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            store(chunk + group % chunk_groups * RF_GROUP + v * LANES, x[v]);
+    }
+}
+
+static void fill_row(const rf_tile *tile, int row, const float *x, int n, rf_norm norm)
+{
+    float scale = norm_scale(x, n, norm);
+    for (int start = 0; start < n; start += RF_GROUP) {
+        floats values[STRIP_VECTORS];
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            values[v] = load_normed(x, start + v * LANES, n, scale, norm.gain);
+        fill_group(tile, row, start / RF_GROUP, values);
+    }
+}
+
+static void fill_gated(const rf_tile *tile, int group, float *gate, const float *up)
+{
+    for (int i = 0; i < tile->n_rows * RF_STRIP; i += LANES)
+        store(gate + i, load(gate + i) * sigmoid(load(gate + i)) * load(up + i));
+    for (int row = 0; row < tile->n_rows; row++) {
+        floats values[STRIP_VECTORS];
+        UNROLLED
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            values[v] = load(gate + row * RF_STRIP + v * LANES);
+        fill_group(tile, row, group, values);
+    }
+}
+
+static void emit(rf_tensor out, size_t stride, const float *sums, const float *bias, bool add)
+{
+    for (int row = 0; row < out.n_rows; row++)
+        for (int i = 0, n = out.n_cols; i < n; i += LANES) {
+            float *to = out.data + row * stride + i;
+            floats values = load(sums + row * RF_STRIP + i);
+            if (bias)
+                values += load_some(bias + i, n - i);
+            store_some(to, add ? values + load_some(to, n - i) : values, n - i);
+        }
+}
+
+static void normalise(float *x, int n, rf_norm norm, float factor)
+{
+    float scale = factor * norm_scale(x, n, norm);
+    for (int i = 0; i < n; i += LANES)
+        store_some(x + i, load_normed(x, i, n, scale, norm.gain), n - i);
+}
+
+static void blend(float *x, float a, const float *y, float b, int n)
+{
+    for (int i = 0; i < n; i += LANES)
+        store_some(x + i, mul_add(load_some(y + i, n - i), splat(b), load_some(x + i, n - i) * a), n - i);
+}
+
+static void gate(float *x, const float *by, int n, bool silu)
+{
+    for (int i = 0; i < n; i += LANES) {
+        floats g = load_some(by + i, n - i), gated = load_some(x + i, n - i) * sigmoid(g);
+        store_some(x + i, silu ? gated * g : gated, n - i);
+    }
+}
+
+static void layer_norm(float *x, int n, rf_norm norm, const float *bias)
+{
+    floats sums = {0};
+    for (int i = 0; i < n; i += LANES)
+        sums += load_some(x + i, n - i);
+    float mean = sum_lanes(sums) / (float)n;
+    for (int i = 0; i < n; i += LANES)
+        store_some(x + i, load_some(x + i, n - i) - mean, n - i);
+    normalise(x, n, norm, 1);
+    blend(x, 1, bias, 1, n);
+}
+
+/* Phi(-|x|), by formula 7.1.26 of Abramowitz and Stegun, which is within 1e-7. */
+INLINE floats normal_tail(floats x)
+{
+    static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    floats t = 1 / mul_add(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1)), series = {0};
+    UNROLLED
+    for (size_t i = 0; i < RF_COUNT(terms); i++)
+        series = mul_add(series, t, splat(0.5f * terms[i]));
+    return series * t * exp_negative(-0.5f * x * x);
+}
+
+static void gelu(float *x, int n)
+{
+    for (int i = 0; i < n; i += LANES) {
+        floats values = load_some(x + i, n - i), tail = normal_tail(values);
+        store_some(x + i, values * choose(values < 0, tail, 1 - tail), n - i);
+    }
+}
+
+const rf_row_kernels FOR_ISA(rf_rows) = {
+    .fill_row = fill_row,
+    .fill_gated = fill_gated,
+    .emit = emit,
+    .sum_squares = sum_squares,
+    .normalise = normalise,
+    .blend = blend,
+    .gate = gate,
+    .layer_norm = layer_norm,
+    .gelu = gelu,
+};

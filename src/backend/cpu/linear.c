@@ -1,0 +1,202 @@
+/* linear.c: the operations that multiply by weights, as lists of products. */
+#include <math.h>
+
+#include "backend/cpu/matmul.h"
+
+static rf_input input_from(rf_cpu *cpu, rf_tensor x, rf_norm norm, unsigned forms)
+{
+    rf_input in = rf_input_take(cpu, x.n_rows, x.n_cols, forms);
+    rf_inputs_fill(cpu, &in, 1, x, norm, NULL);
+    return in;
+}
+
+static void project(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    rf_input in;
+    rf_product products[RF_MAX_PROJECTIONS];
+    unsigned forms = 0;
+    for (int i = 0; i < n_projections; i++) {
+        products[i] = (rf_product){&in, to[i].linear.weight, .bias = to[i].linear.bias, .out = to[i].out.data};
+        forms |= rf_form_of(to[i].linear.weight);
+    }
+    in = input_from(cpu, x, norm, forms);
+    rf_multiply(cpu, products, n_projections);
+}
+
+static void project_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    rf_input in = input_from(cpu, h, (rf_norm){0}, rf_form_of(linear.weight));
+    rf_multiply(cpu, &(rf_product){&in, linear.weight, .bias = linear.bias, .out = x.data, .add = true}, 1);
+}
+
+static unsigned input_forms(const rf_ffn *ffn)
+{
+    return rf_form_of(ffn->gate) | rf_form_of(ffn->up);
+}
+
+static rf_input take_hidden(rf_cpu *cpu, int n_rows, const rf_ffn *ffn)
+{
+    return rf_input_take(cpu, n_rows, ffn->down->n_cols, rf_form_of(ffn->down));
+}
+
+static void feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    rf_input in = input_from(cpu, x, norm, input_forms(ffn)), hidden = take_hidden(cpu, x.n_rows, ffn);
+    rf_multiply(cpu, &(rf_product){&in, ffn->up, ffn->gate, .hidden = &hidden}, 1);
+    rf_multiply(cpu, &(rf_product){&hidden, ffn->down, .out = x.data, .add = true}, 1);
+}
+
+/* A row's visit to an expert. Visits are sorted by expert into slots, and the shared expert's come last. */
+typedef struct {
+    int expert, slot;
+    float share;
+} visit;
+
+typedef struct {
+    const rf_row_kernels *kernels;
+    const rf_moe *moe;
+    rf_tensor x;
+    rf_tensor logits;    /* [T, E] */
+    float *shared_logit; /* [T] */
+    visit *visits;       /* [T, n_used] */
+    rf_tensor results;   /* [T (n_used + 1), D], by slot */
+} mixture;
+
+/* The division by the sum of the chosen cancels the rest of the softmax. */
+static void route_row(void *context, int row, int thread)
+{
+    (void)thread;
+    const mixture *m = context;
+    const float *logits = rf_cpu_row(m->logits, row);
+    int n_used = m->moe->n_used;
+    visit *best = m->visits + (size_t)row * n_used;
+    for (int e = 0; e < m->logits.n_cols; e++) {
+        int place = RF_MIN(e, n_used);
+        for (; place > 0 && logits[e] > logits[best[place - 1].expert]; place--)
+            if (place < n_used)
+                best[place] = best[place - 1];
+        if (place < n_used)
+            best[place].expert = e;
+    }
+    float total = 0;
+    for (int i = 0; i < n_used; i++)
+        total += best[i].share = expf(logits[best[i].expert] - logits[best[0].expert]);
+    for (int i = 0; i < n_used; i++)
+        best[i].share /= total;
+}
+
+/* Gives each visit a slot and each slot its row, and counts each expert's visits. */
+static void sort_visits(const mixture *m, int *picks, int *counts)
+{
+    int n_used = m->moe->n_used, n_visits = m->x.n_rows * n_used, next_slot[RF_MAX_EXPERTS];
+    for (int i = 0; i < n_visits; i++)
+        counts[m->visits[i].expert]++;
+    for (int e = 0, slot = 0; e < m->logits.n_cols; slot += counts[e++])
+        next_slot[e] = slot;
+    for (int i = 0; i < n_visits; i++) {
+        m->visits[i].slot = next_slot[m->visits[i].expert]++;
+        picks[m->visits[i].slot] = i / n_used;
+    }
+}
+
+/* Runs every expert on its visitors, and the shared one on `all`. */
+static void run_experts(rf_cpu *cpu, const mixture *m, const rf_input *all, rf_norm norm)
+{
+    int n_experts = m->logits.n_cols, counts[RF_MAX_EXPERTS + 1] = {0};
+    int *picks = rf_cpu_take(cpu, (size_t)m->x.n_rows * m->moe->n_used, sizeof *picks);
+    rf_input *inputs = rf_cpu_take(cpu, n_experts + 1, sizeof *inputs);
+    rf_input *hidden = rf_cpu_take(cpu, n_experts + 1, sizeof *hidden);
+    rf_product *ups = rf_cpu_take(cpu, n_experts + 1, sizeof *ups);
+    rf_product *downs = rf_cpu_take(cpu, n_experts + 1, sizeof *downs);
+    if (rf_cpu_failed(cpu))
+        return;
+    sort_visits(m, picks, counts);
+    counts[n_experts] = m->x.n_rows;
+
+    int n = 0;
+    for (int e = 0, slot = 0; e <= n_experts; slot += counts[e++]) {
+        if (counts[e] == 0)
+            continue;
+        bool is_shared = e == n_experts;
+        const rf_ffn *ffn = is_shared ? &m->moe->shared : &m->moe->routed;
+        int matrix = is_shared ? 0 : e;
+        inputs[n] = is_shared ? *all : rf_input_take(cpu, counts[e], m->x.n_cols, input_forms(ffn));
+        hidden[n] = take_hidden(cpu, counts[e], ffn);
+        ups[n] = (rf_product){&inputs[n], ffn->up, ffn->gate, matrix, .hidden = &hidden[n]};
+        downs[n] = (rf_product){&hidden[n], ffn->down, .matrix = matrix, .out = rf_cpu_row(m->results, slot)};
+        n++;
+    }
+    rf_inputs_fill(cpu, inputs, n - 1, m->x, norm, picks);
+    rf_multiply(cpu, ups, n);
+    rf_multiply(cpu, downs, n);
+}
+
+static void combine_row(void *context, int row, int thread)
+{
+    (void)thread;
+    const mixture *m = context;
+    int n_used = m->moe->n_used;
+    float *x = rf_cpu_row(m->x, row);
+    for (int i = 0; i < n_used; i++) {
+        visit v = m->visits[(size_t)row * n_used + i];
+        m->kernels->blend(x, 1, rf_cpu_row(m->results, v.slot), v.share, m->x.n_cols);
+    }
+    float share = 1 / (1 + expf(-m->shared_logit[row]));
+    m->kernels->blend(x, 1, rf_cpu_row(m->results, m->x.n_rows * n_used + row), share, m->x.n_cols);
+}
+
+static rf_tensor take_tensor(rf_cpu *cpu, int n_rows, int n_cols)
+{
+    return (rf_tensor){rf_cpu_take(cpu, (size_t)n_rows * n_cols, sizeof(float)), n_rows, n_cols};
+}
+
+static void experts(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    mixture m = {.kernels = cpu->isa->rows, .moe = moe, .x = x};
+    m.logits = take_tensor(cpu, x.n_rows, moe->router->n_rows);
+    m.shared_logit = rf_cpu_take(cpu, x.n_rows, sizeof *m.shared_logit);
+    m.visits = rf_cpu_take(cpu, (size_t)x.n_rows * moe->n_used, sizeof *m.visits);
+    m.results = take_tensor(cpu, x.n_rows * (moe->n_used + 1), x.n_cols);
+    unsigned forms = rf_form_of(moe->router) | rf_form_of(moe->shared_gate) | input_forms(&moe->shared);
+    rf_input all = input_from(cpu, x, norm, forms);
+    if (rf_cpu_failed(cpu))
+        return;
+
+    rf_product routers[] = {{&all, moe->router, .out = m.logits.data}, {&all, moe->shared_gate, .out = m.shared_logit}};
+    rf_multiply(cpu, routers, RF_COUNT(routers));
+    rf_pool_run(cpu->pool, x.n_rows, route_row, &m);
+    run_experts(cpu, &m, &all, norm);
+    if (!rf_cpu_failed(cpu))
+        rf_pool_run(cpu->pool, x.n_rows, combine_row, &m);
+}
+
+size_t rf_cpu_linear_bytes(const rf_extent *extent)
+{
+    int n_rows = extent->n_rows, n_visits = n_rows * extent->n_experts_used;
+    size_t dense = rf_input_bytes(n_rows, extent->width) + rf_input_bytes(n_rows, extent->ffn_width);
+    if (extent->n_experts == 0)
+        return dense;
+    size_t n_floats = (size_t)(n_visits + n_rows) * extent->width + (size_t)n_rows * (extent->n_experts + 1);
+    return dense + rf_input_bytes(n_visits, extent->width) + rf_input_bytes(n_visits, extent->expert_width) +
+           n_floats * sizeof(float) + n_visits * (sizeof(visit) + sizeof(int));
+}
+
+void rf_cpu_add_linear(rf_backend *be)
+{
+    be->project = project;
+    be->project_add = project_add;
+    be->feed_forward = feed_forward;
+    be->experts = experts;
+}

@@ -1,0 +1,213 @@
+/* matmul.c: a unit of work is a tile of input times a panel of a few strips. It goes through their columns a chunk at a
+ * time, so that a chunk of input is fetched once for the whole panel, and a chunk of a strip once for the whole tile.
+ */
+#include "backend/cpu/matmul.h"
+
+#include <stdatomic.h>
+
+#include "backend/cpu/weights.h"
+
+enum {
+    TILE_ROWS = 96,
+    PANEL_STRIPS = 4,
+    STREAMING_ROWS = 16,   /* up to here memory is the bound, and strips are read one by one from start to end */
+    PREFETCH_BYTES = 4096, /* how far ahead of that reading to fetch */
+    FILLED_PER_ITEM = 8,
+};
+
+typedef float strip_sums[TILE_ROWS * RF_STRIP];
+_Static_assert(sizeof(strip_sums) * 2 * PANEL_STRIPS <= RF_SCRATCH_BYTES, "a gated panel's sums fit the scratch");
+
+rf_form rf_form_of(const rf_weight *weight)
+{
+    return rf_type_get(weight->type)->block_values == 1 ? RF_FORM_FLOATS : RF_FORM_GROUPS;
+}
+
+static size_t groups_per_row(int n_cols)
+{
+    return RF_CEIL_DIV(n_cols, RF_GROUP);
+}
+
+static size_t floats_per_row(int n_cols)
+{
+    return (size_t)RF_CEIL_DIV(n_cols, RF_CHUNK) * RF_CHUNK_STRIDE;
+}
+
+size_t rf_input_bytes(int n_rows, int n_cols)
+{
+    return n_rows * (groups_per_row(n_cols) * sizeof(rf_group) + floats_per_row(n_cols) * sizeof(float));
+}
+
+rf_input rf_input_take(rf_cpu *cpu, int n_rows, int n_cols, unsigned forms)
+{
+    rf_input in = {.n_rows = n_rows, .n_cols = n_cols};
+    if (forms & RF_FORM_GROUPS)
+        in.groups = rf_cpu_take(cpu, n_rows * groups_per_row(n_cols), sizeof *in.groups);
+    if (forms & RF_FORM_FLOATS)
+        in.floats = rf_cpu_take(cpu, n_rows * floats_per_row(n_cols), sizeof *in.floats);
+    return in;
+}
+
+static rf_tile tile_at(const rf_input *in, int first_row)
+{
+    return (rf_tile){
+        .n_rows = RF_MIN(TILE_ROWS, in->n_rows - first_row),
+        .groups = in->groups ? in->groups + first_row * groups_per_row(in->n_cols) : NULL,
+        .floats = in->floats ? in->floats + first_row * floats_per_row(in->n_cols) : NULL,
+    };
+}
+
+typedef struct {
+    const rf_row_kernels *kernels;
+    const rf_input *inputs;
+    int n_rows;
+    rf_tensor x;
+    rf_norm norm;
+    const int *picks;
+} fill_job;
+
+static void fill_rows(void *context, int item, int thread)
+{
+    (void)thread;
+    const fill_job *job = context;
+    const rf_input *in = job->inputs;
+    int first = item * FILLED_PER_ITEM;
+    for (int i = first, row = first; i < RF_MIN(job->n_rows, first + FILLED_PER_ITEM); i++, row++) {
+        for (; row >= in->n_rows; in++)
+            row -= in->n_rows;
+        rf_tile tile = tile_at(in, row - row % TILE_ROWS);
+        const float *x = rf_cpu_row(job->x, job->picks ? job->picks[i] : i);
+        job->kernels->fill_row(&tile, row % TILE_ROWS, x, in->n_cols, job->norm);
+    }
+}
+
+void rf_inputs_fill(rf_cpu *cpu, const rf_input *inputs, int n_inputs, rf_tensor x, rf_norm norm, const int *picks)
+{
+    if (rf_cpu_failed(cpu))
+        return;
+    fill_job job = {cpu->isa->rows, inputs, 0, x, norm, picks};
+    for (int i = 0; i < n_inputs; i++)
+        job.n_rows += inputs[i].n_rows;
+    rf_pool_run(cpu->pool, RF_CEIL_DIV(job.n_rows, FILLED_PER_ITEM), fill_rows, &job);
+}
+
+typedef struct {
+    rf_tile tile;
+    int matrix, first_strip, n_strips;
+} unit;
+
+static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, const rf_weight *w, int column,
+                           int n_cols, const uint8_t *strip, const uint8_t *ahead)
+{
+    if (isa->quantised[w->type]) {
+        const rf_group *x = tile->groups + (size_t)(column / RF_GROUP) * tile->n_rows;
+        isa->quantised[w->type](sums, x, tile->n_rows, strip, n_cols / RF_GROUP, ahead);
+    } else {
+        const float *x = tile->floats + (size_t)(column / RF_CHUNK) * tile->n_rows * RF_CHUNK_STRIDE;
+        isa->dense[w->type](&(rf_dense_job){sums, RF_STRIP, false, x, tile->n_rows, n_cols, strip, ahead});
+    }
+}
+
+static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, const rf_weight *weight)
+{
+    const rf_cpu_weight *w = rf_cpu_weight_of(weight);
+    bool streams = u->tile.n_rows <= STREAMING_ROWS && u->n_strips == 1;
+    int step = streams && isa->quantised[weight->type] ? weight->n_cols : RF_CHUNK;
+    size_t step_bytes = (size_t)(step / w->block_values) * w->fields.n_bytes * RF_STRIP;
+    for (int s = 0; s < u->n_strips; s++)
+        memset(sums[s], 0, sizeof(float) * u->tile.n_rows * RF_STRIP);
+
+    const uint8_t *chunks = rf_strip_at(w, u->matrix, u->first_strip, 0);
+    for (int column = 0; column < weight->n_cols; column += step, chunks += step_bytes)
+        for (int s = 0; s < u->n_strips; s++) {
+            const uint8_t *strip = chunks + s * w->strip_bytes;
+            const uint8_t *next = s + 1 < u->n_strips ? strip + w->strip_bytes : chunks + step_bytes;
+            multiply_chunk(isa, sums[s], &u->tile, weight, column, RF_MIN(step, weight->n_cols - column), strip,
+                           streams ? strip + PREFETCH_BYTES : next);
+        }
+}
+
+typedef struct {
+    const rf_cpu *cpu;
+    const rf_product *products;
+    int panel_strips, n_units;
+    _Alignas(64) atomic_int n_claimed;
+} multiply_job;
+
+static int count_tiles(const rf_product *p)
+{
+    return RF_CEIL_DIV(p->in->n_rows, TILE_ROWS);
+}
+
+static int panel_strips_of(const multiply_job *job, const rf_product *p)
+{
+    return p->in->n_rows <= STREAMING_ROWS ? 1 : job->panel_strips;
+}
+
+static int count_units(const multiply_job *job, const rf_product *p)
+{
+    return count_tiles(p) * RF_CEIL_DIV(rf_cpu_weight_of(p->weight)->n_strips, panel_strips_of(job, p));
+}
+
+/* A panel meets all the tiles in turn, so the weights come from memory once. */
+static void run_unit(const multiply_job *job, const rf_product *p, int index, strip_sums *sums)
+{
+    const rf_isa *isa = job->cpu->isa;
+    int first_row = index % count_tiles(p) * TILE_ROWS, panel_strips = panel_strips_of(job, p);
+    unit u = {tile_at(p->in, first_row), p->matrix, .first_strip = index / count_tiles(p) * panel_strips};
+    u.n_strips = RF_MIN(panel_strips, rf_cpu_weight_of(p->weight)->n_strips - u.first_strip);
+
+    multiply_panel(isa, sums, &u, p->weight);
+    if (p->gate) {
+        multiply_panel(isa, sums + PANEL_STRIPS, &u, p->gate);
+        rf_tile hidden = tile_at(p->hidden, first_row);
+        for (int s = 0; s < u.n_strips; s++)
+            isa->rows->fill_gated(&hidden, u.first_strip + s, sums[PANEL_STRIPS + s], sums[s]);
+        return;
+    }
+    size_t width = p->weight->n_rows;
+    for (int s = 0; s < u.n_strips; s++) {
+        int first = (u.first_strip + s) * RF_STRIP;
+        rf_tensor out = {p->out + first_row * width + first, u.tile.n_rows, RF_MIN(RF_STRIP, (int)width - first)};
+        isa->rows->emit(out, width, sums[s], p->bias ? p->bias + first : NULL, p->add);
+    }
+}
+
+/* Claims begin long, so that a thread reads memory in order, and end short, so that all finish together. */
+static int claim_units(multiply_job *job, int *first)
+{
+    int count;
+    *first = atomic_load_explicit(&job->n_claimed, memory_order_relaxed);
+    do
+        count = RF_CEIL_DIV(job->n_units - *first, 2 * job->cpu->n_threads);
+    while (count > 0 && !atomic_compare_exchange_weak(&job->n_claimed, first, *first + count));
+    return count;
+}
+
+static void run_units(void *context, int item, int thread)
+{
+    (void)item;
+    multiply_job *job = context;
+    const rf_product *p = job->products;
+    int start = 0, end = count_units(job, p); /* p's units */
+    for (int first, count; (count = claim_units(job, &first)) > 0;)
+        for (int index = first; index < first + count; index++) {
+            for (; index >= end; end += count_units(job, ++p))
+                start = end;
+            run_unit(job, p, index - start, rf_cpu_scratch(job->cpu, thread));
+        }
+}
+
+void rf_multiply(rf_cpu *cpu, const rf_product *products, int n_products)
+{
+    if (rf_cpu_failed(cpu))
+        return;
+    multiply_job job = {.cpu = cpu, .products = products, .panel_strips = 2 * PANEL_STRIPS};
+    while (job.panel_strips > 1 && job.n_units < 8 * cpu->n_threads) { /* narrower panels, until all have enough */
+        job.panel_strips /= 2;
+        job.n_units = 0;
+        for (int i = 0; i < n_products; i++)
+            job.n_units += count_units(&job, &products[i]);
+    }
+    rf_pool_run(cpu->pool, RF_MIN(cpu->n_threads, job.n_units), run_units, &job);
+}

@@ -1,0 +1,39 @@
+/* matmul.h: products of rows with weights, cut into blocks and spread over the threads. The blocking is the same for
+ * every type and instruction set. */
+#pragma once
+
+#include "backend/cpu/cpu.h"
+
+/* The forms in which weights want their input, as bits. */
+typedef enum { RF_FORM_GROUPS = 1, RF_FORM_FLOATS = 2 } rf_form;
+
+rf_form rf_form_of(const rf_weight *weight);
+
+/* Rows in the workspace, as a series of rf_tile. */
+typedef struct {
+    int n_rows, n_cols;
+    rf_group *groups;
+    float *floats;
+} rf_input;
+
+/* Room for the given forms; see rf_cpu_failed. */
+rf_input rf_input_take(rf_cpu *cpu, int n_rows, int n_cols, unsigned forms);
+size_t rf_input_bytes(int n_rows, int n_cols); /* in both forms */
+
+/* Row i of inputs[0], inputs[1] and so on, counted through them all, becomes norm(x[picks[i]]).
+ * Without `picks`, it becomes norm(x[i]). */
+void rf_inputs_fill(rf_cpu *cpu, const rf_input *inputs, int n_inputs, rf_tensor x, rf_norm norm, const int *picks);
+
+/* Without a gate:  out = W in + bias, or out += the same.   With one:  hidden = silu(W_gate in) * W in. */
+typedef struct {
+    const rf_input *in;
+    const rf_weight *weight, *gate;
+    int matrix; /* of their stacks */
+    const float *bias;
+    float *out;
+    bool add;
+    const rf_input *hidden;
+} rf_product;
+
+/* The products run side by side. Like rf_inputs_fill, it does nothing once the back end has failed. */
+void rf_multiply(rf_cpu *cpu, const rf_product *products, int n_products);

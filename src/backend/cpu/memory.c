@@ -1,0 +1,113 @@
+/* memory.c: the CPU back end's memory, and the workspace that operations borrow. */
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "backend/cpu/cpu.h"
+
+enum { ALIGNMENT = 256, MAPPED_FROM = 128 << 10, HUGE_PAGE = 2 << 20 };
+
+/* Just before the memory that is handed out. */
+typedef struct {
+    void *start;
+    size_t mapped_bytes; /* 0 if it came from malloc */
+} origin;
+
+/* Large blocks start on a huge page, which makes both the first touch and streaming faster. The last, partial one is
+ * left in small pages, so that nothing is committed in vain. */
+static void *map(size_t bytes, origin *from)
+{
+    size_t alignment = bytes >= HUGE_PAGE ? HUGE_PAGE : ALIGNMENT;
+    from->mapped_bytes = bytes + alignment;
+    from->start =
+        mmap(NULL, from->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (from->start == MAP_FAILED)
+        return NULL;
+    char *memory = (char *)from->start + (alignment - (uintptr_t)from->start % alignment);
+    if (alignment == HUGE_PAGE)
+        madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+    return memory;
+}
+
+void *rf_cpu_alloc(size_t bytes, rf_error *err)
+{
+    origin from = {0};
+    void *memory = NULL;
+    if (bytes < MAPPED_FROM) {
+        if (posix_memalign(&from.start, ALIGNMENT, bytes + ALIGNMENT) == 0)
+            memory = (char *)from.start + ALIGNMENT;
+    } else if (bytes <= SIZE_MAX / 2) {
+        memory = map(bytes, &from);
+    }
+    if (!memory) {
+        (void)rf_fail_memory(err);
+        return NULL;
+    }
+    ((origin *)memory)[-1] = from;
+    return memory;
+}
+
+void rf_cpu_free(void *memory)
+{
+    if (!memory)
+        return;
+    origin from = ((origin *)memory)[-1];
+    if (from.mapped_bytes)
+        munmap(from.start, from.mapped_bytes);
+    else
+        free(from.start);
+}
+
+/* The workspace is one block, except during an operation that outgrows it. The next operation then gets one block
+ * for the total, so the steady state allocates nothing. */
+struct rf_cpu_block {
+    rf_cpu_block *older;
+    size_t capacity, used;
+    _Alignas(64) char bytes[];
+};
+
+static bool add_block(rf_cpu *cpu, size_t capacity)
+{
+    rf_cpu_block *block = rf_cpu_alloc(sizeof *block + capacity, &cpu->failure);
+    if (!block)
+        return false;
+    *block = (rf_cpu_block){.older = cpu->workspace, .capacity = capacity};
+    cpu->workspace = block;
+    return true;
+}
+
+void rf_cpu_trim(rf_backend *be)
+{
+    rf_cpu *cpu = (rf_cpu *)be;
+    while (cpu->workspace) {
+        rf_cpu_block *block = cpu->workspace;
+        cpu->workspace = block->older;
+        rf_cpu_free(block);
+    }
+}
+
+rf_cpu *rf_cpu_start(rf_backend *be)
+{
+    rf_cpu *cpu = (rf_cpu *)be;
+    if (rf_cpu_failed(cpu))
+        return NULL;
+    if (cpu->workspace && cpu->workspace->older) {
+        size_t total = 0;
+        for (const rf_cpu_block *block = cpu->workspace; block; block = block->older)
+            total += block->older ? block->used : block->capacity;
+        rf_cpu_trim(be);
+        return add_block(cpu, total) ? cpu : NULL;
+    }
+    if (cpu->workspace)
+        cpu->workspace->used = 0;
+    return cpu;
+}
+
+void *rf_cpu_take(rf_cpu *cpu, size_t count, size_t item_bytes)
+{
+    size_t bytes = RF_ROUND_UP(count * item_bytes, 64);
+    bool fits = cpu->workspace && bytes <= cpu->workspace->capacity - cpu->workspace->used;
+    if (rf_cpu_failed(cpu) || (!fits && !add_block(cpu, RF_MAX(bytes, RF_MIB))))
+        return NULL;
+    cpu->workspace->used += bytes;
+    return cpu->workspace->bytes + cpu->workspace->used - bytes;
+}

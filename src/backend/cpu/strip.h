@@ -1,0 +1,31 @@
+/* strip.h: moving a row's blocks into and out of a strip, whose layout kernels.h defines. */
+#pragma once
+
+#include <string.h>
+
+#include "backend/cpu/kernels.h"
+
+/* A block is fields of four bytes, apart from its bytes [halves_start, halves_end), which are fields of two. */
+typedef struct {
+    int n_bytes, halves_start, halves_end;
+} rf_fields;
+
+static inline void rf_strip_put(uint8_t *strip_block, int row, const uint8_t *block, rf_fields fields)
+{
+    size_t at = 0;
+    for (; at < (size_t)fields.halves_start; at += 4)
+        memcpy(strip_block + at * RF_STRIP + 4 * row, block + at, 4);
+    for (; at < (size_t)fields.halves_end; at += 2)
+        memcpy(strip_block + at * RF_STRIP + 2 * row, block + at, 2);
+    for (; at < (size_t)fields.n_bytes; at += 4)
+        memcpy(strip_block + at * RF_STRIP + 4 * row, block + at, 4);
+}
+
+static inline void rf_strip_get(uint8_t *block, const uint8_t *strip_block, int row, rf_fields fields)
+{
+    for (int at = 0; at < fields.n_bytes; at += 2) {
+        bool is_half = at >= fields.halves_start && at < fields.halves_end;
+        int within = is_half ? 0 : (at < fields.halves_start ? at : at - fields.halves_end) % 4;
+        memcpy(block + at, strip_block + (at - within) * RF_STRIP + (is_half ? 2 : 4) * row + within, 2);
+    }
+}

@@ -1,0 +1,145 @@
+#include "backend/cpu/weights.h"
+
+#include <assert.h>
+
+#include "backend/cpu/cpu.h"
+#include "base/memory.h"
+#include "format/blocks.h"
+
+enum { MAX_BLOCK_BYTES = 256, PACKED_PER_ITEM = 2 << 20, EMBEDDED_PER_ITEM = 16 };
+
+static rf_fields fields_of(rf_type type, int n_bytes)
+{
+    switch (type) {
+    case RF_F32:
+    case RF_BF16:
+        return (rf_fields){n_bytes, 0, 0};
+    case RF_F16:
+        return (rf_fields){n_bytes, 0, n_bytes};
+    case RF_Q2_K:
+        return (rf_fields){n_bytes, offsetof(rf_block_q2_k, d), n_bytes};
+    case RF_Q3_K:
+    case RF_Q6_K:
+        return (rf_fields){n_bytes, n_bytes - 2, n_bytes};
+    default: /* one or two halves, then whole words */
+        return (rf_fields){n_bytes, 0, n_bytes % 4 ? 2 : 4};
+    }
+}
+
+static rf_cpu_weight lay_out(const rf_matrix *matrix)
+{
+    rf_cpu_weight w = {.shape = {matrix->type, matrix->n_stack, matrix->n_rows, matrix->n_cols, .borrows = false}};
+    w.block_values = RF_MAX(RF_GROUP, rf_type_get(matrix->type)->block_values);
+    w.fields = fields_of(matrix->type, (int)rf_type_bytes(matrix->type, w.block_values));
+    w.n_blocks = RF_CEIL_DIV(matrix->n_cols, w.block_values);
+    w.n_strips = RF_CEIL_DIV(matrix->n_rows, RF_STRIP);
+    w.strip_bytes = (size_t)w.n_blocks * w.fields.n_bytes * RF_STRIP;
+    assert(w.fields.n_bytes <= MAX_BLOCK_BYTES);
+    return w;
+}
+
+static size_t weight_bytes(rf_backend *be, const rf_matrix *matrix)
+{
+    (void)be;
+    rf_cpu_weight w = lay_out(matrix);
+    return w.strip_bytes * w.n_strips * matrix->n_stack;
+}
+
+static void pack_strip(uint8_t *strip, const uint8_t *rows, int n_rows, size_t row_bytes, rf_fields fields)
+{
+    for (size_t at = 0; at < row_bytes; at += fields.n_bytes, strip += fields.n_bytes * RF_STRIP) {
+        bool is_whole = at + fields.n_bytes <= row_bytes;
+        for (int row = 0; row < RF_STRIP; row++) {
+            if (is_whole && row < n_rows) {
+                __builtin_prefetch(rows + RF_STRIP * (row_bytes + at) + row * fields.n_bytes); /* the next strip's */
+                rf_strip_put(strip, row, rows + row * row_bytes + at, fields);
+                continue;
+            }
+            uint8_t padded[MAX_BLOCK_BYTES] = {0};
+            if (row < n_rows)
+                memcpy(padded, rows + row * row_bytes + at, RF_MIN(row_bytes - at, (size_t)fields.n_bytes));
+            rf_strip_put(strip, row, padded, fields);
+        }
+    }
+}
+
+typedef struct {
+    const rf_cpu_weight *w;
+    const uint8_t *data;
+    int n_strips, strips_per_item;
+} pack_job;
+
+static void pack_strips(void *context, int item, int thread)
+{
+    (void)thread;
+    const pack_job *job = context;
+    const rf_cpu_weight *w = job->w;
+    size_t row_bytes = rf_type_bytes(w->shape.type, w->shape.n_cols);
+    for (int i = item * job->strips_per_item; i < RF_MIN(job->n_strips, (item + 1) * job->strips_per_item); i++) {
+        int first = i % w->n_strips * RF_STRIP;
+        const uint8_t *rows = job->data + ((size_t)(i / w->n_strips) * w->shape.n_rows + first) * row_bytes;
+        pack_strip(w->strips + i * w->strip_bytes, rows, w->shape.n_rows - first, row_bytes, w->fields);
+    }
+}
+
+static rf_weight *weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err)
+{
+    rf_cpu_weight *w = rf_alloc(1, sizeof *w, err);
+    if (!w)
+        return NULL;
+    *w = lay_out(matrix);
+    if (!(w->strips = rf_cpu_alloc(weight_bytes(be, matrix), err))) {
+        free(w);
+        return NULL;
+    }
+    pack_job job = {w, matrix->data, w->n_strips * matrix->n_stack, (int)(PACKED_PER_ITEM / (w->strip_bytes + 1) + 1)};
+    rf_pool_run(((rf_cpu *)be)->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
+    return &w->shape;
+}
+
+static void weight_free(rf_backend *be, rf_weight *weight)
+{
+    (void)be;
+    if (weight)
+        rf_cpu_free(rf_cpu_weight_of(weight)->strips);
+    free(weight);
+}
+
+typedef struct {
+    rf_tensor out;
+    const rf_cpu_weight *table;
+    const int32_t *ids;
+} embed_job;
+
+static void embed_rows(void *context, int item, int thread)
+{
+    (void)thread;
+    const embed_job *job = context;
+    const rf_cpu_weight *w = job->table;
+    const rf_type_info *type = rf_type_get(w->shape.type);
+    for (int t = item * EMBEDDED_PER_ITEM; t < RF_MIN(job->out.n_rows, (item + 1) * EMBEDDED_PER_ITEM); t++) {
+        int id = job->ids[t];
+        assert(id >= 0 && id < w->shape.n_rows);
+        for (int column = 0; column < w->shape.n_cols; column += w->block_values) {
+            uint8_t block[MAX_BLOCK_BYTES];
+            rf_strip_get(block, rf_strip_at(w, 0, id / RF_STRIP, column), id % RF_STRIP, w->fields);
+            type->decode(rf_cpu_row(job->out, t) + column, block, RF_MIN(w->block_values, w->shape.n_cols - column));
+        }
+    }
+}
+
+static void embed(rf_backend *be, rf_tensor out, const rf_weight *table, const int32_t *ids)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    embed_job job = {out, rf_cpu_weight_of(table), ids};
+    if (cpu)
+        rf_pool_run(cpu->pool, RF_CEIL_DIV(out.n_rows, EMBEDDED_PER_ITEM), embed_rows, &job);
+}
+
+void rf_cpu_add_weights(rf_backend *be)
+{
+    be->weight_bytes = weight_bytes;
+    be->weight_load = weight_load;
+    be->weight_free = weight_free;
+    be->embed = embed;
+}

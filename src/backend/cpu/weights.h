@@ -1,0 +1,26 @@
+/* weights.h: matrices as the CPU back end keeps them: the file's own blocks, interleaved into strips. */
+#pragma once
+
+#include "backend/cpu/strip.h"
+
+typedef struct {
+    rf_weight shape;
+    rf_fields fields;
+    int block_values; /* the float types are cut into blocks of RF_GROUP */
+    int n_blocks;     /* in a row */
+    int n_strips;     /* in one matrix of the stack; spare rows and columns are zero */
+    size_t strip_bytes;
+    uint8_t *strips;
+} rf_cpu_weight;
+
+static inline const rf_cpu_weight *rf_cpu_weight_of(const rf_weight *weight)
+{
+    return (const rf_cpu_weight *)weight;
+}
+
+/* Where a strip of a matrix holds the block that begins at `column`. */
+static inline const uint8_t *rf_strip_at(const rf_cpu_weight *w, int matrix, int strip, int column)
+{
+    return w->strips + ((size_t)matrix * w->n_strips + strip) * w->strip_bytes +
+           (size_t)(column / w->block_values) * w->fields.n_bytes * RF_STRIP;
+}

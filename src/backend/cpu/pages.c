@@ -22,10 +22,13 @@ rf_page_layout rf_page_layout_of(rf_kv_shape shape)
     return layout;
 }
 
+/* Attention reads one head of many pages. If pages were a large power of two apart, those would all compete for the
+ * same few cache sets, so a page has a little slack. */
 static size_t kv_page_bytes(rf_backend *be, rf_kv_shape shape)
 {
     (void)be;
-    return RF_ROUND_UP(rf_page_layout_of(shape).head_bytes * shape.n_heads, 256);
+    size_t bytes = rf_page_layout_of(shape).head_bytes * shape.n_heads;
+    return RF_ROUND_UP(bytes + bytes / 200, 256);
 }
 
 typedef struct {

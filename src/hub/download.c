@@ -12,7 +12,7 @@
 
 #include "base/log.h"
 #include "base/macros.h"
-#include "hub/progress.h"
+#include "base/progress.h"
 
 typedef struct {
     rf_hub_client *client;
@@ -99,7 +99,7 @@ static bool receive(void *context, uint64_t offset, rf_str bytes, rf_error *err)
             return fail_errno(err, d->path.text);
         at += RF_MAX(n, 0);
     }
-    d->job->progress.received_bytes += bytes.n;
+    d->job->progress.fresh_bytes += bytes.n;
     note_bytes(d, bytes);
     return true;
 }

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/macros.h"
+#include "base/progress.h"
 #include "model/checkpoint.h"
 
 enum { BATCH_VALUES = 1 << 22 };
@@ -67,7 +68,7 @@ typedef struct {
     const char *path;
     rf_pool *pool;
     FILE *file;
-    size_t n_written;
+    rf_progress progress; /* done_bytes is the length of the file so far */
     size_t max_cols;
     float *scratch; /* [threads, max_cols] */
     char *batch;    /* room for the larger of BATCH_VALUES and a row, as F32 */
@@ -123,14 +124,15 @@ static bool fail_errno(const char *path, rf_error *err)
 
 static bool put(writer *w, const void *bytes, size_t n_bytes, rf_error *err)
 {
-    w->n_written += n_bytes;
+    w->progress.fresh_bytes = w->progress.done_bytes += n_bytes;
+    rf_progress_update(&w->progress);
     return fwrite(bytes, 1, n_bytes, w->file) == n_bytes || fail_errno(w->path, err);
 }
 
 static bool pad(writer *w, rf_error *err)
 {
     static const char zeros[RF_GGUF_ALIGNMENT];
-    return put(w, zeros, -w->n_written % RF_GGUF_ALIGNMENT, err);
+    return put(w, zeros, -w->progress.done_bytes % RF_GGUF_ALIGNMENT, err);
 }
 
 static bool write_part(writer *w, const rf_part *part, rf_type type, rf_error *err)
@@ -171,7 +173,9 @@ static bool write_header(writer *w, const rf_lexicon *lexicon, rf_type type, rf_
         rf_gguf_put_tensor(&header, part->gguf_name, type_for(c, part, type), shape + first, end - first);
     }
     rf_buf bytes = {0};
-    bool ok = rf_gguf_header_finish(&header, &bytes, err) && put(w, bytes.p, bytes.n, err);
+    bool ok = rf_gguf_header_finish(&header, &bytes, err);
+    w->progress = rf_progress_start(bytes.n + header.data_bytes);
+    ok = ok && put(w, bytes.p, bytes.n, err);
     rf_buf_free(&bytes);
     return ok;
 }
@@ -225,7 +229,8 @@ bool rf_model_export(const char *source, const char *path, rf_type type, rf_pool
     rf_checkpoint *checkpoint = rf_checkpoint_open(source, &lexicon, &arena, err);
     writer w = {.checkpoint = checkpoint, .path = path, .pool = pool};
     bool ok = checkpoint && write_file(&w, &lexicon, type, err);
-    *n_bytes = w.n_written;
+    rf_progress_pause(&w.progress);
+    *n_bytes = w.progress.done_bytes;
     rf_checkpoint_close(checkpoint);
     rf_arena_free(&arena);
     return ok;

@@ -1,4 +1,4 @@
-/* progress.h: a download's progress on standard error: a bar on a terminal, and a line now and then in a log. */
+/* progress.h: a long transfer's progress on standard error: a bar on a terminal, and a line now and then in a log. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 
 typedef struct {
     uint64_t total_bytes, done_bytes;
-    uint64_t received_bytes; /* by this run, for the rate */
+    uint64_t fresh_bytes; /* by this run, for the rate */
     double start_ms, shown_ms;
     bool on_terminal, line_open;
 } rf_progress;

@@ -1,4 +1,4 @@
-#include "hub/progress.h"
+#include "base/progress.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -32,7 +32,7 @@ static void show(rf_progress *p)
 {
     p->shown_ms = rf_now_ms();
     double total = (double)RF_MAX(p->total_bytes, 1), share = RF_MIN((double)p->done_bytes / total, 1);
-    double rate = (double)p->received_bytes / RF_MAX(p->shown_ms - p->start_ms, 1) * 1e3;
+    double rate = (double)p->fresh_bytes / RF_MAX(p->shown_ms - p->start_ms, 1) * 1e3;
     char left[32] = "", line[128];
     if (rate > 0 && share < 1) {
         int n_seconds = (int)RF_MIN((1 - share) * total / rate + 1, 359999);

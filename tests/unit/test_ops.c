@@ -8,6 +8,10 @@
 #include "support/check.h"
 #include "support/rig.h"
 
+#ifdef RF_HAVE_CUDA
+#include "backend/cuda/card.h"
+#endif
+
 enum { WHOLE = 1 << 14, MAX_BACKENDS = 12 };
 
 /* How a scenario is cut into steps. */
@@ -492,6 +496,13 @@ static rf_values run_delta_net(rf_rig *rig, const void *shape, cut how)
     return values;
 }
 
+static void check_delta_net(const delta_shape *s)
+{
+    char name[128];
+    snprintf(name, sizeof name, "%d/%d heads of %d by %d, decay %g", s->Hk, s->Hv, s->dk, s->dv, s->decay);
+    check(run_delta_net, s, 4e-3, name);
+}
+
 /* The decays run from a memory of hundreds of tokens to one that would overflow a careless chunked form. */
 static void test_delta_net(void **state)
 {
@@ -501,12 +512,72 @@ static void test_delta_net(void **state)
         {2, 6, 32, 32, 3, true, -0.1f, {70, 64}}, {2, 4, 128, 128, 4, true, -0.005f, {150, 3}},
         {1, 2, 128, 128, 4, false, -8, {81, 65}},
     };
-    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
-        const delta_shape *s = &shapes[i];
-        char name[128];
-        snprintf(name, sizeof name, "%d/%d heads of %d by %d, decay %g", s->Hk, s->Hv, s->dk, s->dv, s->decay);
-        check(run_delta_net, s, 4e-3, name);
-    }
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_delta_net(&shapes[i]);
+    conclude();
+}
+
+/* The card's kernels take other paths at sizes for which the reference is too slow to run everywhere. */
+static rf_backend *card_or_skip(void)
+{
+    if (!backends[n_backends - 1].be->on_card)
+        skip();
+    return backends[n_backends - 1].be;
+}
+
+/* More pages than parts when decoding, short steps split into parts, and tiles that are filled many times over. */
+static void check_long_attention(void)
+{
+    static const attention_shape shapes[] = {
+        {3, {1, 256, RF_KV_F16, RF_KV_F16}, 64, {620, 70}, .gated = true, .normed = true},
+        {1, {1, 256, RF_KV_Q8_0, RF_KV_Q4_0}, 64, {600}, .gated = true, .normed = true},
+        {2, {1, 160, RF_KV_TQ3, RF_KV_F16}, 32, .lengths = {330}},
+        {2, {2, 250, RF_KV_F16, RF_KV_F16}, 10, {70, 3}, .gated = true},
+        {1, {1, 128, RF_KV_Q8_0, RF_KV_Q8_0}, 128, .lengths = {800}},
+        {90, {90, 6, RF_KV_F16, RF_KV_F16}, 6, {300, 10}, .normed = true},
+        {67, {67, 32, RF_KV_Q4_0, RF_KV_Q8_0}, 32, .lengths = {210}},
+    };
+    char name[128];
+    for (const attention_shape *s = shapes; s < shapes + RF_COUNT(shapes); s++)
+        check(run_attention, s, s->kv.k_type == RF_KV_F16 ? 3e-3 : 1.5e-2, name_attention(name, s));
+}
+
+static void test_long_attention_on_a_card(void **state)
+{
+    (void)state;
+    card_or_skip();
+    check_long_attention();
+    conclude();
+}
+
+/* With a consumer card's shared memory, Hopper runs the consumer card's kernels. */
+static void test_long_attention_on_a_small_card(void **state)
+{
+    (void)state;
+#ifdef RF_HAVE_CUDA
+    rf_card *card = rf_card_of(card_or_skip());
+    size_t shared_bytes = card->shared_bytes;
+    card->shared_bytes = RF_MIN(shared_bytes, (size_t)99 * 1024);
+    check_long_attention();
+    card->shared_bytes = shared_bytes;
+    conclude();
+#else
+    skip();
+#endif
+}
+
+static void test_delta_net_on_a_card(void **state)
+{
+    (void)state;
+    static const delta_shape shapes[] = {
+        {2, 6, 128, 128, 4, false, -0.02f, {330, 1, 64, 2, 128}},
+        {1, 2, 256, 256, 8, false, -0.1f, {40, 3}},
+        {2, 2, 130, 67, 1, true, -0.1f, {20, 17}},
+        {1, 3, 7, 201, 5, false, -0.1f, {35}},
+    };
+    card_or_skip();
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_delta_net(&shapes[i]);
     conclude();
 }
 
@@ -548,12 +619,21 @@ int main(int argc, char **argv)
     if (argc > 2)
         cmocka_set_test_filter(argv[2]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_embed),        cmocka_unit_test(test_project),
-        cmocka_unit_test(test_project_add),  cmocka_unit_test(test_extreme_activations),
-        cmocka_unit_test(test_feed_forward), cmocka_unit_test(test_experts),
-        cmocka_unit_test(test_encoder_ops),  cmocka_unit_test(test_attention),
-        cmocka_unit_test(test_quantised_kv), cmocka_unit_test(test_bidirectional_attention_and_mass),
-        cmocka_unit_test(test_delta_net),    cmocka_unit_test(test_lack_of_memory_is_survived),
+        cmocka_unit_test(test_embed),
+        cmocka_unit_test(test_project),
+        cmocka_unit_test(test_project_add),
+        cmocka_unit_test(test_extreme_activations),
+        cmocka_unit_test(test_feed_forward),
+        cmocka_unit_test(test_experts),
+        cmocka_unit_test(test_encoder_ops),
+        cmocka_unit_test(test_attention),
+        cmocka_unit_test(test_quantised_kv),
+        cmocka_unit_test(test_bidirectional_attention_and_mass),
+        cmocka_unit_test(test_delta_net),
+        cmocka_unit_test(test_long_attention_on_a_card),
+        cmocka_unit_test(test_long_attention_on_a_small_card),
+        cmocka_unit_test(test_delta_net_on_a_card),
+        cmocka_unit_test(test_lack_of_memory_is_survived),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
     for (int b = 0; b < n_backends; b++) {

@@ -1,0 +1,131 @@
+/* attention.cu: chooses an attention kernel, and merges the parts into which it was split. */
+#include "backend/cuda/attention.cuh"
+
+namespace
+{
+
+constexpr int MAX_PARTS = 128;
+constexpr int MIN_PREFILL_PAGES = 4; /* in a part; fewer do not pay for their merging */
+constexpr int MERGE_COLS = 128, MERGE_WARPS = 8;
+
+RF_DEVICE void load_quad(float (&x)[4], const float *head, int col, int head_dim)
+{
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+        float2 pair = col + i < head_dim ? *(const float2 *)(head + col + i) : float2{};
+        x[i] = pair.x, x[i + 1] = pair.y;
+    }
+}
+
+/* out = the mean of a query's parts, weighted by their softmax denominators, then rotated back and gated.
+ *
+ * Bound:  latency when decoding, which is why several warps share the parts.
+ * Layout: a block for each query and 128 columns, four to a lane. With one part `out` may be job.out.
+ * Sums:   in an order that depends only on how many tokens the query sees. */
+__global__ void __launch_bounds__(32 * MERGE_WARPS) merge_parts(float *out, const rf_attention_job job)
+{
+    __shared__ float shares[MERGE_WARPS][4][32];
+    size_t query = blockIdx.x;
+    int lane = threadIdx.x, warp = threadIdx.y, col = blockIdx.y * MERGE_COLS + 4 * lane, head_dim = job.kv.head_dim;
+    int row = blockIdx.x / job.n_heads;
+    rf_card_run run = job.step.runs[job.step.row_runs[row]];
+    int n_seen = run.position + (job.causal ? row - run.first_row + 1 : run.n_rows);
+    int n_parts = min(job.n_parts, RF_CEIL_DIV(n_seen, RF_PAGE_TOKENS));
+    rf_await_inputs();
+
+    float gate[4], x[4] = {}, largest = RF_NO_SCORE, total = 0;
+    load_quad(gate, job.q + query * job.q_stride + head_dim, col, job.gated ? head_dim : 0);
+    const float *log_sums = job.log_sums + query * job.n_parts;
+    for (int part = lane; part < n_parts; part += 32)
+        largest = fmaxf(largest, log_sums[part]);
+    largest = rf_warp_max(largest);
+    for (int part = lane; part < n_parts; part += 32)
+        total += rf_exp2(log_sums[part] - largest);
+    total = rf_warp_sum(total);
+#pragma unroll 4
+    for (int part = warp; part < n_parts; part += blockDim.y) {
+        float values[4], weight = __fdividef(rf_exp2(log_sums[part] - largest), total);
+        load_quad(values, job.out + (query * job.n_parts + part) * head_dim, col, head_dim);
+        for (int i = 0; i < 4; i++)
+            x[i] = fmaf(weight, values[i], x[i]);
+    }
+    for (int i = 0; i < 4; i++)
+        shares[warp][i][lane] = x[i];
+    __syncthreads();
+    if (warp)
+        return;
+    for (int other = 1; other < blockDim.y; other++)
+        for (int i = 0; i < 4; i++)
+            x[i] += shares[other][i][lane];
+
+    if (job.kv.v_type != RF_KV_F16) {
+        rf_kv_hadamard(x, job.kv.rotation_size, RF_ALL_LANES);
+        rf_kv_flip_signs(x, col);
+    }
+    for (int i = 0; i < 4; i++)
+        if (col + i < head_dim)
+            out[query * head_dim + col + i] = job.gated ? x[i] * rf_sigmoid(gate[i]) : x[i];
+}
+
+/* Two blocks to a multiprocessor for a single row. It must not depend on the step, or a row's bits would. */
+int decode_parts(const rf_card *card, int n_kv_heads)
+{
+    return RF_MAX(1, RF_MIN(2 * card->n_sms / n_kv_heads, MAX_PARTS));
+}
+
+/* A short step late in a long sequence has too few slices to fill the card. */
+int prefill_parts(const rf_card *card, const rf_attention_job &job)
+{
+    int n_blocks = 0, n_tokens = 0;
+    for (const rf_run *run = job.step.host_runs; run < job.step.host_runs + job.step.n_runs; run++) {
+        n_blocks += job.kv.n_heads * RF_CEIL_DIV(run->n_rows * job.group, RF_PREFILL_QUERIES);
+        n_tokens = RF_MAX(n_tokens, run->position + run->n_rows);
+    }
+    int n_useful = RF_MIN(n_tokens / (RF_PAGE_TOKENS * MIN_PREFILL_PAGES), MAX_PARTS);
+    return RF_MAX(1, RF_MIN(card->n_sms / n_blocks, n_useful));
+}
+
+} // namespace
+
+size_t rf_cuda_attention_workspace(const rf_card *card, const rf_extent *extent)
+{
+    if (!extent->n_heads)
+        return 0;
+    size_t decode = (size_t)RF_EXACT_ROWS * extent->n_heads * decode_parts(card, extent->n_kv_heads);
+    size_t n_slots = RF_MAX(decode, (size_t)card->n_sms * RF_PREFILL_QUERIES), bytes = 0;
+    rf_card_carve(&bytes, RF_MAX(n_slots, (size_t)extent->n_rows * extent->n_heads) * sizeof(float));
+    rf_card_carve(&bytes, n_slots * extent->head_dim * sizeof(float));
+    return bytes;
+}
+
+void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attention *attention)
+{
+    rf_card *card = rf_card_of(be);
+    if (!rf_card_ok(card) || !card->step.n_rows)
+        return;
+    rf_attention_job job = rf_attention_job_of(card, q, attention);
+    bool decoding = job.step.n_rows <= RF_EXACT_ROWS;
+    int n_queries = job.step.n_rows * job.n_heads;
+    job.n_parts = decoding ? decode_parts(card, job.kv.n_heads) : prefill_parts(card, job);
+    job.out = out.data;
+
+    if (decoding || job.n_parts > 1 || job.kv.v_type != RF_KV_F16) {
+        size_t n_slots = (size_t)n_queries * job.n_parts, bytes = 0;
+        rf_card_carve(&bytes, n_slots * sizeof(float));
+        size_t parts_at = rf_card_carve(&bytes, job.n_parts > 1 ? n_slots * job.kv.head_dim * sizeof(float) : 0);
+        char *workspace = (char *)rf_card_workspace(card, bytes);
+        if (!workspace)
+            return;
+        job.log_sums = (float *)workspace;
+        if (job.n_parts > 1)
+            job.out = (float *)(workspace + parts_at);
+    }
+
+    if (decoding)
+        rf_attend_decode(card, job);
+    else
+        rf_attend_prefill(card, job);
+    if (job.log_sums)
+        rf_launch(card, merge_parts, dim3(n_queries, RF_CEIL_DIV(job.kv.head_dim, MERGE_COLS)),
+                  dim3(32, RF_MIN(job.n_parts, MERGE_WARPS)), 0, out.data, job);
+}

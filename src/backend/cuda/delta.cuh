@@ -1,0 +1,63 @@
+/* delta.cuh: what the two forms of the gated delta net share.
+ *
+ * A state is S transposed, [Hv, dv, dk], then the last rows of `mixed`, [conv_kernel - 1, C], oldest first. */
+#pragma once
+
+#include "backend/cuda/half_tile.cuh"
+
+struct rf_delta_job {
+    rf_card_step step;
+    rf_delta_net net;
+    rf_delta_input in;
+    float *out;
+};
+
+/* False, having done nothing, if the step or the shape does not suit it. */
+bool rf_delta_chunked(rf_card *card, const rf_delta_job &job);
+
+RF_DEVICE int rf_delta_key_head(const rf_delta_net &net, int value_head)
+{
+    return net.tiled ? value_head % net.n_key_heads : value_head / (net.n_value_heads / net.n_key_heads);
+}
+
+RF_DEVICE float *rf_delta_state(const rf_delta_net &net, const rf_card_run &run, int value_head)
+{
+    return (float *)((char *)run.recurrent + net.state_offset) + (size_t)value_head * net.value_dim * net.key_dim;
+}
+
+/* The row of `mixed` for the run's token t. From 1 - conv_kernel to -1 it lies in the state. */
+RF_DEVICE float *rf_delta_mixed(const rf_delta_job &job, const rf_card_run &run, int t)
+{
+    size_t n_channels = job.in.mixed.n_cols;
+    if (t >= 0)
+        return job.in.mixed.data + (run.first_row + t) * n_channels;
+    return rf_delta_state(job.net, run, job.net.n_value_heads) + (job.net.conv_kernel - 1 + t) * n_channels;
+}
+
+struct rf_delta_gates {
+    float log_keep, beta;
+};
+
+RF_DEVICE rf_delta_gates rf_delta_gates_at(const rf_delta_job &job, int row, int value_head)
+{
+    size_t at = (size_t)row * job.net.n_value_heads + value_head;
+    float a = job.in.a.data[at] + job.net.dt_bias[value_head], b = job.in.b.data[at];
+    return {job.net.decay[value_head] * (a > 20 ? a : log1pf(expf(a))), rf_sigmoid(b)};
+}
+
+/* What turns a query or key into l2 of it, given its sum of squares. */
+RF_DEVICE float rf_delta_l2_factor(float squares, bool is_query, int key_dim)
+{
+    return rsqrtf((squares + 1e-6f) * (is_query ? key_dim : 1));
+}
+
+/* The same for the norm of the output, apart from its gain. */
+RF_DEVICE float rf_delta_norm_factor(float squares, const rf_delta_net &net)
+{
+    return net.norm.gain ? rsqrtf(squares / net.value_dim + net.norm.eps) : 1;
+}
+
+RF_DEVICE float rf_delta_gain(const rf_delta_net &net, int col)
+{
+    return net.norm.gain ? __ldg(net.norm.gain + col) : 1;
+}

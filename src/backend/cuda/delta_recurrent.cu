@@ -1,0 +1,261 @@
+/* delta_recurrent.cu: the gated delta net a token at a time, in one kernel: for small steps, and for any shape.
+ *
+ * Every token goes through the same instructions in f32, so its bits do not depend on how steps were cut. */
+#include "backend/cuda/delta.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 512, WARPS = THREADS / 32;
+constexpr int BATCH = RF_EXACT_ROWS; /* tokens between a load of S and its store */
+constexpr int PAST = RF_MAX_CONV_KERNEL - 1;
+
+static_assert(BATCH == WARPS && BATCH > PAST, "a warp for each token; only the first batch reads the state's rows");
+
+template <int KEYS> struct batch {
+    float q[BATCH][KEYS], k[BATCH][KEYS];
+    float v[BATCH][RF_MAX_HEAD_DIM], out[BATCH][RF_MAX_HEAD_DIM];
+    float keep[BATCH], beta[BATCH];
+    bool last_reader;
+};
+
+/* The i-th of the channels [v | q | k] that a value head reads. */
+RF_DEVICE int channel_at(const rf_delta_net &net, int head, int i)
+{
+    int dk = net.key_dim, dv = net.value_dim, all_keys = net.n_key_heads * dk;
+    if (i < dv)
+        return 2 * all_keys + head * dv + i;
+    return rf_delta_key_head(net, head) * dk + (i < dv + dk ? i - dv : all_keys + i - dv - dk);
+}
+
+/* out[t stride] = silu(conv) for the n tokens from `first` on. A short kernel is padded with zeros in front. */
+RF_DEVICE void convolve(float *out, int stride, const rf_delta_job &job, const rf_card_run &run, int channel, int first,
+                        int n)
+{
+    int n_padding = RF_MAX_CONV_KERNEL - job.net.conv_kernel;
+    float taps[RF_MAX_CONV_KERNEL], x[PAST + BATCH];
+#pragma unroll
+    for (int j = 0; j < RF_MAX_CONV_KERNEL; j++)
+        taps[j] = j >= n_padding ? __ldg(job.net.conv + channel * job.net.conv_kernel + j - n_padding) : 0;
+#pragma unroll
+    for (int j = 0; j < PAST; j++)
+        x[j] = j >= n_padding ? rf_delta_mixed(job, run, first + j - PAST)[channel] : 0;
+    const float *mixed = rf_delta_mixed(job, run, first) + channel;
+#pragma unroll
+    for (int t = 0; t < BATCH; t++)
+        x[PAST + t] = t < n ? mixed[(size_t)t * job.in.mixed.n_cols] : 0;
+#pragma unroll
+    for (int t = 0; t < BATCH; t++) {
+        if (t == n)
+            break;
+        float sum = 0;
+#pragma unroll
+        for (int j = 0; j < RF_MAX_CONV_KERNEL; j++)
+            sum = fmaf(taps[j], x[t + j], sum);
+        out[t * stride] = rf_silu(sum);
+    }
+}
+
+/* Leaves the run's last rows in the state. */
+RF_DEVICE void remember(const rf_delta_job &job, const rf_card_run &run, int channel)
+{
+    float x[PAST];
+#pragma unroll
+    for (int age = 1; age <= PAST; age++)
+        if (age < job.net.conv_kernel)
+            x[age - 1] = rf_delta_mixed(job, run, run.n_rows - age)[channel];
+#pragma unroll
+    for (int age = 1; age <= PAST; age++)
+        if (age < job.net.conv_kernel)
+            rf_delta_mixed(job, run, -age)[channel] = x[age - 1];
+}
+
+/* By a warp. It also pads the head with zeros. */
+template <int KEYS> RF_DEVICE void set_length(float *head, bool is_query, int key_dim)
+{
+    float x[KEYS / 32], squares = 0;
+#pragma unroll
+    for (int i = 0, at = threadIdx.x % 32; i < KEYS / 32; i++, at += 32) {
+        x[i] = at < key_dim ? head[at] : 0;
+        squares = fmaf(x[i], x[i], squares);
+    }
+    float factor = rf_delta_l2_factor(rf_warp_sum(squares), is_query, key_dim);
+#pragma unroll
+    for (int i = 0, at = threadIdx.x % 32; i < KEYS / 32; i++, at += 32)
+        head[at] = x[i] * factor;
+}
+
+/* Two columns of S, each of which evolves on its own. LANES lanes share them, with four quads of keys each. */
+template <int KEYS> struct column_pair {
+    static constexpr int LANES = KEYS / 16, PER_BLOCK = 2 * THREADS / LANES;
+    float s[2][16];
+
+    RF_DEVICE int key_at(int quad)
+    {
+        return 4 * (quad * LANES + threadIdx.x % LANES);
+    }
+
+    template <bool STORE> __device__ __forceinline__ void move(float *state, int first_col, const rf_delta_net &net)
+    {
+#pragma unroll
+        for (int c = 0; c < 2; c++)
+#pragma unroll
+            for (int quad = 0; quad < 4; quad++) {
+                float *at = state + (first_col + c) * net.key_dim + key_at(quad), *x = s[c] + 4 * quad;
+                int n = first_col + c < net.value_dim ? net.key_dim - key_at(quad) : 0;
+                if (n > 0 && net.key_dim % 4 == 0) {
+                    if (STORE) {
+                        *(float4 *)at = {x[0], x[1], x[2], x[3]};
+                    } else {
+                        float4 all = *(float4 *)at;
+                        x[0] = all.x, x[1] = all.y, x[2] = all.z, x[3] = all.w;
+                    }
+                    continue;
+                }
+#pragma unroll
+                for (int i = 0; i < 4; i++)
+                    if (!STORE)
+                        x[i] = i < n ? at[i] : 0;
+                    else if (i < n)
+                        at[i] = x[i];
+            }
+    }
+
+    RF_DEVICE void gather(float (&x)[16], const float *head)
+    {
+#pragma unroll
+        for (int quad = 0; quad < 4; quad++) {
+            float4 all = *(const float4 *)(head + key_at(quad));
+            x[4 * quad] = all.x, x[4 * quad + 1] = all.y, x[4 * quad + 2] = all.z, x[4 * quad + 3] = all.w;
+        }
+    }
+
+    RF_DEVICE float dot(const float (&a)[16], const float (&b)[16])
+    {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            sum = fmaf(a[i], b[i], sum);
+#pragma unroll
+        for (int gap = 1; gap < LANES; gap *= 2)
+            sum += __shfl_xor_sync(RF_ALL_LANES, sum, gap);
+        return sum;
+    }
+
+    __device__ __forceinline__ void advance(batch<KEYS> &shared, int t, int first_col, int value_dim)
+    {
+        float k[16], q[16], keep = shared.keep[t];
+        gather(k, shared.k[t]);
+        gather(q, shared.q[t]);
+#pragma unroll
+        for (int c = 0; c < 2; c++) {
+            float v = first_col + c < value_dim ? shared.v[t][first_col + c] : 0;
+            float change = shared.beta[t] * fmaf(-keep, dot(s[c], k), v);
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                s[c][i] = fmaf(k[i], change, keep * s[c][i]);
+        }
+        float2 out = {dot(s[0], q), dot(s[1], q)};
+        if (threadIdx.x % LANES == 0)
+            *(float2 *)&shared.out[t][first_col] = out;
+    }
+};
+
+/* out = norm(x) silu(z) for one head of one row, by a warp. */
+RF_DEVICE void emit(float *out, const float *x, const float *z, const rf_delta_net &net)
+{
+    constexpr int EACH = RF_MAX_HEAD_DIM / 32;
+    float gated[EACH], squares = 0;
+#pragma unroll
+    for (int i = 0, col = threadIdx.x % 32; i < EACH; i++, col += 32) {
+        bool present = col < net.value_dim;
+        float value = present ? x[col] : 0;
+        gated[i] = value * (present ? rf_delta_gain(net, col) : 0) * rf_silu(present ? z[col] : 0);
+        squares = fmaf(value, value, squares);
+    }
+    float factor = rf_delta_norm_factor(rf_warp_sum(squares), net);
+#pragma unroll
+    for (int i = 0, col = threadIdx.x % 32; i < EACH; i++, col += 32)
+        if (col < net.value_dim)
+            out[col] = gated[i] * factor;
+}
+
+/* Bound:  latency. S is read and written once, 128 KB a head, and a token costs four operations on each value of it.
+ * Layout: a block for each value head and run, with S in its registers; a head too large for them takes several passes.
+ *         The blocks of one key head all read its old rows, so the last to have done so writes the new ones. */
+template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_delta_job job, unsigned *counters)
+{
+    extern __shared__ __align__(128) char memory[];
+    auto &shared = *(batch<KEYS> *)memory;
+    using columns = column_pair<KEYS>;
+    const rf_delta_net &net = job.net;
+    rf_card_run run = job.step.runs[blockIdx.y];
+    int head = blockIdx.x, dk = net.key_dim, dv = net.value_dim, warp = threadIdx.x / 32;
+    int own_col = threadIdx.x / columns::LANES * 2;
+    unsigned n_other_readers = net.n_value_heads / net.n_key_heads - 1, n_earlier_readers = 0;
+    float *state = rf_delta_state(net, run, head);
+    rf_prefetch(state, dk * dv * sizeof(float), threadIdx.x, THREADS);
+    rf_await_inputs();
+
+    for (int first = 0; first < run.n_rows; first += BATCH) {
+        int n = min(BATCH, run.n_rows - first), t = THREADS - 1 - threadIdx.x;
+        columns S;
+        S.template move<false>(state, own_col, net);
+        if (t < n) {
+            rf_delta_gates gates = rf_delta_gates_at(job, run.first_row + first + t, head);
+            shared.keep[t] = expf(gates.log_keep);
+            shared.beta[t] = gates.beta;
+        }
+        for (int i = threadIdx.x; i < dv + 2 * dk; i += THREADS) {
+            float *to = i < dv ? shared.v[0] + i : i < dv + dk ? shared.q[0] + i - dv : shared.k[0] + i - dv - dk;
+            convolve(to, i < dv ? RF_MAX_HEAD_DIM : KEYS, job, run, channel_at(net, head, i), first, n);
+        }
+        __syncthreads();
+        if (first == 0 && t == 0)
+            n_earlier_readers =
+                atomicInc(counters + blockIdx.y * net.n_key_heads + rf_delta_key_head(net, head), n_other_readers);
+        for (int i = warp; i < 2 * n; i += WARPS)
+            set_length<KEYS>(i % 2 ? shared.q[i / 2] : shared.k[i / 2], i % 2, dk);
+        __syncthreads();
+
+        for (int pass = 0; pass < dv; pass += columns::PER_BLOCK) {
+            if (pass)
+                S.template move<false>(state, pass + own_col, net);
+#pragma unroll 1
+            for (int token = 0; token < n; token++)
+                S.advance(shared, token, pass + own_col, dv);
+            S.template move<true>(state, pass + own_col, net);
+        }
+        if (first == 0 && t == 0)
+            shared.last_reader = n_earlier_readers == n_other_readers;
+        __syncthreads();
+        size_t at = ((size_t)(run.first_row + first + warp) * net.n_value_heads + head) * dv;
+        if (warp < n)
+            emit(job.out + at, shared.out[warp], job.in.z.data + at, net);
+    }
+    /* From the far end, as the first warps may still be busy with their rows. */
+    for (int i = THREADS - 1 - threadIdx.x; run.n_rows && i < dv + (shared.last_reader ? 2 * dk : 0); i += THREADS)
+        remember(job, run, channel_at(net, head, i));
+}
+
+template <int KEYS> void launch(rf_card *card, rf_delta_job job)
+{
+    int most_runs = RF_MAX(1, RF_CARD_COUNTERS / job.net.n_key_heads);
+    for (int n_left = job.step.n_runs; n_left > 0; n_left -= most_runs, job.step.runs += most_runs)
+        rf_launch(card, recur<KEYS>, dim3(job.net.n_value_heads, RF_MIN(n_left, most_runs)), THREADS,
+                  sizeof(batch<KEYS>), job, card->counters);
+}
+
+} // namespace
+
+void rf_cuda_delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net)
+{
+    rf_card *card = rf_card_of(be);
+    rf_delta_job job = {card->step, *net, *in, out.data};
+    if (rf_delta_chunked(card, job))
+        return;
+    if (net->key_dim <= 128)
+        launch<128>(card, job);
+    else
+        launch<256>(card, job);
+}

@@ -1,0 +1,89 @@
+/* half_tile.cuh: matrices of halves, laid out for the tensor cores, and their fragments (drawn in kernel.cuh).
+ *
+ * A tile is a row of panels, each [ROWS, 64]. A row of a panel is eight pieces of 16 bytes, and piece p of row r lies
+ * in place p ^ (r % 8), so that eight rows of one piece cover all the banks. Hopper's wgmma reads the same layout. A
+ * tile looks the same in global and in shared memory, so loading one is a plain copy. */
+#pragma once
+
+#include "backend/cuda/kernel.cuh"
+
+constexpr int RF_TILE_ROWS = 64, RF_PANEL_COLS = 64;
+
+/* In bytes. */
+template <int ROWS = RF_TILE_ROWS> RF_DEVICE unsigned rf_tile_offset(unsigned row, unsigned col)
+{
+    return col / 64 * ROWS * 128 + row * 128 + (col / 8 ^ row) % 8 * 16 + col % 8 * 2;
+}
+
+/* Starts this thread's share of the copy. */
+template <int BYTES, int THREADS> RF_DEVICE void rf_tile_copy(char *shared, const char *global, int thread)
+{
+#pragma unroll
+    for (int at = 0; at < BYTES; at += THREADS * 16)
+        rf_copy_async(shared + thread * 16 + at, global + thread * 16 + at);
+}
+
+/* What this lane gives to ldmatrix for the 16 x 16 square (i, j), whose quarters come column by column if `down`. */
+template <int ROWS> RF_DEVICE const char *rf_square(const char *tile, unsigned i, unsigned j, bool down)
+{
+    unsigned lane = threadIdx.x % 32, odd = lane & 8, late = lane / 16 * 8;
+    unsigned row = lane % 8 + (down ? odd : late), col = j % 4 * 16 + (down ? late : odd);
+    return tile + rf_tile_offset<ROWS>(row, col) + (j / 4 * ROWS + i * 16) * 128;
+}
+
+/* Square (m, k) of a tile [M, K], as an A fragment. */
+template <int ROWS = RF_TILE_ROWS> RF_DEVICE void rf_tile_a(uint32_t (&a)[4], const char *tile, int m, int k)
+{
+    rf_ldmatrix(a, rf_square<ROWS>(tile, m, k, true));
+}
+
+/* The columns 16 n.. of c += a (square (n, k) of a tile [N, K])^T */
+RF_DEVICE void rf_mma_nk(float (&left)[4], float (&right)[4], const uint32_t (&a)[4], const char *tile, int n, int k)
+{
+    uint32_t b[4];
+    rf_ldmatrix(b, rf_square<RF_TILE_ROWS>(tile, n, k, false));
+    rf_mma_f16(left, a, b[0], b[1]);
+    rf_mma_f16(right, a, b[2], b[3]);
+}
+
+/* The columns 16 n.. of c += a (square (k, n) of a tile [K, N]) */
+RF_DEVICE void rf_mma_kn(float (&left)[4], float (&right)[4], const uint32_t (&a)[4], const char *tile, int k, int n)
+{
+    uint32_t b[4];
+    rf_ldmatrix_transposed(b, rf_square<RF_TILE_ROWS>(tile, k, n, true));
+    rf_mma_f16(left, a, b[0], b[1]);
+    rf_mma_f16(right, a, b[2], b[3]);
+}
+
+/* Two C fragments side by side, as the A fragment of a further product. */
+RF_DEVICE void rf_c_to_a(uint32_t (&a)[4], const float (&left)[4], const float (&right)[4])
+{
+    a[0] = rf_pack_f16(left[0], left[1]);
+    a[1] = rf_pack_f16(left[2], left[3]);
+    a[2] = rf_pack_f16(right[0], right[1]);
+    a[3] = rf_pack_f16(right[2], right[3]);
+}
+
+/* x[n] is this lane's share of columns 8 n + 2 t.. of 64. Returns the warp's sums for columns 2 lane.., and spoils x.
+ * Each round hands half of what is left to another lane. */
+RF_DEVICE float2 rf_column_sums(float2 (&x)[8])
+{
+#pragma unroll
+    for (int n_kept = 4; n_kept; n_kept /= 2) {
+        bool upper = threadIdx.x & 4 * n_kept;
+#pragma unroll
+        for (int i = 0; i < n_kept; i++) {
+            float2 low = x[i], high = x[i + n_kept], kept = upper ? high : low, given = upper ? low : high;
+            x[i].x = kept.x + __shfl_xor_sync(RF_ALL_LANES, given.x, 4 * n_kept);
+            x[i].y = kept.y + __shfl_xor_sync(RF_ALL_LANES, given.y, 4 * n_kept);
+        }
+    }
+    return x[0];
+}
+
+/* Only a hint, so it may come before rf_await_inputs. */
+RF_DEVICE void rf_prefetch(const void *global, int bytes, int thread, int n_threads)
+{
+    for (int at = thread * 128; at < bytes; at += n_threads * 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)global + at));
+}

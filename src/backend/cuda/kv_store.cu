@@ -1,0 +1,248 @@
+/* kv_store.cu: norms and RoPE for queries and keys, and the encoding of keys and values into pages (kv_page.cuh).
+ *
+ * A thread holds an octet, eight neighbouring values of one head, so four lanes make a block of the quantised types.
+ * A query is left as halves at the start of its own head, which keeps its gate in place. */
+#include "backend/cuda/kv_page.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 256;
+
+using octet = float[8];
+
+struct store_job {
+    rf_card_step step;
+    rf_kv_pages kv;
+    rf_tensor q, k, v;
+    int n_heads;
+    rf_norm q_norm, k_norm;
+    rf_rope rope;
+};
+
+/* Where an octet stands, and the lanes that hold its head. */
+struct place {
+    int col;
+    unsigned lanes;
+};
+
+RF_DEVICE float clamp_to_f16(float x)
+{
+    const float largest = 65504;
+    return fabsf(x) > largest ? copysignf(largest, x) : x;
+}
+
+RF_DEVICE uint4 narrow(const octet &x)
+{
+    auto pair = [&](int i) { return rf_pack_f16(clamp_to_f16(x[i]), clamp_to_f16(x[i + 1])); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+RF_DEVICE float sum_over(float value, int n_lanes, place at)
+{
+    for (int gap = 1; gap < n_lanes; gap *= 2)
+        value += __shfl_xor_sync(at.lanes, value, gap);
+    return value;
+}
+
+RF_DEVICE float sum_of_squares(const octet &x)
+{
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        sum = fmaf(x[i], x[i], sum);
+    return sum;
+}
+
+RF_DEVICE void normalise(octet &x, rf_norm norm, const rf_kv_pages &kv, place at)
+{
+    if (!norm.gain)
+        return;
+    float scale = rsqrtf(sum_over(sum_of_squares(x), kv.width / 8, at) / kv.head_dim + norm.eps);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        x[i] = at.col + i < kv.head_dim ? x[i] * scale * __ldg(norm.gain + at.col + i) : 0;
+}
+
+/* `head` is the whole head, and `turns` the cosine and sine for each pair. */
+RF_DEVICE void turn(octet &x, const float *head, const float2 *turns, rf_rope rope, int first_col)
+{
+    int n_pairs = rope.n_dims / 2;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        int col = first_col + i;
+        if (col >= 2 * n_pairs)
+            break;
+        bool second = rope.adjacent ? col % 2 : col >= n_pairs;
+        int partner = rope.adjacent ? col ^ 1 : second ? col - n_pairs : col + n_pairs;
+        float2 by = turns[rope.adjacent ? col / 2 : min(col, partner)];
+        x[i] = x[i] * by.x + head[partner] * (second ? by.y : -by.y);
+    }
+}
+
+/* The first of the block's values that has the largest size. */
+RF_DEVICE float extreme_of(const octet &x, place at)
+{
+    float extreme = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        extreme = fabsf(x[i]) > fabsf(extreme) ? x[i] : extreme;
+    for (int gap = 1; gap < 4; gap *= 2) {
+        float other = __shfl_xor_sync(at.lanes, extreme, gap);
+        bool wins = threadIdx.x & gap ? fabsf(other) >= fabsf(extreme) : fabsf(other) > fabsf(extreme);
+        extreme = wins ? other : extreme;
+    }
+    return extreme;
+}
+
+/* Each writes this octet's share of `block`, and returns the block's scale. */
+
+RF_DEVICE float encode_q8_0(char *sheet, int block, int n_blocks, const octet &x, place at)
+{
+    float largest = fabsf(extreme_of(x, at)), inverse = largest > 1e-30f ? 127 / largest : 0;
+    uint32_t words[2] = {};
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        words[i / 4] |= (uint32_t)(__float2int_rn(x[i] * inverse) + 128) << i % 4 * 8;
+    int index = at.col / 8 % 4;
+    ((uint2 *)sheet)[(index / 2 * n_blocks + block) * 2 + index % 2] = {words[0], words[1]};
+    return largest / 127;
+}
+
+RF_DEVICE float encode_q4_0(char *sheet, int block, const octet &x, place at)
+{
+    float extreme = extreme_of(x, at), inverse = fabsf(extreme) > 1e-30f ? -8 / extreme : 0;
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        word |= (uint32_t)min(15, __float2int_rn(x[i] * inverse) + 8) << (i / 2 * 4 + i % 2 * 16);
+    ((uint32_t *)sheet)[block * 4 + at.col / 8 % 4] = word;
+    return extreme / -8;
+}
+
+RF_DEVICE float encode_tq3(char *sheet, int block, const octet &x, place at)
+{
+    constexpr float levels[8] = RF_TQ3_LEVELS;
+    float squares = sum_over(sum_of_squares(x), 4, at), rms = sqrtf(squares / RF_KV_BLOCK);
+    octet chosen;
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        chosen[i] = levels[0];
+#pragma unroll
+        for (int level = 1; level < 8; level++)
+            if (x[i] > rms * 0.5f * (levels[level - 1] + levels[level])) {
+                chosen[i] = levels[level];
+                word += 1u << 4 * i;
+            }
+    }
+    int index = at.col / 8 % 4;
+    uint32_t fourth = __shfl_sync(at.lanes, word, 3, 4);
+    if (index < 3)
+        ((uint32_t *)sheet)[block * 3 + index] = word | (fourth >> index & 0x11111111) << 3;
+    return sqrtf(squares / sum_over(sum_of_squares(chosen), 4, at));
+}
+
+/* Stores the octet for `token`, and makes the tokens after it, up to `end`, read as zero. */
+RF_DEVICE void encode(char *sheet, rf_kv_type type, int width, int token, int end, const octet &x, place at)
+{
+    if (type == RF_KV_F16) {
+        *(uint4 *)(sheet + rf_tile_offset(token, at.col)) = narrow(x);
+        for (int later = token + 1; later < end; later++)
+            *(uint4 *)(sheet + rf_tile_offset(later, at.col)) = {};
+        return;
+    }
+    int n_blocks = RF_PAGE_TOKENS * width / RF_KV_BLOCK, first = at.col / RF_KV_BLOCK * RF_PAGE_TOKENS;
+    float scale = type == RF_KV_Q8_0   ? encode_q8_0(sheet, first + token, n_blocks, x, at)
+                  : type == RF_KV_Q4_0 ? encode_q4_0(sheet, first + token, x, at)
+                                       : encode_tq3(sheet, first + token, x, at);
+    half *scales = (half *)(sheet + n_blocks * rf_kv_code_bytes(type)) + first;
+    for (int t = token + at.col / 8 % 4; t < end; t += 4)
+        scales[t] = __float2half_rn(t == token ? clamp_to_f16(scale) : 0);
+}
+
+RF_DEVICE void store_query(float *head, int head_dim, const octet &x, int col)
+{
+    uint4 halves = narrow(x);
+    uint32_t pairs[4] = {halves.x, halves.y, halves.z, halves.w};
+    if (head_dim % 8 == 0 && col < head_dim) {
+        *(uint4 *)(head + col / 2) = halves;
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        if (col + 2 * i < head_dim)
+            ((uint32_t *)head)[col / 2 + i] = pairs[i];
+}
+
+/* Bound:  memory; q, k and v are read once as f32.
+ * Layout: a row's heads, in the order [q | k | v], are spread over the blocks of one column of the grid. */
+__global__ void __launch_bounds__(THREADS) rope_and_store(const store_job job)
+{
+    __shared__ float2 turns[RF_MAX_HEAD_DIM / 2];
+    __shared__ float heads[THREADS * 8];
+    const rf_kv_pages &kv = job.kv;
+    int row = blockIdx.x, n_lanes = kv.width / 8, thread = blockIdx.y * THREADS + threadIdx.x;
+    place at = {thread % n_lanes * 8, RF_ALL_LANES >> (32 - n_lanes) << thread % 32 / n_lanes * n_lanes};
+
+    int head = thread / n_lanes, k_head = head - job.n_heads, v_head = k_head - kv.n_heads;
+    bool is_query = k_head < 0, is_value = v_head >= 0, present = v_head < kv.n_heads;
+    float *source = is_query   ? job.q.data + (size_t)row * job.q.n_cols + head * (job.q.n_cols / job.n_heads)
+                    : is_value ? job.v.data + (size_t)row * job.v.n_cols + v_head * kv.head_dim
+                               : job.k.data + (size_t)row * job.k.n_cols + k_head * kv.head_dim;
+
+    rf_card_run run = job.step.runs[job.step.row_runs[row]];
+    int position = run.position + row - run.first_row, page_id = run.pages[position / RF_PAGE_TOKENS];
+    if (threadIdx.x < job.rope.n_dims / 2)
+        sincosf((float)position * job.rope.frequencies[threadIdx.x], &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+    rf_await_inputs();
+
+    octet x;
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        float2 pair = present && at.col + i < kv.head_dim ? *(float2 *)(source + at.col + i) : float2{};
+        x[i] = pair.x, x[i + 1] = pair.y;
+    }
+    if (!is_value)
+        normalise(x, is_query ? job.q_norm : job.k_norm, kv, at);
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        heads[threadIdx.x * 8 + i] = x[i];
+    __syncthreads();
+    if (!present)
+        return;
+    if (!is_value)
+        turn(x, heads + threadIdx.x * 8 - at.col, turns, job.rope, at.col);
+
+    rf_kv_type type = is_value ? kv.v_type : kv.k_type;
+    if (type != RF_KV_F16) {
+        rf_kv_flip_signs(x, at.col);
+        rf_kv_hadamard(x, kv.rotation_size, at.lanes);
+    }
+    if (is_query) {
+        store_query(source, kv.head_dim, x, at.col);
+        return;
+    }
+    char *sheet = is_value ? rf_kv_sheet(kv, page_id, v_head) + kv.k_bytes : rf_kv_sheet(kv, page_id, k_head);
+    int token = position % RF_PAGE_TOKENS;
+    bool ends_run = row == run.first_row + run.n_rows - 1;
+    encode(sheet, type, kv.width, token, is_value && ends_run ? RF_PAGE_TOKENS : token + 1, x, at);
+}
+
+} // namespace
+
+size_t rf_cuda_kv_page_bytes(rf_backend *, rf_kv_shape shape)
+{
+    rf_kv_pages kv = rf_kv_pages_of({shape, NULL, 0});
+    return (size_t)kv.n_heads * (kv.k_bytes + kv.v_bytes);
+}
+
+void rf_cuda_rope_and_store(rf_backend *be, rf_tensor q, rf_tensor k, rf_tensor v, const rf_attention *attention)
+{
+    rf_card *card = rf_card_of(be);
+    rf_kv_pages kv = rf_kv_pages_of(attention->kv);
+    store_job job = {card->step,     kv, q, k, v, attention->n_heads, attention->q_norm, attention->k_norm,
+                     attention->rope};
+    int n_octets = (job.n_heads + 2 * kv.n_heads) * kv.width / 8;
+    rf_launch(card, rope_and_store, dim3(card->step.n_rows, RF_CEIL_DIV(n_octets, THREADS)), THREADS, 0, job);
+}

@@ -25,6 +25,9 @@ typedef struct rf_engine rf_engine;
 /* Downloads, plans memory, loads and calibrates, and returns when ready. Borrows `config`. On failure: NULL. */
 rf_engine *rf_engine_open(const rf_engine_config *config, rf_error *err);
 
+/* The same on a back end of the caller's choosing, which it takes ownership of, even on failure. */
+rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_error *err);
+
 /* Saves the cache and stops. Close every stream first. Accepts NULL. */
 void rf_engine_close(rf_engine *engine);
 

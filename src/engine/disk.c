@@ -1,0 +1,339 @@
+/* prompts/pages/IDENTITY-KEY-TOKENS and prompts/states/IDENTITY-KEY-TOKENS: a header, then the back end's bytes. */
+#include "engine/disk.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+#include <time.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/log.h"
+#include "base/macros.h"
+
+enum { FORMAT_VERSION = 1, STALE_DRAFT_S = 600, MAX_DEPTH = 16 };
+
+typedef struct {
+    char magic[8];
+    uint32_t version, n_tokens;
+    uint64_t identity;
+    unsigned char key[RF_KEY_BYTES];
+    uint64_t n_bytes, checksum; /* of what follows */
+} header;
+
+struct rf_disk {
+    rf_path folders[2]; /* by is_state */
+    uint64_t identity;
+    size_t budget_bytes;
+
+    /* The writer's own. */
+    size_t counted_bytes, written_bytes; /* at the last count, and since */
+    rf_rank refused_rank;                /* the last count found no room for it */
+    bool failing;                        /* and the log says so */
+};
+
+bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err)
+{
+    return rf_path_format(path, err, "%s/prompts", cache_dir);
+}
+
+static bool is_dots(const char *name)
+{
+    return strcmp(name, ".") == 0 || strcmp(name, "..") == 0;
+}
+
+/* Follows no link. What another process deletes meanwhile is no error. */
+static bool empty_folder(const char *path, int depth, size_t *n_bytes, rf_error *err)
+{
+    DIR *folder = opendir(path);
+    if (!folder)
+        return errno == ENOENT ||
+               rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check its permissions", path, strerror(errno));
+    bool ok = true;
+    for (struct dirent *item; ok && (item = readdir(folder));) {
+        rf_path inner;
+        struct stat info;
+        if (is_dots(item->d_name) || !(ok = rf_path_format(&inner, err, "%s/%s", path, item->d_name)) ||
+            lstat(inner.text, &info) != 0)
+            continue;
+        if (!S_ISDIR(info.st_mode))
+            *n_bytes += info.st_size;
+        else if (depth < MAX_DEPTH)
+            ok = empty_folder(inner.text, depth + 1, n_bytes, err);
+        if (ok && remove(inner.text) != 0 && errno != ENOENT)
+            ok = rf_fail(err, RF_ERR_IO, "cannot delete %s: %s; stop riffle, and check the folder's permissions",
+                         inner.text, strerror(errno));
+    }
+    closedir(folder);
+    return ok;
+}
+
+bool rf_prompts_clear(const char *cache_dir, size_t *n_bytes, rf_error *err)
+{
+    rf_path path;
+    *n_bytes = 0;
+    if (!rf_prompts_folder(&path, cache_dir, err) || !empty_folder(path.text, 0, n_bytes, err))
+        return false;
+    rmdir(path.text); /* a link to another disk stays */
+    return true;
+}
+
+typedef struct {
+    char text[80];
+} file_name;
+
+static file_name name_of(uint64_t identity, const rf_piece *piece)
+{
+    uint64_t key[2];
+    memcpy(key, piece->key, sizeof key);
+    file_name name;
+    snprintf(name.text, sizeof name.text, "%016" PRIx64 "-%016" PRIx64 "%016" PRIx64 "-%d", identity, key[0], key[1],
+             piece->n_tokens);
+    return name;
+}
+
+/* False for any name that name_of does not make, though `is_draft` says if one was on its way to being that. */
+static bool parse_name(const char *name, uint64_t *identity, rf_piece *piece, bool *is_draft)
+{
+    uint64_t key[2];
+    *is_draft = false;
+    /* NOLINTNEXTLINE(cert-err34-c): the name is made again and compared */
+    if (sscanf(name, "%16" SCNx64 "-%16" SCNx64 "%16" SCNx64 "-%9d", identity, key, key + 1, &piece->n_tokens) != 4)
+        return false;
+    memcpy(piece->key, key, sizeof key);
+    *is_draft = strstr(name, ".tmp-") != NULL;
+    return piece->n_tokens > 0 && strcmp(name, name_of(*identity, piece).text) == 0;
+}
+
+/* It fits: rf_disk_open has tried one as long. */
+static rf_path path_of(const rf_disk *disk, uint64_t identity, const rf_piece *piece)
+{
+    rf_path path;
+    rf_error ignored;
+    rf_path_format(&path, &ignored, "%s/%s", disk->folders[piece->is_state].text, name_of(identity, piece).text);
+    return path;
+}
+
+static rf_rank rank_of(const struct stat *info)
+{
+    return (rf_rank)info->st_mtim.tv_sec * 1000 + info->st_mtim.tv_nsec / 1000000;
+}
+
+typedef struct {
+    uint64_t identity;
+    rf_piece piece;
+    rf_rank rank;
+    size_t n_bytes;
+} stored;
+
+typedef RF_ARRAY(stored) inventory;
+
+/* Also deletes what a killed process left half written. */
+static void list_folder(const rf_disk *disk, bool is_state, inventory *files)
+{
+    DIR *folder = opendir(disk->folders[is_state].text);
+    if (!folder)
+        return;
+    for (struct dirent *item; (item = readdir(folder));) {
+        stored file = {.piece.is_state = is_state};
+        struct stat info;
+        rf_error ignored;
+        bool is_draft, is_piece = parse_name(item->d_name, &file.identity, &file.piece, &is_draft);
+        if (!(is_piece || is_draft) || fstatat(dirfd(folder), item->d_name, &info, AT_SYMLINK_NOFOLLOW) != 0)
+            continue;
+        file.rank = rank_of(&info);
+        file.n_bytes = info.st_size;
+        if (is_draft && info.st_mtime + STALE_DRAFT_S < time(NULL))
+            unlinkat(dirfd(folder), item->d_name, 0);
+        if (is_piece && !rf_array_push(files, file, &ignored))
+            break;
+    }
+    closedir(folder);
+}
+
+static int by_eviction(const void *left, const void *right)
+{
+    const stored *a = left, *b = right;
+    return rf_goes_before(b->rank, b->piece.n_tokens, a->rank, a->piece.n_tokens) -
+           rf_goes_before(a->rank, a->piece.n_tokens, b->rank, b->piece.n_tokens);
+}
+
+/* Counts the files, and deletes those that go before `newcomer` until the rest fit `target_bytes`. Returns the number
+ * of other identities' files. */
+static size_t trim(rf_disk *disk, size_t target_bytes, const stored *newcomer)
+{
+    inventory files = {0};
+    list_folder(disk, false, &files);
+    list_folder(disk, true, &files);
+    size_t total = 0, n_foreign = 0;
+    for (size_t i = 0; i < files.n; i++) {
+        total += files.items[i].n_bytes;
+        n_foreign += files.items[i].identity != disk->identity;
+    }
+    if (files.n && total > target_bytes)
+        qsort(files.items, files.n, sizeof *files.items, by_eviction);
+    for (size_t i = 0; i < files.n && total > target_bytes && by_eviction(&files.items[i], newcomer) < 0; i++)
+        if (unlink(path_of(disk, files.items[i].identity, &files.items[i].piece).text) == 0 || errno == ENOENT)
+            total -= files.items[i].n_bytes;
+    free(files.items);
+    disk->counted_bytes = total;
+    disk->written_bytes = 0;
+    return n_foreign;
+}
+
+rf_disk *rf_disk_open(const char *cache_dir, uint64_t identity, size_t budget_bytes, rf_error *err)
+{
+    rf_path prompts, longest;
+    rf_disk *disk = rf_alloc(1, sizeof *disk, err);
+    if (!disk || !rf_prompts_folder(&prompts, cache_dir, err) ||
+        !rf_path_format(&disk->folders[false], err, "%s/pages", prompts.text) ||
+        !rf_path_format(&disk->folders[true], err, "%s/states", prompts.text) ||
+        !rf_path_format(&longest, err, "%s/%*s", disk->folders[true].text, (int)sizeof(file_name), "")) {
+        free(disk);
+        return NULL;
+    }
+    disk->identity = identity;
+    disk->budget_bytes = budget_bytes;
+    size_t n_foreign = trim(disk, budget_bytes, &(stored){.rank = INT64_MAX});
+    if (n_foreign)
+        rf_log("ignoring %zu cache files in %s that belong to other models or settings", n_foreign, prompts.text);
+    return disk;
+}
+
+void rf_disk_close(rf_disk *disk)
+{
+    free(disk);
+}
+
+/* Other processes write too, so the files are counted again after every sixteenth of the budget. */
+static bool make_room(rf_disk *disk, const stored *file)
+{
+    size_t slack = disk->budget_bytes / 16, after = disk->written_bytes + file->n_bytes;
+    bool fits = disk->counted_bytes + after <= disk->budget_bytes;
+    if (fits && disk->written_bytes <= slack)
+        return true;
+    if (file->n_bytes > disk->budget_bytes - slack || (!fits && file->rank == disk->refused_rank))
+        return false;
+    trim(disk, disk->budget_bytes - slack - file->n_bytes, file);
+    fits = disk->counted_bytes + file->n_bytes <= disk->budget_bytes;
+    disk->refused_rank = fits ? 0 : file->rank;
+    return fits;
+}
+
+/* A cache should not be what fills a disk. */
+static bool check_space(const char *folder, size_t n_bytes, rf_error *err)
+{
+    struct statvfs space;
+    if (statvfs(folder, &space) != 0)
+        return true;
+    size_t margin = RF_MIN(RF_GIB, (size_t)space.f_blocks * space.f_frsize / 50);
+    return !space.f_blocks || (size_t)space.f_bavail * space.f_frsize >= n_bytes + margin ||
+           rf_fail(err, RF_ERR_IO, "the disk of %s is nearly full; free some space, or lower --cache-disk", folder);
+}
+
+static header header_of(const rf_disk *disk, const rf_piece *piece, const void *bytes, size_t n_bytes)
+{
+    header head = {
+        "rifflekv", FORMAT_VERSION, piece->n_tokens, disk->identity, {0}, n_bytes, XXH3_64bits(bytes, n_bytes)};
+    memcpy(head.key, piece->key, RF_KEY_BYTES);
+    return head;
+}
+
+void rf_disk_write(rf_disk *disk, const rf_piece *piece, rf_rank rank, const void *bytes, size_t n_bytes)
+{
+    stored file = {disk->identity, *piece, rank, sizeof(header) + n_bytes};
+    const char *folder = disk->folders[piece->is_state].text;
+    rf_error err;
+    bool ok = rf_folder_make(folder, 0700, &err) && check_space(folder, file.n_bytes, &err);
+    if (ok && !make_room(disk, &file))
+        return;
+    header head = header_of(disk, piece, bytes, n_bytes);
+    rf_str parts[] = {{(const char *)&head, sizeof head}, {bytes, n_bytes}};
+    ok = ok && rf_file_replace(path_of(disk, disk->identity, piece).text, parts, RF_COUNT(parts), &err);
+    if (ok) {
+        disk->written_bytes += file.n_bytes;
+        rf_disk_set_rank(disk, piece, rank);
+    } else if (!disk->failing) {
+        rf_warn("new conversations will not survive a restart: %s", err.message);
+    }
+    disk->failing = !ok;
+}
+
+bool rf_disk_has(const rf_disk *disk, const rf_piece *piece)
+{
+    return rf_is_file(path_of(disk, disk->identity, piece).text);
+}
+
+bool rf_disk_set_rank(const rf_disk *disk, const rf_piece *piece, rf_rank rank)
+{
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {rank / 1000, rank % 1000 * 1000000}};
+    return utimensat(AT_FDCWD, path_of(disk, disk->identity, piece).text, times, 0) == 0 || rf_disk_has(disk, piece);
+}
+
+bool rf_disk_raise(const rf_disk *disk, const rf_piece *piece, rf_rank rank)
+{
+    struct stat info;
+    return stat(path_of(disk, disk->identity, piece).text, &info) == 0 &&
+           (rank_of(&info) >= rank || rf_disk_set_rank(disk, piece, rank));
+}
+
+void rf_disk_list_states(const rf_disk *disk, rf_pieces *states)
+{
+    inventory files = {0};
+    rf_error ignored;
+    list_folder(disk, true, &files);
+    for (size_t i = 0; i < files.n; i++)
+        if (files.items[i].identity == disk->identity && !rf_array_push(states, files.items[i].piece, &ignored))
+            break;
+    free(files.items);
+}
+
+void rf_disk_remove(const rf_disk *disk, const rf_piece *piece)
+{
+    unlink(path_of(disk, disk->identity, piece).text);
+}
+
+static bool read_exactly(int fd, void *bytes, size_t n_bytes)
+{
+    for (size_t done = 0; done < n_bytes;) {
+        ssize_t n = read(fd, (char *)bytes + done, n_bytes - done);
+        if (n == 0 || (n < 0 && errno != EINTR))
+            return false;
+        done += RF_MAX(n, 0);
+    }
+    return true;
+}
+
+/* What is wrong with the file, or NULL. */
+static const char *read_checked(const rf_disk *disk, const rf_piece *piece, int fd, void *bytes, size_t n_bytes)
+{
+    header got;
+    if (!read_exactly(fd, &got, sizeof got) || !read_exactly(fd, bytes, n_bytes))
+        return "is cut short or cannot be read";
+    header want = header_of(disk, piece, bytes, n_bytes);
+    if (memcmp(&got, &want, offsetof(header, checksum)) != 0)
+        return "is damaged, or was made for another model, prompt or version";
+    return got.checksum == want.checksum ? NULL : "is damaged";
+}
+
+bool rf_disk_read(const rf_disk *disk, const rf_piece *piece, void *bytes, size_t n_bytes)
+{
+    rf_path path = path_of(disk, disk->identity, piece);
+    int fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) {
+        if (errno != ENOENT)
+            rf_warn("ignoring the cache file %s: %s", path.text, strerror(errno));
+        return false;
+    }
+    const char *problem = read_checked(disk, piece, fd, bytes, n_bytes);
+    close(fd);
+    if (problem) {
+        rf_warn("ignoring the cache file %s, which %s", path.text, problem);
+        unlink(path.text);
+    }
+    return !problem;
+}

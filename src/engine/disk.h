@@ -1,0 +1,42 @@
+/* disk.h: pieces as files under CACHE_DIR/prompts, one each, with its rank as its modification time.
+ *
+ * The folder is the only record, files appear whole or not at all, and each is checked as it is read. So several
+ * processes may share the folder, and anything in it may be deleted at any time. Trouble is logged, never fatal. */
+#pragma once
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "engine/piece.h"
+
+/* The folder for all that riffle stores about prompts. */
+bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err);
+
+/* Deletes that folder, and counts the bytes that it held. */
+bool rf_prompts_clear(const char *cache_dir, size_t *n_bytes, rf_error *err);
+
+typedef struct rf_disk rf_disk;
+
+/* `identity` stands for the model and the settings; `budget_bytes` covers the files of every identity.
+ * On failure: NULL, with `err` set. */
+rf_disk *rf_disk_open(const char *cache_dir, uint64_t identity, size_t budget_bytes, rf_error *err);
+void rf_disk_close(rf_disk *disk); /* accepts NULL */
+
+/* One thread at a time. Evicts lower ranks first, and leaves the piece out if that makes no room. */
+void rf_disk_write(rf_disk *disk, const rf_piece *piece, rf_rank rank, const void *bytes, size_t n_bytes);
+
+/* The rest is for any thread. */
+
+bool rf_disk_has(const rf_disk *disk, const rf_piece *piece);
+
+/* Each says whether the piece is there. The first never lowers a rank. */
+bool rf_disk_raise(const rf_disk *disk, const rf_piece *piece, rf_rank rank);
+bool rf_disk_set_rank(const rf_disk *disk, const rf_piece *piece, rf_rank rank);
+
+/* Appends the states that are there. */
+typedef RF_ARRAY(rf_piece) rf_pieces;
+void rf_disk_list_states(const rf_disk *disk, rf_pieces *states);
+
+void rf_disk_remove(const rf_disk *disk, const rf_piece *piece);
+
+/* False if the piece is missing, damaged or foreign. The last two are logged and deleted. */
+bool rf_disk_read(const rf_disk *disk, const rf_piece *piece, void *bytes, size_t n_bytes);

@@ -1,0 +1,116 @@
+#include "engine/inbox.h"
+
+#include "engine/wait.h"
+
+void rf_inbox_init(rf_inbox *inbox, int capacity, const rf_engine_status *status)
+{
+    *inbox = (rf_inbox){.capacity = capacity, .status = *status};
+    pthread_mutex_init(&inbox->lock, NULL);
+    rf_cond_init(&inbox->stirred);
+    rf_cond_init(&inbox->errand_done);
+}
+
+void rf_inbox_destroy(rf_inbox *inbox)
+{
+    pthread_cond_destroy(&inbox->errand_done);
+    pthread_cond_destroy(&inbox->stirred);
+    pthread_mutex_destroy(&inbox->lock);
+}
+
+bool rf_inbox_enter(rf_inbox *inbox, rf_error *err)
+{
+    pthread_mutex_lock(&inbox->lock);
+    bool has_room = inbox->n_jobs < inbox->capacity;
+    inbox->n_jobs += has_room;
+    pthread_mutex_unlock(&inbox->lock);
+    return has_room ||
+           rf_fail(err, RF_ERR_BUSY, "the server is busy with %d requests; try again shortly, or raise --queue",
+                   inbox->capacity);
+}
+
+void rf_inbox_post(rf_inbox *inbox, rf_job *job)
+{
+    const rf_errand *errand = job ? job->errand : NULL;
+    pthread_mutex_lock(&inbox->lock);
+    rf_job **end = &inbox->arrivals;
+    while (*end)
+        end = &(*end)->next;
+    *end = job;
+    inbox->n_jobs -= !job;
+    pthread_cond_signal(&inbox->stirred);
+    while (errand && !errand->is_done)
+        pthread_cond_wait(&inbox->errand_done, &inbox->lock);
+    pthread_mutex_unlock(&inbox->lock);
+}
+
+rf_engine_status rf_inbox_status(rf_inbox *inbox)
+{
+    pthread_mutex_lock(&inbox->lock);
+    rf_engine_status status = inbox->status;
+    status.n_waiting = inbox->n_jobs - status.n_running;
+    pthread_mutex_unlock(&inbox->lock);
+    return status;
+}
+
+void rf_inbox_close(rf_inbox *inbox)
+{
+    pthread_mutex_lock(&inbox->lock);
+    inbox->closing = true;
+    pthread_cond_signal(&inbox->stirred);
+    pthread_mutex_unlock(&inbox->lock);
+}
+
+rf_job *rf_inbox_collect(rf_inbox *inbox)
+{
+    pthread_mutex_lock(&inbox->lock);
+    rf_job *jobs = inbox->arrivals;
+    inbox->arrivals = NULL;
+    pthread_mutex_unlock(&inbox->lock);
+    return jobs;
+}
+
+bool rf_inbox_wait(rf_inbox *inbox, double timeout_ms)
+{
+    double deadline_ms = rf_deadline(timeout_ms);
+    pthread_mutex_lock(&inbox->lock);
+    for (bool in_time = true; in_time && !inbox->arrivals && !inbox->closing;)
+        in_time = rf_cond_wait_until(&inbox->stirred, &inbox->lock, deadline_ms);
+    bool goes_on = inbox->arrivals || !inbox->closing;
+    pthread_mutex_unlock(&inbox->lock);
+    return goes_on;
+}
+
+void rf_inbox_set_running(rf_inbox *inbox, int n_running)
+{
+    pthread_mutex_lock(&inbox->lock);
+    inbox->status.n_running = n_running;
+    pthread_mutex_unlock(&inbox->lock);
+}
+
+static void count(rf_engine_status *status, const rf_report *report, const rf_error *error)
+{
+    status->n_requests++;
+    status->n_failed += error && error->code != RF_ERR_CANCELLED;
+    status->n_compressed += report->compressed;
+    status->prompt_tokens += report->prompt_tokens;
+    status->cached_tokens += report->cached_tokens;
+    status->prefilled_tokens += report->prefilled_tokens;
+    status->reply_tokens += report->reply_tokens;
+    status->score_ms += report->score_ms;
+    status->prefill_ms += report->prefill_ms;
+    status->decode_ms += report->decode_ms;
+}
+
+void rf_inbox_leave(rf_inbox *inbox, rf_job *job, const rf_error *error)
+{
+    pthread_mutex_lock(&inbox->lock);
+    inbox->n_jobs--;
+    inbox->status.n_running -= job->state == RF_JOB_RUNNING || job->state == RF_JOB_SCORING;
+    if (job->errand) {
+        job->errand->is_done = true;
+        pthread_cond_broadcast(&inbox->errand_done);
+    } else {
+        count(&inbox->status, rf_job_report(job), error);
+    }
+    pthread_mutex_unlock(&inbox->lock);
+}

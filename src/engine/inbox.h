@@ -1,0 +1,45 @@
+/* inbox.h: all that the engine's thread shares with its callers: jobs coming in, and counts going out. */
+#pragma once
+
+#include <pthread.h>
+
+#include "engine/engine.h"
+#include "engine/job.h"
+
+typedef struct {
+    int capacity; /* jobs that may be in the engine at once */
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t stirred, errand_done;
+    rf_job *arrivals; /* oldest first */
+    int n_jobs;
+    bool closing;
+    rf_engine_status status;
+} rf_inbox;
+
+void rf_inbox_init(rf_inbox *inbox, int capacity, const rf_engine_status *status);
+void rf_inbox_destroy(rf_inbox *inbox);
+
+/* For callers. */
+
+/* Takes a place before any work is done on a job; RF_ERR_BUSY if there is none. */
+bool rf_inbox_enter(rf_inbox *inbox, rf_error *err);
+
+/* Hands over the job for that place, and waits for it if it is an errand. NULL gives the place back. */
+void rf_inbox_post(rf_inbox *inbox, rf_job *job);
+
+rf_engine_status rf_inbox_status(rf_inbox *inbox);
+void rf_inbox_close(rf_inbox *inbox);
+
+/* For the engine's thread. */
+
+/* The list of jobs that have come, or NULL. */
+rf_job *rf_inbox_collect(rf_inbox *inbox);
+
+/* Sleeps until a job comes, for at most `timeout_ms` (negative: for ever). False, at once, if closed and empty. */
+bool rf_inbox_wait(rf_inbox *inbox, double timeout_ms);
+
+void rf_inbox_set_running(rf_inbox *inbox, int n_running);
+
+/* Frees the job's place and counts it; an errand's caller goes on. `error` is NULL if it succeeded. */
+void rf_inbox_leave(rf_inbox *inbox, rf_job *job, const rf_error *error);

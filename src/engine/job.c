@@ -1,0 +1,145 @@
+#include "engine/job.h"
+
+#include <assert.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "engine/stream_writer.h"
+
+static void destroy(rf_job *job)
+{
+    rf_generation_free(job->generation);
+    rf_plan_free(&job->plan);
+    free(job);
+}
+
+rf_job *rf_job_new(const rf_planner *planner, rf_generator *generator, rf_request *request, rf_error *err)
+{
+    rf_job *job = rf_alloc(1, sizeof *job, err);
+    if (job && rf_plan_admit(planner, request, &job->plan, err) &&
+        (job->generation = rf_generation_new(generator, request, job->plan.prompt.reply, err)) &&
+        (job->stream = rf_stream_new(request, job->plan.prompt.tokens.n, err))) {
+        job->request = request;
+        return job;
+    }
+    if (job)
+        destroy(job);
+    rf_request_free(request);
+    return NULL;
+}
+
+void rf_job_end(rf_job *job, const rf_error *error)
+{
+    assert(!job->cursor.seq);
+    rf_stream *stream = job->stream;
+    rf_outcome outcome = *rf_generation_outcome(job->generation);
+    rf_report report = *rf_job_report(job);
+    /* The job goes first, since the request that it borrows may go with the stream. */
+    destroy(job);
+    if (error)
+        rf_stream_fail(stream, error);
+    else
+        rf_stream_finish(stream, outcome.finish, outcome.stop, &report);
+}
+
+bool rf_job_start(rf_job *job, bool is_recurrent, rf_error *err)
+{
+    const rf_tokens *tokens = &job->plan.prompt.tokens;
+    job->cursor = (rf_cursor){tokens, .n_prompt = tokens->n};
+    if (is_recurrent)
+        job->cursor.marks = rf_marks_choose(&job->plan.prompt);
+    rf_generation_start(job->generation, job->stream, job->plan.max_tokens);
+    if (!job->request->prompt_logprobs)
+        return true;
+    job->n_unechoed = tokens->n - 1;
+    return rf_generation_echo(job->generation, NULL, tokens->items[0], err);
+}
+
+int rf_job_unread(const rf_job *job)
+{
+    return (int)job->cursor.tokens->n - (job->cursor.seq ? job->cursor.seq->n_tokens : 0);
+}
+
+int rf_job_skippable(const rf_job *job)
+{
+    return (int)job->cursor.tokens->n - 1 - job->n_unechoed;
+}
+
+bool rf_job_is_decoding(const rf_job *job)
+{
+    return job->state == RF_JOB_RUNNING && job->cursor.seq && rf_job_unread(job) == 1 &&
+           rf_generation_outcome(job->generation)->n_tokens;
+}
+
+rf_feed rf_job_feed(const rf_job *job, int max_rows)
+{
+    rf_seq *seq = job->cursor.seq;
+    int n_unread = rf_job_unread(job), n = RF_MIN(n_unread, max_rows);
+    const rf_mark *mark = rf_marks_from(&job->cursor.marks, seq->n_tokens + 1);
+    if (mark)
+        n = RF_MIN(n, mark->n_tokens - seq->n_tokens);
+    bool picks = n == n_unread && !rf_generation_outcome(job->generation)->is_over;
+    return (rf_feed){seq, job->cursor.tokens->items + seq->n_tokens, n, .n_logits = job->n_unechoed ? n : picks};
+}
+
+/* The row at position p scores the token at p + 1. */
+static bool echo(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
+{
+    int first = feed->seq->n_tokens - feed->n_logits;
+    for (int next; job->n_unechoed && (next = job->cursor.n_prompt - job->n_unechoed) <= feed->seq->n_tokens;) {
+        const float *row = feed->logits + (size_t)(next - 1 - first) * n_vocab;
+        if (!rf_generation_echo(job->generation, row, job->cursor.tokens->items[next], err))
+            return false;
+        job->n_unechoed--;
+    }
+    return true;
+}
+
+bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
+{
+    rf_report *report = &job->plan.report;
+    rf_tokens *tokens = &job->plan.prompt.tokens;
+    const rf_outcome *outcome = rf_generation_outcome(job->generation);
+    bool is_first = outcome->n_tokens == 0;
+    if (is_first)
+        report->prefilled_tokens = RF_MIN(report->prefilled_tokens + feed->n_tokens, job->cursor.n_prompt);
+    if (!echo(job, feed, n_vocab, err))
+        return false;
+    if (rf_job_unread(job))
+        return true;
+
+    if (!outcome->is_over) {
+        float *row = feed->logits + (size_t)(feed->n_logits - 1) * n_vocab;
+        rf_history history = {tokens->items, tokens->n, job->cursor.n_prompt};
+        rf_token token;
+        if (!rf_generation_next(job->generation, row, history, &token, err) || !rf_array_push(tokens, token, err))
+            return false;
+    }
+    if (is_first) {
+        job->first_token_ms = rf_now_ms();
+        report->ttft_ms = job->first_token_ms - job->request->arrived_ms;
+        report->cached_tokens = job->cursor.n_prompt - report->prefilled_tokens;
+    }
+    report->decode_ms = rf_now_ms() - job->first_token_ms;
+    return true;
+}
+
+bool rf_job_is_done(const rf_job *job)
+{
+    return job->first_token_ms && rf_generation_outcome(job->generation)->is_over;
+}
+
+void rf_job_progress(rf_job *job, bool scoring, double share_done)
+{
+    rf_error ignored; /* nothing depends on it */
+    rf_stream_write(job->stream, &(rf_event){RF_EVENT_PROGRESS, .scoring = scoring, .share_done = share_done},
+                    &ignored);
+}
+
+const rf_report *rf_job_report(rf_job *job)
+{
+    const rf_outcome *outcome = rf_generation_outcome(job->generation);
+    job->plan.report.reply_tokens = outcome->n_tokens;
+    job->plan.report.reasoning_tokens = outcome->n_reasoning;
+    return &job->plan.report;
+}

@@ -1,0 +1,68 @@
+/* job.h: a request inside the engine, from its admission to its last event. */
+#pragma once
+
+#include "engine/cache.h"
+#include "engine/generation.h"
+#include "engine/plan.h"
+#include "model/forward.h"
+
+typedef enum {
+    RF_JOB_ARRIVED,
+    RF_JOB_UNSCORED, /* it waits for the scorer */
+    RF_JOB_SCORING,
+    RF_JOB_WAITING, /* for a place and for pages; perhaps again, after giving them up */
+    RF_JOB_RUNNING,
+} rf_job_state;
+
+/* A call of rf_engine_score, which has no request. Its caller waits for `is_done`. */
+typedef struct {
+    rf_str text, question;
+    rf_scores *scores;
+    rf_error *err;
+    bool is_done;
+} rf_errand;
+
+typedef struct rf_job {
+    struct rf_job *next;
+    rf_job_state state;
+    rf_errand *errand; /* if it is one, nothing below is set */
+
+    const rf_request *request; /* the stream's */
+    rf_stream *stream;
+    rf_generation *generation;
+    rf_plan plan; /* the reply is appended to its prompt's tokens */
+    rf_cursor cursor;
+    int n_found_cached; /* of its tokens, when it was planned */
+    int n_claimed_pages;
+    int n_unechoed; /* the prompt's last tokens, whose log probabilities are still owed */
+    double first_token_ms;
+} rf_job;
+
+/* Takes ownership of `request`, even on failure, and refuses what can never be served: NULL, with `err` set. Any
+ * thread. The caller must close the job's stream. */
+rf_job *rf_job_new(const rf_planner *planner, rf_generator *generator, rf_request *request, rf_error *err);
+
+/* Writes the last event, which is `error` unless that is NULL, and frees the job. It must hold no sequence. */
+void rf_job_end(rf_job *job, const rf_error *error);
+
+/* Readies a job whose plan is made. */
+bool rf_job_start(rf_job *job, bool is_recurrent, rf_error *err);
+
+/* How many of its tokens the model has yet to read, and how many could come from a cache instead. */
+int rf_job_unread(const rf_job *job);
+int rf_job_skippable(const rf_job *job);
+
+/* Whether its next step is one token of its reply. */
+bool rf_job_is_decoding(const rf_job *job);
+
+/* Its next step of up to `max_rows` tokens, with the logits that it wants of it; they have no place yet. */
+rf_feed rf_job_feed(const rf_job *job, int max_rows);
+
+/* Takes the logits of that step, once it has run. */
+bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err);
+
+bool rf_job_is_done(const rf_job *job);
+void rf_job_progress(rf_job *job, bool scoring, double share_done);
+
+/* Fills in what the report says of the reply, and returns it. */
+const rf_report *rf_job_report(rf_job *job);

@@ -1,0 +1,77 @@
+#include "engine/report.h"
+
+#include <math.h>
+
+static json_t *signal_names(rf_signals signals)
+{
+    json_t *names = json_array();
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (signals & RF_SIGNAL(signal))
+            json_array_append_new(names, json_string(rf_signal_name(signal)));
+    return names;
+}
+
+static double to_microsecond(double ms)
+{
+    return round(ms * 1e3) / 1e3;
+}
+
+json_t *rf_report_json(const rf_report *report)
+{
+    /* clang-format off */
+    return json_pack("{ss so ss si si si si sf sf sf so s{}}",
+                     "path", report->compressed ? "compressed" : "full",
+                     "reason", rf_json_string(rf_cstr(report->reason)),
+                     "backend", report->backend ? report->backend : "",
+                     "prompt_tokens", report->prompt_tokens,
+                     "cached_tokens", report->cached_tokens,
+                     "prefilled_tokens", report->prefilled_tokens,
+                     "recalled_tokens", report->recalled_tokens,
+                     "score_ms", to_microsecond(report->score_ms),
+                     "prefill_ms", to_microsecond(report->prefill_ms),
+                     "ttft_ms", to_microsecond(report->ttft_ms),
+                     "signals", signal_names(report->signals),
+                     "speculation");
+    /* clang-format on */
+}
+
+static void describe_time(rf_buf *out, double ms)
+{
+    if (ms < 1000)
+        rf_buf_printf(out, "%.0f ms", ms);
+    else
+        rf_buf_printf(out, "%.2f s", ms / 1e3);
+}
+
+static void describe_scoring(rf_buf *out, const rf_report *report)
+{
+    const char *joint = ", scored by ";
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (report->signals & RF_SIGNAL(signal)) {
+            rf_buf_printf(out, "%s%s", joint, rf_signal_name(signal));
+            joint = " + ";
+        }
+    rf_buf_puts(out, " in ");
+    describe_time(out, report->score_ms);
+}
+
+void rf_report_describe(rf_buf *out, const rf_report *report)
+{
+    rf_buf_printf(out, "%s on %s: %d prompt tokens, %d cached, %d prefilled in ",
+                  report->compressed ? "compressed" : "full", report->backend ? report->backend : "no back end",
+                  report->prompt_tokens, report->cached_tokens, report->prefilled_tokens);
+    describe_time(out, report->prefill_ms);
+    if (report->recalled_tokens)
+        rf_buf_printf(out, " (%d recalled)", report->recalled_tokens);
+    if (report->signals)
+        describe_scoring(out, report);
+    if (report->reply_tokens) {
+        rf_buf_puts(out, "; first token after ");
+        describe_time(out, report->ttft_ms);
+    }
+    if (report->reply_tokens > 1 && report->decode_ms > 0)
+        rf_buf_printf(out, ", %d tokens at %.1f a second", report->reply_tokens,
+                      (report->reply_tokens - 1) * 1e3 / report->decode_ms);
+    if (report->reason[0])
+        rf_buf_printf(out, "; %s", report->reason);
+}

@@ -1,0 +1,18 @@
+/* scheduler.h: the engine's thread, which shares its time among scoring, prefill, decoding and saving.
+ *
+ * It works in rounds: a slice of prefill, then decoding for half as long. Scoring gives up half of its time to such
+ * rounds, from inside its progress callback. With nothing to do it sleeps. */
+#pragma once
+
+#include "engine/batch.h"
+
+/* All borrowed. */
+typedef struct {
+    rf_batch batch;
+    rf_planner *planner;
+    rf_scorer *scorer;
+    bool visiting; /* the scorer needs the room of the target's scratch */
+} rf_scheduler;
+
+/* Serves the batch's inbox until that is closed and no job is left. */
+void rf_scheduler_run(rf_scheduler *scheduler);

@@ -1,0 +1,149 @@
+#include "engine/stream_writer.h"
+
+#include "engine/wait.h"
+
+/* An event, followed by what it points to: its alternatives, then its text. */
+typedef struct queued {
+    struct queued *next;
+    rf_event event;
+    rf_logprob top[];
+} queued;
+
+struct rf_stream {
+    rf_request *request;
+    int prompt_tokens;
+    queued *lent; /* the reader's current event */
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t written;
+    queued *oldest, *newest;
+    bool ended, abandoned;
+
+    rf_event last; /* it needs no allocation, so a stream can always end */
+    rf_report report;
+    rf_error error;
+};
+
+rf_stream *rf_stream_new(rf_request *request, int prompt_tokens, rf_error *err)
+{
+    rf_stream *stream = rf_alloc(1, sizeof *stream, err);
+    if (!stream)
+        return NULL;
+    stream->request = request;
+    stream->prompt_tokens = prompt_tokens;
+    pthread_mutex_init(&stream->lock, NULL);
+    rf_cond_init(&stream->written);
+    return stream;
+}
+
+static void destroy(rf_stream *stream)
+{
+    for (queued *item = stream->oldest, *next; item; item = next) {
+        next = item->next;
+        free(item);
+    }
+    free(stream->lent);
+    rf_request_free(stream->request);
+    pthread_cond_destroy(&stream->written);
+    pthread_mutex_destroy(&stream->lock);
+    free(stream);
+}
+
+static queued *copy_event(const rf_event *event, rf_error *err)
+{
+    size_t top_bytes = event->n_top * sizeof *event->top;
+    queued *item = rf_alloc(1, sizeof *item + top_bytes + event->text.n + 1, err);
+    if (!item)
+        return NULL;
+    char *text = (char *)item->top + top_bytes;
+    if (top_bytes)
+        memcpy(item->top, event->top, top_bytes);
+    if (event->text.n)
+        memcpy(text, event->text.p, event->text.n);
+    item->event = *event;
+    item->event.top = item->top;
+    item->event.text.p = text;
+    return item;
+}
+
+bool rf_stream_write(rf_stream *stream, const rf_event *event, rf_error *err)
+{
+    queued *item = copy_event(event, err);
+    if (!item)
+        return false;
+    pthread_mutex_lock(&stream->lock);
+    queued *newest = stream->newest;
+    if (newest && newest->event.kind == RF_EVENT_PROGRESS && event->kind == RF_EVENT_PROGRESS) {
+        newest->event.scoring = event->scoring;
+        newest->event.share_done = event->share_done;
+        free(item);
+    } else {
+        *(newest ? &newest->next : &stream->oldest) = item;
+        stream->newest = item;
+    }
+    pthread_cond_signal(&stream->written);
+    pthread_mutex_unlock(&stream->lock);
+    return true;
+}
+
+bool rf_stream_abandoned(rf_stream *stream)
+{
+    pthread_mutex_lock(&stream->lock);
+    bool abandoned = stream->abandoned;
+    pthread_mutex_unlock(&stream->lock);
+    return abandoned;
+}
+
+/* `mine` is the flag of the end that leaves. */
+static void let_go(rf_stream *stream, bool *mine)
+{
+    pthread_mutex_lock(&stream->lock);
+    *mine = true;
+    bool both = stream->ended && stream->abandoned;
+    pthread_cond_signal(&stream->written);
+    pthread_mutex_unlock(&stream->lock);
+    if (both)
+        destroy(stream);
+}
+
+void rf_stream_finish(rf_stream *stream, rf_finish finish, rf_str stop, const rf_report *report)
+{
+    stream->report = *report;
+    stream->last = (rf_event){RF_EVENT_DONE, stop, .finish = finish, .report = &stream->report};
+    let_go(stream, &stream->ended);
+}
+
+void rf_stream_fail(rf_stream *stream, const rf_error *error)
+{
+    stream->error = *error;
+    stream->last = (rf_event){RF_EVENT_ERROR, .error = &stream->error};
+    let_go(stream, &stream->ended);
+}
+
+bool rf_stream_next(rf_stream *stream, rf_event *event, int timeout_ms)
+{
+    double deadline_ms = rf_deadline(timeout_ms);
+    free(stream->lent);
+    pthread_mutex_lock(&stream->lock);
+    for (bool in_time = true; in_time && !stream->oldest && !stream->ended;)
+        in_time = rf_cond_wait_until(&stream->written, &stream->lock, deadline_ms);
+    queued *item = stream->lent = stream->oldest;
+    if (item && !(stream->oldest = item->next))
+        stream->newest = NULL;
+    bool came = item || stream->ended;
+    if (came)
+        *event = item ? item->event : stream->last;
+    pthread_mutex_unlock(&stream->lock);
+    return came;
+}
+
+int rf_stream_prompt_tokens(const rf_stream *stream)
+{
+    return stream->prompt_tokens;
+}
+
+void rf_stream_close(rf_stream *stream)
+{
+    if (stream)
+        let_go(stream, &stream->abandoned);
+}

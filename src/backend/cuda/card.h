@@ -10,7 +10,10 @@
 extern "C" {
 #endif
 
-enum { RF_CARD_COUNTERS = 16384 };
+enum {
+    RF_CARD_COUNTERS = 16384,
+    RF_CARD_GRAIN = 2 << 20, /* the driver hands out memory in multiples of this */
+};
 
 /* An rf_run as kernels read it. */
 typedef struct {
@@ -43,9 +46,12 @@ typedef struct {
     rf_card_step step;
     unsigned *counters; /* on the card: [RF_CARD_COUNTERS], zero between kernels; for "the last block to arrive" */
 
+    int tune[8];
+    bool overlaps; /* a kernel may start before the last has ended */
+    bool has_pool; /* stream-ordered allocation works */
     rf_card_buffer workspace, tables;
     struct rf_staging *staging;
-    struct rf_blas *blas;
+    struct rf_blas *blas; /* NULL without cuBLASLt */
 } rf_card;
 
 static inline rf_card *rf_card_of(rf_backend *be)
@@ -58,8 +64,15 @@ static inline bool rf_card_ok(const rf_card *card)
     return card->error.code == RF_OK;
 }
 
-/* Keeps the first failure, as "the card failed while DOING". Returns rf_card_ok. */
+/* Turns a failure into `err`, as "the card failed while DOING". Returns whether there was none. */
+bool rf_cuda_succeeded(cudaError_t status, const char *doing, rf_error *err);
+
+/* Keeps the first such failure. Returns rf_card_ok. */
 bool rf_card_check(rf_card *card, cudaError_t status, const char *doing);
+
+/* Makes a buffer at least `bytes` long, forgetting what it held. NULL once the card has failed. */
+void *rf_card_reserve(rf_card *card, rf_card_buffer *buffer, size_t bytes);
+void rf_card_release(rf_card *card, rf_card_buffer *buffer);
 
 /* Scratch for one operation, aligned to 256 bytes and holding anything. A second call may move it, so ask once and cut
  * it up with rf_card_carve. NULL once the card has failed. */
@@ -72,6 +85,10 @@ static inline size_t rf_card_carve(size_t *total_bytes, size_t bytes)
     *total_bytes += RF_ROUND_UP(bytes, 256);
     return offset;
 }
+
+/* The pinned memory of uploads. On failure: false, with the card's error set. */
+bool rf_card_open_staging(rf_card *card);
+void rf_card_close_staging(rf_card *card);
 
 /* The table's `upload`: in stream order, through pinned memory, so a small one does not wait for the card. */
 void rf_card_upload(rf_card *card, void *to, const void *host, size_t bytes);

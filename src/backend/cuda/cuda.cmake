@@ -34,6 +34,8 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
 file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c ${CMAKE_CURRENT_LIST_DIR}/*.cu)
 target_sources(core PRIVATE ${cuda_sources})
 target_compile_definitions(core PUBLIC RF_HAVE_CUDA)
+get_filename_component(cuda_libraries ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ABSOLUTE)
+set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/blas.c PROPERTY COMPILE_DEFINITIONS RF_CUDA_LIBRARIES="${cuda_libraries}")
 target_include_directories(core SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(core PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall>")
 if(RIFFLE_WERROR)

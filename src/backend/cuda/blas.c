@@ -1,0 +1,151 @@
+#include "backend/cuda/blas.h"
+
+#include <cublasLt.h>
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "base/memory.h"
+
+#define FUNCTIONS(ROW)                         \
+    ROW(cublasLtCreate)                        \
+    ROW(cublasLtDestroy)                       \
+    ROW(cublasLtGetStatusString)               \
+    ROW(cublasLtMatmul)                        \
+    ROW(cublasLtMatmulAlgoGetHeuristic)        \
+    ROW(cublasLtMatmulDescInit_internal)       \
+    ROW(cublasLtMatmulDescSetAttribute)        \
+    ROW(cublasLtMatmulPreferenceInit_internal) \
+    ROW(cublasLtMatmulPreferenceSetAttribute)  \
+    ROW(cublasLtMatrixLayoutInit_internal)
+
+enum { N_PLANS = 32 };
+
+/* The library counts by columns, so it sees out^T = weights x^T. */
+typedef struct {
+    rf_gemm_shape shape;
+    cublasLtMatmulDescOpaque_t operation;
+    cublasLtMatrixLayoutOpaque_t weights, x, out;
+    cublasLtMatmulHeuristicResult_t choice;
+    int n_choices;
+} plan;
+
+struct rf_blas {
+#define MEMBER(name) __typeof__(name) *(name);
+    FUNCTIONS(MEMBER)
+#undef MEMBER
+    cublasLtHandle_t handle;
+    plan plans[N_PLANS]; /* the latest, since every layer repeats a few shapes */
+    unsigned n_planned;
+    bool has_refused;
+};
+
+/* The library stays loaded for good: it has work of its own to do at exit. */
+static bool load(rf_blas *blas, rf_error *err)
+{
+    char path[512];
+    snprintf(path, sizeof path, "%s/libcublasLt.so.%d", RF_CUDA_LIBRARIES, CUBLAS_VER_MAJOR);
+    const char *name = strrchr(path, '/') + 1;
+    void *library = dlopen(name, RTLD_LAZY);
+    if (!library && !(library = dlopen(path, RTLD_LAZY)))
+        return rf_fail(err, RF_ERR_UNSUPPORTED,
+                       "%s was not found; install cuBLAS, or add its folder to LD_LIBRARY_PATH", name);
+#define FIND(function)                                            \
+    if (!(*(void **)&blas->function = dlsym(library, #function))) \
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "%s lacks %s; install cuBLAS again", name, #function);
+    FUNCTIONS(FIND)
+#undef FIND
+    cublasStatus_t status = blas->cublasLtCreate(&blas->handle);
+    return !status || rf_fail(err, RF_ERR_DEVICE, "%s did not start: %s", name, blas->cublasLtGetStatusString(status));
+}
+
+rf_blas *rf_blas_open(rf_error *err)
+{
+    rf_blas *blas = rf_alloc(1, sizeof *blas, err);
+    if (blas && load(blas, err))
+        return blas;
+    free(blas);
+    return NULL;
+}
+
+void rf_blas_close(rf_blas *blas)
+{
+    if (blas)
+        blas->cublasLtDestroy(blas->handle);
+    free(blas);
+}
+
+static bool describe(const rf_blas *blas, plan *p)
+{
+    const rf_gemm_shape *s = &p->shape;
+    cublasOperation_t transposed = CUBLAS_OP_T;
+    cudaDataType out_type = s->out_is_half ? CUDA_R_16F : CUDA_R_32F;
+    return !blas->cublasLtMatmulDescInit_internal(&p->operation, sizeof p->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) &&
+           !blas->cublasLtMatmulDescSetAttribute(&p->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
+                                                 sizeof transposed) &&
+           !blas->cublasLtMatrixLayoutInit_internal(&p->weights, sizeof p->weights, CUDA_R_16F, s->n_inputs,
+                                                    s->n_outputs, s->n_inputs) &&
+           !blas->cublasLtMatrixLayoutInit_internal(&p->x, sizeof p->x, CUDA_R_16F, s->n_inputs, s->n_rows,
+                                                    s->n_inputs) &&
+           !blas->cublasLtMatrixLayoutInit_internal(&p->out, sizeof p->out, out_type, s->n_outputs, s->n_rows,
+                                                    s->out_pitch);
+}
+
+static bool choose(const rf_blas *blas, plan *p)
+{
+    cublasLtMatmulPreferenceOpaque_t wishes;
+    uint64_t workspace_bytes = RF_BLAS_WORKSPACE_BYTES;
+    uint32_t alignment = 16, reduction = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* repeatable, and in f32 */
+#define WISH(name, value) \
+    blas->cublasLtMatmulPreferenceSetAttribute(&wishes, CUBLASLT_MATMUL_PREF_##name, &(value), sizeof(value))
+    return !blas->cublasLtMatmulPreferenceInit_internal(&wishes, sizeof wishes) &&
+           !WISH(MAX_WORKSPACE_BYTES, workspace_bytes) && !WISH(REDUCTION_SCHEME_MASK, reduction) &&
+           !WISH(MIN_ALIGNMENT_C_BYTES, alignment) && !WISH(MIN_ALIGNMENT_D_BYTES, alignment) &&
+           !blas->cublasLtMatmulAlgoGetHeuristic(blas->handle, &p->operation, &p->weights, &p->x, &p->out, &p->out,
+                                                 &wishes, 1, &p->choice, &p->n_choices);
+#undef WISH
+}
+
+static plan *plan_for(rf_blas *blas, const rf_gemm_shape *s)
+{
+    for (plan *p = blas->plans; p < blas->plans + N_PLANS; p++)
+        if (p->shape.n_rows == s->n_rows && p->shape.n_outputs == s->n_outputs && p->shape.n_inputs == s->n_inputs &&
+            p->shape.out_pitch == s->out_pitch && p->shape.out_is_half == s->out_is_half)
+            return p;
+    plan *p = &blas->plans[blas->n_planned++ % N_PLANS];
+    p->shape = *s;
+    if (!describe(blas, p) || !choose(blas, p))
+        p->n_choices = 0;
+    return p;
+}
+
+bool rf_blas_accepts(rf_blas *blas, const rf_gemm_shape *shape)
+{
+    if (plan_for(blas, shape)->n_choices)
+        return true;
+    if (!blas->has_refused)
+        rf_warn("cuBLASLt has no kernel for a %d x %d matrix, so a slower one is used", shape->n_outputs,
+                shape->n_inputs);
+    blas->has_refused = true;
+    return false;
+}
+
+void rf_blas_gemm(rf_card *card, const rf_gemm_shape *shape, void *out, const void *x, const void *weights,
+                  void *workspace)
+{
+    if (!rf_card_ok(card))
+        return;
+    rf_blas *blas = card->blas;
+    plan *p = plan_for(blas, shape);
+    float one = 1, kept = shape->adds;
+    cublasStatus_t status =
+        blas->cublasLtMatmul(blas->handle, &p->operation, &one, weights, &p->weights, x, &p->x, &kept, out, &p->out,
+                             out, &p->out, &p->choice.algo, workspace, RF_BLAS_WORKSPACE_BYTES, card->stream);
+    if (status == CUBLAS_STATUS_ALLOC_FAILED)
+        rf_card_check(card, cudaErrorMemoryAllocation, "multiplying matrices");
+    else if (status)
+        rf_error_set(&card->error, RF_ERR_DEVICE,
+                     "cuBLASLt failed: %s; see that the card has memory free, and restart riffle",
+                     blas->cublasLtGetStatusString(status));
+}

@@ -1,0 +1,26 @@
+/* blas.h: cuBLASLt, loaded when a card is opened, so that the program starts without it. */
+#pragma once
+
+#include "backend/cuda/card.h"
+
+enum { RF_BLAS_WORKSPACE_BYTES = 32 << 20 };
+
+typedef struct rf_blas rf_blas;
+
+/* On failure: NULL, with `err` set. */
+rf_blas *rf_blas_open(rf_error *err);
+void rf_blas_close(rf_blas *blas); /* accepts NULL */
+
+/* out [n_rows, n_outputs] = or += x [n_rows, n_inputs] weights [n_outputs, n_inputs]^T. The inputs are dense halves
+ * aligned to 256 bytes; the rows of `out` are aligned to 16. */
+typedef struct {
+    int n_rows, n_outputs, n_inputs, out_pitch;
+    bool out_is_half, adds;
+} rf_gemm_shape;
+
+/* Whether the library has a kernel for the shape. If it has none, that is said once. */
+bool rf_blas_accepts(rf_blas *blas, const rf_gemm_shape *shape);
+
+/* The shape must be one that it accepts. */
+void rf_blas_gemm(rf_card *card, const rf_gemm_shape *shape, void *out, const void *x, const void *weights,
+                  void *workspace);

@@ -1,0 +1,70 @@
+/* chunk.cuh: eight adjacent values of a row, which is what a thread of the matrix kernels handles at a time. */
+#pragma once
+
+#include "backend/cuda/kernel.cuh"
+
+#define RF_METHOD __device__ __forceinline__
+
+constexpr int RF_CHUNK_VALUES = 8;
+
+struct rf_floats {
+    float values[RF_CHUNK_VALUES];
+};
+
+struct alignas(16) rf_chunk {
+    half2 pairs[RF_CHUNK_VALUES / 2];
+
+    RF_METHOD uint4 bits() const
+    {
+        return {rf_half2_bits(pairs[0]), rf_half2_bits(pairs[1]), rf_half2_bits(pairs[2]), rf_half2_bits(pairs[3])};
+    }
+};
+
+/* Where the chunk-th eight columns of a row of halves go, so that the four lanes of a row read adjacent chunks. */
+RF_DEVICE int rf_chunk_place(int chunk)
+{
+    return (chunk & ~31) + chunk % 8 * 4 + chunk / 8 % 4;
+}
+
+/* A chunk of a row at any alignment, with zeros past its end. */
+RF_DEVICE rf_floats rf_load_floats(const float *row, int n_cols, int chunk)
+{
+    int col = chunk * RF_CHUNK_VALUES;
+    if (col + RF_CHUNK_VALUES <= n_cols && (uintptr_t)row % sizeof(float4) == 0) {
+        float4 a = *(const float4 *)(row + col), b = *(const float4 *)(row + col + 4);
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+    rf_floats floats;
+#pragma unroll
+    for (int i = 0; i < RF_CHUNK_VALUES; i++)
+        floats.values[i] = col + i < n_cols ? row[col + i] : 0;
+    return floats;
+}
+
+RF_DEVICE void rf_store_floats(float *row, int n_cols, int chunk, const rf_floats &floats)
+{
+    int col = chunk * RF_CHUNK_VALUES;
+    const float *v = floats.values;
+    if (col + RF_CHUNK_VALUES <= n_cols && (uintptr_t)row % sizeof(float4) == 0) {
+        *(float4 *)(row + col) = {v[0], v[1], v[2], v[3]};
+        *(float4 *)(row + col + 4) = {v[4], v[5], v[6], v[7]};
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < RF_CHUNK_VALUES; i++)
+        if (col + i < n_cols)
+            row[col + i] = v[i];
+}
+
+/* A chunk of an aligned row of halves that has room for whole chunks, with zeros past its end. */
+RF_DEVICE rf_floats rf_load_halves(const uint16_t *row, int n_cols, int chunk)
+{
+    int col = chunk * RF_CHUNK_VALUES;
+    uint4 bits = col < n_cols ? *(const uint4 *)(row + col) : uint4{};
+    uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    rf_floats floats;
+#pragma unroll
+    for (int i = 0; i < RF_CHUNK_VALUES; i++)
+        floats.values[i] = col + i < n_cols ? __low2float(rf_half2_from_bits(words[i / 2] >> i % 2 * 16)) : 0;
+    return floats;
+}

@@ -1,0 +1,336 @@
+/* decode.cuh: from the pieces of a tile (tiles.cuh) to numbers: halves for the tensor cores, or exact floats.
+ *
+ * An integer n becomes a half without a conversion: in the low bits of 1024.0 it makes 1024 + n, and four bits higher
+ * in 64.0 it makes 64 + n. One subtraction then centres two codes, and one multiply-add scales them. */
+#pragma once
+
+#include "backend/cuda/chunk.cuh"
+#include "backend/cuda/tiles.cuh"
+#include "format/codebooks.h"
+
+/* The codebooks, with a byte for each value. */
+template <int N_ENTRIES, int N_WORDS> struct alignas(8) rf_grid {
+    uint32_t entries[N_ENTRIES][N_WORDS];
+};
+
+template <int N_WORDS, int N_ENTRIES, int N_LEVELS>
+static constexpr rf_grid<N_ENTRIES, N_WORDS> rf_spell_grid(const int (&picks)[N_ENTRIES], const int (&levels)[N_LEVELS])
+{
+    rf_grid<N_ENTRIES, N_WORDS> grid = {};
+    int n_bits = 4 / N_WORDS;
+    for (int entry = 0; entry < N_ENTRIES; entry++)
+        for (int i = 0; i < 4 * N_WORDS; i++)
+            grid.entries[entry][i / 4] |= levels[picks[entry] >> i * n_bits & ((1 << n_bits) - 1)] << i % 4 * 8;
+    return grid;
+}
+
+static __device__ const rf_grid<256, 2> rf_iq2_xxs_grid = rf_spell_grid<2>(RF_IQ2_XXS_GRID, RF_IQ2_LEVELS);
+static __device__ const rf_grid<512, 2> rf_iq2_xs_grid = rf_spell_grid<2>(RF_IQ2_XS_GRID, RF_IQ2_LEVELS);
+static __device__ const rf_grid<1024, 2> rf_iq2_s_grid = rf_spell_grid<2>(RF_IQ2_S_GRID, RF_IQ2_LEVELS);
+static __device__ const rf_grid<256, 1> rf_iq3_xxs_grid = rf_spell_grid<1>(RF_IQ3_XXS_GRID, RF_IQ3_XXS_LEVELS);
+static __device__ const rf_grid<512, 1> rf_iq3_s_grid = rf_spell_grid<1>(RF_IQ3_S_GRID, RF_IQ3_S_LEVELS);
+
+/* (bits & mask) | rest, in one instruction. */
+RF_DEVICE uint32_t rf_mask_into(uint32_t bits, uint32_t mask, uint32_t rest)
+{
+    uint32_t result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(rest));
+    return result;
+}
+
+RF_DEVICE half2 rf_subtract(uint32_t pair, int amount)
+{
+    return __hsub2(rf_half2_from_bits(pair), __float2half2_rn((float)amount));
+}
+
+/* Eight unsigned bytes, less `centre`. */
+RF_DEVICE rf_chunk rf_chunk_of_bytes(uint32_t first, uint32_t second, int centre)
+{
+    rf_chunk chunk;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        chunk.pairs[i] =
+            rf_subtract(__byte_perm(i < 2 ? first : second, 0x64646464, i % 2 ? 0x4342 : 0x4140), 1024 + centre);
+    return chunk;
+}
+
+/* Eight sizes, negated where `signs` has a bit. The product puts bit 2 i at 15 and the next at 31. */
+RF_DEVICE rf_chunk rf_chunk_of_sizes(uint32_t first, uint32_t second, uint32_t signs)
+{
+    rf_chunk chunk = rf_chunk_of_bytes(first, second, 0);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+        chunk.pairs[i] =
+            rf_half2_from_bits(rf_half2_bits(chunk.pairs[i]) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000));
+    return chunk;
+}
+
+template <typename Grid> RF_DEVICE rf_chunk rf_chunk_of_iq2(const Grid &grid, int entry, uint32_t signs)
+{
+    uint2 sizes = __ldg((const uint2 *)grid.entries[entry]);
+    return rf_chunk_of_sizes(sizes.x, sizes.y, signs);
+}
+
+template <typename Grid> RF_DEVICE rf_chunk rf_chunk_of_iq3(const Grid &grid, int first, int second, uint32_t signs)
+{
+    return rf_chunk_of_sizes(__ldg(grid.entries[first]), __ldg(grid.entries[second]), signs);
+}
+
+/* The IQ4 levels, plus 128, that the low four nibbles pick. */
+RF_DEVICE uint32_t rf_iq4_bytes(uint32_t nibbles)
+{
+    constexpr int levels[16] = RF_IQ4_LEVELS;
+    uint32_t table[4] = {};
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+        table[i / 4] |= (uint32_t)(levels[i] + 128) << i % 4 * 8;
+    uint32_t low = __byte_perm(table[0], table[1], nibbles), high = __byte_perm(table[2], table[3], nibbles);
+    return __byte_perm(low, high, rf_mask_into(nibbles >> 1, 0x4444, 0x3210));
+}
+
+/* `Words` is whatever gives the piece's words by index: registers, or the tile itself. */
+template <rf_type TYPE, typename Words> struct rf_piece {
+    static constexpr rf_tile_layout layout = rf_layout_of(TYPE);
+    static constexpr int LOW = layout.low_bits, HIGH = layout.high_bits, CENTRE = (1 << (LOW + HIGH)) / 2;
+
+    Words words;
+    uint32_t base, extra;
+
+    RF_METHOD void read_header(const uint8_t *tile, int row, int t)
+    {
+        constexpr int N_WORDS = layout.header_words(), START = layout.codes_bytes();
+        const uint32_t *header = (const uint32_t *)(tile + START) + row * N_WORDS;
+        int bit = layout.base_bits + t * layout.extra_bits;
+        base = layout.base_bits ? __ldg(header) : 0;
+        extra = layout.extra_bits ? __ldg(header + bit / 32) : 0;
+        if constexpr (layout.extra_bits % 32 != 0)
+            extra = __funnelshift_r(extra, __ldg(header + (bit + layout.extra_bits - 1) / 32), bit);
+    }
+
+    /* The index-th field of `n_bits`, counting from word `first`. */
+    RF_METHOD int field(int first, int index, int n_bits) const
+    {
+        return rf_bit_field(words[first + index * n_bits / 32], index % (32 / n_bits), n_bits);
+    }
+
+    /* The word of a plane that holds `quad`, shifted so that the quad starts at bit `to`. */
+    RF_METHOD uint32_t plane(int first, int n_bits, int quad, int to) const
+    {
+        int place = rf_plane_place(n_bits, quad), from = place % 32;
+        uint32_t word = words[first + place / 32];
+        return from > to ? word >> (from - to) : word << (to - from);
+    }
+
+    RF_METHOD rf_chunk plane_codes(int c) const
+    {
+        rf_chunk chunk;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            int quad = 2 * c + i / 2, lift = i % 2 * 4;
+            uint32_t ones = 0x10001u << lift, pair = lift ? 0x54005400 : 0x64006400;
+            pair = rf_mask_into(plane(0, LOW, quad, 0), ones * ((1 << LOW) - 1), pair);
+            if constexpr (HIGH > 0)
+                pair = rf_mask_into(plane(2 * LOW, HIGH, quad, LOW), ones * ((1 << HIGH) - 1) << LOW, pair);
+            chunk.pairs[i] = rf_subtract(pair, (1024 >> lift) + CENTRE);
+        }
+        return chunk;
+    }
+
+    /* Chunk c, unscaled: whole numbers, and so exact. */
+    RF_METHOD rf_chunk codes(int c) const
+    {
+        if constexpr (LOW > 0)
+            return plane_codes(c);
+        else if constexpr (TYPE == RF_Q8_0)
+            return rf_chunk_of_bytes(words[2 * c], words[2 * c + 1], 128);
+        else if constexpr (TYPE == RF_IQ4_NL || TYPE == RF_IQ4_XS)
+            return rf_chunk_of_bytes(rf_iq4_bytes(words[c]), rf_iq4_bytes(words[c] >> 16), 128);
+        else if constexpr (TYPE == RF_IQ2_XXS)
+            return rf_chunk_of_iq2(rf_iq2_xxs_grid, field(c / 4 * 2, c % 4, 8), even_signs(words[c / 4 * 2 + 1], c));
+        else if constexpr (TYPE == RF_IQ2_XS)
+            return rf_chunk_of_iq2(rf_iq2_xs_grid, field(0, c, 16) & 511, even_signs(field(0, c, 16) >> 9, 0));
+        else if constexpr (TYPE == RF_IQ2_S)
+            return rf_chunk_of_iq2(rf_iq2_s_grid, index(c, 2), field(2, c, 8));
+        else if constexpr (TYPE == RF_IQ3_XXS)
+            return rf_chunk_of_iq3(rf_iq3_xxs_grid, index(2 * c, 0), index(2 * c + 1, 0),
+                                   even_signs(words[4 + c / 4], c));
+        else
+            return rf_chunk_of_iq3(rf_iq3_s_grid, index(2 * c, 1), index(2 * c + 1, 1), field(4, c, 8));
+    }
+
+    /* The i-th index into a grid: a byte, below `n_high_bits` from the header. */
+    RF_METHOD int index(int i, int n_high_bits) const
+    {
+        return field(0, i, 8) | rf_bit_field(extra, i, n_high_bits) << 8;
+    }
+
+    static RF_METHOD uint32_t even_signs(uint32_t sevens, int c)
+    {
+        uint32_t signs = rf_bit_field(sevens, c % 4, 7);
+        return signs | (__popc(signs) & 1) << 7;
+    }
+
+    /* The scale of chunk c, and its minimum if the type has one. */
+    RF_METHOD float2 scale(int c) const
+    {
+        float2 d = __half22float2(rf_half2_from_bits(base));
+        int k = c / 2, j = c / 4; /* the chunk's group of 16, and of 32 */
+        auto part = [&](int i, int n_bits) { return rf_bit_field(extra, i, n_bits); };
+        if constexpr (TYPE == RF_Q4_1 || TYPE == RF_Q5_1)
+            return __half22float2(rf_half2_from_bits(words[2 * (LOW + HIGH) + j]));
+        else if constexpr (layout.base_bits == 0)
+            return {__low2float(rf_half2_from_bits(extra >> 16 * j))};
+        else if constexpr (TYPE == RF_Q2_K)
+            return {d.x * part(2 * k, 4), -d.y * part(2 * k + 1, 4)};
+        else if constexpr (TYPE == RF_Q3_K)
+            return {d.x * (part(k, 6) - 32)};
+        else if constexpr (TYPE == RF_Q4_K || TYPE == RF_Q5_K)
+            return {d.x * part(2 * j, 6), -d.y * part(2 * j + 1, 6)};
+        else if constexpr (TYPE == RF_Q6_K)
+            return {d.x * (part(k, 8) - 128)};
+        else if constexpr (TYPE == RF_IQ4_XS)
+            return {d.x * (part(j, 6) - 32)};
+        else if constexpr (TYPE == RF_IQ2_XXS)
+            return {d.x / 8 * (1 + 2 * field(2 * j + 1, 7, 4))};
+        else if constexpr (TYPE == RF_IQ2_XS)
+            return {d.x / 8 * (1 + 2 * part(k, 4))};
+        else if constexpr (TYPE == RF_IQ2_S)
+            return {d.x / 8 * (1 + 2 * part(4 + k, 4))};
+        else if constexpr (TYPE == RF_IQ3_XXS)
+            return {d.x / 4 * (1 + 2 * field(4 + j, 7, 4))};
+        else
+            return {d.x * (1 + 2 * part(4 + j, 4))};
+    }
+
+    /* Values 2 i and 2 i + 1 of a type that is not quantised. */
+    RF_METHOD float2 float_pair(int i) const
+    {
+        if constexpr (TYPE == RF_F32)
+            return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+        else if constexpr (TYPE == RF_BF16)
+            return {__uint_as_float(words[i] << 16), __uint_as_float(words[i] & 0xFFFF0000)};
+        else
+            return __half22float2(rf_half2_from_bits(words[i]));
+    }
+
+    RF_METHOD rf_chunk halves(int c) const
+    {
+        rf_chunk chunk;
+        if constexpr (rf_is_float(TYPE)) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                chunk.pairs[i] =
+                    TYPE == RF_F16 ? rf_half2_from_bits(words[4 * c + i]) : __float22half2_rn(float_pair(4 * c + i));
+        } else {
+            float2 s = scale(c);
+            half2 step = __float2half2_rn(s.x), middle = __float2half2_rn(fmaf(s.x, CENTRE, s.y));
+            chunk = codes(c);
+#pragma unroll
+            for (half2 &pair : chunk.pairs)
+                pair = layout.has_minimum ? __hfma2(pair, step, middle) : __hmul2(pair, step);
+        }
+        return chunk;
+    }
+
+    RF_METHOD rf_floats floats(int c) const
+    {
+        rf_floats chunk;
+#pragma unroll
+        for (int i = 0; i < RF_CHUNK_VALUES; i++)
+            if constexpr (rf_is_float(TYPE)) {
+                float2 pair = float_pair(4 * c + i / 2);
+                chunk.values[i] = i % 2 ? pair.y : pair.x;
+            } else {
+                float2 s = scale(c), pair = __half22float2(codes(c).pairs[i / 2]);
+                float code = i % 2 ? pair.y : pair.x;
+                chunk.values[i] = layout.has_minimum ? fmaf(code + CENTRE, s.x, s.y) : code * s.x;
+            }
+        return chunk;
+    }
+};
+
+/* Weights are read once, so they leave the first-level cache to the activations. */
+RF_DEVICE uint4 rf_load_streaming(const uint4 *from)
+{
+    uint4 v;
+    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+        : "l"(from));
+    return v;
+}
+
+/* A warp decodes a tile: visit(c, even, odd) gets chunk c of the lane's two rows, as halves. */
+template <rf_type TYPE, typename Visit> RF_DEVICE void rf_decode_tile(const uint8_t *tile, int lane, Visit visit)
+{
+    constexpr int N_WORDS = rf_layout_of(TYPE).n_words, N_HELD = RF_MIN(N_WORDS, 16), N_PASSES = N_WORDS / N_HELD;
+#pragma unroll 1
+    for (int pass = 0; pass < N_PASSES; pass++) {
+        rf_piece<TYPE, uint32_t[N_HELD]> even, odd;
+#pragma unroll
+        for (int i = 0; i < N_HELD; i += 2) {
+            uint4 v = rf_load_streaming((const uint4 *)tile + (pass * N_HELD + i) * 16 + lane);
+            even.words[i] = v.x, even.words[i + 1] = v.y, odd.words[i] = v.z, odd.words[i + 1] = v.w;
+        }
+        even.read_header(tile, lane / 4 * 2, lane % 4);
+        odd.read_header(tile, lane / 4 * 2 + 1, lane % 4);
+#pragma unroll
+        for (int c = 0; c < RF_PIECE_CHUNKS / N_PASSES; c++)
+            visit(pass * (RF_PIECE_CHUNKS / N_PASSES) + c, even.halves(c).bits(), odd.halves(c).bits());
+    }
+}
+
+/* sums[i] += tile times the i-th eight activation rows, of which the lane has row g: rows[i] points to the tile's
+ * columns there, plus t chunks. The lane's sums are for (weight row, activation row) = (2 g, 2 t), (2 g, 2 t + 1),
+ * (2 g + 1, 2 t) and (2 g + 1, 2 t + 1). */
+template <rf_type TYPE, int N>
+RF_DEVICE void rf_multiply_tile(float (&sums)[N][4], const uint8_t *tile, const uint4 *const (&rows)[N], int lane)
+{
+    rf_decode_tile<TYPE>(tile, lane, [&](int c, uint4 even, uint4 odd) {
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            uint4 x = rows[i][4 * c];
+            rf_mma_f16(sums[i], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
+            rf_mma_f16(sums[i], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
+        }
+    });
+}
+
+/* A warp asks for a tile to be brought into the second-level cache. */
+RF_DEVICE void rf_prefetch_tile(const uint8_t *tile, int tile_bytes, int lane, int mode = 0)
+{
+#if __CUDA_ARCH__ >= 900
+    if (mode == 0) {
+        if (lane == 0)
+            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tile), "r"(tile_bytes));
+        return;
+    }
+#endif
+    mode = mode ? mode : 64;
+#pragma unroll 1
+    for (int at = mode * lane; at < tile_bytes; at += mode * 32)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(tile + at));
+}
+
+/* Eight columns of one row of the first matrix, exactly as the file has them. For any thread alone, and slow. */
+static __device__ __noinline__ __attribute__((unused)) rf_floats rf_read_chunk(const rf_card_weight &weight, int row,
+                                                                               int chunk)
+{
+    struct stored_words {
+        const uint32_t *tile;
+        int row, t;
+
+        RF_METHOD uint32_t operator[](int i) const
+        {
+            return __ldg(tile + rf_word_place(row, t, i));
+        }
+    };
+    const uint8_t *tile = rf_tile_at(weight, 0, row / RF_TILE_ROWS, chunk / 32);
+    stored_words words = {(const uint32_t *)tile, row % RF_TILE_ROWS, chunk / RF_PIECE_CHUNKS % 4};
+    rf_floats exact;
+    rf_with_type(weight.shape.type, [&](auto tag) {
+        rf_piece<decltype(tag)::type, stored_words> piece = {words};
+        piece.read_header(tile, words.row, words.t);
+        exact = piece.floats(chunk % RF_PIECE_CHUNKS);
+    });
+    return exact;
+}

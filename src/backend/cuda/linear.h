@@ -1,0 +1,27 @@
+/* linear.h: the operations of the CUDA back end that treat each row alone. Each is the table's entry of its name. */
+#pragma once
+
+#include "backend/cuda/card.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+void rf_cuda_project(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm);
+void rf_cuda_project_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear);
+void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn);
+void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe);
+
+/* The most that those ask of rf_card_workspace. */
+size_t rf_cuda_linear_workspace(const rf_extent *extent);
+
+void rf_cuda_add(rf_backend *be, rf_tensor x, rf_tensor y);
+void rf_cuda_layer_norm(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);
+void rf_cuda_gelu(rf_backend *be, rf_tensor x);
+
+/* For asking the driver which of the build's code the card gets. */
+const void *rf_card_any_kernel(void);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,189 @@
+#include "backend/cuda/route.h"
+
+#include "backend/cuda/decode.cuh"
+
+namespace
+{
+
+constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, MAX_SCORING_WARPS = 8, CHOSEN_ROWS = 4;
+
+/* Lane i gets the warp's sum of values[i], in 31 exchanges. */
+RF_DEVICE float sum_across(float (&values)[32], int lane)
+{
+#pragma unroll
+    for (int step = 16; step; step /= 2)
+#pragma unroll
+        for (int i = 0; i < 16; i++)
+            if (i < step) {
+                float kept = lane & step ? values[i + step] : values[i],
+                      given = lane & step ? values[i] : values[i + step];
+                values[i] = kept + __shfl_xor_sync(RF_ALL_LANES, given, step);
+            }
+    return values[0];
+}
+
+/* logits = [router; gate] norm(x). A block for each few rows and experts, whose threads share the columns. */
+__global__ void __launch_bounds__(32 * MAX_SCORING_WARPS)
+    score(rf_routes routes, rf_tensor x, const float *gain, const __grid_constant__ rf_card_weight router,
+          const __grid_constant__ rf_card_weight gate)
+{
+    __shared__ float of_warps[MAX_SCORING_WARPS][32];
+    rf_await_inputs();
+    int n_experts = router.shape.n_rows, first_row = blockIdx.x * SCORED_ROWS,
+        first_expert = blockIdx.y * SCORED_EXPERTS;
+    float sums[SCORED_ROWS * SCORED_EXPERTS] = {};
+    for (int chunk = threadIdx.x; chunk * RF_CHUNK_VALUES < x.n_cols; chunk += blockDim.x) {
+        rf_floats weights[SCORED_EXPERTS], gains = rf_load_floats(gain, gain ? x.n_cols : 0, chunk);
+#pragma unroll
+        for (int e = 0; e < SCORED_EXPERTS; e++) {
+            bool routed = first_expert + e < n_experts;
+            weights[e] = rf_read_chunk(routed ? router : gate, routed ? first_expert + e : 0, chunk);
+#pragma unroll
+            for (int i = 0; i < RF_CHUNK_VALUES; i++)
+                weights[e].values[i] *= gain ? gains.values[i] : 1;
+        }
+#pragma unroll
+        for (int r = 0; r < SCORED_ROWS; r++) {
+            rf_floats row =
+                rf_load_floats(x.data + (size_t)min(first_row + r, x.n_rows - 1) * x.n_cols, x.n_cols, chunk);
+#pragma unroll
+            for (int e = 0; e < SCORED_EXPERTS; e++)
+#pragma unroll
+                for (int i = 0; i < RF_CHUNK_VALUES; i++)
+                    sums[r * SCORED_EXPERTS + e] =
+                        fmaf(row.values[i], weights[e].values[i], sums[r * SCORED_EXPERTS + e]);
+        }
+    }
+    int lane = threadIdx.x % 32, row = first_row + lane / SCORED_EXPERTS, expert = first_expert + lane % SCORED_EXPERTS;
+    of_warps[threadIdx.x / 32][lane] = sum_across(sums, lane);
+    __syncthreads();
+    if (threadIdx.x >= 32 || row >= x.n_rows || expert > n_experts)
+        return;
+    float sum = 0;
+    for (int warp = 0; warp < blockDim.x / 32; warp++)
+        sum += of_warps[warp][lane];
+    routes.logits[(size_t)row * (n_experts + 1) + expert] = sum * routes.inverse_rms[row];
+}
+
+/* Positive, and ordered as the floats are; even a NaN has its place, so the choice is always of real experts. */
+RF_DEVICE uint32_t rank_of(float logit)
+{
+    uint32_t bits = __float_as_uint(logit + 0.0f);
+    return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
+}
+
+/* A warp for each row picks its best experts, the best first, and lane i keeps the i-th. */
+__global__ void choose(rf_routes routes, int n_rows, int n_experts, int n_used)
+{
+    __shared__ uint32_t all_ranks[CHOSEN_ROWS][RF_MAX_EXPERTS];
+    rf_await_inputs();
+    int lane = threadIdx.x % 32, row = blockIdx.x * CHOSEN_ROWS + threadIdx.x / 32, kept = 0;
+    if (row >= n_rows)
+        return;
+    uint32_t *ranks = all_ranks[threadIdx.x / 32]; /* a lane touches only its own */
+    const float *logits = routes.logits + (size_t)row * (n_experts + 1);
+#pragma unroll 8
+    for (int e = lane; e < n_experts; e += 32)
+        ranks[e] = rank_of(logits[e]);
+    for (int i = 0; i < n_used; i++) {
+        uint32_t best = 0, expert = 0;
+#pragma unroll 8
+        for (int e = lane; e < n_experts; e += 32)
+            if (ranks[e] > best)
+                best = ranks[e], expert = e;
+        expert = __reduce_min_sync(RF_ALL_LANES, best == __reduce_max_sync(RF_ALL_LANES, best) ? expert : ~0u);
+        if (lane == expert % 32)
+            ranks[expert] = 0;
+        if (lane == i)
+            kept = expert;
+    }
+    float logit = logits[kept], largest = __shfl_sync(RF_ALL_LANES, logit, 0);
+    float share = lane < n_used ? expf(logit - largest) : 0, total = rf_warp_sum(share);
+    if (lane < n_used) {
+        routes.experts[row * n_used + lane] = kept;
+        routes.shares[row * n_used + lane] = share / total;
+    }
+}
+
+/* One block, a thread for each expert, sorts the pairs by expert and cuts them into groups. A pair's place among its
+ * expert's is left to chance, and has no bearing on its result. */
+__global__ void __launch_bounds__(RF_MAX_EXPERTS) sort_pairs(rf_routes routes, int n_pairs, int n_experts)
+{
+    __shared__ int counts[RF_MAX_EXPERTS];
+    int expert = threadIdx.x;
+    counts[expert] = 0;
+    rf_await_inputs();
+    for (int i = threadIdx.x; i < routes.n_groups; i += blockDim.x)
+        routes.groups[i] = {};
+    __syncthreads();
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x)
+        atomicAdd(&counts[routes.experts[pair]], 1);
+    __syncthreads();
+
+    int first = 0, group = 0, count = counts[expert];
+    for (int e = 0; e < expert && expert < n_experts; e++)
+        first += counts[e], group += RF_CEIL_DIV(counts[e], RF_GROUP_ROWS);
+    for (int done = 0; done < count; done += RF_GROUP_ROWS)
+        routes.groups[group++] = {expert, first + done, min(count - done, RF_GROUP_ROWS)};
+    __syncthreads();
+    counts[expert] = first;
+    __syncthreads();
+#pragma unroll 8
+    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x)
+        routes.order[atomicAdd(&counts[routes.experts[pair]], 1)] = pair;
+}
+
+struct raw_rows {
+    const uint16_t *data;
+    const float *scales;
+    int pitch;
+};
+
+/* Bound: memory. A block for each row. */
+__global__ void combine(rf_tensor x, rf_routes routes, int n_experts, int n_used, raw_rows routed, raw_rows shared)
+{
+    rf_await_inputs();
+    size_t row = blockIdx.x;
+    for (int chunk = threadIdx.x; chunk * RF_CHUNK_VALUES < x.n_cols; chunk += blockDim.x) {
+        rf_floats sum = rf_load_floats(x.data + row * x.n_cols, x.n_cols, chunk);
+        auto add = [&](const raw_rows &from, size_t at, float share) {
+            rf_floats part = rf_load_halves(from.data + at * from.pitch, x.n_cols, chunk);
+            share *= from.scales[at];
+#pragma unroll
+            for (int i = 0; i < RF_CHUNK_VALUES; i++)
+                sum.values[i] = fmaf(part.values[i], share, sum.values[i]);
+        };
+        add(shared, row, rf_sigmoid(routes.logits[row * (n_experts + 1) + n_experts]));
+#pragma unroll 4
+        for (int i = 0; i < n_used; i++)
+            add(routed, row * n_used + i, routes.shares[row * n_used + i]);
+        rf_store_floats(x.data + row * x.n_cols, x.n_cols, chunk, sum);
+    }
+}
+
+raw_rows results_of(const rf_product *product)
+{
+    return {(const uint16_t *)product->targets[0].out, product->x.scales, product->targets[0].pitch};
+}
+
+} // namespace
+
+void rf_card_route(rf_card *card, const rf_routes *routes, rf_tensor x, rf_norm norm, const rf_moe *moe)
+{
+    int n_experts = moe->router->n_rows, n_warps = x.n_rows <= RF_EXACT_ROWS ? MAX_SCORING_WARPS : 2;
+    rf_launch(card, score, dim3(RF_CEIL_DIV(x.n_rows, SCORED_ROWS), RF_CEIL_DIV(n_experts + 1, SCORED_EXPERTS)),
+              32 * n_warps, 0, *routes, x, norm.gain, *rf_card_weight_of(moe->router),
+              *rf_card_weight_of(moe->shared_gate));
+    rf_launch(card, choose, RF_CEIL_DIV(x.n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, x.n_rows, n_experts,
+              moe->n_used);
+    if (routes->n_groups)
+        rf_launch(card, sort_pairs, 1, RF_MAX_EXPERTS, 0, *routes, x.n_rows * moe->n_used, n_experts);
+}
+
+void rf_card_combine(rf_card *card, rf_tensor x, const rf_routes *routes, const rf_moe *moe, const rf_product *routed,
+                     const rf_product *shared)
+{
+    rf_launch(card, combine, x.n_rows, 256, 0, x, *routes, moe->router->n_rows, moe->n_used, results_of(routed),
+              results_of(shared));
+}

@@ -1,0 +1,116 @@
+/* tiles.cuh: how weights lie on the card.
+ *
+ * A matrix is cut into tiles of 16 rows and 256 columns, padded with zeros and stored row of tiles after row of tiles.
+ * One warp reads a tile. Lane 4 g + t has a PIECE of each of rows 2 g and 2 g + 1: columns [64 t, 64 t + 64), as eight
+ * CHUNKS of eight values. A piece spans few scales, so a lane decodes few; and a product may sum its columns in any
+ * order, so it is enough that activations are shuffled to match (rf_chunk_place).
+ *
+ *   tile    [n_words / 2] [32 lanes] [2 rows] [2 words]     each load of a warp is 512 adjacent bytes
+ *           [16 rows] [header]
+ *   header  the block's own scales (`base_bits`), then what each of its four pieces adds (`extra_bits`)
+ *
+ * The bits are those of the file's blocks, moved so that masks alone make halves of them. */
+#pragma once
+
+#include "backend/cuda/kernel.cuh"
+#include "backend/cuda/weight.h"
+#include "format/blocks.h"
+
+enum { RF_PIECE_VALUES = 64, RF_PIECE_CHUNKS = 8 };
+
+struct rf_tile_layout {
+    int n_words; /* in a piece */
+    int base_bits, extra_bits;
+    int low_bits, high_bits; /* of integer codes that lie in planes (rf_plane_place), or else 0 */
+    bool has_minimum;        /* a value is scale * code + minimum; otherwise its code is centred on zero */
+
+    __host__ __device__ constexpr int header_words() const
+    {
+        return (base_bits + 4 * extra_bits + 31) / 32;
+    }
+    __host__ __device__ constexpr int codes_bytes() const
+    {
+        return 64 * 4 * n_words;
+    }
+    __host__ __device__ constexpr int tile_bytes() const
+    {
+        return codes_bytes() + RF_TILE_ROWS * 4 * header_words();
+    }
+};
+
+#define RF_TILE_LAYOUTS(ROW)               \
+    ROW(RF_F32, 64, 0, 0, 0, 0, false)     \
+    ROW(RF_F16, 32, 0, 0, 0, 0, false)     \
+    ROW(RF_BF16, 32, 0, 0, 0, 0, false)    \
+    ROW(RF_Q4_0, 8, 0, 32, 4, 0, false)    \
+    ROW(RF_Q4_1, 10, 0, 0, 4, 0, true)     \
+    ROW(RF_Q5_0, 10, 0, 32, 4, 1, false)   \
+    ROW(RF_Q5_1, 12, 0, 0, 4, 1, true)     \
+    ROW(RF_Q8_0, 16, 0, 32, 0, 0, false)   \
+    ROW(RF_Q2_K, 4, 32, 32, 2, 0, true)    \
+    ROW(RF_Q3_K, 6, 32, 24, 2, 1, false)   \
+    ROW(RF_Q4_K, 8, 32, 24, 4, 0, true)    \
+    ROW(RF_Q5_K, 10, 32, 24, 4, 1, true)   \
+    ROW(RF_Q6_K, 12, 32, 32, 4, 2, false)  \
+    ROW(RF_IQ4_NL, 8, 0, 32, 0, 0, false)  \
+    ROW(RF_IQ4_XS, 8, 16, 12, 0, 0, false) \
+    ROW(RF_IQ2_XXS, 4, 32, 0, 0, 0, false) \
+    ROW(RF_IQ2_XS, 4, 32, 16, 0, 0, false) \
+    ROW(RF_IQ2_S, 4, 32, 32, 0, 0, false)  \
+    ROW(RF_IQ3_XXS, 6, 32, 0, 0, 0, false) \
+    ROW(RF_IQ3_S, 6, 32, 24, 0, 0, false)
+
+RF_ANYWHERE constexpr rf_tile_layout rf_layout_of(rf_type type)
+{
+#define RF_CASE(TYPE, ...) \
+    case TYPE:             \
+        return {__VA_ARGS__};
+    switch (type) {
+        RF_TILE_LAYOUTS(RF_CASE)
+    default:
+        return {};
+    }
+#undef RF_CASE
+}
+
+RF_ANYWHERE constexpr bool rf_is_float(rf_type type)
+{
+    return type == RF_F32 || type == RF_F16 || type == RF_BF16;
+}
+
+template <rf_type TYPE> struct rf_type_tag {
+    static constexpr rf_type type = TYPE;
+};
+
+/* Calls body(rf_type_tag<type>()). */
+template <typename Body> RF_DEVICE void rf_with_type(rf_type type, Body body)
+{
+#define RF_CASE(TYPE, ...) \
+    case TYPE:             \
+        return body(rf_type_tag<TYPE>());
+    switch (type) {
+        RF_TILE_LAYOUTS(RF_CASE)
+    default:
+        __builtin_unreachable();
+    }
+#undef RF_CASE
+}
+
+RF_DEVICE const uint8_t *rf_tile_at(const rf_card_weight &weight, int matrix, int tile_row, int tile_col)
+{
+    size_t tile = ((size_t)matrix * weight.n_tile_rows + tile_row) * weight.n_tile_cols + tile_col;
+    return weight.tiles + tile * weight.tile_bytes;
+}
+
+/* Which word of a tile is word i of a row's piece t. */
+RF_DEVICE int rf_word_place(int row, int t, int i)
+{
+    return (i / 2 * 32 + row / 2 * 4 + t) * 4 + row % 2 * 2 + i % 2;
+}
+
+/* In a plane of `n_bits` a value, the bit at which value 4 quad starts. The next three start 16, 4 and 20 bits on. */
+RF_ANYWHERE constexpr int rf_plane_place(int n_bits, int quad)
+{
+    int per_byte = 4 / n_bits, per_word = 2 * per_byte;
+    return quad / per_word * 32 + quad % per_word / per_byte * 8 + quad % per_byte * n_bits;
+}

@@ -1,0 +1,84 @@
+/* upload.c: host memory on its way to the card, through two pinned buffers: one fills while the other drains. */
+#include <string.h>
+
+#include "backend/cuda/card.h"
+#include "base/machine.h"
+#include "base/memory.h"
+#include "base/pool.h"
+
+enum { BUFFER_BYTES = 32 << 20, SHARE_BYTES = 1 << 20, MAX_THREADS = 8 };
+
+struct rf_staging {
+    char *buffers; /* [2][BUFFER_BYTES] */
+    cudaEvent_t drained[2];
+    int current;
+    size_t used_bytes;
+    rf_pool *pool; /* one thread cannot read a mapped file as fast as the bus takes it */
+};
+
+bool rf_card_open_staging(rf_card *card)
+{
+    struct rf_staging *staging = card->staging = rf_alloc(1, sizeof *staging, &card->error);
+    if (!staging || !(staging->pool = rf_pool_new(RF_MIN(rf_machine_cores(), MAX_THREADS), &card->error)))
+        return false;
+    rf_card_check(card, cudaMallocHost((void **)&staging->buffers, 2 * (size_t)BUFFER_BYTES), "pinning host memory");
+    for (int i = 0; i < 2; i++)
+        rf_card_check(card, cudaEventCreateWithFlags(&staging->drained[i], cudaEventDisableTiming), "starting");
+    return rf_card_ok(card);
+}
+
+void rf_card_close_staging(rf_card *card)
+{
+    struct rf_staging *staging = card->staging;
+    if (!staging)
+        return;
+    for (int i = 0; i < 2; i++)
+        if (staging->drained[i])
+            cudaEventDestroy(staging->drained[i]);
+    cudaFreeHost(staging->buffers);
+    rf_pool_free(staging->pool);
+    free(staging);
+}
+
+/* Room for up to BUFFER_BYTES that no earlier copy still reads. */
+static char *take_room(rf_card *card, size_t bytes)
+{
+    struct rf_staging *staging = card->staging;
+    if (staging->used_bytes + bytes > BUFFER_BYTES) {
+        rf_card_check(card, cudaEventRecord(staging->drained[staging->current], card->stream), "receiving data");
+        staging->current ^= 1;
+        staging->used_bytes = 0;
+        rf_card_check(card, cudaEventSynchronize(staging->drained[staging->current]), "receiving data");
+    }
+    char *room = staging->buffers + (size_t)staging->current * BUFFER_BYTES + staging->used_bytes;
+    staging->used_bytes += RF_ROUND_UP(bytes, 256);
+    return room;
+}
+
+typedef struct {
+    char *to;
+    const char *from;
+    size_t bytes;
+} host_copy;
+
+static void copy_share(void *context, int share, int thread)
+{
+    (void)thread;
+    const host_copy *copy = context;
+    size_t at = (size_t)share * SHARE_BYTES;
+    memcpy(copy->to + at, copy->from + at, RF_MIN(copy->bytes - at, SHARE_BYTES));
+}
+
+void rf_card_upload(rf_card *card, void *to, const void *host, size_t bytes)
+{
+    for (size_t done = 0; done < bytes && rf_card_ok(card); done += BUFFER_BYTES) {
+        size_t n = RF_MIN(bytes - done, BUFFER_BYTES);
+        host_copy copy = {take_room(card, n), (const char *)host + done, n};
+        if (n <= SHARE_BYTES)
+            copy_share(&copy, 0, 0);
+        else
+            rf_pool_run(card->staging->pool, RF_CEIL_DIV(n, SHARE_BYTES), copy_share, &copy);
+        rf_card_check(card, cudaMemcpyAsync((char *)to + done, copy.to, n, cudaMemcpyHostToDevice, card->stream),
+                      "receiving data");
+    }
+}

@@ -1,0 +1,45 @@
+/* weight.h: matrices on the card. They keep the size of their type, rearranged as tiles.cuh describes. */
+#pragma once
+
+#include "backend/cuda/card.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+    RF_TILE_ROWS = 16,
+    RF_TILE_COLS = 256,
+    RF_LOAD_SLAB_BYTES = 32 << 20, /* the workspace that loading takes */
+};
+
+/* Small, so that kernels take it by value. */
+typedef struct {
+    rf_weight shape;
+    int n_tile_rows, n_tile_cols; /* of each matrix in the stack */
+    int tile_bytes;
+    uint8_t *tiles;
+} rf_card_weight;
+
+static inline const rf_card_weight *rf_card_weight_of(const rf_weight *weight)
+{
+    return (const rf_card_weight *)weight;
+}
+
+/* The table's entries. */
+rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err);
+void rf_cuda_weight_free(rf_backend *be, rf_weight *weight);
+size_t rf_cuda_weight_bytes(rf_backend *be, const rf_matrix *matrix);
+void rf_cuda_embed(rf_backend *be, rf_tensor out, const rf_weight *table, const int32_t *ids);
+
+int rf_card_tile_bytes(rf_type type);
+
+/* Fills `n_tile_rows` rows of tiles, counted through the stack. `blocks` (on the card) starts with their first row. */
+void rf_card_pack(rf_card *card, const rf_card_weight *weight, int first_tile_row, int n_tile_rows, const void *blocks);
+
+/* Writes those rows, padding included, as halves whose columns are shuffled like an rf_halves'. */
+void rf_card_expand(rf_card *card, uint16_t *out, const rf_card_weight *weight, int first_tile_row, int n_tile_rows);
+
+#ifdef __cplusplus
+}
+#endif

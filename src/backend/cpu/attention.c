@@ -48,9 +48,9 @@ typedef struct {
     bundle *bundles;
     int n_bundles;
 
-    /* When threads share bundles: this round's segments, and for each bundle [1 + n_segments][most_queries] results,
-     * of which the first are its totals. */
-    int first_segment, n_segments, most_queries;
+    /* When threads share bundles: this round's segments, cut into parts, and for each bundle [1 +
+     * n_segments][most_queries] results, of which the first are its totals. */
+    int first_segment, n_segments, n_parts, most_queries;
     gathered *results;
 
     const int *heads; /* attention_mass only */
@@ -94,14 +94,18 @@ static const uint8_t *values_at(const attention_job *job, const bundle *b, int p
     return rf_page_value(&job->a->kv, &job->layout, b->run, b->kv_head, position, block);
 }
 
-/* Scores the tokens [start, end), and the rest of the last strip, whatever that holds. */
+/* Scores the tokens [start, end), and the rest of the last strip, whatever that holds. Meanwhile fetches their values.
+ */
 static void score(const attention_job *job, const bundle *b, scratch *s, int start, int end)
 {
     const rf_isa *isa = job->cpu->isa;
     rf_kv_shape shape = job->a->kv.shape;
+    size_t block_bytes = job->layout.key_bytes * RF_STRIP, value_bytes = job->layout.value_bytes * RF_STRIP;
     for (int at = start; at < end; at += RF_STRIP) {
         const uint8_t *keys = keys_at(job, b, at);
-        const uint8_t *ahead = at + RF_STRIP < end ? keys_at(job, b, at + RF_STRIP) : values_at(job, b, start, 0);
+        int within = at % RF_PAGE_TOKENS;
+        const uint8_t *ahead =
+            values_at(job, b, at - within, 0) + within * job->layout.n_blocks * job->layout.value_bytes;
         rf_dense_job product = {
             &s->scores[0][at - start], RF_CHUNK_STRIDE, true, s->queries[0], b->n_queries, shape.head_dim, keys, ahead};
         if (shape.k_type == RF_KV_F16) {
@@ -109,11 +113,10 @@ static void score(const attention_job *job, const bundle *b, scratch *s, int sta
             continue;
         }
         product.n_cols = RF_KV_BLOCK;
-        product.strip = (const uint8_t *)s->expanded;
+        product.strip = product.ahead = (const uint8_t *)s->expanded;
         for (int block = 0; block < job->layout.n_blocks; block++, product.x += RF_KV_BLOCK, product.fresh = false) {
-            size_t offset = block * job->layout.key_bytes * RF_STRIP;
-            isa->heads->expand_keys(s->expanded, keys + offset, shape.k_type);
-            product.ahead = ahead + offset;
+            rf_prefetch(ahead + block * value_bytes, value_bytes);
+            isa->heads->expand_keys(s->expanded, keys + block * block_bytes, shape.k_type);
             isa->dense[RF_F32](&product);
         }
     }
@@ -128,21 +131,15 @@ static void weigh(const attention_job *job, const bundle *b, scratch *s, int sta
     }
 }
 
-/* What is read after a block of a page's values, in a segment that ends at `end`. */
-static const uint8_t *after_values(const attention_job *job, const bundle *b, int position, int block, int end)
-{
-    if (block + 1 < job->layout.n_blocks)
-        return values_at(job, b, position, block + 1);
-    if (position + RF_PAGE_TOKENS < end)
-        return values_at(job, b, position + RF_PAGE_TOKENS, 0);
-    return keys_at(job, b, end < b->run->position + b->run->n_rows ? end : position);
-}
-
-static void sum_values(const attention_job *job, const bundle *b, scratch *s, int start, int end, gathered *out)
+/* Meanwhile fetches the keys of the next segment, as far as `horizon`. */
+static void sum_values(const attention_job *job, const bundle *b, scratch *s, int start, int end, int horizon,
+                       gathered *out)
 {
     const rf_isa *isa = job->cpu->isa;
     rf_kv_type type = job->a->kv.shape.v_type;
-    for (int at = start; at < end; at += RF_PAGE_TOKENS)
+    size_t key_bytes = job->layout.key_bytes * RF_PAGE_TOKENS;
+    for (int at = start; at < end; at += RF_PAGE_TOKENS) {
+        const uint8_t *keys = keys_at(job, b, at + SEGMENT < horizon ? at + SEGMENT : at);
         for (int block = 0; block < job->layout.n_blocks; block++) {
             rf_dense_job product = {
                 .sums = out->sums + block * RF_KV_BLOCK,
@@ -152,14 +149,16 @@ static void sum_values(const attention_job *job, const bundle *b, scratch *s, in
                 .n_rows = b->n_queries,
                 .n_cols = RF_MIN(RF_PAGE_TOKENS, end - at),
                 .strip = values_at(job, b, at, block),
-                .ahead = after_values(job, b, at, block, end),
+                .ahead = keys + block * key_bytes,
             };
             if (type != RF_KV_F16) {
+                rf_prefetch(product.ahead, key_bytes);
                 isa->heads->expand_values(s->expanded, product.strip, product.n_cols, type);
-                product.strip = (const uint8_t *)s->expanded;
+                product.strip = product.ahead = (const uint8_t *)s->expanded;
             }
             isa->dense[type == RF_KV_F16 ? RF_F16 : RF_F32](&product);
         }
+    }
 }
 
 static int end_of_segment(const attention_job *job, const bundle *b, int segment)
@@ -173,10 +172,18 @@ static void weigh_segment(const attention_job *job, const bundle *b, scratch *s,
     weigh(job, b, s, segment * SEGMENT, end_of_segment(job, b, segment), out);
 }
 
-static void gather_segment(const attention_job *job, const bundle *b, scratch *s, int segment, gathered *out)
+/* One of the segments [first, end) that this thread takes in a row. */
+static void gather_segment(const attention_job *job, const bundle *b, scratch *s, int segment, int first, int end,
+                           gathered *out)
 {
+    int start = segment * SEGMENT, stop = end_of_segment(job, b, segment);
+    if (segment == first) {
+        for (int at = start; at < stop; at += RF_STRIP)
+            rf_prefetch(keys_at(job, b, at), job->layout.key_strip_bytes);
+        load_queries(job, b, s);
+    }
     weigh_segment(job, b, s, segment, out);
-    sum_values(job, b, s, segment * SEGMENT, end_of_segment(job, b, segment), out);
+    sum_values(job, b, s, start, stop, end_of_segment(job, b, end - 1), out);
 }
 
 /* Adds a later segment's results to the totals, with the first `n_sums` of their sums. */
@@ -213,10 +220,10 @@ static void attend_bundle(void *context, int item, int thread)
     const attention_job *job = context;
     const bundle *b = &job->bundles[item];
     scratch *s = rf_cpu_scratch(job->cpu, thread);
-    load_queries(job, b, s);
-    gather_segment(job, b, s, 0, s->total);
-    for (int segment = 1; segment < count_segments(job, b); segment++) {
-        gather_segment(job, b, s, segment, s->segment);
+    int end = count_segments(job, b);
+    gather_segment(job, b, s, 0, 0, end, s->total);
+    for (int segment = 1; segment < end; segment++) {
+        gather_segment(job, b, s, segment, 0, end, s->segment);
         merge(job, b, s->total, s->segment, job->a->kv.shape.head_dim);
     }
     write_out(job, b, s->total);
@@ -232,13 +239,12 @@ static gathered *results_of(const attention_job *job, int index, int segment)
 static void gather_shared(void *context, int item, int thread)
 {
     const attention_job *job = context;
-    int index = item / job->n_segments, segment = job->first_segment + item % job->n_segments;
+    int index = item / job->n_parts, part = item % job->n_parts;
     const bundle *b = &job->bundles[index];
-    scratch *s = rf_cpu_scratch(job->cpu, thread);
-    if (segment >= count_segments(job, b))
-        return;
-    load_queries(job, b, s);
-    gather_segment(job, b, s, segment, results_of(job, index, segment));
+    int first = job->first_segment + part * job->n_segments / job->n_parts;
+    int end = RF_MIN(count_segments(job, b), job->first_segment + (part + 1) * job->n_segments / job->n_parts);
+    for (int segment = first; segment < end; segment++)
+        gather_segment(job, b, rf_cpu_scratch(job->cpu, thread), segment, first, end, results_of(job, index, segment));
 }
 
 static void merge_shared(void *context, int index, int thread)
@@ -262,9 +268,10 @@ static bool share_bundles(rf_cpu *cpu, attention_job *job, int most_segments)
     job->n_segments = RF_MIN(most_segments, (int)(SHARED_BYTES / sizeof(gathered) / n_queries) - 1);
     if (job->n_segments < 2)
         return false;
+    job->n_parts = RF_MIN(job->n_segments, 2 * cpu->n_threads);
     job->results = rf_cpu_take(cpu, n_queries * (1 + job->n_segments), sizeof(gathered));
     for (; job->results && job->first_segment < most_segments; job->first_segment += job->n_segments) {
-        rf_pool_run(cpu->pool, job->n_bundles * job->n_segments, gather_shared, job);
+        rf_pool_run(cpu->pool, job->n_bundles * job->n_parts, gather_shared, job);
         rf_pool_run(cpu->pool, job->n_bundles, merge_shared, job);
     }
     return true;

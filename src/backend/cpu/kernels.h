@@ -18,6 +18,15 @@ enum {
     RF_STATE_COLUMNS = 64,           /* of a delta net's state, that lie together */
 };
 
+enum { RF_CACHE_LINE = 64 };
+
+/* Starts fetching into the cache. The addresses need not be valid. */
+static inline void rf_prefetch(const void *from, size_t n_bytes)
+{
+    for (size_t at = 0; at < n_bytes; at += RF_CACHE_LINE)
+        __builtin_prefetch((const char *)from + at);
+}
+
 /* A group of one row's inputs, rounded to 8 bits: x = scale q. */
 typedef struct {
     int8_t q[RF_GROUP];

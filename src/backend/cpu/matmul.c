@@ -10,8 +10,8 @@
 enum {
     TILE_ROWS = 96,
     PANEL_STRIPS = 4,
-    STREAMING_ROWS = 16,   /* up to here memory is the bound, and strips are read one by one from start to end */
-    PREFETCH_BYTES = 4096, /* how far ahead of that reading to fetch */
+    STREAMING_ROWS = 16,       /* up to here memory is the bound, and strips are read one by one from start to end */
+    PREFETCH_BYTES = 12 << 10, /* how far ahead of that reading to fetch */
     FILLED_PER_ITEM = 8,
 };
 
@@ -94,6 +94,7 @@ void rf_inputs_fill(rf_cpu *cpu, const rf_input *inputs, int n_inputs, rf_tensor
 typedef struct {
     rf_tile tile;
     int matrix, first_strip, n_strips;
+    bool is_cold; /* the thread did not just read the strip before */
 } unit;
 
 static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, const rf_weight *w, int column,
@@ -118,6 +119,8 @@ static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, c
         memset(sums[s], 0, sizeof(float) * u->tile.n_rows * RF_STRIP);
 
     const uint8_t *chunks = rf_strip_at(w, u->matrix, u->first_strip, 0);
+    if (u->is_cold)
+        rf_prefetch(chunks, PREFETCH_BYTES);
     for (int column = 0; column < weight->n_cols; column += step, chunks += step_bytes)
         for (int s = 0; s < u->n_strips; s++) {
             const uint8_t *strip = chunks + s * w->strip_bytes;
@@ -150,11 +153,12 @@ static int count_units(const multiply_job *job, const rf_product *p)
 }
 
 /* A panel meets all the tiles in turn, so the weights come from memory once. */
-static void run_unit(const multiply_job *job, const rf_product *p, int index, strip_sums *sums)
+static void run_unit(const multiply_job *job, const rf_product *p, int index, bool is_cold, strip_sums *sums)
 {
     const rf_isa *isa = job->cpu->isa;
     int first_row = index % count_tiles(p) * TILE_ROWS, panel_strips = panel_strips_of(job, p);
-    unit u = {tile_at(p->in, first_row), p->matrix, .first_strip = index / count_tiles(p) * panel_strips};
+    unit u = {tile_at(p->in, first_row), p->matrix, .first_strip = index / count_tiles(p) * panel_strips,
+              .is_cold = is_cold};
     u.n_strips = RF_MIN(panel_strips, rf_cpu_weight_of(p->weight)->n_strips - u.first_strip);
 
     multiply_panel(isa, sums, &u, p->weight);
@@ -194,7 +198,7 @@ static void run_units(void *context, int item, int thread)
         for (int index = first; index < first + count; index++) {
             for (; index >= end; end += count_units(job, ++p))
                 start = end;
-            run_unit(job, p, index - start, rf_cpu_scratch(job->cpu, thread));
+            run_unit(job, p, index - start, index == first || index == start, rf_cpu_scratch(job->cpu, thread));
         }
 }
 

@@ -50,9 +50,12 @@ static void find_angles(angles *out, rf_rope rope, int position)
         float sine, cosine;
         sincosf((float)position * rope.frequencies[i], &sine, &cosine);
         int first = rope.adjacent ? 2 * i : i;
-        out->cosines[first] = out->cosines[first + 1] = cosine;
+        out->cosines[first] = cosine;
         out->sines[first] = -sine;
-        out->sines[first + 1] = sine;
+        if (rope.adjacent) {
+            out->cosines[first + 1] = cosine;
+            out->sines[first + 1] = sine;
+        }
     }
 }
 

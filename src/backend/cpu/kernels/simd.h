@@ -42,7 +42,7 @@ enum { LANES = 4, REGISTERS = 16 };
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
 
-enum { STRIP_VECTORS = RF_STRIP / LANES, CACHE_LINE = 64 };
+enum { STRIP_VECTORS = RF_STRIP / LANES };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -105,17 +105,11 @@ INLINE void store_some(float *to, floats x, int n)
         memcpy(to, &x, n * sizeof *to);
 }
 
-INLINE void prefetch(const uint8_t *from, int n_bytes)
-{
-    for (int at = 0; at < n_bytes; at += CACHE_LINE)
-        __builtin_prefetch(from + at);
-}
-
-/* The same without a loop, for a constant size. */
+/* As rf_prefetch, without a loop, for a constant size. */
 INLINE void prefetch_fixed(const uint8_t *from, int n_bytes)
 {
     UNROLLED
-    for (int at = 0; at < n_bytes; at += CACHE_LINE)
+    for (int at = 0; at < n_bytes; at += RF_CACHE_LINE)
         __builtin_prefetch(from + at);
 }
 

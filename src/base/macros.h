@@ -9,3 +9,10 @@
 
 #define RF_MIB ((size_t)1 << 20)
 #define RF_GIB ((size_t)1 << 30)
+
+#define RF_SWAP(type, a, b) \
+    do {                    \
+        type held_ = (a);   \
+        (a) = (b);          \
+        (b) = held_;        \
+    } while (0)

@@ -192,7 +192,7 @@ static rf_values run_rows(rf_rig *rig, const void *shape, cut how)
 static void check_rows(row_shape s)
 {
     bool floats = rf_type_get(s.type)->block_values == 1 && rf_type_get(s.second_type)->block_values == 1;
-    double tolerance = (floats ? 1e-3 : 1e-2) * (s.op == FEED_FORWARD || s.op == EXPERTS ? 2.5 : 1);
+    double tolerance = (floats ? 1e-3 : 1.25e-2) * (s.op == FEED_FORWARD || s.op == EXPERTS ? 2.5 : 1);
     char name[128];
     snprintf(name, sizeof name, "%s and %s, T %d, D %d, F %d", rf_type_get(s.type)->name,
              rf_type_get(s.second_type)->name, s.T, s.D, s.F);

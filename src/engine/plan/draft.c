@@ -1,0 +1,175 @@
+#include "engine/plan/draft.h"
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "compress/select.h"
+
+/* A signal that nobody asked for may bring scoring up to this share of the prefill that it shortens. */
+static const double affordable_share = 0.25;
+
+void rf_round_free(rf_round *round)
+{
+    free(round->parts.items);
+    free(round->fixed.items);
+    rf_buf_free(&round->text);
+    rf_scores_free(round->scores);
+}
+
+static bool render(const rf_draft *d, rf_pieces *pieces, rf_prompt *prompt, rf_error *err)
+{
+    rf_pieces_tidy(pieces);
+    return rf_view_render(pieces, d->chat, d->planner->target->tpl, prompt, err);
+}
+
+bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_error *err)
+{
+    round->rebuilds = reach.first_message == 0;
+    int n_all = (int)(round->rebuilds ? d->raw : rf_draft_prompt(d))->tokens.n;
+    rf_prompt floor = {0};
+    bool ok = rf_droppable(d->chat, d->question, reach, &round->parts, &round->fixed, err) &&
+              (round->rebuilds || rf_pieces_append(&round->fixed, &d->view.pieces, err)) &&
+              (!round->parts.n || render(d, &round->fixed, &floor, err));
+    round->n_floor = round->parts.n ? RF_MIN((int)floor.tokens.n, n_all) : n_all;
+    round->n_droppable = n_all - round->n_floor;
+    round->keep = d->keep ? d->keep : rf_curve_keep(&d->planner->curve, round->n_droppable);
+    rf_prompt_free(&floor);
+    return ok;
+}
+
+rf_signals rf_draft_signals(const rf_draft *d, int n_tokens)
+{
+    static const rf_signal cheapest_first[] = {RF_RERANKER, RF_DRAFTER};
+    const rf_scorer *scorer = d->planner->scorer;
+    if (d->planner->config.chosen)
+        return rf_scorer_signals(scorer);
+    double budget_ms = affordable_share * 1000 * n_tokens / d->host->prefill_tok_s;
+    rf_signals signals = RF_SIGNAL(RF_WORDS);
+    for (size_t i = 0; i < RF_COUNT(cheapest_first); i++) {
+        rf_signals more = signals | (RF_SIGNAL(cheapest_first[i]) & rf_scorer_signals(scorer));
+        if (rf_scorer_cost_ms(scorer, more, n_tokens) <= budget_ms)
+            signals = more;
+    }
+    return signals;
+}
+
+/* A signal that is absent or cannot read the text drops out; one that broke while it ran is a failure. */
+static void note_problems(rf_draft *d, const rf_scores *scores, rf_signals tried, rf_error *failure)
+{
+    *failure = (rf_error){RF_OK};
+    for (rf_signal s = 0; s < RF_N_SIGNALS; s++) {
+        const rf_error *at_start =
+            d->planner->missing[s].code ? &d->planner->missing[s] : rf_scorer_problem(d->planner->scorer, s);
+        bool ran = !at_start && tried & RF_SIGNAL(s);
+        if (at_start || (ran && scores->problems[s].code))
+            d->notes[s] = at_start ? *at_start : scores->problems[s];
+        if (ran && scores->problems[s].code && scores->problems[s].code != RF_ERR_UNSUPPORTED) {
+            *failure = scores->problems[s];
+            rf_error_prefix(failure, "the %s failed", rf_signal_name(s));
+        }
+    }
+}
+
+bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *failure, rf_error *err)
+{
+    if (!d->host->may_score)
+        return rf_fail(err, RF_ERR_BUSY, "the scorer is busy; try again");
+    double start_ms = rf_now_ms();
+    rf_pieces_join(&round->text, d->chat, &round->parts);
+    rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), signals,
+                        .progress = d->host->progress, .context = d->host->context};
+    if (rf_buf_check(&round->text, err))
+        round->scores = rf_score(d->planner->scorer, &job, err);
+    d->report.score_ms += rf_now_ms() - start_ms;
+    if (!round->scores)
+        return false;
+    d->report.signals |= round->scores->signals;
+    note_problems(d, round->scores, signals, failure);
+    return true;
+}
+
+static bool find_pins(rf_spans *pins, rf_str text, const rf_compress_wish *wish, rf_error *err)
+{
+    for (const rf_str *pin = wish->pins; pin && pin < wish->pins + wish->n_pins; pin++)
+        for (size_t at = 0; pin->n && (at = rf_str_find(text, *pin, at)) != RF_NOT_FOUND; at += pin->n)
+            if (!rf_array_push(pins, ((rf_span){at, at + pin->n}), err))
+                return false;
+    return true;
+}
+
+/* The scorer counts in the drafter's tokens, so the budget is converted, and lowered if the prompt comes out too long.
+ */
+bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most, rf_error *err)
+{
+    enum { TRIES = 6 };
+    double budget = (double)n_kept * round->scores->n_tokens / RF_MAX(round->n_droppable, 1);
+    rf_spans pins = {0}, kept = {0};
+    bool ok = find_pins(&pins, round->scores->text, &d->request->compress, err);
+    for (int try = 1; ok && try <= TRIES; try++) {
+        d->view.pieces.n = 0;
+        ok = rf_select(round->scores, try < TRIES ? (int)budget : 0, &pins, &kept, err) &&
+             rf_pieces_append(&d->view.pieces, &round->fixed, err) &&
+             rf_pieces_from_spans(&d->view.pieces, &round->parts, &kept, -1, err) &&
+             render(d, &d->view.pieces, &d->prompt, err);
+        if (!ok || (int)d->prompt.tokens.n <= n_most)
+            break;
+        budget *= 0.97 * (n_most - round->n_floor) / ((int)d->prompt.tokens.n - round->n_floor);
+    }
+    free(pins.items);
+    free(kept.items);
+    return ok;
+}
+
+/* The spans of the round's text that some turn of the view already holds. */
+static bool find_served(rf_spans *served, const rf_round *round, const rf_view *view, rf_error *err)
+{
+    rf_pieces pieces = {0};
+    bool ok = rf_pieces_append(&pieces, &view->pieces, err);
+    for (size_t i = 0; i < pieces.n; i++)
+        pieces.items[i].host = pieces.items[i].message;
+    rf_pieces_tidy(&pieces);
+    ok = ok && rf_pieces_to_spans(served, &round->parts, &pieces, err);
+    free(pieces.items);
+    return ok;
+}
+
+static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
+{
+    int n_before = (int)d->prompt.tokens.n, newest = d->chat->n_messages - 1;
+    rf_spans served = {0}, missing = {0};
+    rf_pieces with = {0};
+    rf_prompt prompt = {0};
+    bool ok = find_served(&served, round, &d->view, err), fits = false;
+    for (int budget = RF_MIN(RF_RECALL_TOKENS, d->max_prompt - n_before); ok && !fits && budget > 0; budget /= 2) {
+        with.n = 0;
+        if (!(ok = rf_select_missing(round->scores, &served, budget, &missing, err)) || !missing.n)
+            break;
+        ok = rf_pieces_append(&with, &d->view.pieces, err) &&
+             rf_pieces_from_spans(&with, &round->parts, &missing, newest, err) && render(d, &with, &prompt, err);
+        fits = ok && (int)prompt.tokens.n <= d->max_prompt;
+    }
+    if (fits) {
+        RF_SWAP(rf_pieces, d->view.pieces, with);
+        RF_SWAP(rf_prompt, d->prompt, prompt);
+        d->report.recalled_tokens = (int)d->prompt.tokens.n - n_before;
+    }
+    rf_prompt_free(&prompt);
+    free(with.items);
+    free(served.items);
+    free(missing.items);
+    return ok;
+}
+
+bool rf_draft_recall(rf_draft *d, const rf_pieces *messages, rf_error *err)
+{
+    rf_round round = {0};
+    rf_error failure;
+    bool ok = rf_pieces_append(&round.parts, messages, err) &&
+              rf_round_score(&round, d, rf_draft_signals(d, (int)d->raw->tokens.n), &failure, err);
+    if (ok && failure.code && d->planner->config.strict) {
+        *err = failure;
+        ok = false;
+    }
+    ok = ok && add_excerpts(d, &round, err);
+    rf_round_free(&round);
+    return ok;
+}

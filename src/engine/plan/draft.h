@@ -1,0 +1,86 @@
+/* draft.h: a plan in the making. plan.c decides whether to compress; draft.c does the scoring and the cutting. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/plan.h"
+#include "engine/plan/curve.h"
+#include "engine/plan/droppable.h"
+#include "engine/plan/history.h"
+
+enum { RF_RECALL_TOKENS = 768 }; /* the most that a follow-up brings back */
+
+/* Why a long prompt was read whole, though compression was on. */
+typedef enum {
+    RF_FALLBACK_WHOLE_TASK,
+    RF_FALLBACK_NO_QUESTION,
+    RF_FALLBACK_TOOLS,
+    RF_FALLBACK_FLAT,
+    RF_FALLBACK_NONFINITE,
+    RF_FALLBACK_MEMORY,
+    RF_FALLBACK_SCORER,
+    RF_N_FALLBACKS,
+} rf_fallback;
+
+struct rf_planner {
+    rf_plan_config config;
+    rf_curve curve;
+    const rf_model *target;
+    int n_context;
+    rf_scorer *scorer;
+    rf_error missing[RF_N_SIGNALS];
+    rf_history *history;
+    atomic_llong fallbacks[RF_N_FALLBACKS];
+};
+
+typedef struct {
+    rf_planner *planner;
+    const rf_request *request;
+    const rf_chat *chat;
+    const rf_plan_host *host;
+    const rf_prompt *raw; /* as sent */
+    const rf_question *question;
+    bool forced;    /* the mode is "on" */
+    double keep;    /* the ratio that was asked for, or 0 */
+    int max_prompt; /* the longest that leaves room for the reply */
+
+    rf_view view;
+    rf_prompt prompt; /* the view, rendered; unused while the view is empty */
+    rf_report report;
+    rf_error notes[RF_N_SIGNALS]; /* why a signal dropped out */
+} rf_draft;
+
+static inline const rf_prompt *rf_draft_prompt(const rf_draft *draft)
+{
+    return draft->view.pieces.n ? &draft->prompt : draft->raw;
+}
+
+/* What one round of compression chooses from. Start from {0}. */
+typedef struct {
+    rf_pieces parts; /* may go */
+    rf_pieces fixed; /* stay: the view so far, and the pins of the messages that hold the parts */
+    int n_floor;     /* the prompt's tokens with all the parts gone, */
+    int n_droppable; /* and how many more with them all there */
+    double keep;
+    bool rebuilds; /* it starts again from the conversation as sent */
+
+    rf_buf text; /* the parts, joined */
+    rf_scores *scores;
+} rf_round;
+
+void rf_round_free(rf_round *round);
+
+/* Fills in the round's parts and sizes. */
+bool rf_round_measure(rf_round *round, const rf_draft *draft, rf_reach reach, rf_error *err);
+
+/* The signals that are worth their time for `n_tokens`. */
+rf_signals rf_draft_signals(const rf_draft *draft, int n_tokens);
+
+/* Scores the round's parts. If it succeeds though a signal broke, `failure` says how; otherwise its code is RF_OK. */
+bool rf_round_score(rf_round *round, rf_draft *draft, rf_signals signals, rf_error *failure, rf_error *err);
+
+/* Makes the draft's view the round's best `n_kept` tokens or so, in a prompt of at most `n_most` if that can be. */
+bool rf_round_select(const rf_round *round, rf_draft *draft, int n_kept, int n_most, rf_error *err);
+
+/* Adds to the newest turn the evidence that the compressed `messages` lack. A failure to score only leaves a note. */
+bool rf_draft_recall(rf_draft *draft, const rf_pieces *messages, rf_error *err);

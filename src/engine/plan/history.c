@@ -1,0 +1,244 @@
+#include "engine/plan/history.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/file.h"
+#include "base/log.h"
+
+enum { VERSION = 1, MAX_IN_MEMORY = 256, MAX_ON_DISK = 4096 };
+
+typedef struct {
+    uint64_t key, last_use;
+    rf_view view;
+} entry;
+
+struct rf_history {
+    rf_path folder; /* empty: none */
+    uint64_t salt, n_uses, n_saves;
+    bool warned;
+    entry entries[MAX_IN_MEMORY];
+};
+
+/* keys[i] stands for the first i + 1 messages. Reasoning is left out, because clients drop it. */
+static uint64_t *hash_messages(const rf_history *history, const rf_chat *chat)
+{
+    rf_error unused;
+    uint64_t *keys = rf_alloc(chat->n_messages, sizeof *keys, &unused), key = history->salt;
+    for (int i = 0; keys && i < chat->n_messages; i++) {
+        const rf_message *m = &chat->messages[i];
+        keys[i] = key = XXH3_64bits_withSeed(m->content.p, m->content.n, key + m->role);
+    }
+    return keys;
+}
+
+static bool copy_view(rf_view *to, const rf_view *from)
+{
+    rf_error unused;
+    rf_pieces pieces = {to->pieces.items, 0, to->pieces.capacity};
+    bool ok = rf_pieces_append(&pieces, &from->pieces, &unused);
+    *to = ok ? *from : (rf_view){0};
+    to->pieces = pieces;
+    to->pieces.n *= ok;
+    return ok;
+}
+
+/* The disk */
+
+typedef struct {
+    char digits[17];
+} hex;
+
+static hex to_hex(uint64_t value)
+{
+    hex h;
+    snprintf(h.digits, sizeof h.digits, "%016" PRIx64, value);
+    return h;
+}
+
+static uint64_t checksum(const rf_view *view, uint64_t key)
+{
+    uint64_t sum = key + view->wish + view->n_messages;
+    for (size_t i = 0; i < view->pieces.n; i++) {
+        rf_piece p = view->pieces.items[i];
+        uint64_t fields[] = {p.message, p.span.start, p.span.end, p.host};
+        sum = XXH3_64bits_withSeed(fields, sizeof fields, sum);
+    }
+    return sum;
+}
+
+static bool path_of(rf_path *path, const rf_history *history, uint64_t key, rf_error *err)
+{
+    return rf_path_format(path, err, "%s/%s.json", history->folder.text, to_hex(key).digits);
+}
+
+static bool parse_view(rf_view *view, json_t *root, uint64_t key, rf_error *err)
+{
+    int version;
+    const char *wish, *check;
+    json_t *pieces;
+    if (json_unpack(root, "{s:i, s:i, s:F, s:s, s:o, s:s}", "version", &version, "messages", &view->n_messages, "keep",
+                    &view->keep, "wish", &wish, "pieces", &pieces, "check", &check) != 0 ||
+        version != VERSION)
+        return rf_fail(err, RF_ERR_INPUT, "it is damaged, or from a later riffle");
+    view->wish = strtoull(wish, NULL, 16);
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        rf_piece p = {0};
+        json_int_t start = 0, end = 0;
+        json_unpack(json_array_get(pieces, i), "[iIIi]", &p.message, &start, &end, &p.host);
+        p.span = (rf_span){start, end};
+        if (!rf_array_push(&view->pieces, p, err))
+            return false;
+    }
+    return strtoull(check, NULL, 16) == checksum(view, key) || rf_fail(err, RF_ERR_INPUT, "it is damaged");
+}
+
+static bool load(const rf_history *history, uint64_t key, rf_view *view)
+{
+    rf_error err;
+    rf_path path;
+    if (!history->folder.text[0] || !path_of(&path, history, key, &err) || !rf_is_file(path.text))
+        return false;
+    json_t *root = rf_json_read(path.text, &err);
+    view->pieces.n = 0;
+    bool ok = root && parse_view(view, root, key, &err);
+    json_decref(root);
+    if (ok)
+        utimensat(AT_FDCWD, path.text, NULL, 0); /* the least recently used go first */
+    else
+        rf_warn("ignoring %s: %s", path.text, err.message);
+    return ok;
+}
+
+typedef struct {
+    char name[40];
+    time_t used;
+} stored;
+
+static int newest_first(const void *a, const void *b)
+{
+    time_t left = ((const stored *)a)->used, right = ((const stored *)b)->used;
+    return (left < right) - (left > right);
+}
+
+static void prune(const rf_history *history)
+{
+    rf_error unused;
+    RF_ARRAY(stored) files = {0};
+    DIR *folder = opendir(history->folder.text);
+    if (!folder)
+        return;
+    struct stat info;
+    for (const struct dirent *e; (e = readdir(folder));) {
+        stored file = {0};
+        if (strlen(e->d_name) >= sizeof file.name || !strstr(e->d_name, ".json") ||
+            fstatat(dirfd(folder), e->d_name, &info, 0) != 0)
+            continue;
+        memcpy(file.name, e->d_name, strlen(e->d_name) + 1);
+        file.used = info.st_mtime;
+        (void)rf_array_push(&files, file, &unused);
+    }
+    if (files.n > MAX_ON_DISK)
+        qsort(files.items, files.n, sizeof *files.items, newest_first);
+    for (size_t i = MAX_ON_DISK; i < files.n; i++)
+        unlinkat(dirfd(folder), files.items[i].name, 0);
+    closedir(folder);
+    free(files.items);
+}
+
+static void save(rf_history *history, uint64_t key, const rf_view *view)
+{
+    rf_buf text = {0};
+    rf_buf_printf(&text, "{\"version\": %d, \"messages\": %d, \"keep\": %.17g, \"wish\": \"%s\", \"pieces\": [",
+                  VERSION, view->n_messages, view->keep, to_hex(view->wish).digits);
+    for (size_t i = 0; i < view->pieces.n; i++) {
+        rf_piece p = view->pieces.items[i];
+        rf_buf_printf(&text, "%s[%d, %zu, %zu, %d]", i ? ", " : "", p.message, p.span.start, p.span.end, p.host);
+    }
+    rf_buf_printf(&text, "], \"check\": \"%s\"}\n", to_hex(checksum(view, key)).digits);
+
+    rf_error err;
+    rf_path path;
+    rf_str whole = rf_buf_str(&text);
+    bool ok = rf_buf_check(&text, &err) && path_of(&path, history, key, &err) &&
+              rf_folder_make(history->folder.text, 0700, &err) && rf_file_replace(path.text, &whole, 1, &err);
+    if (!ok && !history->warned)
+        rf_warn("compressed conversations will be scored again after a restart: %s", err.message);
+    history->warned = !ok;
+    if (history->n_saves++ % MAX_IN_MEMORY == 0)
+        prune(history);
+    rf_buf_free(&text);
+}
+
+/* Memory */
+
+/* The entry with this key, or else the one that has gone unused the longest. */
+static entry *entry_for(rf_history *history, uint64_t key)
+{
+    entry *oldest = history->entries;
+    for (entry *e = history->entries; e < history->entries + MAX_IN_MEMORY; e++) {
+        if (e->key == key)
+            return e;
+        if (e->last_use < oldest->last_use)
+            oldest = e;
+    }
+    return oldest;
+}
+
+static void remember(rf_history *history, uint64_t key, const rf_view *view)
+{
+    entry *e = entry_for(history, key);
+    e->key = copy_view(&e->view, view) ? key : 0;
+    e->last_use = ++history->n_uses;
+}
+
+void rf_history_find(rf_history *history, const rf_chat *chat, rf_view *view)
+{
+    uint64_t *keys = hash_messages(history, chat);
+    bool found = false;
+    for (int i = chat->n_messages - 1; keys && i >= 0 && !found; i--) {
+        const entry *e = entry_for(history, keys[i]);
+        found =
+            (e->key == keys[i] ? copy_view(view, &e->view) : load(history, keys[i], view)) && rf_view_suits(view, chat);
+        if (found)
+            remember(history, keys[i], view);
+    }
+    if (!found)
+        copy_view(view, &(rf_view){0});
+    free(keys);
+}
+
+void rf_history_put(rf_history *history, const rf_chat *chat, const rf_view *view)
+{
+    uint64_t *keys = hash_messages(history, chat);
+    if (!keys)
+        return;
+    remember(history, keys[view->n_messages - 1], view);
+    if (history->folder.text[0])
+        save(history, keys[view->n_messages - 1], view);
+    free(keys);
+}
+
+rf_history *rf_history_new(const char *folder, uint64_t salt, rf_error *err)
+{
+    rf_history *history = rf_alloc(1, sizeof *history, err);
+    if (history && !rf_path_format(&history->folder, err, "%s", folder ? folder : "")) {
+        free(history);
+        return NULL;
+    }
+    if (history)
+        history->salt = salt;
+    return history;
+}
+
+void rf_history_free(rf_history *history)
+{
+    for (int i = 0; history && i < MAX_IN_MEMORY; i++)
+        free(history->entries[i].view.pieces.items);
+    free(history);
+}

@@ -1,0 +1,270 @@
+/* question.c: each line of a message, or each sentence of a long line, is a candidate. It scores by its wording and
+ * by where it stands, and the best few make the query: a wrong extra costs little beside a missed right one. */
+#include "engine/plan/question.h"
+
+#include "base/macros.h"
+#include "base/utf8.h"
+#include "engine/plan/wording.h"
+
+enum {
+    MAX_CANDIDATES = 4,
+    LONG_LINE_BYTES = 600,
+    EDGE_BYTES = 300,   /* so near an end, a line is at the edge */
+    EARLIER_TURNS = 3,  /* how many are searched */
+    WRAP_COLUMNS = 120, /* hard-wrapped lines are no longer */
+};
+
+static const double least_strength = 2, sure_score = 6.5, margin = 1.25;
+
+typedef struct {
+    rf_piece piece;
+    rf_span line;
+    double score;
+    bool at_edge;
+    const char *whole;
+} candidate;
+
+typedef struct {
+    const rf_chat *chat;
+    bool follow_up;
+    candidate best[MAX_CANDIDATES]; /* in falling order of score */
+    int n_best;
+} search;
+
+static bool is_lower(char c)
+{
+    return c >= 'a' && c <= 'z';
+}
+
+/* The line that starts at or after `from`, without its line break. Lines that were wrapped in mid-sentence are one. */
+static rf_span next_line(rf_str text, size_t from)
+{
+    for (size_t at = from; at < text.n && rf_is_space(text.p[at]); at++)
+        if (text.p[at] == '\n' || at + 1 == text.n)
+            from = at + 1;
+    for (size_t start = from;;) {
+        size_t end = RF_MIN(rf_str_find(text, RF_STR("\n"), start), text.n);
+        rf_str row = rf_str_trim(rf_str_slice(text, start, end));
+        bool wrapped = row.n > WRAP_COLUMNS / 3 && row.n <= WRAP_COLUMNS && !strchr(".?!:", row.p[row.n - 1]) &&
+                       end + 1 < text.n && is_lower(text.p[end + 1]);
+        if (!wrapped)
+            return (rf_span){from, end};
+        start = end + 1;
+    }
+}
+
+/* Whether a blank line, or the text's end, comes next from `at` in `direction`. */
+static bool is_set_off(rf_str text, size_t at, int direction)
+{
+    int n_breaks = 0;
+    for (; at < text.n && rf_is_space(text.p[at]) && n_breaks < 2; at += direction)
+        n_breaks += text.p[at] == '\n';
+    return n_breaks == 2 || at >= text.n;
+}
+
+static void offer(search *s, candidate c)
+{
+    int at = RF_MIN(s->n_best, MAX_CANDIDATES - 1);
+    if (s->n_best == MAX_CANDIDATES && c.score <= s->best[at].score)
+        return;
+    for (; at > 0 && c.score > s->best[at - 1].score; at--)
+        s->best[at] = s->best[at - 1];
+    s->best[at] = c;
+    s->n_best = RF_MIN(s->n_best + 1, MAX_CANDIDATES);
+}
+
+/* `body` is the message without the space around it. */
+static void consider(search *s, int message, rf_span body, rf_span line, rf_span span, double bonus)
+{
+    const rf_message *m = &s->chat->messages[message];
+    if (span.end - span.start > RF_QUESTION_BYTES) /* an endless sentence: only its end can be a request */
+        span.start = rf_utf8_floor(m->content, span.end - EDGE_BYTES);
+    rf_wording wording = rf_wording_read(rf_str_slice(m->content, span.start, span.end), s->follow_up);
+    if (wording.strength < least_strength || !(wording.specific || wording.whole))
+        return;
+
+    size_t before = span.start - RF_MIN(span.start, body.start), after = body.end - RF_MIN(span.end, body.end);
+    bool last_line = line.end >= body.end && body.end - line.start <= RF_QUESTION_BYTES;
+    double place = after == 0                        ? 3
+                   : after < EDGE_BYTES || last_line ? 2.5
+                   : before == 0                     ? 2
+                   : before < EDGE_BYTES             ? 1.5
+                                                     : 0;
+    bool embedded = span.start > line.start || span.end < line.end;
+    bool alone = is_set_off(m->content, line.start - 1, -1) && is_set_off(m->content, line.end, 1);
+    double setting = embedded ? -1.5 : alone ? 1.5 : 0;
+    offer(s, (candidate){
+                 {message, span, message}, line, wording.strength + place + setting + bonus, place > 0, wording.whole});
+}
+
+static rf_span body_of(rf_str text)
+{
+    rf_str body = rf_str_trim(text);
+    return body.n ? (rf_span){body.p - text.p, body.p - text.p + body.n} : (rf_span){0};
+}
+
+static void search_message(search *s, int message, double bonus)
+{
+    rf_str text = s->chat->messages[message].content;
+    rf_span body = body_of(text);
+    for (rf_span line = {0}; (line = next_line(text, line.end)).start < text.n;) {
+        rf_str up_to_end = rf_str_slice(text, 0, line.end);
+        for (size_t at = line.start, end; at < line.end; at = end) {
+            end = line.end - line.start > LONG_LINE_BYTES ? rf_sentence_end(up_to_end, at) : line.end;
+            consider(s, message, body, line, (rf_span){at, end}, bonus);
+        }
+    }
+}
+
+/* The system prompt and the turns before `newest`, the later the likelier. */
+static void search_earlier(search *s, int newest)
+{
+    for (int i = s->chat->n_messages - 1, n_turns = 0; i >= 0; i--) {
+        rf_role role = s->chat->messages[i].role;
+        if (role == RF_SYSTEM)
+            search_message(s, i, -2);
+        else if (role == RF_USER && i < newest && n_turns < EARLIER_TURNS)
+            search_message(s, i, -1.5 - 1.5 * n_turns++);
+    }
+}
+
+static void add_query(rf_question *q, rf_str text)
+{
+    text = rf_str_trim(text);
+    if (q->query.n && text.n)
+        rf_buf_putc(&q->query, '\n');
+    rf_buf_put(&q->query, text);
+}
+
+/* A request near an end is kept with all that lies between them: its options, or how to answer. */
+static bool pin(rf_question *q, const rf_chat *chat, const candidate *c, rf_error *err)
+{
+    size_t length = chat->messages[c->piece.message].content.n;
+    rf_span span = c->line.end - c->line.start <= RF_QUESTION_BYTES ? c->line : c->piece.span;
+    size_t reach = c->at_edge ? RF_QUESTION_BYTES : LONG_LINE_BYTES;
+    return rf_pieces_add(&q->pins, c->piece.message, span.start < EDGE_BYTES ? 0 : span.start,
+                         length - span.start <= reach ? length : span.end, err);
+}
+
+/* `quoted`: the candidates lend their words to the query, but the task is another text's. */
+static bool take_best(rf_question *q, const search *s, bool quoted, rf_error *err)
+{
+    for (const candidate *c = s->best; c < s->best + s->n_best && c->score > s->best[0].score - margin; c++) {
+        add_query(q, rf_piece_text(s->chat, c->piece));
+        q->found = true;
+        if (!quoted && !q->whole && (c == s->best || c->at_edge))
+            q->whole = c->whole;
+        if (!pin(q, s->chat, c, err))
+            return false;
+    }
+    return true;
+}
+
+/* A short first or last line may be an instruction, in any language, and costs little. */
+static bool pin_edges(rf_question *q, rf_str text, int message, rf_error *err)
+{
+    rf_span body = body_of(text), first = next_line(text, 0);
+    const char *last_break = body.end ? memrchr(text.p, '\n', body.end) : NULL;
+    size_t last = last_break ? last_break - text.p + 1 : 0;
+    return (first.end > EDGE_BYTES || rf_pieces_add(&q->pins, message, 0, first.end, err)) &&
+           (text.n - last > EDGE_BYTES || rf_pieces_add(&q->pins, message, last, text.n, err));
+}
+
+static bool read_short_turn(rf_question *q, search *s, int newest, rf_error *err)
+{
+    rf_str text = s->chat->messages[newest].content;
+    rf_wording wording = rf_wording_read(text, s->follow_up);
+    q->whole = wording.whole;
+    q->found = wording.specific || wording.whole;
+    if (wording.leans && !wording.whole)
+        search_earlier(s, newest);
+    if (!take_best(q, s, q->found || s->follow_up, err))
+        return false;
+    add_query(q, text);
+    return rf_pieces_add(&q->pins, newest, 0, text.n, err);
+}
+
+static bool read_long_turn(rf_question *q, search *s, int newest, rf_error *err)
+{
+    rf_str text = s->chat->messages[newest].content;
+    search_message(s, newest, 0);
+    if (!s->n_best || !s->best[0].at_edge || s->best[0].score < sure_score)
+        search_earlier(s, newest);
+    if (!take_best(q, s, false, err))
+        return false;
+    if (!q->found) {
+        add_query(q, rf_str_slice(text, 0, rf_utf8_floor(text, RF_MIN(next_line(text, 0).end, EDGE_BYTES))));
+        add_query(q, rf_str_from(text, rf_utf8_floor(text, text.n - EDGE_BYTES)));
+    }
+    return pin_edges(q, text, newest, err);
+}
+
+/* The client's query stands in for the one that was found, and is pinned where the newest turn spells it. */
+static bool take_named(rf_question *q, const rf_chat *chat, int newest, rf_str named, bool follow_up, rf_error *err)
+{
+    rf_str text = chat->messages[newest].content;
+    size_t last = RF_NOT_FOUND;
+    for (size_t at = 0; (at = rf_str_find(text, named, at)) != RF_NOT_FOUND; at += named.n)
+        last = at;
+    add_query(q, named);
+    q->found = true;
+    q->whole = named.n <= RF_QUESTION_BYTES ? rf_wording_read(named, follow_up).whole : NULL;
+    if (last != RF_NOT_FOUND)
+        return rf_pieces_add(&q->pins, newest, last, last + named.n, err) && pin_edges(q, text, newest, err);
+
+    rf_question *unnamed = rf_question_find(chat, (rf_str){0}, err);
+    bool ok = unnamed && rf_pieces_append(&q->pins, &unnamed->pins, err);
+    rf_question_free(unnamed);
+    return ok;
+}
+
+/* A tool's result answers its call, whose arguments say what was sought. */
+static void add_calls(rf_question *q, const rf_chat *chat, int newest)
+{
+    for (int i = chat->n_messages - 1; i > newest; i--) {
+        const rf_message *m = &chat->messages[i];
+        for (int c = 0; c < m->n_calls; c++)
+            if (m->calls[c].arguments.n <= EDGE_BYTES)
+                add_query(q, m->calls[c].arguments);
+        if (m->n_calls)
+            return;
+    }
+}
+
+rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err)
+{
+    rf_question *q = rf_alloc(1, sizeof *q, err);
+    int newest = chat->n_messages - 1;
+    while (newest >= 0 && chat->messages[newest].role != RF_USER)
+        newest--;
+    if (!q || newest < 0)
+        return q;
+
+    search s = {.chat = chat};
+    size_t length = chat->messages[newest].content.n, longest_earlier = 0;
+    for (int i = 0; i < newest; i++) {
+        s.follow_up |= chat->messages[i].role == RF_ASSISTANT && longest_earlier > RF_QUESTION_BYTES;
+        longest_earlier = RF_MAX(longest_earlier, chat->messages[i].content.n);
+    }
+    bool is_short = length <= RF_SHORT_TURN_BYTES || (length <= RF_QUESTION_BYTES && longest_earlier > 2 * length);
+    s.follow_up &= is_short;
+    named = rf_str_trim(named);
+    bool ok = named.n    ? take_named(q, chat, newest, named, s.follow_up, err)
+              : is_short ? read_short_turn(q, &s, newest, err)
+                         : read_long_turn(q, &s, newest, err);
+    add_calls(q, chat, newest);
+    rf_pieces_tidy(&q->pins);
+    if (ok && rf_buf_check(&q->query, err))
+        return q;
+    rf_question_free(q);
+    return NULL;
+}
+
+void rf_question_free(rf_question *question)
+{
+    if (!question)
+        return;
+    rf_buf_free(&question->query);
+    free(question->pins.items);
+    free(question);
+}

@@ -1,0 +1,21 @@
+/* question.h: what a chat asks, wherever that stands: after a paste, before it, inside it, in an earlier turn or in the
+ * system prompt. */
+#pragma once
+
+#include "engine/plan/pieces.h"
+
+enum {
+    RF_SHORT_TURN_BYTES = 1100, /* about 256 tokens */
+    RF_QUESTION_BYTES = 2400,   /* about 512 tokens, with some to spare */
+};
+
+typedef struct rf_question {
+    rf_buf query;      /* what the text is scored against; never empty if the chat has text */
+    rf_pieces pins;    /* the request and the instructions around it, to be kept verbatim; tidy */
+    bool found;        /* otherwise the query is only the edges of the newest message */
+    const char *whole; /* if it needs the whole document, what it asks for: "a summary" */
+} rf_question;
+
+/* `named` is the client's own query, or empty. On failure: NULL, with `err` set. */
+rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err);
+void rf_question_free(rf_question *question); /* accepts NULL */

@@ -1,0 +1,214 @@
+#include "engine/plan/wording.h"
+
+#include "base/macros.h"
+#include "base/pattern.h"
+
+/* clang-format off */
+
+/* Words for the pasted material, and ways to point at it. */
+#define MATERIAL "(?:doc(?:ument)?|text|article|passage|paper|report|file|code(?:base)?|log|transcript|book|story|" \
+    "essay|chapter|contract|agreement|thread|e-?mail|table|data(?:set)?|csv|json|list|content|context|piece|post|" \
+    "draft|manuscript|diff|patch|pr|script|conversation|chat|speech|novel|note|spreadsheet|page|source|material|" \
+    "excerpt|program|module|meeting|interview|manual|spec|policy|proposal|thesis|letter|review|thing)s?"
+#define THE_MATERIAL "(?:(?:th(?:e|is|ese|at)|my|our) (?:\\w+ ){0,2}?" MATERIAL "|the (?:above|following|below))\\b"
+#define THIS "(?:(?:this|these|it|them|everything|here|above|below)\\b|" THE_MATERIAL ")"
+#define AUXILIARY "(?:is|are|was|were|do|does|did|can|could|should|would|will|has|have|had|may|must|am)"
+
+/* Verbs that work on all of a text, and verbs that fetch from it. */
+#define SUMMARISE "su+m+[ae]r+[iy][sz]e|sum (?:\\w+ ){0,3}up|condense|recap|outline|abridge|shorten|distil+|digest|" \
+    "boil|synthesi[sz]e|brief me|catch me up"
+#define REWRITE "re-?(?:write|word|phrase|format|structure|factor|organi[sz]e|order|work|tell|cast|name|produce|type)|" \
+    "paraphrase|proof-?read|(?:copy-?)?edit|revise|polish|improve|fix|correct|simplify|expand|convert|turn|" \
+    "transform|format|clean|tidy|port|migrate|adapt|make|change|replace|remove|delete|strip|redact|anonymi[sz]e|" \
+    "add|insert|annotate|comment|document|put|render|modernize|modernise|optimi[sz]e|update|tighten|trim|cut|" \
+    "capitali[sz]e|punctuate|transcribe|repeat|continue|finish|complete|merge|split|de-?dup(?:licat)?e|normali[sz]e"
+#define SURVEY "count|tally|total|sum|average|list(?! of\\b)|enumerate|itemi[sz]e|tabulate|catalog(?:ue)?|collect|" \
+    "gather|compile|sort|rank|group|categori[sz]e|classify|cluster|label|tag|index|map|chart|plot|trace|track"
+#define JUDGE "review|critique|critici[sz]e|analy[sz]e|assess|evaluate|grade|rate|score|judge|audit|compare|contrast|" \
+    "(?:fact|spell|sanity)[- ]?check|check|verify|validate|lint|debug|scan|skim|roast|go (?:through|over)|" \
+    "look (?:over|through)|walk (?:me )?through|break (?:\\w+ ){0,3}down|spot|flag|highlight|discuss|interpret"
+#define COMPOSE "write|draft|create|generate|produce|compose|prepare|build|design|draw|suggest|propose|come up|brainstorm"
+#define FETCH "find|tell|give|show|name|explain|quote|look (?:up|for)|locate|identify|describe|state|define|extract|" \
+    "get|pull|search|provide|report|remind|point|cite|determine|calculate|compute|work out|figure out|retrieve|" \
+    "print|output|copy|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for"
+
+static rf_pattern label = {.source =
+    "^[\\s#*>_-]*(?:<(?:question|query|task|instructions?)>|(?:(?:my|the|user|your|final) )?"
+    "(?:question|query|q|task|request|instructions?|prompt|frage|pregunta|问题|問題|質問|вопрос)"
+    "(?: is)?[*_]* ?[:：][*_]*)\\s*"};
+
+/* What may come before a request's verb or question word. */
+static rf_pattern preamble = {.source =
+    "^(?:[\\s#*>_¿-]|(?:hi|hey|hello|ok(?:ay)?|thanks|great|now|so|also|and|then|next|first|finally|just|quickly|briefly|"
+    "carefully|please|pls|plz|kindly|let['’]s)\\b[,!]?|(?:can|could|would|will) (?:you|u)(?: mind)?\\b|"
+    "(?:i|we)(?:['’]d| would|['’]m| am| was)? (?:need|want|like|love|trying)(?: you)? to\\b|i(?:['’]m| am| was)?(?= wonder| look)|"
+    "help me\\b|your (?:task|job) is to\\b|read " THIS "(?: \\w+)?(?:,| and)|"
+    "(?:based on|according to|using|from|in|given|for) " THE_MATERIAL "(?: above| below)?,?)*+"};
+
+static rf_pattern courtesy = {.source =
+    "\\b(?:please|pls|plz|kindly|(?:can|could|would) (?:you|u)|(?:i|we)(?:['’]d| would)? (?:need|want|like)|help me|"
+    "(?:tell|give|show) me|your (?:task|job)|bitte|por favor|s['’]il (?:te|vous) pla[iî]t|пожалуйста)\\b|请|ください"};
+static rf_pattern question_word = {.source =
+    "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:what|whats|which|who|whom|whose|why|how)\\b|"
+    "(?:when|where)(?:['’]s| " AUXILIARY ")\\b)"};
+static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
+static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
+static rf_pattern command = {.source =
+    "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?:\\s|[.:!]|$)"};
+static rf_pattern points_at_material = {.source = "\\b(?:" THE_MATERIAL "|(?:this|these)\\s*(?:[.:?!]|$|in\\b|into\\b|to\\b|for\\b))"};
+static rf_pattern code_like = {.source = "^(?:\\t|  )|[;{}(\\[,]\\s*$|^\\s*(?://|/\\*|[\"“|])| [-+*/]?= "};
+
+/* A word that is none of these names something. */
+static rf_pattern content_word = {.source =
+    "\\b(?!(?:" MATERIAL "|" AUXILIARY "|" FETCH "|an?|the|this|these|that|those|it|its|them|i|me|my|you|your|we|us|our|"
+    "of|in|on|to|for|from|with|about|and|or|but|if|as|at|by|be|not|no|so|only|just|now|then|here|there|s|t|ll|m|d|"
+    "what|whats|why|how|which|who|please|pls|thanks?|ok(?:ay)?|yes|sure|hi|hello|go(?:ing)?|ahead|more|again|all|any|up|"
+    "above|below|following|given|provided|attached|pasted?|next|earlier|previous|first|last|long|end|after|before|"
+    "answers?|questions?|query|ask(?:ed)?|read|use|using|based|according|consider|respond|reply|information|"
+    "brief(?:ly)?|concise(?:ly)?|short(?:ly)?|careful(?:ly)?|simple|simply|plain|terms|english|detail|one|few|"
+    "words?|sentences?|lines?|means?|says?|think|thoughts|help(?:ful)?|assistant|need|want|like)\\b)[\\p{L}\\p{N}_]"};
+
+/* A text that names nothing either points at a request elsewhere, or is about everything. */
+static rf_pattern points_elsewhere = {.source =
+    "\\b(?:answer|questions?|query|respond|reply|go ahead|assistant|thanks?|ok(?:ay)?|yes|sure|hi|hello)\\b|"
+    "^\\W*(?:here|below|read|use|consider|go|the following|this is|" MATERIAL ")\\b"};
+
+static rf_pattern leaning = {.source =
+    "^(?:and|but|so|what about|how about)\\b|\\b(?:he|she|him|his|hers?|they|them|their|its?|that one|that\\W*$|those)\\b"};
+static rf_pattern about_the_answer = {.source =
+    "\\b(?:(?:your|that|the|this) (?:(?:last|previous) )?(?:answer|reply|response|explanation|summary|sentence|quote)|"
+    "what you (?:just )?(?:said|wrote))\\b|^\\w+ that\\b(?! " MATERIAL ")|^(?:make|put|say|shorten|rephrase|repeat) it\\b|"
+    "^continue\\W*$"};
+
+typedef enum { ANY, ASKING, TELLING } mood;
+
+static struct {
+    const char *task;
+    mood mood;
+    rf_pattern pattern;
+} tasks[] = {
+    {"a summary", ANY, {.source =
+        "\\b(?:tl;? ?dr|su+m+[ae]r+[iy][sz]\\w+|synopsis|gist|recap|run-?down|eli5|nutshell|take-?aways?|big picture|"
+        "cliff ?notes|(?:an?|short|brief|quick|executive) (?:\\S+ ){0,2}(?:summary|overview|outline|abstract|digest)|"
+        "short version|(?:main|key|major|central|core|important|top|recurring|common) (?:\\w+ )?"
+        "(?:points?|ideas?|themes?|topics?|arguments?|findings|messages?|lessons?|insights|claims|events|issues|"
+        "concepts|conclusions|risks|changes|decisions|complaints)|highlights|action items|table of contents|"
+        "zusammenfass\\w+|fass\\w* .*zusammen|r[ée]sum(?:[ea]|ez|er|en|ir|o)\\b(?<!^resume)|riassum\\w+|riassunto|"
+        "samenvat\\w+|резюм\\w+|кратко\\w*|перескаж\\w+)\\b|^\\W*(?:summary|overview|outline)\\b|^resume (?:est|el|lo|o )|"
+        "总结|總結|概括|摘要|要約|まとめ|요약"}},
+    {"a summary", TELLING, {.source = "^(?:" SUMMARISE ")\\b"}},
+    {"a summary", ASKING, {.source =
+        "^what(?:['’]s| is| are| was| does| do)? " THIS " (?:\\w+ )?(?:about|do|doing|for|cover|argue|saying|mean)\\W*$|"
+        "^what(?:['’]s| is)? (?:happen\\w+|going on|went on|changed?|was (?:discussed|decided|agreed)) (?:in |at )?" THIS "|"
+        "^how does " THIS " work|\\b(?:plot|storyline|moral|purpose|thesis|structure|point) of " THIS}},
+    {"a translation", ANY, {.source =
+        "\\b(?:übersetz\\w+|tradu[cizk]\\w*|vertaal|переве[дс]\\w+)\\b|翻译|翻譯|翻訳|번역|"
+        "\\b(?:english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean) "
+        "(?:version|translation)\\b"}},
+    {"a translation", TELLING, {.source = "\\btranslat|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
+    {"a rewrite", TELLING, {.source = "^(?:" REWRITE ")\\b"}},
+    {"a count", ASKING, {.source =
+        "^how (?:many times|often|frequently)\\b.*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
+        "^how many (?:\\w+ ){0,2}(?:words|lines|rows|entries|records|sentences|paragraphs|items|errors|warnings|requests|"
+        "functions|occurrences|mentions|instances|messages|tests|files|sections|of the(?:se)?)\\b|"
+        "^how many (?:different|distinct|unique)\\b|^how (?:many|long)\\b.*(?:\\b(?:in|of|is|does) " THIS "|"
+        "mentioned|listed|named|appear|in (?:total|all)\\b|altogether)"}},
+    {"a count", ANY, {.source =
+        "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
+        "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
+        "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS ")"}},
+    {"a survey", TELLING, {.source = "^(?:" SURVEY ")\\b"}},
+    {"a survey", ANY, {.source =
+        "\\b(?:(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|every(?:one|thing|body|where)|"
+        "all (?:the|of|\\w+s)|(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
+        "(?:line|section|paragraph|chapter)[- ]by[- ]\\w+|start to finish|beginning to end|over the course of|"
+        "(?:are|were|get) (?:mentioned|discussed|covered|cited|referenced|listed|named))\\b"}},
+    {"a judgement", TELLING, {.source = "^(?!(?:check|verify) (?:if|whether|wh|how))(?:" JUDGE ")\\b"}},
+    {"a judgement", ANY, {.source =
+        "\\b(?:overall|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
+        "strengths|weaknesses|what do you (?:think|make)|your (?:opinion|thoughts|take|impression)|red flags?|typos|"
+        "inconsisten\\w+|contradict\\w+|anomal\\w+|outliers|duplicates|trends|patterns|stands? out|"
+        "anything (?:wrong|unusual|odd|suspicious|missing|concerning|important|interesting|i should)|"
+        "(?:any|find|for) (?:\\w+ ){0,2}(?:bugs|errors|mistakes|problems|issues|vulnerabilities|flaws|gaps|risks)|"
+        "(?:wrong with|missing from|improve|title for|audience (?:of|for)) " THIS ")\\b|"
+        "^(?:is|are|does) " THIS " (?:\\w+ )?(?:good|well|correct|clear|ready|safe|secure|consistent|convincing|"
+        "biased|accurate|fair|ok|make sense|flow|read|look|sound)"}},
+    {"new writing", TELLING, {.source = "^(?:" COMPOSE ")\\b(?! down\\b)|^(?:i|we)\\b.* an? .*\\b(?:of|from|for|on) " THIS}},
+    {"work on all of it", TELLING, {.source = "^(?!answer|use|read|consider|search|" AUXILIARY "\\b)\\w+ (?:this|these|it)\\b(?! \\w+:)|"
+        "^(?:explain|describe) " THE_MATERIAL "(?!['’]s)"}},
+};
+
+/* clang-format on */
+
+size_t rf_sentence_end(rf_str text, size_t from)
+{
+    static const char *const wide_stops[] = {"。", "？", "！"};
+    size_t at = from;
+    for (bool stopped = false; at < text.n && !stopped;) {
+        char c = text.p[at++];
+        stopped = c == '\n' || ((c == '.' || c == '?' || c == '!') && at < text.n && rf_is_space(text.p[at]));
+        if (c == '.' && at >= from + 2 && (at == from + 2 || text.p[at - 3] == ' ' || text.p[at - 3] == '.'))
+            stopped = false; /* an initial */
+        for (size_t i = 0; (c & 0x80) && i < RF_COUNT(wide_stops); i++)
+            stopped |= rf_str_ends(rf_str_slice(text, from, at), wide_stops[i]);
+    }
+    while (at < text.n && rf_is_space(text.p[at]))
+        at++;
+    return at;
+}
+
+static rf_str after(rf_pattern *prefix, rf_str text)
+{
+    size_t end = rf_pattern_end(prefix, text);
+    return end == RF_NOT_FOUND ? text : rf_str_from(text, end);
+}
+
+static const char *find_task(rf_str core, bool asking)
+{
+    for (size_t i = 0; i < RF_COUNT(tasks); i++)
+        if (tasks[i].mood != (asking ? TELLING : ASKING) && rf_pattern_in(&tasks[i].pattern, core))
+            return tasks[i].task;
+    return NULL;
+}
+
+/* Adds one sentence to `w`. Returns whether the rest of the text is quoted matter: "Which function does this: ...". */
+static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
+{
+    rf_str unlabelled = after(&label, sentence), core = rf_str_trim(after(&preamble, unlabelled));
+    bool labelled = unlabelled.n < sentence.n, marked = rf_pattern_in(&final_mark, core);
+    bool worded = rf_pattern_in(&question_word, core), inverted = rf_pattern_in(&inversion, core);
+    bool commands = rf_pattern_in(&command, core), polite = rf_pattern_in(&courtesy, sentence);
+    double strength =
+        4 * labelled + 3 * marked + 2.5 * worded + 2 * (inverted && marked) + 2.5 * commands + 1.5 * polite;
+    if (strength == 0 && core.n > 80)
+        return false;
+
+    size_t colon = rf_str_find(core, RF_STR(": "), 0);
+    bool quotes = colon != RF_NOT_FOUND && (worded || commands);
+    rf_str lead = quotes ? rf_str_slice(core, 0, colon + 1) : core;
+    bool asking = worded || inverted || (marked && !commands && !polite);
+    const char *task = follow_up && rf_pattern_in(&about_the_answer, lead) ? NULL : find_task(lead, asking);
+    if (!w->whole)
+        w->whole = task;
+
+    strength = RF_MIN(strength + (task ? 1.5 : 0), 5) + 0.5 * labelled;
+    if (strength >= 2 && rf_pattern_in(&points_at_material, lead))
+        strength += 1.5;
+    w->strength = RF_MAX(w->strength, strength);
+    return quotes && !task;
+}
+
+rf_wording rf_wording_read(rf_str text, bool follow_up)
+{
+    rf_wording w = {0};
+    for (size_t at = 0, end; at < text.n; at = end)
+        if (read_sentence(&w, rf_str_slice(text, at, end = rf_sentence_end(text, at)), follow_up))
+            break;
+    if (w.strength && rf_pattern_in(&code_like, text))
+        w.strength = RF_MAX(w.strength - 2, 0);
+    w.specific = rf_pattern_in(&content_word, text);
+    w.leans = !w.specific || (text.n < 60 && rf_pattern_in(&leaning, rf_str_trim(text)));
+    if (!w.whole && !w.specific && !follow_up && w.strength && !rf_pattern_in(&points_elsewhere, text))
+        w.whole = "an account of all of it";
+    return w;
+}

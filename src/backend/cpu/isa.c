@@ -13,14 +13,15 @@
 #include "format/blocks.h"
 #include "format/codebooks.h"
 
-#define DECLARE_DOTS(isa) extern rf_quantised_kernel *const rf_quantised_##isa[RF_TYPE_LIMIT]
+#define DECLARE_DOTS(isa)                                                \
+    extern rf_quantised_kernel *const rf_quantised_##isa[RF_TYPE_LIMIT]; \
+    extern const rf_row_kernels rf_rows_##isa
 #define DECLARE_FLOATS(isa)                                      \
     extern rf_dense_kernel *const rf_dense_##isa[RF_TYPE_LIMIT]; \
-    extern const rf_row_kernels rf_rows_##isa;                   \
     extern const rf_head_kernels rf_heads_##isa
 
 /* Sets that differ only in their integer dot products share the rest. */
-#define KERNELS(dots, floats) rf_quantised_##dots, rf_dense_##floats, &rf_rows_##floats, &rf_heads_##floats
+#define KERNELS(dots, floats) rf_quantised_##dots, rf_dense_##floats, &rf_rows_##dots, &rf_heads_##floats
 
 DECLARE_DOTS(portable);
 DECLARE_FLOATS(portable);

@@ -2,14 +2,15 @@
  *
  * dot(sum, w, x, n, bits) adds to each lane of `sum` the products of that lane's four bytes in w[0] to w[n - 1] with
  * x[0] to x[4 n - 1]. The bytes of w are unsigned and below 2^bits; those of x are within 127 of zero.
- * DOT_SPAN is the n that suits it best. With DOT_CENTRES, it reads bytes of 8 bits as w - 128. */
+ * DOT_SPAN is the n that suits it best. With DOT_CENTRES, it reads bytes of 8 bits as w - 128.
+ * With DOT_BOUNDS_PAIRS, it needs every x[2 i] + x[2 i + 1] to be within 128 of zero. */
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
-enum { DOT_SPAN = 1, DOT_CENTRES = false };
+enum { DOT_SPAN = 1, DOT_CENTRES = false, DOT_BOUNDS_PAIRS = false };
 
 INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
 {
@@ -23,7 +24,7 @@ INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
 
 #elif defined(__ARM_FEATURE_DOTPROD)
 
-enum { DOT_SPAN = 4, DOT_CENTRES = true };
+enum { DOT_SPAN = 4, DOT_CENTRES = true, DOT_BOUNDS_PAIRS = false };
 
 INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
 {
@@ -38,9 +39,10 @@ INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
 
 #else
 
-/* Products are summed in 16 bits for as long as they cannot overflow. */
+/* Products are summed in 16 bits for as long as they cannot overflow. Bounding the pairs lets even 8-bit weights
+ * go in one piece, and makes the steps between inputs about a quarter larger. */
 
-enum { DOT_SPAN = 8, DOT_CENTRES = false };
+enum { DOT_SPAN = 8, DOT_CENTRES = false, DOT_BOUNDS_PAIRS = true };
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES)));
@@ -55,32 +57,23 @@ INLINE shorts multiply_pairs(words w, words x)
 #endif
 }
 
-INLINE ints sum_pairs(shorts x, int16_t factor)
+INLINE ints sum_pairs(shorts x)
 {
 #if defined(__AVX2__)
-    return (ints)X86(madd_epi16)((x86_int)x, X86(set1_epi16)(factor));
+    return (ints)X86(madd_epi16)((x86_int)x, X86(set1_epi16)(1));
 #else
-    return (((ints)((words)x << 16) >> 16) + ((ints)x >> 16)) * factor;
+    return ((ints)((words)x << 16) >> 16) + ((ints)x >> 16);
 #endif
 }
 
 INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
 {
-    if (bits == 8) { /* even one pair could overflow, so it goes a nibble at a time */
-        shorts low = {0}, high = {0};
-        UNROLLED
-        for (int i = 0; i < n; i++) {
-            low += multiply_pairs(w[i] & 0x0F0F0F0F, splat_word(x + 4 * i));
-            high += multiply_pairs(w[i] >> 4 & 0x0F0F0F0F, splat_word(x + 4 * i));
-        }
-        return sum + sum_pairs(low, 1) + sum_pairs(high, 16);
-    }
     shorts pairs = {0};
     UNROLLED
     for (int i = 0; i < n; i++) {
         pairs += multiply_pairs(w[i], splat_word(x + 4 * i));
-        if (i + 1 == n || (i + 1) % (128 >> bits) == 0) {
-            sum += sum_pairs(pairs, 1);
+        if (i + 1 == n || (i + 1) % (256 >> bits) == 0) {
+            sum += sum_pairs(pairs);
             pairs = (shorts){0};
         }
     }

@@ -72,18 +72,48 @@ INLINE void add_group(float *sums, const rf_group *x, int n_rows, const unpacked
         add_part(sums, x, n_rows, w, 1, f);
 }
 
+INLINE void unpack_rows(unpacked *w, const uint8_t *block, int first, int j, unpacker *unpack)
+{
+    UNROLLED
+    for (int v = 0; v < VECTORS; v++)
+        unpack(&w[v], (source){block, first + v * LANES}, j);
+}
+
+/* A single row does not pay for unpacking, which for the K types takes longer than the products. With a block's
+ * groups unrolled, their shifts are constants and their scales share the work. */
+INLINE void multiply_one(float *sums, const rf_group *x, const uint8_t *block, int n_groups, const uint8_t *ahead,
+                         unpacker *unpack, format f)
+{
+    const int n_rows = VECTORS * LANES, step_bytes = f.block_bytes * n_rows / f.block_groups;
+    for (int g = 0; g < n_groups; g += f.block_groups, x += f.block_groups, block += f.block_bytes * RF_STRIP)
+        for (int first = 0; first < RF_STRIP; first += n_rows, ahead += f.block_bytes * n_rows) {
+            float held[VECTORS * LANES];
+            memcpy(held, sums + first, sizeof held);
+            UNROLLED
+            for (int j = 0; j < f.block_groups; j++) {
+                unpacked w[VECTORS];
+                prefetch_fixed(ahead + j * step_bytes, step_bytes);
+                unpack_rows(w, block, first, j, unpack);
+                add_group(held, x + j, 1, w, f);
+            }
+            memcpy(sums + first, held, sizeof held);
+        }
+}
+
 INLINE void multiply(float *sums, const rf_group *x, int n_rows, const uint8_t *strip, int n_groups,
                      const uint8_t *ahead, unpacker *unpack, format f)
 {
+    if (n_rows == 1 && f.block_groups > 1 && f.bits <= 6 && LANES > 4) {
+        multiply_one(sums, x, strip, n_groups, ahead, unpack, f);
+        return;
+    }
     const int group_bytes = f.block_bytes * RF_STRIP / f.block_groups;
     for (unsigned g = 0; g < (unsigned)n_groups; g++, x += n_rows, ahead += group_bytes) {
         const uint8_t *block = strip + (size_t)(g / f.block_groups) * f.block_bytes * RF_STRIP;
         prefetch_fixed(ahead, group_bytes);
         for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
             unpacked w[VECTORS];
-            UNROLLED
-            for (int v = 0; v < VECTORS; v++)
-                unpack(&w[v], (source){block, first + v * LANES}, (int)(g % f.block_groups));
+            unpack_rows(w, block, first, (int)(g % f.block_groups), unpack);
             int t = 0;
             for (; INTERLEAVED > 1 && t + INTERLEAVED <= n_rows; t += INTERLEAVED)
                 add_group(sums + t * RF_STRIP + first, x + t, INTERLEAVED, w, f);

@@ -1,5 +1,5 @@
 /* rows.c: what comes before and after a product, and the other loops over single rows. kernels.h describes each. */
-#include "backend/cpu/kernels/simd.h"
+#include "backend/cpu/kernels/dot.h"
 
 static float sum_squares(const float *x, int n)
 {
@@ -27,10 +27,13 @@ INLINE floats load_normed(const float *x, int i, int n, float scale, const float
 /* Sizes are compared as integers, among which a NaN is the largest. It then reaches the scale, and is not lost. */
 INLINE floats largest_size(const floats *x)
 {
-    ints top = (ints)magnitude(x[0]);
+    ints top = {0};
     UNROLLED
-    for (int v = 1; v < STRIP_VECTORS; v++)
+    for (int v = 0; v < STRIP_VECTORS; v++) {
         top = larger_ints(top, (ints)magnitude(x[v]));
+        if (DOT_BOUNDS_PAIRS)
+            top = larger_ints(top, (ints)magnitude(x[v] + exchange(x[v], 1)));
+    }
     UNROLLED
     for (int gap = LANES / 2; gap > 0; gap /= 2)
         top = larger_ints(top, (ints)exchange((floats)top, gap));

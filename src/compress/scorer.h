@@ -47,9 +47,12 @@ double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_toke
 typedef struct {
     rf_span span; /* the units tile the text, in order */
     int n_tokens;
-    float score; /* fused, in standard deviations over the text's units */
+    int needs;                     /* a unit that is kept whenever this one is, such as its heading; or -1 */
+    float score;                   /* fused, in standard deviations over the text's units */
+    float by_signal[RF_N_SIGNALS]; /* the same for each signal alone; 0 for one that was not fused */
 } rf_unit;
 
+/* If no signal could be had, the scores follow only the text's structure, and are flat. */
 typedef struct {
     rf_str text; /* borrowed */
     rf_unit *units;

@@ -5,10 +5,11 @@
 #include "compress/scorer.h"
 
 /* Replaces `kept` with the best whole units that fit `budget_tokens`, the markers between them included. Units that
- * overlap one of the `pins` (in any order; may be NULL) are kept whatever they cost. */
+ * overlap one of the `pins` (in any order; may be NULL) are kept whatever they cost, and count toward the budget. */
 bool rf_select(const rf_scores *scores, int budget_tokens, const rf_spans *pins, rf_spans *kept, rf_error *err);
 
-/* Replaces `missing` with the evidence that `served` lacks, within `budget_tokens`. It is empty if none is lacking. */
+/* Replaces `missing` with the evidence that `served` lacks, and its headings, within `budget_tokens`. It is empty if
+ * none is lacking, or if the scores are flat. */
 bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budget_tokens, rf_spans *missing,
                        rf_error *err);
 

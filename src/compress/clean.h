@@ -1,0 +1,24 @@
+/* clean.h: a text as its author meant it, whatever saved it. Units are cut, and models read, from this form.
+ *
+ * Line ends become LF, invisible characters go, and lines that were wrapped to a width are joined again. */
+#pragma once
+
+#include "base/buf.h"
+#include "base/memory.h"
+
+/* From `at` in the clean text on, the source is `ahead` bytes further. */
+typedef struct {
+    size_t at, ahead;
+} rf_shift;
+
+/* Start from {0}. */
+typedef struct {
+    rf_buf text;
+    RF_ARRAY(rf_shift) shifts; /* ascending */
+} rf_clean;
+
+bool rf_clean_make(rf_clean *clean, rf_str source, rf_error *err);
+void rf_clean_free(rf_clean *clean);
+
+/* The offset in the source of the clean text's byte `at`. What was dropped belongs to the byte before it. */
+size_t rf_clean_source_offset(const rf_clean *clean, size_t at);

@@ -1,0 +1,300 @@
+#include "compress/fuse.h"
+
+#include <math.h>
+
+#include "base/macros.h"
+
+enum { N_SIGNAL_FEATURES = RF_RERANKER_PASSAGE + 1, BRIEF_BYTES = 170, USUAL_BYTES = 500 };
+
+/* Fitted as `riffle tune` fits them, and then drawn toward round, cautious values; docs/compression.md has the data. */
+const rf_features RF_DEFAULT_WEIGHTS = {{
+    [RF_WORDS_UNIT] = 0.1f,
+    [RF_WORDS_PASSAGE] = 0.15f,
+    [RF_DRAFTER_UNIT] = 0.2f,
+    [RF_DRAFTER_PASSAGE] = 0.65f,
+    [RF_RERANKER_PASSAGE] = 0.6f,
+    [RF_BREVITY] = 0.8f,
+    [RF_LEAD] = 0.25f,
+    [RF_NEIGHBOUR] = 0.25f,
+    [RF_LINK] = 0.25f,
+}};
+
+static const rf_signal SIGNAL_OF[N_SIGNAL_FEATURES] = {RF_WORDS, RF_WORDS, RF_DRAFTER, RF_DRAFTER, RF_RERANKER};
+
+/* A signal has found something if its best passage reaches this: the share of the question's words, the log of its
+ * attention per token over the median passage's, or the logit. */
+static const float STANDS_OUT[RF_N_SIGNALS] = {[RF_WORDS] = 0.3f, [RF_DRAFTER] = 1.6f, [RF_RERANKER] = -6.0f};
+
+const char *rf_feature_name(rf_feature feature)
+{
+    static const char *const names[RF_N_FEATURES] = {
+        "words_unit", "words_passage", "drafter_unit", "drafter_passage", "reranker_passage", "brevity",
+        "lead",       "neighbour",     "link"};
+    return names[feature];
+}
+
+void rf_findings_free(rf_findings *findings)
+{
+    rf_words_free(&findings->words);
+    rf_reading_free(&findings->reading);
+    rf_outline_free(&findings->outline);
+    free(findings->shares);
+    free(findings->logits);
+    *findings = (rf_findings){0};
+}
+
+/* One call of rf_fuse. */
+typedef struct {
+    const rf_findings *findings;
+    const rf_fusion *fusion;
+    const rf_piece *pieces;
+    const rf_passage *passages;
+    int n_units, n_passages;
+    rf_features *features;
+    float *unit_values;           /* scratch, [units] */
+    float *passage_values, *best; /* scratch, [passages] */
+    float peaks[RF_N_SIGNALS];    /* to compare with STANDS_OUT */
+} fuser;
+
+static void standardise(float *values, int n)
+{
+    double mean = 0, variance = 0;
+    for (int i = 0; i < n; i++)
+        mean += values[i] / (double)n;
+    for (int i = 0; i < n; i++)
+        variance += (values[i] - mean) * (values[i] - mean) / n;
+    for (int i = 0; i < n; i++)
+        values[i] = variance > 1e-10 ? (float)((values[i] - mean) / sqrt(variance)) : 0;
+}
+
+/* `values` may be the scratch. */
+static void set_by_unit(fuser *f, rf_feature feature, const float *values)
+{
+    memmove(f->unit_values, values, f->n_units * sizeof *values);
+    standardise(f->unit_values, f->n_units);
+    for (int i = 0; i < f->n_units; i++)
+        f->features[i].of[feature] = f->unit_values[i];
+}
+
+static void set_by_passage(fuser *f, rf_feature feature, const float *values)
+{
+    for (int i = 0; i < f->n_units; i++)
+        f->unit_values[i] = values[f->pieces[i].passage];
+    set_by_unit(f, feature, f->unit_values);
+}
+
+static int index_of_largest(const float *values, int n)
+{
+    int best = 0;
+    for (int i = 1; i < n; i++)
+        best = values[i] > values[best] ? i : best;
+    return best;
+}
+
+static int compare_floats(const void *a, const void *b)
+{
+    float x = *(const float *)a, y = *(const float *)b;
+    return (x > y) - (x < y);
+}
+
+/* The log of the attention per token that the units [first, end) get. A few idle tokens are added, so that a stray
+ * symbol does not count as a find. */
+static float attention_density(const fuser *f, int first, int end)
+{
+    const rf_reading *reading = &f->findings->reading;
+    double share = 0, n_idle = 2;
+    for (int i = 0; i < f->fusion->n_rows; i++)
+        for (int unit = first; unit < end; unit++)
+            share += f->findings->shares[(size_t)f->fusion->rows[i] * f->n_units + unit];
+    int n_tokens = reading->unit_ends[end - 1] - rf_reading_unit_start(reading, first);
+    return (float)log(share / f->fusion->n_rows * (double)reading->tokens.n / (n_tokens + n_idle) + 0.01);
+}
+
+static void set_drafter_features(fuser *f)
+{
+    for (int i = 0; i < f->n_units; i++)
+        f->unit_values[i] = attention_density(f, i, i + 1);
+    set_by_unit(f, RF_DRAFTER_UNIT, f->unit_values);
+    for (int p = 0; p < f->n_passages; p++)
+        f->passage_values[p] = attention_density(f, f->passages[p].first, f->passages[p].end);
+    set_by_passage(f, RF_DRAFTER_PASSAGE, f->passage_values);
+    qsort(f->passage_values, f->n_passages, sizeof(float), compare_floats);
+    f->peaks[RF_DRAFTER] = f->passage_values[f->n_passages - 1] - f->passage_values[f->n_passages / 2];
+}
+
+static void set_signal_features(fuser *f)
+{
+    const rf_findings *findings = f->findings;
+    if (findings->signals & RF_SIGNAL(RF_WORDS)) {
+        set_by_unit(f, RF_WORDS_UNIT, findings->words.units);
+        set_by_passage(f, RF_WORDS_PASSAGE, findings->words.passages);
+        f->peaks[RF_WORDS] = findings->words.coverage;
+    }
+    if (findings->signals & RF_SIGNAL(RF_DRAFTER))
+        set_drafter_features(f);
+    if (findings->signals & RF_SIGNAL(RF_RERANKER)) {
+        set_by_passage(f, RF_RERANKER_PASSAGE, findings->logits);
+        f->peaks[RF_RERANKER] = findings->logits[index_of_largest(findings->logits, f->n_passages)];
+    }
+}
+
+static float weighted_sum(const fuser *f, int unit, int n_features)
+{
+    float sum = 0;
+    for (int k = 0; k < n_features; k++)
+        sum += f->fusion->weights.of[k] * f->features[unit].of[k];
+    return sum;
+}
+
+static void score_by_signal(fuser *f, rf_unit *units)
+{
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
+        for (int i = 0; i < f->n_units; i++) {
+            f->unit_values[i] = 0;
+            for (int k = 0; k < N_SIGNAL_FEATURES; k++)
+                f->unit_values[i] += SIGNAL_OF[k] == signal ? RF_DEFAULT_WEIGHTS.of[k] * f->features[i].of[k] : 0;
+        }
+        standardise(f->unit_values, f->n_units);
+        for (int i = 0; i < f->n_units; i++)
+            units[i].by_signal[signal] = f->unit_values[i];
+    }
+}
+
+/* The signals that are present take over the weight of those that are missing or not trusted. */
+static void share_out_weight(fuser *f)
+{
+    float scales[N_SIGNAL_FEATURES], whole = 0, present = 0;
+    for (int k = 0; k < N_SIGNAL_FEATURES; k++) {
+        bool found = f->findings->signals & RF_SIGNAL(SIGNAL_OF[k]);
+        scales[k] = !found ? 0 : SIGNAL_OF[k] == RF_DRAFTER ? f->fusion->trust : 1;
+        whole += f->fusion->weights.of[k];
+        present += f->fusion->weights.of[k] * scales[k];
+    }
+    for (int i = 0; present > 0 && i < f->n_units; i++)
+        for (int k = 0; k < N_SIGNAL_FEATURES; k++)
+            f->features[i].of[k] *= scales[k] * whole / present;
+}
+
+static void set_place_features(fuser *f)
+{
+    for (int p = 0; p < f->n_passages; p++) {
+        rf_passage passage = f->passages[p];
+        size_t n_bytes = rf_outline_text(&f->findings->outline, passage.first, passage.end).n;
+        f->best[p] = -INFINITY;
+        for (int i = passage.first; i < passage.end; i++) {
+            f->features[i].of[RF_BREVITY] = logf(USUAL_BYTES / (float)RF_MAX(n_bytes, BRIEF_BYTES));
+            f->features[i].of[RF_LEAD] = i == passage.first || f->pieces[i].needs == i - 1 ? 1 : 0;
+            f->best[p] = fmaxf(f->best[p], weighted_sum(f, i, N_SIGNAL_FEATURES));
+        }
+    }
+    for (int p = 0; p < f->n_passages && f->n_passages > 1; p++)
+        f->passage_values[p] = fmaxf(f->best[p ? p - 1 : 1], f->best[p + 1 < f->n_passages ? p + 1 : p - 1]);
+    set_by_passage(f, RF_NEIGHBOUR, f->passage_values);
+}
+
+/* Uses up `best`. */
+static bool set_link_feature(fuser *f, rf_error *err)
+{
+    static const float strengths[] = {1, 0.7f, 0.4f}; /* of a link from the best passage, the second and the third */
+    float *links = f->unit_values;
+    memset(f->passage_values, 0, f->n_passages * sizeof(float));
+    for (int rank = 0; rank < RF_MIN((int)RF_COUNT(strengths), f->n_passages); rank++) {
+        int from = index_of_largest(f->best, f->n_passages);
+        f->best[from] = -INFINITY;
+        if (!rf_words_link(&f->findings->words, from, links, err))
+            return false;
+        for (int p = 0; p < f->n_passages; p++)
+            f->passage_values[p] = fmaxf(f->passage_values[p], strengths[rank] * links[p] * links[p]);
+    }
+    set_by_passage(f, RF_LINK, f->passage_values);
+    return true;
+}
+
+static bool is_flat(const fuser *f)
+{
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if ((f->findings->signals & RF_SIGNAL(signal)) && f->peaks[signal] >= STANDS_OUT[signal])
+            return false;
+    return true;
+}
+
+/* About four bytes of ASCII make a token, and three of anything else. */
+static int estimate_tokens(rf_str text)
+{
+    size_t twelfths = 0;
+    for (size_t i = 0; i < text.n; i++)
+        twelfths += text.p[i] & 0x80 ? 4 : 3;
+    return (int)RF_CEIL_DIV(twelfths, 12);
+}
+
+static void lay_out_units(const rf_findings *findings, rf_scores *scores)
+{
+    const rf_reading *reading = &findings->reading;
+    for (int i = 0; i < scores->n_units; i++) {
+        rf_piece piece = findings->outline.units.items[i];
+        rf_unit *unit = &scores->units[i];
+        unit->span.start = i ? unit[-1].span.end : 0;
+        unit->span.end = rf_clean_source_offset(&findings->outline.clean, piece.span.end);
+        unit->needs = piece.needs;
+        unit->n_tokens = reading->unit_ends ? reading->unit_ends[i] - rf_reading_unit_start(reading, i)
+                                            : estimate_tokens(rf_outline_text(&findings->outline, i, i + 1));
+        scores->n_tokens += unit->n_tokens;
+    }
+}
+
+static bool score_units(fuser *f, rf_scores *scores, rf_error *err)
+{
+    set_signal_features(f);
+    score_by_signal(f, scores->units);
+    share_out_weight(f);
+    set_place_features(f);
+    if ((f->findings->signals & RF_SIGNAL(RF_WORDS)) && !set_link_feature(f, err))
+        return false;
+    for (int i = 0; i < f->n_units; i++)
+        f->unit_values[i] = weighted_sum(f, i, RF_N_FEATURES);
+    standardise(f->unit_values, f->n_units);
+    for (int i = 0; i < f->n_units; i++)
+        scores->units[i].score = f->unit_values[i];
+    scores->flat = is_flat(f);
+    return true;
+}
+
+rf_scores *rf_fuse(const rf_findings *findings, const rf_fusion *fusion, rf_features *features, rf_error *err)
+{
+    const rf_outline *outline = &findings->outline;
+    fuser f = {findings,
+               fusion,
+               outline->units.items,
+               outline->passages.items,
+               (int)outline->units.n,
+               .n_passages = (int)outline->passages.n};
+    rf_scores *scores = rf_alloc(1, sizeof *scores, err);
+    if (!scores)
+        return NULL;
+    *scores = (rf_scores){findings->text, .n_units = f.n_units, .signals = findings->signals, .flat = true};
+    memcpy(scores->problems, findings->problems, sizeof scores->problems);
+
+    rf_arena scratch = {0};
+    bool ok = (scores->units = rf_alloc(f.n_units, sizeof *scores->units, err)) &&
+              (f.features = rf_arena_alloc(&scratch, f.n_units, sizeof *f.features, err)) &&
+              (f.unit_values = rf_arena_alloc(&scratch, f.n_units, sizeof(float), err)) &&
+              (f.passage_values = rf_arena_alloc(&scratch, f.n_passages, sizeof(float), err)) &&
+              (f.best = rf_arena_alloc(&scratch, f.n_passages, sizeof(float), err)) &&
+              (!f.n_units || score_units(&f, scores, err));
+    if (ok)
+        lay_out_units(findings, scores);
+    if (ok && features)
+        memcpy(features, f.features, f.n_units * sizeof *features);
+    rf_arena_free(&scratch);
+    if (ok)
+        return scores;
+    rf_scores_free(scores);
+    return NULL;
+}
+
+void rf_scores_free(rf_scores *scores)
+{
+    if (scores)
+        free(scores->units);
+    free(scores);
+}

@@ -1,0 +1,54 @@
+/* fuse.h: from what the signals found to one score for each unit: a weighted sum of features. */
+#pragma once
+
+#include "compress/scorer.h"
+#include "compress/windows.h"
+#include "compress/words.h"
+
+/* What the signals made of one text and question. Start from {0}; it points into itself, so it cannot be moved. */
+typedef struct {
+    rf_str text;
+    rf_outline outline;
+    rf_reading reading; /* if there is a drafter */
+    rf_signals signals; /* those that succeeded: */
+    rf_word_scores words;
+    float *shares; /* [heads, units], of the drafter's attention */
+    float *logits; /* [passages], the reranker's */
+    rf_error problems[RF_N_SIGNALS];
+} rf_findings;
+
+void rf_findings_free(rf_findings *findings);
+
+typedef enum {
+    /* Each signal's, as z-scores over the units. */
+    RF_WORDS_UNIT,
+    RF_WORDS_PASSAGE,
+    RF_DRAFTER_UNIT,
+    RF_DRAFTER_PASSAGE,
+    RF_RERANKER_PASSAGE,
+    /* The unit's place. The last two look at the sum of the signals. */
+    RF_BREVITY,   /* a short passage costs less of the budget */
+    RF_LEAD,      /* a passage's first sentence says what the rest is about */
+    RF_NEIGHBOUR, /* the better of the passages on either side */
+    RF_LINK,      /* one of the best passages names this one's subject */
+    RF_N_FEATURES,
+} rf_feature;
+
+const char *rf_feature_name(rf_feature feature);
+
+typedef struct {
+    float of[RF_N_FEATURES];
+} rf_features;
+
+extern const rf_features RF_DEFAULT_WEIGHTS;
+
+typedef struct {
+    rf_features weights;
+    const int *rows; /* of the findings' shares: the heads to average */
+    int n_rows;
+    float trust; /* in the drafter, from 0 to 1 */
+} rf_fusion;
+
+/* Scores whose units count tokens as the drafter does, or by an estimate. If `features` is not NULL it becomes [units],
+ * such that a unit's score grows with their product with the weights. On failure: NULL, with `err` set. */
+rf_scores *rf_fuse(const rf_findings *findings, const rf_fusion *fusion, rf_features *features, rf_error *err);

@@ -1,0 +1,55 @@
+/* lines.h: what a line of text looks like. These are guesses, made in time linear in the lines that they read. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/str.h"
+
+/* The line that starts at `at`, with its newline. Empty at the end of the text. */
+rf_str rf_line_at(rf_str text, size_t at);
+
+bool rf_line_blank(rf_str line);
+size_t rf_line_indent(rf_str line); /* in bytes */
+
+bool rf_line_is_code(rf_str line);
+bool rf_line_is_comment(rf_str line); /* or a decorator: it belongs to the code below it */
+bool rf_line_is_log(rf_str line);
+bool rf_line_is_list_item(rf_str line);
+bool rf_line_is_rule(rf_str line);    /* ----, ====, or the |---|---| under a table's header */
+bool rf_line_names_file(rf_str line); /* ==> a.c <==, // File: a.c, <file path="a.c">, or a bare path */
+bool rf_line_ends_sentence(rf_str line);
+
+/* The ``` or ~~~ that the line begins with, or an empty string. */
+rf_str rf_line_fence(rf_str line);
+
+/* 1 to 6 for `# Heading` and `= Heading =`, and otherwise 0. */
+int rf_line_heading_level(rf_str line);
+
+/* These judge the lines from `at` on. */
+bool rf_lines_are_code(rf_str text, size_t at);
+bool rf_lines_are_table(rf_str text, size_t at);
+bool rf_lines_are_json(rf_str text, size_t at);
+bool rf_lines_head_diff(rf_str text, size_t at);
+
+/* Whether the character's script puts no spaces between words: Chinese, Japanese, Thai and their like. */
+bool rf_script_unspaced(int32_t code_point);
+
+static inline bool rf_is_digit(char c)
+{
+    return c >= '0' && c <= '9';
+}
+
+static inline bool rf_is_lower(char c)
+{
+    return c >= 'a' && c <= 'z';
+}
+
+static inline bool rf_is_letter(char c) /* any byte of a character beyond ASCII counts */
+{
+    return rf_is_lower((char)(c | 0x20)) || (c & 0x80);
+}
+
+static inline bool rf_is_one_of(char c, const char *set)
+{
+    return c && strchr(set, c);
+}

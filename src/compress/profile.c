@@ -1,0 +1,112 @@
+#include "compress/profile.h"
+
+#include <inttypes.h>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/macros.h"
+
+enum { VERSION = 1, MAX_WEIGHT = 100 };
+
+static const struct {
+    uint64_t fingerprint;
+    rf_heads heads;
+} shipped[] = {
+    /* HuggingFaceTB/SmolLM2-135M-Instruct */
+    {0x0u, {{{14, 3}, {15, 6}, {17, 3}, {17, 4}, {18, 6}, {18, 7}}, 6, 1.0f}},
+};
+
+bool rf_profile_path(rf_path *path, const char *cache_dir, const rf_model *drafter, rf_error *err)
+{
+    if (!cache_dir)
+        return rf_fail(err, RF_ERR_IO, "there is no folder to keep the calibration in; name one with --cache-dir");
+    return rf_path_format(path, err, "%s/scoring/%016" PRIx64 ".json", cache_dir, drafter ? drafter->fingerprint : 0);
+}
+
+static bool parse_heads(rf_heads *heads, json_t *list, const rf_model_config *config)
+{
+    if (json_array_size(list) > RF_MAX_HEADS)
+        return false;
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        rf_head *head = &heads->heads[heads->n_heads++];
+        if (json_unpack(json_array_get(list, i), "[ii]", &head->layer, &head->head) ||
+            head->layer < (i ? head[-1].layer : 0) || head->layer >= rf_heads_depth(config) ||
+            !rf_layer_attends(config, head->layer) || head->head < 0 || head->head >= config->n_heads)
+            return false;
+    }
+    return true;
+}
+
+static bool parse_profile(rf_profile *profile, json_t *root, const rf_model *drafter)
+{
+    int version;
+    double lift;
+    json_t *heads, *weights = NULL;
+    if (json_unpack(root, "{s:i, s:o, s:F, s?o}", "version", &version, "heads", &heads, "lift", &lift, "weights",
+                    &weights) ||
+        version != VERSION || (drafter && !parse_heads(&profile->heads, heads, &drafter->config)))
+        return false;
+    profile->heads.lift = (float)lift;
+    profile->tuned = weights != NULL;
+    for (rf_feature feature = 0; weights && feature < RF_N_FEATURES; feature++) {
+        double weight;
+        if (json_unpack(weights, "{s:F}", rf_feature_name(feature), &weight) || weight < 0 || weight > MAX_WEIGHT)
+            return false;
+        profile->weights.of[feature] = (float)weight;
+    }
+    return true;
+}
+
+rf_profile rf_profile_load(const char *cache_dir, const rf_model *drafter)
+{
+    rf_profile initial = {.weights = RF_DEFAULT_WEIGHTS}, saved = initial;
+    for (size_t i = 0; drafter && i < RF_COUNT(shipped); i++)
+        if (shipped[i].fingerprint == drafter->fingerprint)
+            initial.heads = shipped[i].heads;
+
+    rf_error err;
+    rf_path path;
+    if (!rf_profile_path(&path, cache_dir, drafter, &err) || !rf_is_file(path.text))
+        return initial;
+    json_t *root = rf_json_read(path.text, &err);
+    bool ok = root && parse_profile(&saved, root, drafter);
+    json_decref(root);
+    if (!ok)
+        rf_warn("%s is damaged or from another version of riffle, so it is ignored", path.text);
+    return ok ? saved : initial;
+}
+
+/* NULL when out of memory. */
+static json_t *profile_json(const rf_profile *profile)
+{
+    json_t *heads = json_array(), *weights = profile->tuned ? json_object() : NULL;
+    int failed = 0;
+    for (int i = 0; i < profile->heads.n_heads; i++)
+        failed |= json_array_append_new(heads,
+                                        json_pack("[ii]", profile->heads.heads[i].layer, profile->heads.heads[i].head));
+    for (rf_feature feature = 0; profile->tuned && feature < RF_N_FEATURES; feature++)
+        failed |= json_object_set_new(weights, rf_feature_name(feature), json_real(profile->weights.of[feature]));
+    json_t *root = json_pack("{s:i, s:o, s:f, s:o*}", "version", VERSION, "heads", heads, "lift", profile->heads.lift,
+                             "weights", weights);
+    if (failed)
+        json_decref(root);
+    return failed ? NULL : root;
+}
+
+bool rf_profile_save(const rf_profile *profile, const char *cache_dir, const rf_model *drafter, rf_error *err)
+{
+    rf_path path, folder;
+    if (!rf_profile_path(&path, cache_dir, drafter, err) || !rf_path_format(&folder, err, "%s/scoring", cache_dir) ||
+        !rf_folder_make(folder.text, 0700, err))
+        return false;
+    json_t *root = profile_json(profile);
+    if (!root)
+        return rf_fail_memory(err);
+    rf_buf text = {0};
+    rf_json_dump(&text, root);
+    json_decref(root);
+    bool ok =
+        rf_buf_check(&text, err) && rf_file_replace(path.text, (rf_str[]){rf_buf_str(&text), RF_STR("\n")}, 2, err);
+    rf_buf_free(&text);
+    return ok;
+}

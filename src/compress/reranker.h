@@ -1,0 +1,11 @@
+/* reranker.h: a cross-encoder's judgement of each passage, read under its heading. */
+#pragma once
+
+#include "compress/outline.h"
+#include "compress/stage.h"
+#include "model/encoder.h"
+
+/* Fills logits[passages]. Fails with RF_ERR_UNSUPPORTED if the encoder's vocabulary cannot read the text or question.
+ */
+bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, const rf_stage *stage, float *logits,
+               rf_error *err);

@@ -1,0 +1,327 @@
+#include "compress/scorer.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "compress/question.h"
+#include "compress/reranker.h"
+#include "compress/sample.h"
+#include "compress/scorer_parts.h"
+
+enum { BYTES_PER_TOKEN = 4, SAMPLE_NOTE_TOKENS = 24, CPU_SAMPLE_NOTES = 10 };
+
+const char *rf_signal_name(rf_signal signal)
+{
+    static const char *const names[RF_N_SIGNALS] = {"words", "drafter", "reranker"};
+    return names[signal];
+}
+
+static bool has(rf_signals signals, rf_signal signal)
+{
+    return signals & RF_SIGNAL(signal);
+}
+
+static bool open_drafter(rf_scorer *scorer, const char *path, rf_error *err)
+{
+    if (!(scorer->drafter = rf_drafter_open(path, scorer->be, err)))
+        return false;
+    return rf_heads_depth(&rf_drafter_model(scorer->drafter)->config) ||
+           rf_fail(err, RF_ERR_UNSUPPORTED, "%s has no attention to score with; name another --drafter", path);
+}
+
+rf_scorer *rf_scorer_open(const rf_scorer_config *config, rf_backend *be, rf_error *err)
+{
+    rf_scorer *scorer = rf_alloc(1, sizeof *scorer, err);
+    if (!scorer)
+        return NULL;
+    *scorer = (rf_scorer){be, .signals = RF_SIGNAL(RF_WORDS)};
+    if (config->cache_dir && !(scorer->cache_dir = strdup(config->cache_dir))) {
+        free(scorer);
+        (void)rf_fail_memory(err);
+        return NULL;
+    }
+    rf_error problem;
+    if (config->drafter && open_drafter(scorer, config->drafter, &problem))
+        scorer->signals |= RF_SIGNAL(RF_DRAFTER);
+    else if (config->drafter)
+        scorer->problems[RF_DRAFTER] = problem;
+    if (config->reranker && (scorer->reranker = rf_encoder_open(config->reranker, be, &problem)))
+        scorer->signals |= RF_SIGNAL(RF_RERANKER);
+    else if (config->reranker)
+        scorer->problems[RF_RERANKER] = problem;
+    scorer->profile = rf_profile_load(scorer->cache_dir, rf_scorer_drafter(scorer));
+    return scorer;
+}
+
+void rf_scorer_close(rf_scorer *scorer)
+{
+    if (!scorer)
+        return;
+    rf_drafter_close(scorer->drafter);
+    rf_encoder_close(scorer->reranker);
+    free(scorer->cache_dir);
+    free(scorer);
+}
+
+const rf_model *rf_scorer_drafter(const rf_scorer *scorer)
+{
+    return has(scorer->signals, RF_DRAFTER) ? rf_drafter_model(scorer->drafter) : NULL;
+}
+
+const rf_error *rf_scorer_problem(const rf_scorer *scorer, rf_signal signal)
+{
+    return scorer->problems[signal].code ? &scorer->problems[signal] : NULL;
+}
+
+rf_signals rf_scorer_signals(const rf_scorer *scorer)
+{
+    return scorer->signals;
+}
+
+static rf_probe chosen_heads(const rf_scorer *scorer)
+{
+    return (rf_probe){scorer->profile.heads.heads, scorer->profile.heads.n_heads};
+}
+
+static int layers_for(rf_probe probe)
+{
+    return probe.n_heads ? probe.heads[probe.n_heads - 1].layer + 1 : 0;
+}
+
+size_t rf_scorer_bytes(const rf_scorer *scorer)
+{
+    size_t bytes = has(scorer->signals, RF_RERANKER) ? rf_encoder_bytes(scorer->reranker, !scorer->be->on_card) : 0;
+    const rf_model *drafter = rf_scorer_drafter(scorer);
+    if (!drafter)
+        return bytes;
+    int n_layers = layers_for(chosen_heads(scorer));
+    return bytes +
+           rf_drafter_bytes(scorer->drafter, n_layers ? n_layers : rf_heads_depth(&drafter->config), RF_MAX_HEADS);
+}
+
+static bool place(rf_scorer *scorer, rf_signal signal, int n_layers, rf_error *err)
+{
+    if (signal == RF_DRAFTER)
+        return rf_drafter_place(scorer->drafter, n_layers, scorer->room.visiting ? 0 : scorer->room.window_bytes, err);
+    return signal != RF_RERANKER || rf_encoder_place(scorer->reranker, !scorer->be->on_card, err);
+}
+
+static void park(rf_scorer *scorer, rf_signal signal)
+{
+    if (signal == RF_DRAFTER)
+        rf_drafter_park(scorer->drafter);
+    if (signal == RF_RERANKER)
+        rf_encoder_park(scorer->reranker);
+    if (signal != RF_WORDS)
+        scorer->be->trim(scorer->be);
+}
+
+static void drop_signal(rf_scorer *scorer, rf_signal signal, const rf_error *problem)
+{
+    park(scorer, signal);
+    scorer->signals &= ~RF_SIGNAL(signal);
+    scorer->problems[signal] = *problem;
+}
+
+void rf_scorer_place(rf_scorer *scorer, int n_layers)
+{
+    rf_error problem;
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS && !scorer->room.visiting; signal++)
+        if (has(scorer->signals, signal) && !place(scorer, signal, n_layers, &problem))
+            drop_signal(scorer, signal, &problem);
+}
+
+/* One call of rf_scorer_find. */
+typedef struct {
+    rf_scorer *scorer;
+    const rf_score_job *job;
+    rf_probe probe;
+    rf_findings *findings;
+    rf_str short_question;
+    rf_stage stage;
+    double paused_ms;   /* inside the job's `progress`, which is not the signal's time */
+    double fresh_share; /* of the text, that the signal had to read */
+} search;
+
+static bool report_progress(void *context, double share_done)
+{
+    search *s = context;
+    double start = rf_now_ms();
+    bool going_on = !s->job->progress || s->job->progress(s->job->context, RF_MIN(share_done, 1));
+    s->paused_ms += rf_now_ms() - start;
+    return going_on;
+}
+
+static bool ask_drafter(search *s, rf_error *err)
+{
+    rf_findings *f = s->findings;
+    if (!(f->shares = rf_alloc(s->probe.n_heads * f->outline.units.n, sizeof *f->shares, err)))
+        return false;
+    rf_listening listening = {&f->reading, s->short_question, s->probe, s->stage, .shares = f->shares};
+    if (!rf_drafter_listen(s->scorer->drafter, &listening, err))
+        return false;
+    s->fresh_share = 1 - listening.n_cached / (double)RF_MAX(f->reading.tokens.n, 1);
+    return true;
+}
+
+static bool ask_signal(search *s, rf_signal signal, rf_error *err)
+{
+    rf_findings *f = s->findings;
+    if (!s->short_question.n)
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "there is no question");
+    if (signal == RF_WORDS)
+        return rf_words_score(&f->words, &f->outline, s->job->question, err);
+    if (signal == RF_DRAFTER)
+        return ask_drafter(s, err);
+    return (f->logits = rf_alloc(f->outline.passages.n, sizeof *f->logits, err)) &&
+           rf_rerank(s->scorer->reranker, &f->outline, s->short_question, &s->stage, f->logits, err);
+}
+
+static double count_tokens(const rf_findings *findings)
+{
+    return findings->reading.unit_ends ? (double)findings->reading.tokens.n
+                                       : (double)findings->text.n / BYTES_PER_TOKEN;
+}
+
+static bool run_signal(search *s, rf_signal signal, rf_error *err)
+{
+    rf_scorer *scorer = s->scorer;
+    rf_pace *pace = &scorer->paces[signal];
+    double start = rf_now_ms();
+    if (scorer->room.visiting && !place(scorer, signal, layers_for(s->probe), err))
+        return false;
+    double placed = rf_now_ms();
+    s->paused_ms = 0;
+    s->fresh_share = 1;
+    bool ok = ask_signal(s, signal, err);
+    if (ok && s->fresh_share > 0.5)
+        *pace = (rf_pace){pace->ms / 2 + rf_now_ms() - placed - s->paused_ms,
+                          pace->n_tokens / 2 + count_tokens(s->findings) * s->fresh_share, placed - start};
+    if (scorer->room.visiting)
+        park(scorer, signal);
+    return ok;
+}
+
+static bool run_signals(search *s, rf_error *err)
+{
+    rf_scorer *scorer = s->scorer;
+    rf_signals signals = s->job->signals & scorer->signals;
+    int n_tokens = (int)count_tokens(s->findings);
+    double whole_ms = rf_scorer_cost_ms(scorer, signals, n_tokens);
+    s->stage = (rf_stage){report_progress, .context = s};
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
+        rf_error problem = scorer->problems[signal];
+        s->stage.start += s->stage.extent;
+        s->stage.extent =
+            whole_ms > 0 ? rf_scorer_cost_ms(scorer, signals & RF_SIGNAL(signal), n_tokens) / whole_ms : 0;
+        if (has(signals, signal) && run_signal(s, signal, &problem))
+            s->findings->signals |= RF_SIGNAL(signal);
+        else if (has(s->job->signals, signal))
+            s->findings->problems[signal] = problem;
+        if (problem.code == RF_ERR_CANCELLED) {
+            *err = problem;
+            return false;
+        }
+    }
+    return rf_stage_reach(&s->stage, 1, err);
+}
+
+bool rf_scorer_find(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, rf_findings *findings, rf_error *err)
+{
+    const rf_model *drafter = rf_scorer_drafter(scorer);
+    bool in_drafter_tokens = drafter && (has(job->signals, RF_DRAFTER) || !job->counter);
+    rf_buf question = {0};
+    findings->text = job->text;
+    bool ok = rf_outline_make(&findings->outline, job->text, err) &&
+              rf_question_shorten(&question, job->question, err) &&
+              (!in_drafter_tokens || rf_reading_make(&findings->reading, &findings->outline, drafter->tokenizer, err));
+    search s = {scorer, job, probe, findings, .short_question = rf_str_trim(rf_buf_str(&question))};
+    ok = ok && (!findings->outline.units.n || run_signals(&s, err));
+    rf_buf_free(&question);
+    return ok;
+}
+
+/* The target reads the text as it was given, so that is what is counted. */
+static bool recount_tokens(rf_scores *scores, const rf_tokenizer *counter, rf_error *err)
+{
+    rf_tokens tokens = {0};
+    rf_offsets ends = {0};
+    bool ok = rf_tokenize_offsets(counter, scores->text, &tokens, &ends, err);
+    scores->n_tokens = 0;
+    for (rf_unit *unit = scores->units; ok && unit < scores->units + scores->n_units; unit++)
+        for (unit->n_tokens = 0; scores->n_tokens < (int)ends.n && ends.items[scores->n_tokens] <= unit->span.end;
+             unit->n_tokens++)
+            scores->n_tokens++;
+    free(tokens.items);
+    free(ends.items);
+    return ok;
+}
+
+rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+{
+    const rf_heads *heads = &scorer->profile.heads;
+    int rows[RF_MAX_HEADS];
+    for (int i = 0; i < RF_MAX_HEADS; i++)
+        rows[i] = i;
+    rf_fusion fusion = {scorer->profile.weights, rows, heads->n_heads, rf_heads_trust(heads)};
+    rf_findings findings = {0};
+    rf_scores *scores = NULL;
+    if (rf_scorer_find(scorer, job, chosen_heads(scorer), &findings, err))
+        scores = rf_fuse(&findings, &fusion, NULL, err);
+    rf_findings_free(&findings);
+    if (scores && job->counter && !recount_tokens(scores, job->counter, err)) {
+        rf_scores_free(scores);
+        return NULL;
+    }
+    return scores;
+}
+
+double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_tokens)
+{
+    double ms = 0;
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
+        rf_pace pace = scorer->paces[signal];
+        if (has(signals & scorer->signals, signal) && pace.n_tokens > 0)
+            ms += pace.placing_ms + pace.ms / pace.n_tokens * n_tokens;
+    }
+    return ms;
+}
+
+static void calibrate(rf_scorer *scorer, const rf_model *drafter)
+{
+    rf_error problem;
+    rf_log("finding the attention heads of %s that look at evidence; this is done once", drafter->name);
+    if (!rf_heads_find(&scorer->profile.heads, scorer->drafter, &problem))
+        drop_signal(scorer, RF_DRAFTER, &problem);
+    else if (scorer->cache_dir && !rf_profile_save(&scorer->profile, scorer->cache_dir, drafter, &problem))
+        rf_warn("the heads will have to be found again at the next start: %s", problem.message);
+}
+
+/* A card reaches its pace only with full steps, and after a first round in which it sets itself up. */
+static void time_signals(rf_scorer *scorer)
+{
+    bool on_card = scorer->be->on_card;
+    int n_notes = on_card ? 2 * scorer->be->prefill_rows / SAMPLE_NOTE_TOKENS : CPU_SAMPLE_NOTES;
+    for (uint64_t round = 0; round <= on_card; round++) {
+        rf_buf text = {0};
+        for (int n = 0; n < n_notes; n += RF_SAMPLE_NOTES)
+            rf_sample_text(&text, round << 32 | (uint64_t)n, RF_MIN(n_notes - n, RF_SAMPLE_NOTES));
+        memset(scorer->paces, 0, sizeof scorer->paces);
+        rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = RF_ALL_SIGNALS};
+        rf_scores_free(rf_score(scorer, &job, &(rf_error){0}));
+        rf_buf_free(&text);
+    }
+}
+
+void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room)
+{
+    const rf_model *drafter = rf_scorer_drafter(scorer);
+    scorer->room = room;
+    if (drafter && !scorer->profile.heads.n_heads)
+        calibrate(scorer, drafter);
+    if (rf_scorer_drafter(scorer) && rf_heads_trust(&scorer->profile.heads) < 0.5f)
+        rf_warn("the attention of %s hardly follows a question, so it counts for little; try another --drafter",
+                drafter->name);
+    rf_scorer_place(scorer, layers_for(chosen_heads(scorer)));
+    time_signals(scorer);
+}

@@ -1,0 +1,32 @@
+/* scorer_parts.h: the inside of a scorer, which tuning shares. */
+#pragma once
+
+#include "compress/profile.h"
+#include "model/encoder.h"
+
+/* Recent scorings count for more than old ones. */
+typedef struct {
+    double ms, n_tokens;
+    double placing_ms; /* for each visit */
+} rf_pace;
+
+struct rf_scorer {
+    rf_backend *be;
+    char *cache_dir;
+    rf_drafter *drafter;
+    rf_encoder *reranker;
+    rf_profile profile;
+    rf_scorer_room room;
+    rf_signals signals; /* that can be had */
+    rf_error problems[RF_N_SIGNALS];
+    rf_pace paces[RF_N_SIGNALS];
+};
+
+/* Runs the job's signals, with the drafter listening to `probe`. Free the findings even on failure. */
+bool rf_scorer_find(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, rf_findings *findings, rf_error *err);
+
+/* Places the drafter's first `n_layers`, and the reranker, unless the scorer is visiting. One that fails drops out. */
+void rf_scorer_place(rf_scorer *scorer, int n_layers);
+
+/* NULL unless the drafter's signal can be had. */
+const rf_model *rf_scorer_drafter(const rf_scorer *scorer);

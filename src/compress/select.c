@@ -1,0 +1,188 @@
+#include "compress/select.h"
+
+#include <math.h>
+
+#include "base/macros.h"
+
+#define MARKER "[...]"
+
+enum {
+    MARKER_TOKENS = 3,     /* with the space or line end after it */
+    EVIDENCE_TOKENS = 600, /* a question's evidence is looked for among its best so many */
+};
+
+/* A unit is e times likelier to be evidence, token for token, with each 1 / SHARPNESS of score. */
+static const double SHARPNESS = 1.8;
+static const double LIKELY_SHARE = 0.9;   /* of that likelihood makes up the evidence, */
+static const double LACKING_SHARE = 0.05; /* and less than this of it is not missed */
+
+typedef struct {
+    float score;
+    int unit;
+} ranked;
+
+typedef struct {
+    const rf_unit *units;
+    int n_units;
+    ranked *order; /* best first */
+    bool *kept;
+    int64_t n_tokens; /* of what is kept, with a marker for each gap */
+} selection;
+
+static int compare_ranked(const void *a, const void *b)
+{
+    const ranked *x = a, *y = b;
+    return x->score != y->score ? (x->score < y->score) - (x->score > y->score) : x->unit - y->unit;
+}
+
+static bool begin_selection(selection *s, const rf_scores *scores, rf_error *err)
+{
+    *s = (selection){scores->units, scores->n_units, .n_tokens = MARKER_TOKENS};
+    if (!(s->order = rf_alloc(s->n_units, sizeof *s->order, err)) ||
+        !(s->kept = rf_alloc(s->n_units, sizeof(bool), err)))
+        return false;
+    for (int i = 0; i < s->n_units; i++)
+        s->order[i] = (ranked){s->units[i].score, i};
+    qsort(s->order, s->n_units, sizeof *s->order, compare_ranked);
+    return true;
+}
+
+/* Turns the selection into spans if all went well, and frees it. */
+static bool end_selection(selection *s, bool ok, rf_spans *spans, rf_error *err)
+{
+    spans->n = 0;
+    for (int i = 0; ok && i < s->n_units; i++) {
+        if (s->kept[i] && i && s->kept[i - 1])
+            spans->items[spans->n - 1].end = s->units[i].span.end;
+        else if (s->kept[i])
+            ok = rf_array_push(spans, s->units[i].span, err);
+    }
+    free(s->order);
+    free(s->kept);
+    return ok;
+}
+
+/* Keeping a unit splits a gap in two, shortens it, or closes it. */
+static void set_kept(selection *s, int unit, bool kept)
+{
+    int n_more_gaps = 1 - (unit == 0 || s->kept[unit - 1]) - (unit + 1 == s->n_units || s->kept[unit + 1]);
+    int cost = s->units[unit].n_tokens + n_more_gaps * MARKER_TOKENS;
+    s->n_tokens += kept ? cost : -cost;
+    s->kept[unit] = kept;
+}
+
+/* Keeps the unit and those that it needs, or none of them if they do not fit. */
+static void try_unit(selection *s, int unit, int budget_tokens)
+{
+    int n_added = 0;
+    for (int i = unit; i >= 0 && !s->kept[i]; i = s->units[i].needs, n_added++)
+        set_kept(s, i, true);
+    if (s->n_tokens > budget_tokens)
+        for (int i = unit; n_added--; i = s->units[i].needs)
+            set_kept(s, i, false);
+}
+
+static int first_unit_after(const selection *s, size_t offset)
+{
+    int low = 0, high = s->n_units;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (s->units[middle].span.end <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+static void keep_overlapping(selection *s, rf_span span)
+{
+    for (int i = first_unit_after(s, span.start); i < s->n_units && s->units[i].span.start < span.end; i++)
+        if (!s->kept[i] && span.start < span.end)
+            set_kept(s, i, true);
+}
+
+bool rf_select(const rf_scores *scores, int budget_tokens, const rf_spans *pins, rf_spans *kept, rf_error *err)
+{
+    selection s;
+    bool ok = begin_selection(&s, scores, err);
+    if (ok && budget_tokens >= scores->n_tokens)
+        keep_overlapping(&s, (rf_span){0, scores->text.n});
+    for (size_t i = 0; ok && pins && i < pins->n; i++)
+        keep_overlapping(&s, pins->items[i]);
+    for (int i = 0; ok && i < s.n_units; i++)
+        try_unit(&s, s.order[i].unit, budget_tokens);
+    return end_selection(&s, ok, kept, err);
+}
+
+/* Blank space at a unit's edges does not count. */
+static bool is_served(const rf_scores *scores, const rf_spans *served, int unit)
+{
+    rf_span span = scores->units[unit].span;
+    rf_str words = rf_str_trim(rf_str_slice(scores->text, span.start, span.end));
+    size_t start = words.p - scores->text.p;
+    for (size_t i = 0; i < served->n; i++)
+        if (served->items[i].start <= start && start + words.n <= served->items[i].end)
+            return true;
+    return words.n == 0;
+}
+
+static double likelihood(const selection *s, int rank)
+{
+    return s->units[s->order[rank].unit].n_tokens * exp(SHARPNESS * (s->order[rank].score - s->order[0].score));
+}
+
+/* How many of the best units make up the evidence; `lacking` becomes the likelihood of those that are not served. */
+static int count_evidence(const selection *s, const rf_scores *scores, const rf_spans *served, double *lacking)
+{
+    double whole = 0, share = 0;
+    for (int rank = 0; rank < s->n_units; rank++)
+        whole += likelihood(s, rank);
+    int rank = 0;
+    for (int n_tokens = 0; rank < s->n_units && share < LIKELY_SHARE && n_tokens < EVIDENCE_TOKENS; rank++) {
+        n_tokens += s->units[s->order[rank].unit].n_tokens;
+        share += likelihood(s, rank) / whole;
+        *lacking += is_served(scores, served, s->order[rank].unit) ? 0 : likelihood(s, rank) / whole;
+    }
+    return rank;
+}
+
+bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budget_tokens, rf_spans *missing,
+                       rf_error *err)
+{
+    selection s;
+    double lacking = 0;
+    bool ok = begin_selection(&s, scores, err);
+    int n_evidence = ok && !scores->flat ? count_evidence(&s, scores, served, &lacking) : 0;
+    for (int rank = 0; lacking >= LACKING_SHARE && rank < n_evidence; rank++)
+        if (!is_served(scores, served, s.order[rank].unit))
+            try_unit(&s, s.order[rank].unit, budget_tokens);
+    return end_selection(&s, ok, missing, err);
+}
+
+/* The marker has a line to itself if the gap begins or ends with one. */
+static void put_marker(rf_buf *out, rf_str text, rf_span within, rf_span gap)
+{
+    bool after_line = gap.start > within.start && text.p[gap.start - 1] == '\n';
+    rf_buf_puts(out, MARKER);
+    if (text.p[gap.end - 1] == '\n')
+        rf_buf_putc(out, '\n');
+    else if (gap.end < within.end)
+        rf_buf_putc(out, after_line ? '\n' : ' ');
+}
+
+void rf_splice(rf_buf *out, rf_str text, rf_span within, const rf_spans *kept)
+{
+    size_t at = within.start;
+    for (size_t i = 0; i < kept->n; i++) {
+        size_t start = RF_MAX(kept->items[i].start, at), end = RF_MIN(kept->items[i].end, within.end);
+        if (start >= end)
+            continue;
+        if (start > at)
+            put_marker(out, text, within, (rf_span){at, start});
+        rf_buf_put(out, rf_str_slice(text, start, end));
+        at = end;
+    }
+    if (at < within.end)
+        put_marker(out, text, within, (rf_span){at, within.end});
+}

@@ -3,11 +3,10 @@
 
 #include "base/clock.h"
 #include "compress/select.h"
+#include "engine/plan/curve.h"
 #include "server/reader.h"
 #include "server/respond.h"
 #include "server/routes.h"
-
-#define DEFAULT_KEEP 0.25
 
 static bool count_tokens(const rf_service *service, rf_str text, int *count, rf_error *err)
 {
@@ -53,14 +52,18 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     const rf_service *service = call->service;
     rf_field body = rf_field_root(call->body, err);
     rf_field document = rf_field_need(body, "document"), question = rf_field_need(body, "question");
-    double configured = service->engine_config->plan.keep;
-    double keep =
-        rf_field_number(rf_field_get(body, "keep"), RF_MIN_KEEP, 1, configured > 0 ? configured : DEFAULT_KEEP);
+    const rf_plan_config *plan = &service->engine_config->plan;
+    double keep = rf_field_number(rf_field_get(body, "keep"), RF_MIN_KEEP, 1, plan->keep);
     if (!rf_str_trim(rf_field_text(question)).n)
         rf_field_fail(question, RF_ERR_INPUT, "is empty; say what the kept text should answer");
     int n_document, n_question, n_kept;
     if (!check_length(service, document, &n_document) || !check_length(service, question, &n_question))
         return false;
+    rf_curve curve;
+    if (!rf_curve_parse(&curve, plan->curve, err))
+        return false;
+    if (keep == 0)
+        keep = rf_curve_keep(&curve, n_document);
 
     double started_ms = rf_now_ms();
     rf_str text = rf_field_text(document);

@@ -144,10 +144,10 @@ static void receive(rf_exchange *exchange, const char *bytes, size_t n)
         return;
     size_t before = exchange->body.n;
     rf_buf_append(&exchange->body, bytes, n);
-    size_t all_bytes = exchange->http->body_bytes += exchange->body.n - before;
+    exchange->http->body_bytes += exchange->body.n - before;
     if (exchange->received_bytes > RF_HTTP_MAX_BODY_MIB * RF_MIB)
         drop_body(exchange, RF_ERR_INPUT);
-    else if (all_bytes > RF_HTTP_MAX_BODIES_MIB * RF_MIB)
+    else if (exchange->http->body_bytes > RF_HTTP_MAX_BODIES_MIB * RF_MIB)
         drop_body(exchange, RF_ERR_BUSY);
 }
 

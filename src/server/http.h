@@ -1,4 +1,4 @@
-/* http.h: HTTP/1.1 on libmicrohttpd. Each connection has a thread, so a handler may wait as long as it needs. */
+/* http.h: HTTP/1.1 on libmicrohttpd. Each connection has a thread, so `answer` may wait as long as it needs. */
 #pragma once
 
 #include "base/buf.h"
@@ -48,7 +48,8 @@ void rf_exchange_add_header(rf_exchange *exchange, const char *name, const char 
 void rf_exchange_send(rf_exchange *exchange, int status, const char *content_type, rf_buf *content);
 
 typedef struct {
-    rf_str (*next)(void *state); /* waits for more bytes, borrowed until the next call; none means the end */
+    /* Waits, well under RF_HTTP_IDLE_S, for more bytes. They are borrowed until the next call; none means the end. */
+    rf_str (*next)(void *state);
     void (*close)(void *state);
     void *state;
 } rf_http_source;

@@ -47,22 +47,20 @@ static const route routes[] = {
 };
 
 /* Clients disagree on whether a base URL ends in /v1, or in a slash, so neither matters. */
-static rf_str essence(const char *path)
+static const char *without_prefix(const char *path)
 {
-    rf_str rest = rf_cstr(path);
-    while (rf_str_starts(rest, "/") || rf_str_starts(rest, "v1/"))
-        rest = rf_str_from(rest, rest.p[0] == '/' ? 1 : strlen("v1/"));
-    return rf_str_ends(rest, "/") ? rf_str_slice(rest, 0, rest.n - 1) : rest;
+    while (*path == '/' || strncmp(path, "v1/", 3) == 0)
+        path += *path == '/' ? 1 : 3;
+    return path;
 }
 
 static const route *find_route(const rf_exchange *exchange)
 {
-    rf_str path = essence(rf_exchange_path(exchange));
+    const char *path = without_prefix(rf_exchange_path(exchange));
     for (size_t i = 0; i < RF_COUNT(routes); i++) {
-        rf_str pattern = essence(routes[i].path);
-        bool matches = rf_str_ends(pattern, "*") ? path.n >= pattern.n && memcmp(path.p, pattern.p, pattern.n - 1) == 0
-                                                 : rf_str_equal(path, pattern);
-        if (matches)
+        const char *pattern = without_prefix(routes[i].path);
+        size_t n = strcspn(pattern, "*");
+        if (strncmp(path, pattern, n) == 0 && (pattern[n] || !path[n] || strcmp(path + n, "/") == 0))
             return &routes[i];
     }
     return NULL;
@@ -92,7 +90,7 @@ static void answer_preflight(rf_exchange *exchange)
     rf_exchange_send(exchange, 204, NULL, &(rf_buf){0});
 }
 
-/* Responds unless the caller may go on to a route. */
+/* Responds unless the caller may go on to a route. One who has a key may use any name: a rebound page has none. */
 static bool admit_caller(const server *s, rf_exchange *exchange, bool needs_key)
 {
     const rf_server_config *config = s->service.config;
@@ -113,11 +111,9 @@ static bool admit_caller(const server *s, rf_exchange *exchange, bool needs_key)
     }
     if (preflight)
         answer_preflight(exchange);
-    else if (has_key) /* which a page that has rebound a name does not */
-        return true;
-    else if (config->n_api_keys && needs_key)
+    else if (!has_key && config->n_api_keys && needs_key)
         refuse(exchange, 401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'");
-    else if (!rf_guard_host(config, rf_http_is_loopback(s->http), host))
+    else if (!has_key && !rf_guard_host(config, rf_http_is_loopback(s->http), host))
         refuse(exchange, 403,
                "this server does not answer to the name %.200s; call it by its address, or start it with --api-key or "
                "with --allow-origin http://%.200s",

@@ -12,6 +12,7 @@
 #else
 #define VECTORISED
 #endif
+#define INLINED static inline __attribute__((always_inline))
 
 enum { BLOCK = 128, LANES = 16 };
 
@@ -38,7 +39,7 @@ static inline int32_t ordered(int32_t bits)
 }
 
 /* The block's values. A short last block is copied to `spare` and filled up with the lowest float. */
-static const float *block_at(const rf_logits *logits, int block, float spare[BLOCK])
+INLINED const float *block_at(const rf_logits *logits, int block, float spare[BLOCK])
 {
     const float *values = logits->values + block * BLOCK;
     int n = logits->n - block * BLOCK;
@@ -64,9 +65,10 @@ void rf_logits_free(rf_logits *logits)
     *logits = (rf_logits){0};
 }
 
-VECTORISED static bool scan_block(const float *values, float *peak)
+INLINED bool scan_block(const float *values, float *peak)
 {
     int32_t highest = INT32_MIN, largest = 0;
+#pragma GCC unroll 4
     for (int i = 0; i < BLOCK; i++) {
         int32_t bits = bits_of(values[i]), order = ordered(bits), size = bits & INT32_MAX;
         highest = RF_MAX(highest, order);
@@ -76,7 +78,7 @@ VECTORISED static bool scan_block(const float *values, float *peak)
     return largest < bits_of(INFINITY);
 }
 
-bool rf_logits_scan(rf_logits *logits, const float *values, int n)
+VECTORISED bool rf_logits_scan(rf_logits *logits, const float *values, int n)
 {
     logits->values = values;
     logits->n = n;
@@ -153,8 +155,8 @@ int rf_logits_top(const rf_logits *logits, int k, rf_token *top)
 
 /* weights = exp((values - peak) sharpness), or 0 under `floor`; returns their sum. With y in units of ln 2,
  * 2^y = 2^round(y) 2^f: the first goes straight into the exponent, and the second is a Taylor series, good to 4e-6. */
-VECTORISED static float weigh_block(float *restrict weights, const float *restrict values, float peak, float sharpness,
-                                    float floor)
+INLINED float weigh_block(float *restrict weights, const float *restrict values, float peak, float sharpness,
+                          float floor)
 {
     const float rounder = 0x1.8p23f, scale = sharpness * (float)M_LOG2E;
     int32_t lowest = ordered(bits_of(floor));
@@ -186,7 +188,7 @@ static float useful_floor(const rf_logits *logits, float sharpness, float floor)
     return floor == 0 ? -0.0f : floor;
 }
 
-double rf_logits_mass(rf_logits *logits, float sharpness, float floor)
+VECTORISED double rf_logits_mass(rf_logits *logits, float sharpness, float floor)
 {
     float spare[BLOCK], weights[BLOCK];
     double mass = 0;
@@ -223,7 +225,7 @@ rf_token rf_logits_draw(const rf_logits *logits, float sharpness, float floor, d
     return block * BLOCK + locate(weights, RF_MIN(BLOCK, logits->n - block * BLOCK), &point);
 }
 
-VECTORISED static void mask_32(float *values, uint32_t allowed)
+INLINED void mask_32(float *values, uint32_t allowed)
 {
     for (int i = 0; i < 32; i++) {
         int32_t keep = -(int32_t)(allowed >> i & 1);
@@ -231,7 +233,7 @@ VECTORISED static void mask_32(float *values, uint32_t allowed)
     }
 }
 
-void rf_logits_mask(float *values, int n, const uint64_t *allowed)
+VECTORISED void rf_logits_mask(float *values, int n, const uint64_t *allowed)
 {
     int t = 0;
     for (; t + 32 <= n; t += 32)

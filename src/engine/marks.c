@@ -50,7 +50,7 @@ rf_marks rf_marks_choose(const rf_prompt *prompt)
     int last = (int)prompt->tokens.n - 1, reply = turn_start(prompt, last), turn = turn_start(prompt, reply - 1);
 
     add(&marks, head_end(prompt), last, ANCHOR_GAP, true);
-    add(&marks, reply, last, 1, true);              /* history renders the generation prompt differently */
+    add(&marks, reply, last, 1, true); /* history renders the generation prompt differently */
     add(&marks, last, last, reply ? ANCHOR_GAP : 1, true);
 
     add(&marks, turn, last, TURN_GAP, false); /* for an edit of the last message */

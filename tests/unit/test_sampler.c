@@ -1,0 +1,243 @@
+/* The sampler against the plain definition of its distribution: sort, cut, normalise. */
+#include <math.h>
+
+#include "base/macros.h"
+#include "engine/logits.h"
+#include "engine/sampler.h"
+#include "support/check.h"
+
+enum { N_VOCAB = 1000, N_PICKABLE = 950, N_DRAWS = 20000 };
+
+static const rf_sampling PLAIN = {.temperature = 1, .top_p = 1, .repeat_penalty = 1, .seeded = true, .seed = 1};
+
+static float row[N_VOCAB];
+
+/* The padding is made the likeliest, so that picking it would show. */
+static void fill_row(uint64_t seed, float spread)
+{
+    rf_random random = {seed};
+    for (int t = 0; t < N_VOCAB; t++)
+        row[t] = t < N_PICKABLE ? spread * (rf_random_unit(&random) + rf_random_unit(&random) - 1) : spread + 1;
+}
+
+static int by_logit(const void *left, const void *right)
+{
+    rf_token a = *(const rf_token *)left, b = *(const rf_token *)right;
+    return row[a] == row[b] ? a - b : row[a] < row[b] ? 1 : -1;
+}
+
+static void sort_tokens(rf_token order[N_PICKABLE])
+{
+    for (int t = 0; t < N_PICKABLE; t++)
+        order[t] = t;
+    qsort(order, N_PICKABLE, sizeof *order, by_logit);
+}
+
+static void define_distribution(const rf_sampling *s, double p[N_VOCAB])
+{
+    rf_token order[N_PICKABLE];
+    sort_tokens(order);
+    int n = s->top_k ? RF_MIN(s->top_k, N_PICKABLE) : N_PICKABLE;
+    double total = 0, kept = 0;
+    memset(p, 0, N_VOCAB * sizeof *p);
+    for (int i = 0; i < n; i++)
+        total += p[order[i]] = exp((row[order[i]] - row[order[0]]) / s->temperature);
+    for (int i = 0; i < n; i++) {
+        if (kept >= s->top_p * total || p[order[i]] < s->min_p)
+            p[order[i]] = 0;
+        kept += p[order[i]];
+    }
+    for (int t = 0; t < N_VOCAB; t++)
+        p[t] /= kept;
+}
+
+static rf_sampler *load(const rf_sampling *settings, float *logits, rf_history history)
+{
+    rf_error err;
+    rf_sampler *sampler = rf_sampler_new(settings, N_VOCAB, N_PICKABLE, &err);
+    rf_expect_ok(sampler && rf_sampler_load(sampler, logits, history, &err), &err);
+    return sampler;
+}
+
+/* Pearson's statistic, in standard deviations above its mean. Rare tokens are pooled; impossible ones are infinite. */
+static double misfit(const rf_sampling *drawn, const rf_sampling *defined)
+{
+    double p[N_VOCAB], chi_square = 0, rare_wanted = 0, rare_got = 0;
+    int counts[N_VOCAB] = {0}, n_bins = 0;
+    define_distribution(defined, p);
+    rf_sampler *sampler = load(drawn, row, (rf_history){0});
+    for (int i = 0; i < N_DRAWS; i++)
+        counts[rf_sampler_draw(sampler)]++;
+    rf_sampler_free(sampler);
+
+    for (int t = 0; t < N_VOCAB; t++) {
+        double wanted = p[t] * N_DRAWS;
+        if (wanted == 0 && counts[t])
+            return INFINITY;
+        if (wanted >= 5) {
+            chi_square += (counts[t] - wanted) * (counts[t] - wanted) / wanted;
+            n_bins++;
+        } else {
+            rare_wanted += wanted;
+            rare_got += counts[t];
+        }
+    }
+    chi_square += (rare_got - rare_wanted) * (rare_got - rare_wanted) / RF_MAX(rare_wanted, 1);
+    return (chi_square - n_bins) / sqrt(2.0 * n_bins);
+}
+
+static void draws_follow_the_definition(void **state)
+{
+    (void)state;
+    static const struct {
+        double temperature, top_p, min_p;
+        int top_k;
+    } cases[] = {{1, 1, 0, 0},      {0.3, 1, 0, 0},       {5, 1, 0, 0},      {1, 1, 0, 7},
+                 {1, 0.6, 0, 0},    {0.7, 0.05, 0, 0},    {1, 1, 0.2, 0},    {1.5, 0.9, 0, 300},
+                 {1, 0.5, 0.01, 0}, {0.8, 0.95, 0.3, 40}, {2, 1, 0, 100000}, {0.02, 0.99, 0, 0}};
+    for (size_t i = 0; i < RF_COUNT(cases); i++) {
+        rf_sampling s = PLAIN;
+        s.temperature = cases[i].temperature, s.top_p = cases[i].top_p;
+        s.min_p = cases[i].min_p, s.top_k = cases[i].top_k;
+        fill_row(i, i % 2 ? 4 : 12);
+        double z = misfit(&s, &s);
+        if (!(z < 4))
+            fail_msg("case %zu is %.1f deviations off", i, z);
+    }
+}
+
+static void the_statistic_notices_a_wrong_distribution(void **state)
+{
+    (void)state;
+    rf_sampling warmer = PLAIN, cut = PLAIN;
+    warmer.temperature = 1.1, cut.top_p = 0.9;
+    fill_row(3, 12);
+    assert_true(misfit(&warmer, &PLAIN) > 4);
+    assert_true(misfit(&cut, &PLAIN) > 4);
+}
+
+static void extreme_settings_pick_the_best(void **state)
+{
+    (void)state;
+    rf_token order[N_PICKABLE];
+    rf_sampling s[] = {PLAIN, PLAIN, PLAIN, PLAIN, PLAIN, PLAIN};
+    s[0].temperature = 0, s[1].temperature = 1.1e-6, s[2].top_k = 1, s[3].top_p = 0, s[4].top_p = 1e-9, s[5].min_p = 1;
+    for (size_t i = 0; i < 3 * RF_COUNT(s); i++) {
+        fill_row(i, (float[]){1, 300, 1e20f}[i / RF_COUNT(s)]);
+        sort_tokens(order);
+        rf_sampler *sampler = load(&s[i % RF_COUNT(s)], row, (rf_history){0});
+        for (int draw = 0; draw < 20; draw++)
+            assert_int_equal(rf_sampler_draw(sampler), order[0]);
+        rf_sampler_free(sampler);
+    }
+}
+
+static uint64_t hash_draws(const rf_sampling *settings)
+{
+    uint64_t hash = 0;
+    rf_sampler *sampler = load(settings, row, (rf_history){0});
+    for (int i = 0; i < 32; i++)
+        hash = hash * 1009 + rf_sampler_draw(sampler);
+    rf_sampler_free(sampler);
+    return hash;
+}
+
+static void only_a_seed_repeats(void **state)
+{
+    (void)state;
+    rf_sampling other = PLAIN, unseeded = PLAIN;
+    other.seed = 2, unseeded.seeded = false;
+    fill_row(1, 2);
+    assert_int_equal(hash_draws(&PLAIN), hash_draws(&PLAIN));
+    assert_int_not_equal(hash_draws(&PLAIN), hash_draws(&other));
+    assert_int_not_equal(hash_draws(&unseeded), hash_draws(&unseeded));
+}
+
+static void penalties_and_biases_change_their_own_tokens(void **state)
+{
+    (void)state;
+    rf_sampling s = PLAIN;
+    s.repeat_penalty = 2, s.repeat_window = 5, s.presence_penalty = 1, s.frequency_penalty = 0.25;
+    s.biases = (rf_logit_bias[]){{5, 3}, {6, -INFINITY}}, s.n_biases = 2;
+    float logits[N_VOCAB] = {4, 4, -4, 4, 4, 4, 9};
+    rf_token tokens[] = {0, 1, 2, /* the reply: */ 3, 3, 4};
+    rf_sampler *sampler = load(&s, logits, (rf_history){tokens, 6, 3});
+    assert_memory_equal(logits, ((float[]){4, 2, -8, 0.5f, 0.75f, 7, -INFINITY, 0}), 8 * sizeof *logits);
+    s.temperature = 0;
+    assert_int_equal(rf_sampler_draw(sampler), 5);
+    rf_sampler_free(sampler);
+}
+
+static void a_mask_leaves_only_its_tokens(void **state)
+{
+    (void)state;
+    uint64_t allowed[RF_CEIL_DIV(N_VOCAB, 64)] = {[0] = 1ull << 40, [949 / 64] = 1ull << 949 % 64};
+    int counts[N_VOCAB] = {0};
+    fill_row(1, 1);
+    rf_sampler *sampler = load(&PLAIN, row, (rf_history){0});
+    rf_logits_mask(row, N_PICKABLE, allowed);
+    assert_true(rf_sampler_reload(sampler));
+    for (int i = 0; i < 200; i++)
+        counts[rf_sampler_draw(sampler)]++;
+    assert_true(counts[40] && counts[949] && counts[40] + counts[949] == 200);
+
+    rf_logits_mask(row, N_PICKABLE, (uint64_t[RF_COUNT(allowed)]){0});
+    assert_false(rf_sampler_reload(sampler));
+    rf_sampler_free(sampler);
+}
+
+static void odds_are_the_log_softmax(void **state)
+{
+    (void)state;
+    rf_token order[N_PICKABLE];
+    fill_row(9, 20);
+    row[700] = row[3] = 20.5f;
+    sort_tokens(order);
+    double total = 0;
+    for (int t = 0; t < N_VOCAB; t++)
+        total += exp(row[t]);
+
+    rf_error err;
+    rf_odds odds;
+    rf_sampler *sampler = load(&PLAIN, row, (rf_history){0});
+    rf_expect_ok(rf_sampler_odds(sampler, row, RF_MAX_TOP_LOGPROBS, &odds, &err), &err);
+    assert_true(fabs(odds.log_total - log(total)) < 1e-5);
+    assert_int_equal(odds.n_top, RF_MAX_TOP_LOGPROBS);
+    assert_memory_equal(odds.top, order, sizeof odds.top);
+    rf_sampler_free(sampler);
+}
+
+static void bad_rows_and_settings_are_refused(void **state)
+{
+    (void)state;
+    rf_error err;
+    rf_sampler *sampler = rf_sampler_new(&PLAIN, N_VOCAB, N_PICKABLE, &err);
+    for (int i = 0; i < 8; i++) {
+        fill_row(i, 3);
+        row[i < 4 ? 200 : N_PICKABLE - 1] = (float[]){NAN, -NAN, INFINITY, -INFINITY}[i % 4];
+        rf_expect_error(rf_sampler_load(sampler, row, (rf_history){0}, &err), &err, "not finite");
+    }
+    rf_sampler_free(sampler);
+
+    rf_sampling s[] = {PLAIN, PLAIN, PLAIN, PLAIN};
+    s[0].temperature = NAN, s[1].top_p = 1.5, s[2].repeat_penalty = 0;
+    s[3].biases = &(rf_logit_bias){N_VOCAB, 1}, s[3].n_biases = 1;
+    const char *names[] = {"temperature", "top_p", "repeat_penalty", "logit_bias"};
+    for (size_t i = 0; i < RF_COUNT(s); i++)
+        rf_expect_error(rf_sampler_new(&s[i], N_VOCAB, N_PICKABLE, &err), &err, names[i]);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(draws_follow_the_definition),
+        cmocka_unit_test(the_statistic_notices_a_wrong_distribution),
+        cmocka_unit_test(extreme_settings_pick_the_best),
+        cmocka_unit_test(only_a_seed_repeats),
+        cmocka_unit_test(penalties_and_biases_change_their_own_tokens),
+        cmocka_unit_test(a_mask_leaves_only_its_tokens),
+        cmocka_unit_test(odds_are_the_log_softmax),
+        cmocka_unit_test(bad_rows_and_settings_are_refused),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

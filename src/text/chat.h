@@ -56,6 +56,7 @@ typedef struct {
     /* Token counts, ascending, at which a later prompt may well part from this one: where each turn starts and, last,
      * where the generation prompt does. */
     RF_ARRAY(int) boundaries;
+    int loop_start; /* the boundary after the last user message, which a tool's result is not; 0 if unknown */
     rf_reply_format reply;
 } rf_prompt;
 
@@ -68,5 +69,8 @@ typedef struct rf_template rf_template;
 rf_template *rf_template_new(rf_str source, const rf_tokenizer *tokenizer, rf_token bos, rf_token eos, rf_error *err);
 void rf_template_free(rf_template *tpl); /* accepts NULL */
 
-/* Replaces `prompt` with the chat, ready for the reply. Only the template's own text can make a control token. */
+/* Replaces `prompt` with the chat, ready for the reply. Only the template's own text can make markup tokens.
+ *
+ * A client sends its history again on every turn, so a chat that the template refuses is adapted until it fits: see
+ * history.h. */
 bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *prompt, rf_error *err);

@@ -86,35 +86,35 @@ typedef struct {
     char text[80];
 } file_name;
 
-static file_name name_of(uint64_t identity, const rf_piece *piece)
+static file_name name_of(uint64_t identity, const rf_slab *slab)
 {
     uint64_t key[2];
-    memcpy(key, piece->key, sizeof key);
+    memcpy(key, slab->key, sizeof key);
     file_name name;
     snprintf(name.text, sizeof name.text, "%016" PRIx64 "-%016" PRIx64 "%016" PRIx64 "-%d", identity, key[0], key[1],
-             piece->n_tokens);
+             slab->n_tokens);
     return name;
 }
 
 /* False for any name that name_of does not make, though `is_draft` says if one was on its way to being that. */
-static bool parse_name(const char *name, uint64_t *identity, rf_piece *piece, bool *is_draft)
+static bool parse_name(const char *name, uint64_t *identity, rf_slab *slab, bool *is_draft)
 {
     uint64_t key[2];
     *is_draft = false;
     /* NOLINTNEXTLINE(cert-err34-c): the name is made again and compared */
-    if (sscanf(name, "%16" SCNx64 "-%16" SCNx64 "%16" SCNx64 "-%9d", identity, key, key + 1, &piece->n_tokens) != 4)
+    if (sscanf(name, "%16" SCNx64 "-%16" SCNx64 "%16" SCNx64 "-%9d", identity, key, key + 1, &slab->n_tokens) != 4)
         return false;
-    memcpy(piece->key, key, sizeof key);
+    memcpy(slab->key, key, sizeof key);
     *is_draft = strstr(name, ".tmp-") != NULL;
-    return piece->n_tokens > 0 && strcmp(name, name_of(*identity, piece).text) == 0;
+    return slab->n_tokens > 0 && strcmp(name, name_of(*identity, slab).text) == 0;
 }
 
 /* It fits: rf_disk_open has tried one as long. */
-static rf_path path_of(const rf_disk *disk, uint64_t identity, const rf_piece *piece)
+static rf_path path_of(const rf_disk *disk, uint64_t identity, const rf_slab *slab)
 {
     rf_path path;
     rf_error ignored;
-    rf_path_format(&path, &ignored, "%s/%s", disk->folders[piece->is_state].text, name_of(identity, piece).text);
+    rf_path_format(&path, &ignored, "%s/%s", disk->folders[slab->is_state].text, name_of(identity, slab).text);
     return path;
 }
 
@@ -125,7 +125,7 @@ static rf_rank rank_of(const struct stat *info)
 
 typedef struct {
     uint64_t identity;
-    rf_piece piece;
+    rf_slab slab;
     rf_rank rank;
     size_t n_bytes;
 } stored;
@@ -139,17 +139,17 @@ static void list_folder(const rf_disk *disk, bool is_state, inventory *files)
     if (!folder)
         return;
     for (struct dirent *item; (item = readdir(folder));) {
-        stored file = {.piece.is_state = is_state};
+        stored file = {.slab.is_state = is_state};
         struct stat info;
         rf_error ignored;
-        bool is_draft, is_piece = parse_name(item->d_name, &file.identity, &file.piece, &is_draft);
-        if (!(is_piece || is_draft) || fstatat(dirfd(folder), item->d_name, &info, AT_SYMLINK_NOFOLLOW) != 0)
+        bool is_draft, is_slab = parse_name(item->d_name, &file.identity, &file.slab, &is_draft);
+        if (!(is_slab || is_draft) || fstatat(dirfd(folder), item->d_name, &info, AT_SYMLINK_NOFOLLOW) != 0)
             continue;
         file.rank = rank_of(&info);
         file.n_bytes = info.st_size;
         if (is_draft && info.st_mtime + STALE_DRAFT_S < time(NULL))
             unlinkat(dirfd(folder), item->d_name, 0);
-        if (is_piece && !rf_array_push(files, file, &ignored))
+        if (is_slab && !rf_array_push(files, file, &ignored))
             break;
     }
     closedir(folder);
@@ -158,8 +158,8 @@ static void list_folder(const rf_disk *disk, bool is_state, inventory *files)
 static int by_eviction(const void *left, const void *right)
 {
     const stored *a = left, *b = right;
-    return rf_goes_before(b->rank, b->piece.n_tokens, a->rank, a->piece.n_tokens) -
-           rf_goes_before(a->rank, a->piece.n_tokens, b->rank, b->piece.n_tokens);
+    return rf_goes_before(b->rank, b->slab.n_tokens, a->rank, a->slab.n_tokens) -
+           rf_goes_before(a->rank, a->slab.n_tokens, b->rank, b->slab.n_tokens);
 }
 
 /* Counts the files, and deletes those that go before `newcomer` until the rest fit `target_bytes`. Returns the number
@@ -177,7 +177,7 @@ static size_t trim(rf_disk *disk, size_t target_bytes, const stored *newcomer)
     if (files.n && total > target_bytes)
         qsort(files.items, files.n, sizeof *files.items, by_eviction);
     for (size_t i = 0; i < files.n && total > target_bytes && by_eviction(&files.items[i], newcomer) < 0; i++)
-        if (unlink(path_of(disk, files.items[i].identity, &files.items[i].piece).text) == 0 || errno == ENOENT)
+        if (unlink(path_of(disk, files.items[i].identity, &files.items[i].slab).text) == 0 || errno == ENOENT)
             total -= files.items[i].n_bytes;
     free(files.items);
     disk->counted_bytes = total;
@@ -235,66 +235,66 @@ static bool check_space(const char *folder, size_t n_bytes, rf_error *err)
            rf_fail(err, RF_ERR_IO, "the disk of %s is nearly full; free some space, or lower --cache-disk", folder);
 }
 
-static header header_of(const rf_disk *disk, const rf_piece *piece, const void *bytes, size_t n_bytes)
+static header header_of(const rf_disk *disk, const rf_slab *slab, const void *bytes, size_t n_bytes)
 {
     header head = {
-        "rifflekv", FORMAT_VERSION, piece->n_tokens, disk->identity, {0}, n_bytes, XXH3_64bits(bytes, n_bytes)};
-    memcpy(head.key, piece->key, RF_KEY_BYTES);
+        "rifflekv", FORMAT_VERSION, slab->n_tokens, disk->identity, {0}, n_bytes, XXH3_64bits(bytes, n_bytes)};
+    memcpy(head.key, slab->key, RF_KEY_BYTES);
     return head;
 }
 
-void rf_disk_write(rf_disk *disk, const rf_piece *piece, rf_rank rank, const void *bytes, size_t n_bytes)
+void rf_disk_write(rf_disk *disk, const rf_slab *slab, rf_rank rank, const void *bytes, size_t n_bytes)
 {
-    stored file = {disk->identity, *piece, rank, sizeof(header) + n_bytes};
-    const char *folder = disk->folders[piece->is_state].text;
+    stored file = {disk->identity, *slab, rank, sizeof(header) + n_bytes};
+    const char *folder = disk->folders[slab->is_state].text;
     rf_error err;
     bool ok = rf_folder_make(folder, 0700, &err) && check_space(folder, file.n_bytes, &err);
     if (ok && !make_room(disk, &file))
         return;
-    header head = header_of(disk, piece, bytes, n_bytes);
+    header head = header_of(disk, slab, bytes, n_bytes);
     rf_str parts[] = {{(const char *)&head, sizeof head}, {bytes, n_bytes}};
-    ok = ok && rf_file_replace(path_of(disk, disk->identity, piece).text, parts, RF_COUNT(parts), &err);
+    ok = ok && rf_file_replace(path_of(disk, disk->identity, slab).text, parts, RF_COUNT(parts), &err);
     if (ok) {
         disk->written_bytes += file.n_bytes;
-        rf_disk_set_rank(disk, piece, rank);
+        rf_disk_set_rank(disk, slab, rank);
     } else if (!disk->failing) {
         rf_warn("new conversations will not survive a restart: %s", err.message);
     }
     disk->failing = !ok;
 }
 
-bool rf_disk_has(const rf_disk *disk, const rf_piece *piece)
+bool rf_disk_has(const rf_disk *disk, const rf_slab *slab)
 {
-    return rf_is_file(path_of(disk, disk->identity, piece).text);
+    return rf_is_file(path_of(disk, disk->identity, slab).text);
 }
 
-bool rf_disk_set_rank(const rf_disk *disk, const rf_piece *piece, rf_rank rank)
+bool rf_disk_set_rank(const rf_disk *disk, const rf_slab *slab, rf_rank rank)
 {
     struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {rank / 1000, rank % 1000 * 1000000}};
-    return utimensat(AT_FDCWD, path_of(disk, disk->identity, piece).text, times, 0) == 0 || rf_disk_has(disk, piece);
+    return utimensat(AT_FDCWD, path_of(disk, disk->identity, slab).text, times, 0) == 0 || rf_disk_has(disk, slab);
 }
 
-bool rf_disk_raise(const rf_disk *disk, const rf_piece *piece, rf_rank rank)
+bool rf_disk_raise(const rf_disk *disk, const rf_slab *slab, rf_rank rank)
 {
     struct stat info;
-    return stat(path_of(disk, disk->identity, piece).text, &info) == 0 &&
-           (rank_of(&info) >= rank || rf_disk_set_rank(disk, piece, rank));
+    return stat(path_of(disk, disk->identity, slab).text, &info) == 0 &&
+           (rank_of(&info) >= rank || rf_disk_set_rank(disk, slab, rank));
 }
 
-void rf_disk_list_states(const rf_disk *disk, rf_pieces *states)
+void rf_disk_list_states(const rf_disk *disk, rf_slabs *states)
 {
     inventory files = {0};
     rf_error ignored;
     list_folder(disk, true, &files);
     for (size_t i = 0; i < files.n; i++)
-        if (files.items[i].identity == disk->identity && !rf_array_push(states, files.items[i].piece, &ignored))
+        if (files.items[i].identity == disk->identity && !rf_array_push(states, files.items[i].slab, &ignored))
             break;
     free(files.items);
 }
 
-void rf_disk_remove(const rf_disk *disk, const rf_piece *piece)
+void rf_disk_remove(const rf_disk *disk, const rf_slab *slab)
 {
-    unlink(path_of(disk, disk->identity, piece).text);
+    unlink(path_of(disk, disk->identity, slab).text);
 }
 
 static bool read_exactly(int fd, void *bytes, size_t n_bytes)
@@ -309,27 +309,27 @@ static bool read_exactly(int fd, void *bytes, size_t n_bytes)
 }
 
 /* What is wrong with the file, or NULL. */
-static const char *read_checked(const rf_disk *disk, const rf_piece *piece, int fd, void *bytes, size_t n_bytes)
+static const char *read_checked(const rf_disk *disk, const rf_slab *slab, int fd, void *bytes, size_t n_bytes)
 {
     header got;
     if (!read_exactly(fd, &got, sizeof got) || !read_exactly(fd, bytes, n_bytes))
         return "is cut short or cannot be read";
-    header want = header_of(disk, piece, bytes, n_bytes);
+    header want = header_of(disk, slab, bytes, n_bytes);
     if (memcmp(&got, &want, offsetof(header, checksum)) != 0)
         return "is damaged, or was made for another model, prompt or version";
     return got.checksum == want.checksum ? NULL : "is damaged";
 }
 
-bool rf_disk_read(const rf_disk *disk, const rf_piece *piece, void *bytes, size_t n_bytes)
+bool rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes)
 {
-    rf_path path = path_of(disk, disk->identity, piece);
+    rf_path path = path_of(disk, disk->identity, slab);
     int fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0) {
         if (errno != ENOENT)
             rf_warn("ignoring the cache file %s: %s", path.text, strerror(errno));
         return false;
     }
-    const char *problem = read_checked(disk, piece, fd, bytes, n_bytes);
+    const char *problem = read_checked(disk, slab, fd, bytes, n_bytes);
     close(fd);
     if (problem) {
         rf_warn("ignoring the cache file %s, which %s", path.text, problem);

@@ -1,4 +1,4 @@
-/* disk.h: pieces as files under CACHE_DIR/prompts, one each, with its rank as its modification time.
+/* disk.h: slabs as files under CACHE_DIR/prompts, one each, with its rank as its modification time.
  *
  * The folder is the only record, files appear whole or not at all, and each is checked as it is read. So several
  * processes may share the folder, and anything in it may be deleted at any time. Trouble is logged, never fatal. */
@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "engine/piece.h"
+#include "engine/slab.h"
 
 /* The folder for all that riffle stores about prompts. */
 bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err);
@@ -21,22 +21,22 @@ typedef struct rf_disk rf_disk;
 rf_disk *rf_disk_open(const char *cache_dir, uint64_t identity, size_t budget_bytes, rf_error *err);
 void rf_disk_close(rf_disk *disk); /* accepts NULL */
 
-/* One thread at a time. Evicts lower ranks first, and leaves the piece out if that makes no room. */
-void rf_disk_write(rf_disk *disk, const rf_piece *piece, rf_rank rank, const void *bytes, size_t n_bytes);
+/* One thread at a time. Evicts lower ranks first, and leaves the slab out if that makes no room. */
+void rf_disk_write(rf_disk *disk, const rf_slab *slab, rf_rank rank, const void *bytes, size_t n_bytes);
 
 /* The rest is for any thread. */
 
-bool rf_disk_has(const rf_disk *disk, const rf_piece *piece);
+bool rf_disk_has(const rf_disk *disk, const rf_slab *slab);
 
-/* Each says whether the piece is there. The first never lowers a rank. */
-bool rf_disk_raise(const rf_disk *disk, const rf_piece *piece, rf_rank rank);
-bool rf_disk_set_rank(const rf_disk *disk, const rf_piece *piece, rf_rank rank);
+/* Each says whether the slab is there. The first never lowers a rank. */
+bool rf_disk_raise(const rf_disk *disk, const rf_slab *slab, rf_rank rank);
+bool rf_disk_set_rank(const rf_disk *disk, const rf_slab *slab, rf_rank rank);
 
 /* Appends the states that are there. */
-typedef RF_ARRAY(rf_piece) rf_pieces;
-void rf_disk_list_states(const rf_disk *disk, rf_pieces *states);
+typedef RF_ARRAY(rf_slab) rf_slabs;
+void rf_disk_list_states(const rf_disk *disk, rf_slabs *states);
 
-void rf_disk_remove(const rf_disk *disk, const rf_piece *piece);
+void rf_disk_remove(const rf_disk *disk, const rf_slab *slab);
 
-/* False if the piece is missing, damaged or foreign. The last two are logged and deleted. */
-bool rf_disk_read(const rf_disk *disk, const rf_piece *piece, void *bytes, size_t n_bytes);
+/* False if the slab is missing, damaged or foreign. The last two are logged and deleted. */
+bool rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes);

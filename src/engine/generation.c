@@ -243,11 +243,11 @@ static bool emit(rf_generation *g, rf_token token, rf_error *err)
     return (!status.is_over && g->outcome.n_tokens < g->max_tokens) || conclude(g, !status.is_over, err);
 }
 
-bool rf_generation_next(rf_generation *g, float *logits, rf_history history, rf_token *token, rf_error *err)
+bool rf_generation_next(rf_generation *g, float *logits, rf_past past, rf_token *token, rf_error *err)
 {
     if (g->raw_logits)
         memcpy(g->raw_logits, logits, g->model->config.n_vocab * sizeof *logits);
-    if (!rf_sampler_load(g->sampler, logits, history, err) || !pick(g, logits, token, err) || !emit(g, *token, err))
+    if (!rf_sampler_load(g->sampler, logits, past, err) || !pick(g, logits, token, err) || !emit(g, *token, err))
         return false;
     if (g->write_error.code)
         *err = g->write_error;

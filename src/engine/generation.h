@@ -27,8 +27,8 @@ void rf_generation_start(rf_generation *generation, rf_stream *stream, int max_t
 /* Reports the log probability of a prompt's token, from the row before it. The first has none: pass NULL. */
 bool rf_generation_echo(rf_generation *generation, const float *logits, rf_token token, rf_error *err);
 
-/* Picks the token that follows `history`, and writes the events that it brings. Overwrites `logits`. */
-bool rf_generation_next(rf_generation *generation, float *logits, rf_history history, rf_token *token, rf_error *err);
+/* Picks the token that follows `past`, and writes the events that it brings. Overwrites `logits`. */
+bool rf_generation_next(rf_generation *generation, float *logits, rf_past past, rf_token *token, rf_error *err);
 
 typedef struct {
     int n_tokens, n_reasoning; /* a token that ends the reply counts too */

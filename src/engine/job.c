@@ -110,9 +110,9 @@ bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
 
     if (!outcome->is_over) {
         float *row = feed->logits + (size_t)(feed->n_logits - 1) * n_vocab;
-        rf_history history = {tokens->items, tokens->n, job->cursor.n_prompt};
+        rf_past past = {tokens->items, tokens->n, job->cursor.n_prompt};
         rf_token token;
-        if (!rf_generation_next(job->generation, row, history, &token, err) || !rf_array_push(tokens, token, err))
+        if (!rf_generation_next(job->generation, row, past, &token, err) || !rf_array_push(tokens, token, err))
             return false;
     }
     if (is_first) {

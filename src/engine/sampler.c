@@ -93,10 +93,10 @@ static void forget(rf_sampler *sampler, const rf_token *tokens, int n)
         sampler->seen[tokens[i]] = false;
 }
 
-static void penalise_repeats(rf_sampler *sampler, float *logits, rf_history history)
+static void penalise_repeats(rf_sampler *sampler, float *logits, rf_past past)
 {
-    int window = sampler->settings->repeat_window, n = window < 0 ? history.n_tokens : RF_MIN(window, history.n_tokens);
-    const rf_token *recent = history.tokens + history.n_tokens - n;
+    int window = sampler->settings->repeat_window, n = window < 0 ? past.n_tokens : RF_MIN(window, past.n_tokens);
+    const rf_token *recent = past.tokens + past.n_tokens - n;
     float penalty = sampler->settings->repeat_penalty;
     for (int i = 0; i < n; i++)
         if (first_sight(sampler, recent[i]))
@@ -104,17 +104,17 @@ static void penalise_repeats(rf_sampler *sampler, float *logits, rf_history hist
     forget(sampler, recent, n);
 }
 
-static void penalise_reply(rf_sampler *sampler, float *logits, rf_history history)
+static void penalise_reply(rf_sampler *sampler, float *logits, rf_past past)
 {
     const rf_sampling *s = sampler->settings;
-    const rf_token *reply = history.tokens + history.n_prompt;
-    int n = history.n_tokens - history.n_prompt;
+    const rf_token *reply = past.tokens + past.n_prompt;
+    int n = past.n_tokens - past.n_prompt;
     for (int i = 0; i < n; i++)
         logits[reply[i]] -= s->frequency_penalty + (first_sight(sampler, reply[i]) ? s->presence_penalty : 0);
     forget(sampler, reply, n);
 }
 
-bool rf_sampler_load(rf_sampler *sampler, float *logits, rf_history history, rf_error *err)
+bool rf_sampler_load(rf_sampler *sampler, float *logits, rf_past past, rf_error *err)
 {
     const rf_sampling *s = sampler->settings;
     if (!scan_finite(sampler, logits, sampler->n_pickable, err))
@@ -123,9 +123,9 @@ bool rf_sampler_load(rf_sampler *sampler, float *logits, rf_history history, rf_
     for (int i = 0; i < s->n_biases; i++)
         logits[s->biases[i].token] += s->biases[i].bias;
     if (repeats)
-        penalise_repeats(sampler, logits, history);
+        penalise_repeats(sampler, logits, past);
     if (reply)
-        penalise_reply(sampler, logits, history);
+        penalise_reply(sampler, logits, past);
     return !(s->n_biases || repeats || reply) || rf_sampler_reload(sampler) ||
            rf_fail(err, RF_ERR_INPUT, "logit_bias leaves no token to choose; ban fewer of them");
 }

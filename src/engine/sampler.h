@@ -18,10 +18,10 @@ void rf_sampler_free(rf_sampler *sampler); /* accepts NULL */
 typedef struct {
     const rf_token *tokens;
     int n_tokens, n_prompt;
-} rf_history;
+} rf_past;
 
 /* Turns to a new row, which must be finite, and applies the bias and the penalties to it in place. */
-bool rf_sampler_load(rf_sampler *sampler, float *logits, rf_history history, rf_error *err);
+bool rf_sampler_load(rf_sampler *sampler, float *logits, rf_past past, rf_error *err);
 
 /* Call after setting some of the loaded row to -inf. False if no token is left. */
 bool rf_sampler_reload(rf_sampler *sampler);

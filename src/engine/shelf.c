@@ -8,10 +8,10 @@
 
 enum { N_BUCKETS = 1 << 12 };
 
-/* A piece with its bytes. It lives for as long as it has a destination. */
+/* A slab with its bytes. It lives for as long as it has a destination. */
 typedef struct parcel {
     struct parcel *next_in_bucket, *next_to_write;
-    rf_piece piece;
+    rf_slab slab;
     rf_rank rank;
     void *bytes;
     size_t n_bytes;
@@ -31,18 +31,18 @@ struct rf_shelf {
     parcel *buckets[N_BUCKETS];
 };
 
-/* The link that points to the piece, or the NULL that ends its bucket. */
-static parcel **find(rf_shelf *shelf, const rf_piece *piece)
+/* The link that points to the slab, or the NULL that ends its bucket. */
+static parcel **find(rf_shelf *shelf, const rf_slab *slab)
 {
-    parcel **link = &shelf->buckets[(piece->key[0] << 8 | piece->key[1]) % N_BUCKETS];
-    while (*link && !rf_piece_equal(&(*link)->piece, piece))
+    parcel **link = &shelf->buckets[(slab->key[0] << 8 | slab->key[1]) % N_BUCKETS];
+    while (*link && !rf_slab_equal(&(*link)->slab, slab))
         link = &(*link)->next_in_bucket;
     return link;
 }
 
 static void discard(rf_shelf *shelf, parcel *item)
 {
-    *find(shelf, &item->piece) = item->next_in_bucket;
+    *find(shelf, &item->slab) = item->next_in_bucket;
     *(item->to.keep ? &shelf->kept_bytes : &shelf->backlog_bytes) -= item->n_bytes;
     free(item->bytes);
     free(item);
@@ -60,10 +60,10 @@ static void *write_parcels(void *context)
         }
         rf_rank rank = item->rank;
         pthread_mutex_unlock(&shelf->lock);
-        rf_disk_write(shelf->disk, &item->piece, rank, item->bytes, item->n_bytes);
+        rf_disk_write(shelf->disk, &item->slab, rank, item->bytes, item->n_bytes);
         pthread_mutex_lock(&shelf->lock);
         if (item->rank != rank)
-            rf_disk_set_rank(shelf->disk, &item->piece, item->rank);
+            rf_disk_set_rank(shelf->disk, &item->slab, item->rank);
         shelf->first_to_write = item->next_to_write;
         item->to.write = false;
         if (!item->to.keep)
@@ -109,10 +109,10 @@ void rf_shelf_free(rf_shelf *shelf)
     free(shelf);
 }
 
-rf_destination rf_shelf_raise(rf_shelf *shelf, const rf_piece *piece, rf_rank rank)
+rf_destination rf_shelf_raise(rf_shelf *shelf, const rf_slab *slab, rf_rank rank)
 {
     pthread_mutex_lock(&shelf->lock);
-    parcel *item = *find(shelf, piece);
+    parcel *item = *find(shelf, slab);
     rf_destination to = item ? item->to : (rf_destination){0};
     if (item)
         item->rank = RF_MAX(item->rank, rank);
@@ -120,36 +120,36 @@ rf_destination rf_shelf_raise(rf_shelf *shelf, const rf_piece *piece, rf_rank ra
     return to;
 }
 
-void rf_shelf_set_rank(rf_shelf *shelf, const rf_piece *piece, rf_rank rank)
+void rf_shelf_set_rank(rf_shelf *shelf, const rf_slab *slab, rf_rank rank)
 {
     pthread_mutex_lock(&shelf->lock);
-    parcel *item = *find(shelf, piece);
+    parcel *item = *find(shelf, slab);
     if (item)
         item->rank = rank;
     pthread_mutex_unlock(&shelf->lock);
 }
 
-/* The first to go of those that go before a piece of this rank and length, or NULL. */
+/* The first to go of those that go before a slab of this rank and length, or NULL. */
 static parcel *find_victim(rf_shelf *shelf, rf_rank rank, int n_tokens)
 {
     parcel *victim = NULL;
     for (int i = 0; i < N_BUCKETS; i++)
         for (parcel *item = shelf->buckets[i]; item; item = item->next_in_bucket)
-            if (!item->to.write && rf_goes_before(item->rank, item->piece.n_tokens, rank, n_tokens)) {
+            if (!item->to.write && rf_goes_before(item->rank, item->slab.n_tokens, rank, n_tokens)) {
                 victim = item;
                 rank = item->rank;
-                n_tokens = item->piece.n_tokens;
+                n_tokens = item->slab.n_tokens;
             }
     return victim;
 }
 
-bool rf_shelf_make_room(rf_shelf *shelf, const rf_piece *piece, rf_rank rank, size_t n_bytes)
+bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size_t n_bytes)
 {
     if (n_bytes > shelf->budget_bytes)
         return false;
     pthread_mutex_lock(&shelf->lock);
     size_t most = shelf->budget_bytes - n_bytes;
-    for (parcel *victim; shelf->kept_bytes > most && (victim = find_victim(shelf, rank, piece->n_tokens));)
+    for (parcel *victim; shelf->kept_bytes > most && (victim = find_victim(shelf, rank, slab->n_tokens));)
         discard(shelf, victim);
     bool fits = shelf->kept_bytes <= most;
     pthread_mutex_unlock(&shelf->lock);
@@ -183,12 +183,12 @@ static void send(rf_shelf *shelf, parcel *item, rf_destination to)
     }
 }
 
-void rf_shelf_put(rf_shelf *shelf, const rf_piece *piece, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to)
+void rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to)
 {
     pthread_mutex_lock(&shelf->lock);
-    parcel **link = find(shelf, piece);
+    parcel **link = find(shelf, slab);
     if (!*link && (*link = malloc(sizeof **link))) {
-        **link = (parcel){.piece = *piece, .rank = rank, .bytes = bytes, .n_bytes = n_bytes};
+        **link = (parcel){.slab = *slab, .rank = rank, .bytes = bytes, .n_bytes = n_bytes};
         shelf->backlog_bytes += n_bytes;
     } else {
         free(bytes);
@@ -198,29 +198,29 @@ void rf_shelf_put(rf_shelf *shelf, const rf_piece *piece, rf_rank rank, void *by
     pthread_mutex_unlock(&shelf->lock);
 }
 
-bool rf_shelf_has(rf_shelf *shelf, const rf_piece *piece)
+bool rf_shelf_has(rf_shelf *shelf, const rf_slab *slab)
 {
-    bool has = rf_shelf_borrow(shelf, piece) != NULL;
+    bool has = rf_shelf_borrow(shelf, slab) != NULL;
     if (has)
         rf_shelf_return(shelf);
     return has;
 }
 
-void rf_shelf_list_states(rf_shelf *shelf, rf_pieces *states)
+void rf_shelf_list_states(rf_shelf *shelf, rf_slabs *states)
 {
     rf_error ignored;
     pthread_mutex_lock(&shelf->lock);
     for (int i = 0; i < N_BUCKETS; i++)
         for (parcel *item = shelf->buckets[i]; item; item = item->next_in_bucket)
-            if (item->piece.is_state && !rf_array_push(states, item->piece, &ignored))
+            if (item->slab.is_state && !rf_array_push(states, item->slab, &ignored))
                 break;
     pthread_mutex_unlock(&shelf->lock);
 }
 
-const void *rf_shelf_borrow(rf_shelf *shelf, const rf_piece *piece)
+const void *rf_shelf_borrow(rf_shelf *shelf, const rf_slab *slab)
 {
     pthread_mutex_lock(&shelf->lock);
-    parcel *item = *find(shelf, piece);
+    parcel *item = *find(shelf, slab);
     if (!item)
         pthread_mutex_unlock(&shelf->lock);
     return item ? item->bytes : NULL;

@@ -20,7 +20,7 @@ struct rf_tiers {
     rf_shelf *shelf;
 };
 
-/* Whatever would change the bytes of a piece. */
+/* Whatever would change the bytes of a slab. */
 static uint64_t identity_of(const rf_tiers *tiers)
 {
     char text[256];
@@ -53,50 +53,50 @@ void rf_tiers_free(rf_tiers *tiers)
     free(tiers);
 }
 
-/* The piece that follows a page ({0} at the start) and ends at `n_tokens`. The hash is a cryptographic one, so that
+/* The slab that follows a page ({0} at the start) and ends at `n_tokens`. The hash is a cryptographic one, so that
  * nobody can craft a prompt that takes the place of another's. */
-static rf_piece piece_after(const rf_piece *page, const rf_token *tokens, int n_tokens, bool is_state)
+static rf_slab slab_after(const rf_slab *page, const rf_token *tokens, int n_tokens, bool is_state)
 {
     unsigned char text[RF_KEY_BYTES + RF_PAGE_TOKENS * sizeof *tokens], digest[SHA256_DIGEST_LENGTH];
     size_t n_bytes = (n_tokens - page->n_tokens) * sizeof *tokens;
     memcpy(text, page->key, RF_KEY_BYTES);
     memcpy(text + RF_KEY_BYTES, tokens + page->n_tokens, n_bytes);
     SHA256(text, RF_KEY_BYTES + n_bytes, digest);
-    rf_piece piece = {.n_tokens = n_tokens, .is_state = is_state};
-    memcpy(piece.key, digest, RF_KEY_BYTES);
-    return piece;
+    rf_slab slab = {.n_tokens = n_tokens, .is_state = is_state};
+    memcpy(slab.key, digest, RF_KEY_BYTES);
+    return slab;
 }
 
-static rf_piece next_page(const rf_piece *page, const rf_token *tokens)
+static rf_slab next_page(const rf_slab *page, const rf_token *tokens)
 {
-    return piece_after(page, tokens, page->n_tokens + RF_PAGE_TOKENS, false);
+    return slab_after(page, tokens, page->n_tokens + RF_PAGE_TOKENS, false);
 }
 
-static bool page_fits(const rf_piece *page, int n_tokens)
+static bool page_fits(const rf_slab *page, int n_tokens)
 {
     return page->n_tokens + RF_PAGE_TOKENS <= n_tokens;
 }
 
 /* Moves on to the last full page within `n_tokens`. */
-static void skip_pages(rf_piece *page, const rf_token *tokens, int n_tokens)
+static void skip_pages(rf_slab *page, const rf_token *tokens, int n_tokens)
 {
     while (page_fits(page, n_tokens))
         *page = next_page(page, tokens);
 }
 
-static bool is_stored(rf_tiers *tiers, const rf_piece *piece)
+static bool is_stored(rf_tiers *tiers, const rf_slab *slab)
 {
-    return rf_shelf_has(tiers->shelf, piece) || (tiers->disk && rf_disk_has(tiers->disk, piece));
+    return rf_shelf_has(tiers->shelf, slab) || (tiers->disk && rf_disk_has(tiers->disk, slab));
 }
 
 /* The longest of the `states` that ends within a page after this one and within `n_tokens`, or else `best`. */
-static int find_state(const rf_pieces *states, const rf_piece *page, const rf_token *tokens, int n_tokens, int best)
+static int find_state(const rf_slabs *states, const rf_slab *page, const rf_token *tokens, int n_tokens, int best)
 {
     for (size_t i = 0; i < states->n; i++) {
         int end = states->items[i].n_tokens;
         if (end > best && end <= n_tokens && end >= page->n_tokens && !page_fits(page, end)) {
-            rf_piece wanted = piece_after(page, tokens, end, true);
-            best = rf_piece_equal(&wanted, &states->items[i]) ? end : best;
+            rf_slab wanted = slab_after(page, tokens, end, true);
+            best = rf_slab_equal(&wanted, &states->items[i]) ? end : best;
         }
     }
     return best;
@@ -106,14 +106,14 @@ int rf_tiers_find(rf_tiers *tiers, const rf_token *tokens, int n_known, int n_to
 {
     if ((!tiers->disk && !tiers->config.host_bytes) || n_tokens < n_known + RF_PAGE_TOKENS)
         return n_known;
-    rf_pieces states = {0};
+    rf_slabs states = {0};
     if (tiers->layout.state_bytes) {
-        rf_shelf_list_states(tiers->shelf, &states); /* first, since a piece may be moving from here to the disk */
+        rf_shelf_list_states(tiers->shelf, &states); /* first, since a slab may be moving from here to the disk */
         if (tiers->disk)
             rf_disk_list_states(tiers->disk, &states);
     }
     int best = n_known;
-    rf_piece page = {0};
+    rf_slab page = {0};
     skip_pages(&page, tokens, n_known);
     do {
         best = tiers->layout.state_bytes ? find_state(&states, &page, tokens, n_tokens, best)
@@ -123,19 +123,19 @@ int rf_tiers_find(rf_tiers *tiers, const rf_token *tokens, int n_known, int n_to
     return best >= n_known + RF_PAGE_TOKENS ? best : n_known;
 }
 
-/* Where a piece's bytes are on the back end: its state, then its page. Either may be empty. */
+/* Where a slab's bytes are on the back end: its state, then its page. Either may be empty. */
 typedef struct {
     void *state, *page;
     size_t state_bytes, page_bytes;
 } place;
 
-static place place_of(const rf_tiers *tiers, const rf_seq *seq, const rf_piece *piece)
+static place place_of(const rf_tiers *tiers, const rf_seq *seq, const rf_slab *slab)
 {
     place at = {0};
-    if (piece->is_state)
+    if (slab->is_state)
         at = (place){.state = rf_seq_state(seq), .state_bytes = tiers->layout.state_bytes};
-    if (!piece->is_state || piece->n_tokens % RF_PAGE_TOKENS) {
-        at.page = rf_seq_page(seq, (piece->n_tokens - 1) / RF_PAGE_TOKENS);
+    if (!slab->is_state || slab->n_tokens % RF_PAGE_TOKENS) {
+        at.page = rf_seq_page(seq, (slab->n_tokens - 1) / RF_PAGE_TOKENS);
         at.page_bytes = tiers->layout.page_bytes;
     }
     return at;
@@ -149,57 +149,57 @@ static void upload(rf_backend *be, place to, const char *bytes)
         be->upload(be, to.page, bytes + to.state_bytes, to.page_bytes);
 }
 
-/* Nothing is changed unless the piece is whole. A failure of the back end shows in the sequence's next step. */
-static bool load_piece(rf_tiers *tiers, rf_seq *seq, const rf_piece *piece, char **buffer)
+/* Nothing is changed unless the slab is whole. A failure of the back end shows in the sequence's next step. */
+static bool load_slab(rf_tiers *tiers, rf_seq *seq, const rf_slab *slab, char **buffer)
 {
-    place to = place_of(tiers, seq, piece);
-    const char *shelved = rf_shelf_borrow(tiers->shelf, piece);
+    place to = place_of(tiers, seq, slab);
+    const char *shelved = rf_shelf_borrow(tiers->shelf, slab);
     if (shelved) {
         upload(tiers->be, to, shelved);
         rf_shelf_return(tiers->shelf);
         return true;
     }
     if (!tiers->disk || (!*buffer && !(*buffer = malloc(tiers->layout.state_bytes + tiers->layout.page_bytes))) ||
-        !rf_disk_read(tiers->disk, piece, *buffer, to.state_bytes + to.page_bytes))
+        !rf_disk_read(tiers->disk, slab, *buffer, to.state_bytes + to.page_bytes))
         return false;
     upload(tiers->be, to, *buffer);
     return true;
 }
 
-/* The piece that the move comes to next. False at its end. */
-static bool next_piece(const rf_tiers *tiers, const rf_move *move, const rf_token *tokens, rf_piece *piece)
+/* The slab that the move comes to next. False at its end. */
+static bool next_slab(const rf_tiers *tiers, const rf_move *move, const rf_token *tokens, rf_slab *slab)
 {
     if (page_fits(&move->last, move->n_tokens))
-        *piece = next_page(&move->last, tokens);
+        *slab = next_page(&move->last, tokens);
     else if (tiers->layout.state_bytes && !move->last.is_state)
-        *piece = piece_after(&move->last, tokens, move->n_tokens, true);
+        *slab = slab_after(&move->last, tokens, move->n_tokens, true);
     else
         return false;
     return true;
 }
 
-/* What follows a lost piece cannot be reached, and may be damaged too. The request will make it all again, and it is
+/* What follows a lost slab cannot be reached, and may be damaged too. The request will make it all again, and it is
  * written again only if it is missing. */
 static void remove_rest(rf_tiers *tiers, rf_move move, const rf_token *tokens)
 {
-    for (rf_piece piece; tiers->disk && next_piece(tiers, &move, tokens, &piece); move.last = piece)
-        rf_disk_remove(tiers->disk, &piece);
+    for (rf_slab slab; tiers->disk && next_slab(tiers, &move, tokens, &slab); move.last = slab)
+        rf_disk_remove(tiers->disk, &slab);
 }
 
 rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const rf_token *tokens)
 {
     char *buffer = NULL;
-    rf_piece piece;
+    rf_slab slab;
     rf_move_status status = RF_MOVE_DONE;
     skip_pages(&move->last, tokens, seq->n_tokens);
-    for (size_t moved = 0; next_piece(tiers, move, tokens, &piece); moved += tiers->layout.page_bytes) {
-        if (moved >= LOAD_BYTES || !load_piece(tiers, seq, &piece, &buffer)) {
+    for (size_t moved = 0; next_slab(tiers, move, tokens, &slab); moved += tiers->layout.page_bytes) {
+        if (moved >= LOAD_BYTES || !load_slab(tiers, seq, &slab, &buffer)) {
             status = moved >= LOAD_BYTES ? RF_MOVE_MORE : RF_MOVE_FAILED;
             break;
         }
-        move->last = piece;
-        if (piece.is_state || !tiers->layout.state_bytes) /* pages count only once their state has come */
-            seq->n_tokens = piece.n_tokens;
+        move->last = slab;
+        if (slab.is_state || !tiers->layout.state_bytes) /* pages count only once their state has come */
+            seq->n_tokens = slab.n_tokens;
     }
     free(buffer);
     if (status == RF_MOVE_FAILED)
@@ -207,7 +207,7 @@ rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const 
     return status;
 }
 
-static bool store_piece(rf_tiers *tiers, place from, const rf_piece *piece, rf_rank rank, rf_destination to)
+static bool store_slab(rf_tiers *tiers, place from, const rf_slab *slab, rf_rank rank, rf_destination to)
 {
     rf_backend *be = tiers->be;
     size_t n_bytes = from.state_bytes + from.page_bytes;
@@ -221,14 +221,14 @@ static bool store_piece(rf_tiers *tiers, place from, const rf_piece *piece, rf_r
         free(bytes);
         return false;
     }
-    rf_shelf_put(tiers->shelf, piece, rank, bytes, n_bytes, to);
+    rf_shelf_put(tiers->shelf, slab, rank, bytes, n_bytes, to);
     return true;
 }
 
-/* Whether a tier should have this piece of a sequence. Pages are of use alone, but a state needs all before it. */
-static bool belongs(const rf_tiers *tiers, size_t budget_bytes, const rf_piece *piece, int n_tokens)
+/* Whether a tier should have this slab of a sequence. Pages are of use alone, but a state needs all before it. */
+static bool belongs(const rf_tiers *tiers, size_t budget_bytes, const rf_slab *slab, int n_tokens)
 {
-    size_t n_pages = RF_CEIL_DIV(tiers->layout.state_bytes ? n_tokens : piece->n_tokens, RF_PAGE_TOKENS);
+    size_t n_pages = RF_CEIL_DIV(tiers->layout.state_bytes ? n_tokens : slab->n_tokens, RF_PAGE_TOKENS);
     return n_pages * tiers->layout.page_bytes + tiers->layout.state_bytes <= budget_bytes;
 }
 
@@ -238,23 +238,23 @@ static rf_move_status save(rf_tiers *tiers, rf_move *move, const rf_seq *seq, co
     if (move->n_tokens < MIN_TOKENS || !(tiers->disk || (spilling && tiers->config.host_bytes)))
         return RF_MOVE_DONE;
     size_t moved = 0;
-    for (rf_piece piece; next_piece(tiers, move, tokens, &piece); move->last = piece) {
+    for (rf_slab slab; next_slab(tiers, move, tokens, &slab); move->last = slab) {
         if (!spilling && moved >= SAVE_BYTES)
             return RF_MOVE_MORE;
-        place from = place_of(tiers, seq, &piece);
+        place from = place_of(tiers, seq, &slab);
         size_t n_bytes = from.state_bytes + from.page_bytes;
-        rf_destination has = rf_shelf_raise(tiers->shelf, &piece, rank);
+        rf_destination has = rf_shelf_raise(tiers->shelf, &slab, rank);
         rf_destination to = {
-            .write = tiers->disk && !has.write && belongs(tiers, tiers->config.disk_bytes, &piece, move->n_tokens) &&
-                     !rf_disk_raise(tiers->disk, &piece, rank),
-            .keep = spilling && !has.keep && belongs(tiers, tiers->config.host_bytes, &piece, move->n_tokens) &&
-                    rf_shelf_make_room(tiers->shelf, &piece, rank, n_bytes),
+            .write = tiers->disk && !has.write && belongs(tiers, tiers->config.disk_bytes, &slab, move->n_tokens) &&
+                     !rf_disk_raise(tiers->disk, &slab, rank),
+            .keep = spilling && !has.keep && belongs(tiers, tiers->config.host_bytes, &slab, move->n_tokens) &&
+                    rf_shelf_make_room(tiers->shelf, &slab, rank, n_bytes),
         };
         if (!to.keep && !to.write)
             continue;
         if (!to.keep && !rf_shelf_await_writer(tiers->shelf, spilling))
             return RF_MOVE_BLOCKED;
-        if (!store_piece(tiers, from, &piece, rank, to))
+        if (!store_slab(tiers, from, &slab, rank, to))
             return RF_MOVE_FAILED;
         moved += n_bytes;
     }
@@ -275,9 +275,9 @@ void rf_tiers_demote(rf_tiers *tiers, const rf_token *tokens, int n_tokens, rf_r
 {
     if (!tiers->layout.state_bytes)
         return;
-    rf_piece page = {0};
+    rf_slab page = {0};
     skip_pages(&page, tokens, n_tokens);
-    rf_piece state = piece_after(&page, tokens, n_tokens, true);
+    rf_slab state = slab_after(&page, tokens, n_tokens, true);
     rf_shelf_set_rank(tiers->shelf, &state, rank);
     if (tiers->disk)
         rf_disk_set_rank(tiers->disk, &state, rank);

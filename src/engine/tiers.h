@@ -1,9 +1,9 @@
-/* tiers.h: the cache below the back end: sequences cut into pieces, moved to host memory and disk, and back.
+/* tiers.h: the cache below the back end: sequences cut into slabs, moved to host memory and disk, and back.
  *
  * A move is done a little at a time, so that the engine can run steps in between. Engine thread only. */
 #pragma once
 
-#include "engine/piece.h"
+#include "engine/slab.h"
 #include "model/sequence.h"
 #include "text/tokenizer.h"
 
@@ -25,14 +25,14 @@ int rf_tiers_find(rf_tiers *tiers, const rf_token *tokens, int n_known, int n_to
 /* How far a move of a sequence's first `n_tokens` has come. Set only that field. */
 typedef struct {
     int n_tokens;
-    rf_piece last;
+    rf_slab last;
 } rf_move;
 
 typedef enum {
     RF_MOVE_DONE,
     RF_MOVE_MORE,    /* call again */
     RF_MOVE_BLOCKED, /* the same, once the disk has had a moment */
-    RF_MOVE_FAILED,  /* a piece was lost; the sequence is good for its n_tokens */
+    RF_MOVE_FAILED,  /* a slab was lost; the sequence is good for its n_tokens */
 } rf_move_status;
 
 /* Brings `seq`, with its pages reserved, towards what rf_tiers_find offered. */

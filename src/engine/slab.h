@@ -1,7 +1,7 @@
-/* piece.h: the unit that the cache's lower tiers hold: one full page of keys and values, or one recurrent state.
+/* slab.h: the unit that the cache's lower tiers hold: one full page of keys and values, or one recurrent state.
  *
- * A piece is named by a hash of every token up to its end. So conversations share what they have in common, a new turn
- * adds only its own pieces, and no index is needed that could disagree with what is there. */
+ * A slab is named by a hash of every token up to its end. So conversations share what they have in common, a new turn
+ * adds only its own slabs, and no index is needed that could disagree with what is there. */
 #pragma once
 
 #include <stdint.h>
@@ -14,9 +14,9 @@ typedef struct {
     unsigned char key[RF_KEY_BYTES];
     int n_tokens;  /* at which it ends */
     bool is_state; /* then the state is followed by the unfinished page that it stops in, if any */
-} rf_piece;
+} rf_slab;
 
-static inline bool rf_piece_equal(const rf_piece *a, const rf_piece *b)
+static inline bool rf_slab_equal(const rf_slab *a, const rf_slab *b)
 {
     return a->n_tokens == b->n_tokens && a->is_state == b->is_state && memcmp(a->key, b->key, RF_KEY_BYTES) == 0;
 }

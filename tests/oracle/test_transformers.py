@@ -1,0 +1,52 @@
+"""Log probabilities against transformers. Run as a program, this records the values that `make test` expects:
+
+PYTHONPATH=tests python tests/oracle/test_transformers.py build/tiny
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from model_tools import ARCHITECTURES, RECORDED, SMOL_TEXT, TINY_TOKENS, log_probs
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def expected(folder, tokens):
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not loading["missing_keys"], "transformers would have made these up"
+    with torch.no_grad():
+        table = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return table[range(len(tokens) - 1), tokens[1:]].double().numpy()
+
+
+def worst_gap(got, want):
+    gap = np.abs(got - want).max()
+    print(f"largest difference: {gap:.4f}")
+    return gap
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_tiny_model(build, tiny, name):
+    tokens = TINY_TOKENS + np.random.default_rng(0).integers(0, 512, 500).tolist()
+    want = expected(tiny / name, tokens)
+    for device in "ref", "cpu":
+        assert worst_gap(log_probs(build, tiny / name, [tokens], device=device)[0], want) < 0.02
+    assert json.loads(RECORDED.read_text())[name] == pytest.approx(want[: len(TINY_TOKENS) - 1], abs=1e-3)
+
+
+def test_real_model(build, smol, prose):
+    tokens = AutoTokenizer.from_pretrained(smol).encode(SMOL_TEXT + prose[:8000])[:1024]
+    assert worst_gap(log_probs(build, smol, [tokens])[0], expected(smol, tokens)) < 0.05
+
+
+if __name__ == "__main__":
+    smol_tokens = AutoTokenizer.from_pretrained(SMOL).encode(SMOL_TEXT)
+    values = {name: expected(Path(sys.argv[1]) / name, TINY_TOKENS) for name in ARCHITECTURES}
+    values["smol"] = expected(SMOL, smol_tokens)
+    lines = [f'"{name}": {json.dumps(row.round(4).tolist())}' for name, row in values.items()]
+    RECORDED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

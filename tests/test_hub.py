@@ -1,0 +1,313 @@
+"""Downloads, against a local stand-in for huggingface.co that can misbehave."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import huggingface_hub
+import pytest
+from model_tools import model_info, refusal, rewrite_gguf
+
+REPO = "some/model"
+WEIGHTS = "model.safetensors"
+
+
+def is_large(path):
+    return path.endswith((".safetensors", ".gguf"))
+
+
+def digest(path, data):
+    git_blob = b"blob %d\0" % len(data) + data
+    return (hashlib.sha256(data) if is_large(path) else hashlib.sha1(git_blob)).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, status, body=b"", headers=None, n_sent=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:n_sent])
+
+    def do_GET(self):
+        hub, url = self.server, urlsplit(self.path)
+        path = unquote(url.path)
+        hub.requests.append((path, self.headers))
+        if hub.refusal:
+            self.reply(hub.refusal[0], b"no", hub.refusal[1])
+        elif path == f"/api/models/{REPO}/revision/main":
+            self.reply(200, json.dumps({"id": REPO, "sha": hub.commit}).encode())
+        elif path == f"/api/models/{REPO}/tree/{hub.commit}":
+            self.send_page(int(parse_qs(url.query).get("cursor", [0])[0]))
+        elif (name := re.sub(f"^/{REPO}/resolve/\\w+/", "", path)) in hub.files:
+            self.send_file(name)
+        else:
+            self.reply(404)
+
+    do_HEAD = do_GET
+
+    def send_page(self, start):
+        hub, entries = self.server, []
+        for path, data in list(hub.files.items())[start : start + 3]:
+            entry = {"oid": digest(path, data), "size": hub.claimed_size or len(data)}
+            entries.append({"type": "file", "path": path} | entry | ({"lfs": entry} if is_large(path) else {}))
+        link = f'<{hub.url}/api/models/{REPO}/tree/{hub.commit}?cursor={start + 3}>; rel="next"'
+        self.reply(200, json.dumps(entries).encode(), {"Link": link} if start + 3 < len(hub.files) else {})
+
+    def send_file(self, name):
+        hub, data = self.server, self.server.files[name]
+        fault = hub.faults.pop(0) if hub.faults and is_large(name) else ""
+        start = 0 if "no-range" in fault else int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        headers = {"ETag": f'"{digest(name, data)}"', "X-Repo-Commit": hub.commit}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
+        body = data[start:-1] + b"?" if "corrupt" in fault else data[start:]
+        time.sleep(0.3 * ("slow" in fault))
+        if hub.cdn and is_large(name):
+            self.reply(302, b"moved", {"Location": hub.cdn.url + self.path})
+        elif fault.isdigit():
+            self.reply(int(fault), b"not now")
+        else:
+            self.reply(206 if start else 200, body, headers, len(data) // 10 if "cut" in fault else None)
+
+
+class Hub(ThreadingHTTPServer):
+    """Serves `files`. Each of `faults` spoils one request for weights."""
+
+    def __init__(self, files):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files, self.commit, self.faults, self.requests = files, "c" * 40, [], []
+        self.refusal = self.cdn = self.claimed_size = None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def fetched(self):
+        return [path.split("/", 5)[5] for path, _ in self.requests if "/resolve/" in path]
+
+    def ranges(self):
+        return [headers["Range"] for path, headers in self.requests if is_large(path)]
+
+
+@pytest.fixture
+def hub(tiny):
+    with Hub({path.name: path.read_bytes() for path in (tiny / "llama").iterdir()}) as server:
+        yield server
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    clean = {k: v for k, v in os.environ.items() if not re.match("HF_|HUGGING|XDG_|.*_proxy$", k, re.IGNORECASE)}
+    return clean | {"HF_ENDPOINT": hub.url, "HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hf")}
+
+
+@pytest.fixture(scope="module")
+def ggufs(riffle, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ggufs")
+    riffle("convert", tiny / "qwen2", folder / "m.gguf")
+    rewrite_gguf(folder / "m.gguf", folder / "m-Q8_0.gguf", split_max_tensors=20)
+    names = ["mmproj-F16", "m-UD-Q4_K_M", "m-Q4_K_M", "m-BF16", "m-UD-Q2_K_XL", "m 2-F16"]
+    files = {f"{name}.gguf": (folder / "m.gguf").read_bytes() + name.encode() for name in names}
+    return files | {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(folder.glob("*-of-*"))}
+
+
+def blobs(env):
+    return Path(env["HF_HOME"]) / "hub" / "models--some--model" / "blobs"
+
+
+def assert_whole(build, hub, env):
+    folder = Path(model_info(build, REPO, env)["path"])
+    assert (folder / WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+    assert not list(blobs(env).glob("*.incomplete"))
+    return folder
+
+
+def test_fetches_only_what_is_needed_and_only_once(build, hub, env):
+    needed = set(hub.files)
+    hub.files |= dict.fromkeys(["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors"], b"x")
+    assert_whole(build, hub, env)
+    assert sorted(hub.fetched()) == sorted(needed)
+    hub.requests.clear()
+    assert model_info(build, REPO, env)["name"] == "model"
+    assert not hub.requests
+
+
+def test_shards(build, tiny, hub, env):
+    hub.files = {path.name: path.read_bytes() for path in (tiny / "qwen35").iterdir()}
+    folder = Path(model_info(build, REPO, env)["path"])
+    (folder / "model-00002-of-00002.safetensors").resolve().unlink()
+    hub.requests.clear()
+    assert model_info(build, REPO, env)["template"]
+    assert hub.fetched() == ["model-00002-of-00002.safetensors"]
+
+
+def test_huggingface_hub_accepts_our_cache(build, hub, env):
+    folder, cache = assert_whole(build, hub, env), Path(env["HF_HOME"]) / "hub"
+    assert huggingface_hub.hf_hub_download(REPO, WEIGHTS, cache_dir=cache, local_files_only=True) == str(
+        folder / WEIGHTS
+    )
+    scan = huggingface_hub.scan_cache_dir(cache)
+    assert not scan.warnings and [repo.nb_files for repo in scan.repos] == [len(hub.files)]
+
+
+def test_we_complete_the_cache_of_huggingface_hub(build, hub, env):
+    huggingface_hub.hf_hub_download(
+        REPO, WEIGHTS, cache_dir=Path(env["HF_HOME"]) / "hub", endpoint=hub.url, token=False
+    )
+    hub.requests.clear()
+    assert_whole(build, hub, env)
+    assert set(hub.fetched()) == set(hub.files) - {WEIGHTS}
+
+
+@pytest.mark.parametrize(
+    ("variables", "cache"),
+    [
+        ({"HF_HUB_CACHE": "~/a"}, "a"),
+        ({"HF_HOME": "~/b"}, "b/hub"),
+        ({"HF_HOME": "", "XDG_CACHE_HOME": "~/c"}, "c/huggingface/hub"),
+        ({"HF_HOME": ""}, ".cache/huggingface/hub"),
+    ],
+)
+def test_where_the_cache_is(build, env, tmp_path, variables, cache):
+    assert model_info(build, REPO, env | variables)["path"].startswith(f"{tmp_path}/{cache}/models--some--model/")
+
+
+def test_a_transfer_that_keeps_breaking_is_resumed(build, hub, env):
+    hub.faults = ["cut"] * 4 + ["503"] + ["cut"] * 4
+    assert_whole(build, hub, env)
+    assert hub.ranges()[-1] == f"bytes={len(hub.files[WEIGHTS]) // 10 * 8}-"
+
+
+@pytest.mark.parametrize(
+    "faults", [["cut", "no-range"], ["cut", "cut", "no-range cut"], ["corrupt"], ["cut", "corrupt"]]
+)
+def test_faults_are_survived(build, hub, env, faults):
+    hub.faults = list(faults)
+    assert_whole(build, hub, env)
+
+
+def test_a_later_run_resumes(build, hub, env):
+    hub.faults = ["cut", "400"]
+    assert "HTTP 400" in refusal(build, REPO, env)
+    assert_whole(build, hub, env)
+    assert hub.ranges()[-1] == f"bytes={len(hub.files[WEIGHTS]) // 10}-"
+
+
+@pytest.mark.parametrize("n_bytes", [100, 10**7])
+def test_a_bad_fragment_is_dropped(build, hub, env, n_bytes):
+    blobs(env).mkdir(parents=True)
+    (blobs(env) / f"{digest(WEIGHTS, hub.files[WEIGHTS])}.incomplete").write_bytes(bytes(n_bytes))
+    assert_whole(build, hub, env)
+
+
+def test_wrong_bytes_never_take_the_name(build, hub, env):
+    hub.faults = ["corrupt"] * 2
+    assert "do not match" in refusal(build, REPO, env)
+    assert not list(blobs(env).glob(digest(WEIGHTS, hub.files[WEIGHTS]) + "*"))
+
+
+@pytest.mark.parametrize("source", ["variable", "file"])
+def test_the_token_goes_only_to_the_hub(build, hub, env, source):
+    Path(env["HF_HOME"]).mkdir()
+    (Path(env["HF_HOME"]) / "token").write_text("file\n")
+    with Hub(hub.files) as hub.cdn:
+        hub.cdn.faults = ["cut"]
+        assert_whole(build, hub, env | ({"HF_TOKEN": source} if source == "variable" else {}))
+    assert {headers["Authorization"] for _, headers in hub.requests} == {f"Bearer {source}"}
+    assert [headers["Authorization"] for _, headers in hub.cdn.requests] == [None, None]
+
+
+def test_through_a_proxy(build, hub, env):
+    with Hub(hub.files) as proxy:
+        assert_whole(build, hub, env | {"http_proxy": proxy.url})
+    assert proxy.requests and not hub.requests
+
+
+def test_two_at_once_fetch_once(build, hub, env):
+    hub.faults = ["slow"]
+    runs = [subprocess.Popen([build / "tests" / "model_info", REPO], env=env) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert sorted(hub.fetched()) == sorted(hub.files)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "files"),
+    [
+        ("", ["m-Q4_K_M.gguf"]),
+        (":f16", ["m 2-F16.gguf"]),
+        (":UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
+        (":Q2_K_XL", ["m-UD-Q2_K_XL.gguf"]),
+        (":m-BF16.gguf", ["m-BF16.gguf"]),
+        (":Q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_choosing_a_gguf(build, hub, env, ggufs, suffix, files):
+    hub.files = ggufs
+    path = model_info(build, REPO + suffix, env)["path"]
+    assert path.endswith(files[0]) and hub.fetched() == files
+    assert model_info(build, REPO + suffix, env | {"HF_HUB_OFFLINE": "1"})["path"] == path
+
+
+def test_an_unknown_quant_lists_the_others(build, hub, env, ggufs):
+    hub.files = ggufs
+    assert ":UD-Q4_K_M :Q4_K_M :BF16 :UD-Q2_K_XL :F16 :Q8_0" in refusal(build, REPO + ":Q5_K_M", env)
+
+
+def test_an_older_snapshot_serves_while_the_hub_is_down(build, hub, env, ggufs):
+    hub.files = ggufs
+    old = model_info(build, REPO + ":BF16", env)["path"]
+    hub.commit = "d" * 40
+    model_info(build, REPO + ":F16", env)
+    hub.refusal = 503, {}
+    assert model_info(build, REPO + ":BF16", env)["path"] == old
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        ((401, {}), "no such repository"),
+        ((404, {}), "check the spelling"),
+        ((403, {"X-Error-Code": "GatedRepo"}), "accept its terms"),
+        ((200, {}), "did not answer as a Hugging Face hub"),
+    ],
+)
+def test_refusals_are_explained(build, hub, env, answer, words):
+    hub.refusal = answer
+    assert words in refusal(build, REPO, env)
+    assert len(hub.requests) == 1
+
+
+def test_too_large_for_the_disk(build, hub, env):
+    hub.claimed_size = 1 << 58
+    assert "make room" in refusal(build, REPO, env)
+    assert not hub.fetched()
+
+
+def test_a_listing_cannot_write_outside_the_cache(build, hub, env, ggufs):
+    hub.files = {"../../../m-Q4_K_M.gguf": ggufs["m-Q4_K_M.gguf"]}
+    assert "no safetensors or GGUF" in refusal(build, REPO, env)
+
+
+def test_offline(build, hub, env):
+    assert "unset HF_HUB_OFFLINE" in refusal(build, REPO, env | {"HF_HUB_OFFLINE": "true"})
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("name", ["", "model", "models/m.gguf", "./a/b", "../b", "/a/b", "a/b/c", "a/b:", "~/m"])
+def test_a_mistyped_path_costs_no_request(build, hub, env, name):
+    assert "no such file or folder" in refusal(build, name, env)
+    assert not hub.requests

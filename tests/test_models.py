@@ -1,0 +1,299 @@
+"""Reading, refusing, converting and checking models."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+from model_tools import (
+    ARCHITECTURES,
+    RECORDED,
+    SMOL_TEXT,
+    TINY_TOKENS,
+    edit_json,
+    linked_copy,
+    log_probs,
+    model_info,
+    refusal,
+    rewrite_gguf,
+)
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
+
+EXPECTED = json.loads(RECORDED.read_text())
+Type = gguf.GGMLQuantizationType
+
+
+@pytest.fixture(scope="module")
+def converted(riffle, tiny, tmp_path_factory):
+    """Each tiny model as an F16 GGUF."""
+    folder = tmp_path_factory.mktemp("converted")
+    for name in ARCHITECTURES:
+        riffle("convert", tiny / name, folder / f"{name}.gguf", "--type", "f16", "--threads", 2)
+    return {name: folder / f"{name}.gguf" for name in ARCHITECTURES}
+
+
+def outputs(build, model, **settings):
+    return log_probs(build, model, [TINY_TOKENS], **settings)[0]
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors")
+
+
+# The maths
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_both_formats_match_transformers(build, tiny, converted, name):
+    for model in tiny / name, converted[name]:
+        assert outputs(build, model) == pytest.approx(EXPECTED[name], abs=0.02)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_any_cut_of_the_prompt_agrees(build, tiny, name):
+    whole = outputs(build, tiny / name).tolist()
+    assert outputs(build, tiny / name, step=37).tolist() == whole == outputs(build, tiny / name, step=1).tolist()
+
+
+def test_real_weights_match_transformers(build, smol):
+    tokens = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(SMOL_TEXT).ids
+    assert log_probs(build, smol, [tokens])[0] == pytest.approx(EXPECTED["smol"], abs=0.05)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_quantising_while_loading_changes_little(build, tiny, name):
+    assert np.median(np.abs(outputs(build, tiny / name, quantise=1) - EXPECTED[name])) < 0.08
+
+
+# Layouts
+
+
+def test_experts_stored_singly(build, tiny, tmp_path):
+    def unstack(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            at, kind = name.rsplit(".", 1)
+            for i, matrix in enumerate(tensors.pop(name)):
+                kinds = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+                tensors |= {f"{at}.{i}.{k}.weight": m for k, m in zip(kinds, np.split(matrix, len(kinds)), strict=True)}
+
+    folder = linked_copy(tiny / "qwen35moe", tmp_path / "m")
+    edit_tensors(folder, unstack)
+    assert outputs(build, folder).tolist() == outputs(build, tiny / "qwen35moe").tolist()
+
+
+def test_gguf_with_fused_experts_and_an_mtp_block(build, converted, tmp_path):
+    def edit(tensors):
+        for i in range(4):
+            halves = [tensors.pop(f"blk.{i}.ffn_{half}_exps.weight")[0] for half in ("gate", "up")]
+            tensors[f"blk.{i}.ffn_gate_up_exps.weight"] = np.concatenate(halves, axis=1), Type.F16
+            tensors[f"blk.{i}.ffn_gate_inp_shexp.weight"] = (
+                tensors[f"blk.{i}.ffn_gate_inp_shexp.weight"][0][0],
+                Type.F32,
+            )
+        tensors["blk.4.nextn.eh_proj.weight"] = np.zeros((64, 128), np.int8), Type.I8
+
+    keys = {"qwen35moe.block_count": 5, "qwen35moe.nextn_predict_layers": 1}
+    path = rewrite_gguf(converted["qwen35moe"], tmp_path / "m.gguf", keys, edit)
+    assert outputs(build, path).tolist() == outputs(build, converted["qwen35moe"]).tolist()
+
+
+def test_split_gguf(build, converted, tmp_path):
+    rewrite_gguf(converted["qwen35"], tmp_path / "m.gguf", split_max_tensors=30, small_first_shard=True)
+    parts = sorted(tmp_path.iterdir())
+    assert len(parts) > 2
+    for part in parts[0], parts[-1]:
+        info = model_info(build, part)
+        assert (info["name"], info["fingerprint"]) == ("m", model_info(build, converted["qwen35"])["fingerprint"])
+    parts[1].unlink()
+    assert f"{parts[1].name} is missing" in refusal(build, parts[0])
+    assert "parts" in refusal(build, parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+def test_new_style_of_config_means_the_same(build, tiny, tmp_path):
+    folder = linked_copy(tiny / "llama", tmp_path / "m")
+    old = json.loads((folder / "config.json").read_text())
+    rope = old["rope_scaling"] | {"rope_theta": old["rope_theta"]}
+    edit_json(folder / "config.json", rope_scaling=None, rope_theta=None, rope_parameters=rope)
+    assert model_info(build, folder)["fingerprint"] == model_info(build, tiny / "llama")["fingerprint"]
+
+
+def test_fingerprint_follows_settings_and_weights(build, tiny, tmp_path):
+    folder = linked_copy(tiny / "qwen2", tmp_path / "m")
+    seen = [model_info(build, folder)["fingerprint"]]
+    edit_json(folder / "config.json", rope_theta=12345)
+    seen.append(model_info(build, folder)["fingerprint"])
+    edit_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].__imul__(1.01))
+    assert len({*seen, model_info(build, folder)["fingerprint"]}) == 3
+
+
+def test_stop_tokens_from_every_place_survive_conversion(build, riffle, tiny, tmp_path):
+    folder = linked_copy(tiny / "qwen3", tmp_path / "m")
+    token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id
+    edit_json(folder / "generation_config.json", eos_token_id=[token("</think>"), 99999])
+    edit_json(folder / "config.json", eos_token_id=token("<think>"))
+    edit_json(folder / "tokenizer_config.json", eos_token={"content": "</tool_call>"})
+    riffle("convert", folder, tmp_path / "m.gguf")
+    for model in folder, tmp_path / "m.gguf":
+        stops = model_info(build, model)["stops"]
+        assert stops == ["</tool_call>", "</think>", "<think>", "<|endoftext|>", "<|im_end|>"]
+
+
+def test_where_the_template_comes_from(build, tiny, tmp_path):
+    folder = linked_copy(tiny / "qwen2", tmp_path / "m")
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert "has no chat template" in model_info(build, folder)["template_problem"]
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ messages[0].content }}"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    assert model_info(build, folder)["template"] == named[1]["template"]
+    (folder / "chat_template.jinja").write_text("{% if %}")
+    assert "the chat template of m" in model_info(build, folder)["template_problem"]
+
+
+# Refusals
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "words"),
+    [
+        ("llama", {"model_type": "gemma3"}, "gemma3"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+        ("llama", {"mlp_bias": True}, "mlp_bias"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"head_dim": 512}, "head_dim"),
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
+        ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("qwen3", {"num_hidden_layers": 1}, "model.layers.1."),
+        ("qwen35moe", {"layer_types": ["linear_attention"] + ["full_attention"] * 3}, "layer_types"),
+    ],
+)
+def test_unknown_maths_in_a_folder_is_refused_by_name(build, tiny, tmp_path, name, changes, words):
+    folder = linked_copy(tiny / name, tmp_path / "m")
+    edit_json(folder / "config.json", **changes)
+    message = refusal(build, folder)
+    assert words in message and "--upstream" in message
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "words"),
+    [
+        ({"general.architecture": "mamba"}, {}, "mamba"),
+        ({"tokenizer.ggml.pre": "tekken"}, {}, "tekken"),
+        ({"tokenizer.ggml.pre": None}, {}, "pre-tokenizer"),
+        ({"tokenizer.ggml.model": "llama"}, {}, 'tokenizer "llama"'),
+        ({"llama.rope.scaling.type": "yarn"}, {}, "yarn"),
+        ({"llama.attention.sliding_window": 128}, {}, "sliding_window"),
+        ({"llama.expert_count": 8}, {}, "expert_count"),
+        ({}, {"blk.0.ffn_up.bias": (np.zeros(160, np.float32), Type.F32)}, "blk.0.ffn_up.bias"),
+        ({}, {"blk.0.ffn_up.weight": (np.zeros((160, 3 * 17), np.uint8), Type.MXFP4)}, "MXFP4"),
+    ],
+)
+def test_unknown_maths_in_a_gguf_is_refused_by_name(build, converted, tmp_path, keys, tensors, words):
+    message = refusal(build, rewrite_gguf(converted["llama"], tmp_path / "m.gguf", keys, lambda t: t.update(tensors)))
+    assert words in message and "--upstream" in message
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"num_attention_heads": "six"}, "num_attention_heads"),
+        ({"num_key_value_heads": 4}, "do not divide"),
+        ({"intermediate_size": 161}, "is 160 x 96 but the model's settings call for 161 x 96"),
+        ({"num_hidden_layers": 4}, "model.layers.3.input_layernorm.weight is missing"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"rms_norm_eps": -1}, "rms_norm_eps"),
+    ],
+)
+def test_a_wrong_config_is_explained(build, tiny, tmp_path, changes, words):
+    folder = linked_copy(tiny / "llama", tmp_path / "m")
+    edit_json(folder / "config.json", **changes)
+    assert words in refusal(build, folder)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "model.safetensors.index.json", "model-00002-of-00002.safetensors"]
+)
+def test_a_missing_or_cut_file_is_named(build, tiny, tmp_path, name):
+    folder = linked_copy(tiny / "qwen35", tmp_path / "m")
+    (folder / name).unlink()
+    assert name in refusal(build, folder)
+    (folder / name).write_bytes((tiny / "qwen35" / name).read_bytes()[:-9])
+    assert name in refusal(build, folder)
+
+
+def test_things_that_are_not_models(build, tiny, converted, tmp_path):
+    (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
+    (tmp_path / "empty").touch()
+    assert "git lfs pull" in refusal(build, tmp_path / "pointer.gguf")
+    assert "not a GGUF" in refusal(build, tmp_path / "empty")
+    assert "such as pointer.gguf" in refusal(build, tmp_path)
+    assert "name the folder" in refusal(build, tiny / "llama" / "model.safetensors")
+
+
+# riffle convert
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "types", "most_gap"),
+    [
+        ("qwen3", "bf16", "BF16", 0.02),
+        ("qwen3", "q8_0", "Q8_0", 0.05),
+        ("qwen3", "q4_0", "Q4_0 Q6_K", 0.4),
+        ("qwen3", "q4_k", "Q4_K Q6_K", 0.4),
+        ("qwen35", "q4_k", "Q4_K Q5_0 Q8_0", 0.4),
+        ("qwen35moe", "q8_0", "Q8_0", 0.1),
+        ("qwen2", "q4_k", "F16", 0.02),
+    ],
+)
+def test_convert_types(build, riffle, tiny, tmp_path, name, kind, types, most_gap):
+    riffle("convert", tiny / name, tmp_path / "m.gguf", "--type", kind)
+    assert {t.tensor_type.name for t in gguf.GGUFReader(tmp_path / "m.gguf").tensors} == {"F32", *types.split()}
+    assert np.median(np.abs(outputs(build, tmp_path / "m.gguf") - EXPECTED[name])) < most_gap
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen35"])
+def test_converting_a_gguf_onto_itself_changes_nothing(riffle, tiny, tmp_path, name):
+    path = tmp_path / f"{name}.gguf"
+    riffle("convert", tiny / name, path, "--type", "q4_0", "--threads", 1)
+    before = path.read_bytes()
+    riffle("convert", path, path, "--type", "q4_0", "--threads", 3)
+    assert path.read_bytes() == before
+
+
+def test_a_failed_conversion_leaves_the_old_file(riffle, tiny, tmp_path):
+    folder = linked_copy(tiny / "qwen2", tmp_path / "m")
+    edit_tensors(folder, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"].put(500, np.nan))
+    (tmp_path / "m.gguf").write_text("old")
+    assert "blk.1.ffn_up.weight" in riffle("convert", folder, tmp_path / "m.gguf", fails=True).stderr
+    assert (tmp_path / "m.gguf").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+    assert "cannot write" in riffle("convert", tiny / "qwen2", tmp_path / "no" / "m.gguf", fails=True).stderr
+    assert "not a regular file" in riffle("convert", tiny / "qwen2", tmp_path, fails=True).stderr
+
+
+# riffle check
+
+
+def test_check_passes_a_real_model(riffle, smol):
+    lines = riffle("check", smol, "--threads", 1).stdout.splitlines()
+    assert [line.split()[1] for line in lines if line.startswith("ok")][:5] == [
+        "tokenizer",
+        "template",
+        "language",
+        "copying",
+        "decoding",
+    ]
+
+
+def test_check_fails_a_misread_model(riffle, smol, tmp_path):
+    folder = linked_copy(smol, tmp_path / "m")
+    edit_json(folder / "config.json", rope_theta=100)
+    edit_json(folder / "tokenizer_config.json", chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
+    out = riffle("check", folder, "--threads", 1, fails=True).stdout
+    assert "FAIL  copying" in out and "FAIL  template" in out

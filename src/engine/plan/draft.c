@@ -15,10 +15,10 @@ void rf_round_free(rf_round *round)
     rf_scores_free(round->scores);
 }
 
-static bool render(const rf_draft *d, rf_pieces *pieces, rf_prompt *prompt, rf_error *err)
+static bool render(const rf_draft *d, rf_passages *passages, rf_prompt *prompt, rf_error *err)
 {
-    rf_pieces_tidy(pieces);
-    return rf_view_render(pieces, d->chat, d->planner->target->tpl, prompt, err);
+    rf_passages_tidy(passages);
+    return rf_view_render(passages, d->chat, d->planner->target->tpl, prompt, err);
 }
 
 bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_error *err)
@@ -27,7 +27,7 @@ bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_err
     int n_all = (int)(round->rebuilds ? d->raw : rf_draft_prompt(d))->tokens.n;
     rf_prompt floor = {0};
     bool ok = rf_droppable(d->chat, d->question, reach, &round->parts, &round->fixed, err) &&
-              (round->rebuilds || rf_pieces_append(&round->fixed, &d->view.pieces, err)) &&
+              (round->rebuilds || rf_passages_append(&round->fixed, &d->view.passages, err)) &&
               (!round->parts.n || render(d, &round->fixed, &floor, err));
     round->n_floor = round->parts.n ? RF_MIN((int)floor.tokens.n, n_all) : n_all;
     round->n_droppable = n_all - round->n_floor;
@@ -74,7 +74,7 @@ bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *
     if (!d->host->may_score)
         return rf_fail(err, RF_ERR_BUSY, "the scorer is busy; try again");
     double start_ms = rf_now_ms();
-    rf_pieces_join(&round->text, d->chat, &round->parts);
+    rf_passages_join(&round->text, d->chat, &round->parts);
     rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), signals,
                         .progress = d->host->progress, .context = d->host->context};
     if (rf_buf_check(&round->text, err))
@@ -105,11 +105,11 @@ bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most,
     rf_spans pins = {0}, kept = {0};
     bool ok = find_pins(&pins, round->scores->text, &d->request->compress, err);
     for (int try = 1; ok && try <= TRIES; try++) {
-        d->view.pieces.n = 0;
+        d->view.passages.n = 0;
         ok = rf_select(round->scores, try < TRIES ? (int)budget : 0, &pins, &kept, err) &&
-             rf_pieces_append(&d->view.pieces, &round->fixed, err) &&
-             rf_pieces_from_spans(&d->view.pieces, &round->parts, &kept, -1, err) &&
-             render(d, &d->view.pieces, &d->prompt, err);
+             rf_passages_append(&d->view.passages, &round->fixed, err) &&
+             rf_passages_from_spans(&d->view.passages, &round->parts, &kept, -1, err) &&
+             render(d, &d->view.passages, &d->prompt, err);
         if (!ok || (int)d->prompt.tokens.n <= n_most)
             break;
         budget *= 0.97 * (n_most - round->n_floor) / ((int)d->prompt.tokens.n - round->n_floor);
@@ -122,13 +122,13 @@ bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most,
 /* The spans of the round's text that some turn of the view already holds. */
 static bool find_served(rf_spans *served, const rf_round *round, const rf_view *view, rf_error *err)
 {
-    rf_pieces pieces = {0};
-    bool ok = rf_pieces_append(&pieces, &view->pieces, err);
-    for (size_t i = 0; i < pieces.n; i++)
-        pieces.items[i].host = pieces.items[i].message;
-    rf_pieces_tidy(&pieces);
-    ok = ok && rf_pieces_to_spans(served, &round->parts, &pieces, err);
-    free(pieces.items);
+    rf_passages passages = {0};
+    bool ok = rf_passages_append(&passages, &view->passages, err);
+    for (size_t i = 0; i < passages.n; i++)
+        passages.items[i].host = passages.items[i].message;
+    rf_passages_tidy(&passages);
+    ok = ok && rf_passages_to_spans(served, &round->parts, &passages, err);
+    free(passages.items);
     return ok;
 }
 
@@ -136,19 +136,19 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
 {
     int n_before = (int)d->prompt.tokens.n, newest = d->chat->n_messages - 1;
     rf_spans served = {0}, missing = {0};
-    rf_pieces with = {0};
+    rf_passages with = {0};
     rf_prompt prompt = {0};
     bool ok = find_served(&served, round, &d->view, err), fits = false;
     for (int budget = RF_MIN(RF_RECALL_TOKENS, d->max_prompt - n_before); ok && !fits && budget > 0; budget /= 2) {
         with.n = 0;
         if (!(ok = rf_select_missing(round->scores, &served, budget, &missing, err)) || !missing.n)
             break;
-        ok = rf_pieces_append(&with, &d->view.pieces, err) &&
-             rf_pieces_from_spans(&with, &round->parts, &missing, newest, err) && render(d, &with, &prompt, err);
+        ok = rf_passages_append(&with, &d->view.passages, err) &&
+             rf_passages_from_spans(&with, &round->parts, &missing, newest, err) && render(d, &with, &prompt, err);
         fits = ok && (int)prompt.tokens.n <= d->max_prompt;
     }
     if (fits) {
-        RF_SWAP(rf_pieces, d->view.pieces, with);
+        RF_SWAP(rf_passages, d->view.passages, with);
         RF_SWAP(rf_prompt, d->prompt, prompt);
         d->report.recalled_tokens = (int)d->prompt.tokens.n - n_before;
     }
@@ -159,11 +159,11 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
     return ok;
 }
 
-bool rf_draft_recall(rf_draft *d, const rf_pieces *messages, rf_error *err)
+bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
 {
     rf_round round = {0};
     rf_error failure;
-    bool ok = rf_pieces_append(&round.parts, messages, err) &&
+    bool ok = rf_passages_append(&round.parts, messages, err) &&
               rf_round_score(&round, d, rf_draft_signals(d, (int)d->raw->tokens.n), &failure, err);
     if (ok && failure.code && d->planner->config.strict) {
         *err = failure;

@@ -52,15 +52,15 @@ typedef struct {
 
 static inline const rf_prompt *rf_draft_prompt(const rf_draft *draft)
 {
-    return draft->view.pieces.n ? &draft->prompt : draft->raw;
+    return draft->view.passages.n ? &draft->prompt : draft->raw;
 }
 
 /* What one round of compression chooses from. Start from {0}. */
 typedef struct {
-    rf_pieces parts; /* may go */
-    rf_pieces fixed; /* stay: the view so far, and the pins of the messages that hold the parts */
-    int n_floor;     /* the prompt's tokens with all the parts gone, */
-    int n_droppable; /* and how many more with them all there */
+    rf_passages parts; /* may go */
+    rf_passages fixed; /* stay: the view so far, and the pins of the messages that hold the parts */
+    int n_floor;       /* the prompt's tokens with all the parts gone, */
+    int n_droppable;   /* and how many more with them all there */
     double keep;
     bool rebuilds; /* it starts again from the conversation as sent */
 
@@ -83,4 +83,4 @@ bool rf_round_score(rf_round *round, rf_draft *draft, rf_signals signals, rf_err
 bool rf_round_select(const rf_round *round, rf_draft *draft, int n_kept, int n_most, rf_error *err);
 
 /* Adds to the newest turn the evidence that the compressed `messages` lack. A failure to score only leaves a note. */
-bool rf_draft_recall(rf_draft *draft, const rf_pieces *messages, rf_error *err);
+bool rf_draft_recall(rf_draft *draft, const rf_passages *messages, rf_error *err);

@@ -61,8 +61,8 @@ static size_t warm_bytes(rf_str content, size_t n_cold, bool whole_messages)
 }
 
 /* Splits a message, from `start` on, into its pins and the stretches between them. */
-static bool split(const rf_chat *chat, const rf_pieces *pins, int i, size_t start, rf_pieces *parts, rf_pieces *fixed,
-                  rf_error *err)
+static bool split(const rf_chat *chat, const rf_passages *pins, int i, size_t start, rf_passages *parts,
+                  rf_passages *fixed, rf_error *err)
 {
     rf_str content = chat->messages[i].content;
     size_t n_parts = parts->n, pin = 0;
@@ -71,18 +71,18 @@ static bool split(const rf_chat *chat, const rf_pieces *pins, int i, size_t star
             pin++;
         rf_span next = pin < pins->n ? pins->items[pin].span : (rf_span){content.n, content.n};
         if (next.start > at && rf_str_trim(rf_str_slice(content, at, next.start)).n) {
-            if (!rf_pieces_add(fixed, i, from, at, err) || !rf_pieces_add(parts, i, at, next.start, err))
+            if (!rf_passages_add(fixed, i, from, at, err) || !rf_passages_add(parts, i, at, next.start, err))
                 return false;
             from = next.start;
         }
         at = RF_MAX(at, next.end);
         if (pin >= pins->n)
-            return parts->n == n_parts || rf_pieces_add(fixed, i, from, at, err);
+            return parts->n == n_parts || rf_passages_add(fixed, i, from, at, err);
     }
 }
 
-bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach reach, rf_pieces *parts, rf_pieces *fixed,
-                  rf_error *err)
+bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach reach, rf_passages *parts,
+                  rf_passages *fixed, rf_error *err)
 {
     parts->n = fixed->n = 0;
     size_t n_cold = reach.cold_bytes;
@@ -96,7 +96,7 @@ bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach rea
         for (int c = 0; c < m->n_calls; c++)
             n_cold -= RF_MIN(n_cold, m->calls[c].arguments.n);
     }
-    rf_pieces_tidy(parts);
-    rf_pieces_tidy(fixed);
+    rf_passages_tidy(parts);
+    rf_passages_tidy(fixed);
     return true;
 }

@@ -13,7 +13,7 @@ typedef struct {
 } rf_reach;
 
 /* Replaces `parts` with what may go, and `fixed` with the rest of the same messages. Both are tidy. */
-bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach reach, rf_pieces *parts, rf_pieces *fixed,
-                  rf_error *err);
+bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach reach, rf_passages *parts,
+                  rf_passages *fixed, rf_error *err);
 
 bool rf_chat_uses_tools(const rf_chat *chat);

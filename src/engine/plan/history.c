@@ -40,11 +40,11 @@ static uint64_t *hash_messages(const rf_history *history, const rf_chat *chat)
 static bool copy_view(rf_view *to, const rf_view *from)
 {
     rf_error unused;
-    rf_pieces pieces = {to->pieces.items, 0, to->pieces.capacity};
-    bool ok = rf_pieces_append(&pieces, &from->pieces, &unused);
+    rf_passages passages = {to->passages.items, 0, to->passages.capacity};
+    bool ok = rf_passages_append(&passages, &from->passages, &unused);
     *to = ok ? *from : (rf_view){0};
-    to->pieces = pieces;
-    to->pieces.n *= ok;
+    to->passages = passages;
+    to->passages.n *= ok;
     return ok;
 }
 
@@ -64,8 +64,8 @@ static hex to_hex(uint64_t value)
 static uint64_t checksum(const rf_view *view, uint64_t key)
 {
     uint64_t sum = key + view->wish + view->n_messages;
-    for (size_t i = 0; i < view->pieces.n; i++) {
-        rf_piece p = view->pieces.items[i];
+    for (size_t i = 0; i < view->passages.n; i++) {
+        rf_passage p = view->passages.items[i];
         uint64_t fields[] = {p.message, p.span.start, p.span.end, p.host};
         sum = XXH3_64bits_withSeed(fields, sizeof fields, sum);
     }
@@ -81,18 +81,18 @@ static bool parse_view(rf_view *view, json_t *root, uint64_t key, rf_error *err)
 {
     int version;
     const char *wish, *check;
-    json_t *pieces;
+    json_t *passages;
     if (json_unpack(root, "{s:i, s:i, s:F, s:s, s:o, s:s}", "version", &version, "messages", &view->n_messages, "keep",
-                    &view->keep, "wish", &wish, "pieces", &pieces, "check", &check) != 0 ||
+                    &view->keep, "wish", &wish, "passages", &passages, "check", &check) != 0 ||
         version != VERSION)
         return rf_fail(err, RF_ERR_INPUT, "it is damaged, or from a later riffle");
     view->wish = strtoull(wish, NULL, 16);
-    for (size_t i = 0; i < json_array_size(pieces); i++) {
-        rf_piece p = {0};
+    for (size_t i = 0; i < json_array_size(passages); i++) {
+        rf_passage p = {0};
         json_int_t start = 0, end = 0;
-        json_unpack(json_array_get(pieces, i), "[iIIi]", &p.message, &start, &end, &p.host);
+        json_unpack(json_array_get(passages, i), "[iIIi]", &p.message, &start, &end, &p.host);
         p.span = (rf_span){start, end};
-        if (!rf_array_push(&view->pieces, p, err))
+        if (!rf_array_push(&view->passages, p, err))
             return false;
     }
     return strtoull(check, NULL, 16) == checksum(view, key) || rf_fail(err, RF_ERR_INPUT, "it is damaged");
@@ -105,7 +105,7 @@ static bool load(const rf_history *history, uint64_t key, rf_view *view)
     if (!history->folder.text[0] || !path_of(&path, history, key, &err) || !rf_is_file(path.text))
         return false;
     json_t *root = rf_json_read(path.text, &err);
-    view->pieces.n = 0;
+    view->passages.n = 0;
     bool ok = root && parse_view(view, root, key, &err);
     json_decref(root);
     if (ok)
@@ -154,10 +154,10 @@ static void prune(const rf_history *history)
 static void save(rf_history *history, uint64_t key, const rf_view *view)
 {
     rf_buf text = {0};
-    rf_buf_printf(&text, "{\"version\": %d, \"messages\": %d, \"keep\": %.17g, \"wish\": \"%s\", \"pieces\": [",
+    rf_buf_printf(&text, "{\"version\": %d, \"messages\": %d, \"keep\": %.17g, \"wish\": \"%s\", \"passages\": [",
                   VERSION, view->n_messages, view->keep, to_hex(view->wish).digits);
-    for (size_t i = 0; i < view->pieces.n; i++) {
-        rf_piece p = view->pieces.items[i];
+    for (size_t i = 0; i < view->passages.n; i++) {
+        rf_passage p = view->passages.items[i];
         rf_buf_printf(&text, "%s[%d, %zu, %zu, %d]", i ? ", " : "", p.message, p.span.start, p.span.end, p.host);
     }
     rf_buf_printf(&text, "], \"check\": \"%s\"}\n", to_hex(checksum(view, key)).digits);
@@ -239,6 +239,6 @@ rf_history *rf_history_new(const char *folder, uint64_t salt, rf_error *err)
 void rf_history_free(rf_history *history)
 {
     for (int i = 0; history && i < MAX_IN_MEMORY; i++)
-        free(history->entries[i].view.pieces.items);
+        free(history->entries[i].view.passages.items);
     free(history);
 }

@@ -3,7 +3,7 @@
  *
  * A view is filed under a hash of the messages that it settles. On disk it is FOLDER/HASH.json:
  *
- *   {"version": 1, "messages": N, "keep": R, "wish": HEX, "pieces": [[message, start, end, host], ...], "check": HEX}
+ *   {"version": 1, "messages": N, "keep": R, "wish": HEX, "passages": [[message, start, end, host], ...], "check": HEX}
  *
  * Losing a view costs time and nothing else, so no call here fails: trouble with the disk is logged and passed over.
  * One thread at a time. */

@@ -214,7 +214,7 @@ static uint64_t hash_wish(const rf_draft *d)
 static void drop_view(rf_draft *d)
 {
     d->view.n_messages = 0;
-    d->view.pieces.n = 0;
+    d->view.passages.n = 0;
 }
 
 /* Takes up the view of an earlier turn, unless the client now wants something else or the whole text is warmer. */
@@ -224,9 +224,9 @@ static bool resume(rf_draft *d, rf_error *err)
     double keep = d->request->compress.keep;
     if ((keep && keep != d->view.keep) || (d->view.n_messages == d->chat->n_messages && d->view.wish != hash_wish(d)))
         drop_view(d);
-    if (!d->view.pieces.n)
+    if (!d->view.passages.n)
         return true;
-    if (!rf_view_render(&d->view.pieces, d->chat, d->planner->target->tpl, &d->prompt, err))
+    if (!rf_view_render(&d->view.passages, d->chat, d->planner->target->tpl, &d->prompt, err))
         return false;
     if (!d->forced && fits(d, d->raw) && count_uncached(d, d->raw) <= count_uncached(d, &d->prompt))
         drop_view(d);
@@ -244,7 +244,7 @@ static bool choose_round(rf_round *round, const rf_draft *d, bool must, rf_error
         int n_wanted = RF_MIN((int)(round->keep * round->n_droppable), d->max_prompt / 4);
         int n_spare = round->rebuilds ? 0 : RF_RECALL_TOKENS / 2;
         if (must ? round->n_floor + n_wanted + n_spare <= d->max_prompt
-                 : round->parts.n || !d->forced || d->view.pieces.n || i > 0)
+                 : round->parts.n || !d->forced || d->view.passages.n || i > 0)
             break;
     }
     return true;
@@ -312,12 +312,12 @@ static bool compress(rf_draft *d, rf_round *round, rf_signals signals, bool must
 /* Compresses what is new, if that is called for. `*rebuilt`: nothing of the earlier view is left. */
 static bool shrink(rf_draft *d, bool asks_anew, bool *rebuilt, rf_error *err)
 {
-    int n_spare = asks_anew && d->view.pieces.n && !fits(d, d->raw) ? RF_RECALL_TOKENS / 2 : 0;
+    int n_spare = asks_anew && d->view.passages.n && !fits(d, d->raw) ? RF_RECALL_TOKENS / 2 : 0;
     bool must = (int)rf_draft_prompt(d)->tokens.n + RF_MIN(n_spare, d->max_prompt / 8) > d->max_prompt;
     rf_round round = {0};
     bool ok = choose_round(&round, d, must, err);
     rf_signals signals = rf_draft_signals(d, round.n_droppable);
-    if (ok && !round.parts.n && !d->view.pieces.n)
+    if (ok && !round.parts.n && !d->view.passages.n)
         because(d, d->forced ? "there is no long text to drop from" : "there is no long text that is not cached");
     else if (ok && round.parts.n && (must || d->forced || pays(d, &round, signals)))
         ok = compress(d, &round, signals, must, err);
@@ -335,11 +335,11 @@ static void remember(rf_draft *d, int n_settled)
     view->keep = n_settled && !d->keep ? view->keep : d->keep;
     rf_history_put(d->planner->history, d->chat, view);
 
-    rf_view early = {.keep = view->keep, .pieces = view->pieces};
-    while (early.pieces.n &&
-           early.pieces.items[early.pieces.n - 1].message != early.pieces.items[early.pieces.n - 1].host)
-        early.pieces.n--;
-    early.n_messages = early.pieces.items[early.pieces.n - 1].host + 1;
+    rf_view early = {.keep = view->keep, .passages = view->passages};
+    while (early.passages.n &&
+           early.passages.items[early.passages.n - 1].message != early.passages.items[early.passages.n - 1].host)
+        early.passages.n--;
+    early.n_messages = early.passages.items[early.passages.n - 1].host + 1;
     if (early.n_messages > n_settled && early.n_messages < view->n_messages)
         rf_history_put(d->planner->history, d->chat, &early);
 }
@@ -358,7 +358,7 @@ static bool decide(rf_draft *d, rf_error *err)
 
     int n_settled = d->view.n_messages;
     bool asks_anew = d->chat->messages[d->chat->n_messages - 1].role == RF_USER && d->question->found, rebuilt;
-    rf_pieces earlier = {0};
+    rf_passages earlier = {0};
     bool ok = rf_view_compressed(&d->view, d->chat, &earlier, err) && shrink(d, asks_anew, &rebuilt, err);
     if (ok && !rebuilt) {
         ok = !asks_anew || rf_draft_recall(d, &earlier, err);
@@ -369,7 +369,7 @@ static bool decide(rf_draft *d, rf_error *err)
     free(earlier.items);
     if (!ok || !fits(d, rf_draft_prompt(d)))
         return ok && overflow(d, ALL_IS_PINNED, err);
-    if (d->view.pieces.n)
+    if (d->view.passages.n)
         remember(d, rebuilt ? 0 : n_settled);
     return true;
 }
@@ -392,7 +392,7 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
         plan->max_tokens = request->max_tokens < 0 ? n_room : RF_MIN(request->max_tokens, n_room);
     }
     rf_prompt_free(&d.prompt);
-    free(d.view.pieces.items);
+    free(d.view.passages.items);
     return ok;
 }
 

@@ -7,28 +7,32 @@
 #include "engine/plan/wording.h"
 
 enum {
-    MAX_CANDIDATES = 4,
-    LONG_LINE_BYTES = 600,
+    MAX_CANDIDATES = 2, /* from the edges, and as many from the middle */
+    LONG_LINE_BYTES = 250,
     EDGE_BYTES = 300,   /* so near an end, a line is at the edge */
     EARLIER_TURNS = 3,  /* how many are searched */
     WRAP_COLUMNS = 120, /* hard-wrapped lines are no longer */
 };
 
-static const double least_strength = 2, sure_score = 6.5, margin = 1.25;
+static const double least_strength = 2, plain_strength = 4;
+static const double strength_weight = 1.5, sure_score = 7, margin = 1.25;
 
 typedef struct {
-    rf_piece piece;
+    rf_passage passage;
     rf_span line;
+    rf_wording wording;
     double score;
-    bool at_edge;
-    const char *whole;
 } candidate;
+
+typedef struct {
+    candidate best[MAX_CANDIDATES]; /* in falling order of score */
+    int n;
+} ranking;
 
 typedef struct {
     const rf_chat *chat;
     bool follow_up;
-    candidate best[MAX_CANDIDATES]; /* in falling order of score */
-    int n_best;
+    ranking edges, middle; /* apart, so that a page of FAQs cannot crowd out a modest request beside it */
 } search;
 
 static bool is_lower(char c)
@@ -62,15 +66,20 @@ static bool is_set_off(rf_str text, size_t at, int direction)
     return n_breaks == 2 || at >= text.n;
 }
 
-static void offer(search *s, candidate c)
+static void offer(ranking *r, candidate c)
 {
-    int at = RF_MIN(s->n_best, MAX_CANDIDATES - 1);
-    if (s->n_best == MAX_CANDIDATES && c.score <= s->best[at].score)
+    int at = RF_MIN(r->n, MAX_CANDIDATES - 1);
+    if (r->n == MAX_CANDIDATES && c.score <= r->best[at].score)
         return;
-    for (; at > 0 && c.score > s->best[at - 1].score; at--)
-        s->best[at] = s->best[at - 1];
-    s->best[at] = c;
-    s->n_best = RF_MIN(s->n_best + 1, MAX_CANDIDATES);
+    for (; at > 0 && c.score > r->best[at - 1].score; at--)
+        r->best[at] = r->best[at - 1];
+    r->best[at] = c;
+    r->n = RF_MIN(r->n + 1, MAX_CANDIDATES);
+}
+
+static double top_score(const ranking *r)
+{
+    return r->n ? r->best[0].score : 0;
 }
 
 /* `body` is the message without the space around it. */
@@ -93,8 +102,10 @@ static void consider(search *s, int message, rf_span body, rf_span line, rf_span
     bool embedded = span.start > line.start || span.end < line.end;
     bool alone = is_set_off(m->content, line.start - 1, -1) && is_set_off(m->content, line.end, 1);
     double setting = embedded ? -1.5 : alone ? 1.5 : 0;
-    offer(s, (candidate){
-                 {message, span, message}, line, wording.strength + place + setting + bonus, place > 0, wording.whole});
+    double score = strength_weight * wording.strength + place + setting + bonus;
+    if (embedded && wording.leans) /* "... Is it covered?" */
+        span.start = RF_MAX(line.start, rf_utf8_floor(m->content, span.start - RF_MIN(span.start, LONG_LINE_BYTES)));
+    offer(place > 0 ? &s->edges : &s->middle, (candidate){{message, span, message}, line, wording, score});
 }
 
 static rf_span body_of(rf_str text)
@@ -103,14 +114,24 @@ static rf_span body_of(rf_str text)
     return body.n ? (rf_span){body.p - text.p, body.p - text.p + body.n} : (rf_span){0};
 }
 
+/* Whether the line that ends `text` is short, or opens with a request that the rest of it goes on to explain. */
+static bool is_one_candidate(rf_str text, size_t start)
+{
+    size_t length = text.n - start;
+    return length <= LONG_LINE_BYTES ||
+           (length <= RF_SHORT_TURN_BYTES &&
+            rf_wording_read(rf_str_slice(text, start, rf_sentence_end(text, start)), false).strength >= plain_strength);
+}
+
 static void search_message(search *s, int message, double bonus)
 {
     rf_str text = s->chat->messages[message].content;
     rf_span body = body_of(text);
     for (rf_span line = {0}; (line = next_line(text, line.end)).start < text.n;) {
         rf_str up_to_end = rf_str_slice(text, 0, line.end);
+        bool whole = is_one_candidate(up_to_end, line.start);
         for (size_t at = line.start, end; at < line.end; at = end) {
-            end = line.end - line.start > LONG_LINE_BYTES ? rf_sentence_end(up_to_end, at) : line.end;
+            end = whole ? line.end : rf_sentence_end(up_to_end, at);
             consider(s, message, body, line, (rf_span){at, end}, bonus);
         }
     }
@@ -122,9 +143,9 @@ static void search_earlier(search *s, int newest)
     for (int i = s->chat->n_messages - 1, n_turns = 0; i >= 0; i--) {
         rf_role role = s->chat->messages[i].role;
         if (role == RF_SYSTEM)
-            search_message(s, i, -2);
+            search_message(s, i, -2.5);
         else if (role == RF_USER && i < newest && n_turns < EARLIER_TURNS)
-            search_message(s, i, -1.5 - 1.5 * n_turns++);
+            search_message(s, i, -2 - 1.5 * n_turns++);
     }
 }
 
@@ -139,21 +160,28 @@ static void add_query(rf_question *q, rf_str text)
 /* A request near an end is kept with all that lies between them: its options, or how to answer. */
 static bool pin(rf_question *q, const rf_chat *chat, const candidate *c, rf_error *err)
 {
-    size_t length = chat->messages[c->piece.message].content.n;
-    rf_span span = c->line.end - c->line.start <= RF_QUESTION_BYTES ? c->line : c->piece.span;
-    size_t reach = c->at_edge ? RF_QUESTION_BYTES : LONG_LINE_BYTES;
-    return rf_pieces_add(&q->pins, c->piece.message, span.start < EDGE_BYTES ? 0 : span.start,
-                         length - span.start <= reach ? length : span.end, err);
+    size_t length = chat->messages[c->passage.message].content.n;
+    rf_span span = c->line.end - c->line.start <= RF_QUESTION_BYTES ? c->line : c->passage.span;
+    return rf_passages_add(&q->pins, c->passage.message, span.start < EDGE_BYTES ? 0 : span.start,
+                           length - span.start <= RF_QUESTION_BYTES ? length : span.end, err);
 }
 
-/* `quoted`: the candidates lend their words to the query, but the task is another text's. */
-static bool take_best(rf_question *q, const search *s, bool quoted, rf_error *err)
+/* The most plainly worded of the best says what the task is, unless they only `lend` their words to another text. */
+static bool take_best(rf_question *q, const search *s, bool lend, rf_error *err)
 {
-    for (const candidate *c = s->best; c < s->best + s->n_best && c->score > s->best[0].score - margin; c++) {
-        add_query(q, rf_piece_text(s->chat, c->piece));
+    double top = RF_MAX(top_score(&s->edges), top_score(&s->middle)), plainest = 0;
+    for (int i = 0; i < s->edges.n + s->middle.n; i++) {
+        bool at_edge = i < s->edges.n;
+        const candidate *c = at_edge ? &s->edges.best[i] : &s->middle.best[i - s->edges.n];
+        if (c->score <= top - margin)
+            continue;
+        add_query(q, rf_passage_text(s->chat, c->passage));
         q->found = true;
-        if (!quoted && !q->whole && (c == s->best || c->at_edge))
-            q->whole = c->whole;
+        double plainness = c->wording.strength + (c->wording.whole && at_edge ? 1.25 : 0);
+        if (!lend && plainness > plainest) {
+            plainest = plainness;
+            q->whole = c->wording.whole;
+        }
         if (!pin(q, s->chat, c, err))
             return false;
     }
@@ -166,8 +194,8 @@ static bool pin_edges(rf_question *q, rf_str text, int message, rf_error *err)
     rf_span body = body_of(text), first = next_line(text, 0);
     const char *last_break = body.end ? memrchr(text.p, '\n', body.end) : NULL;
     size_t last = last_break ? last_break - text.p + 1 : 0;
-    return (first.end > EDGE_BYTES || rf_pieces_add(&q->pins, message, 0, first.end, err)) &&
-           (text.n - last > EDGE_BYTES || rf_pieces_add(&q->pins, message, last, text.n, err));
+    return (first.end > EDGE_BYTES || rf_passages_add(&q->pins, message, 0, first.end, err)) &&
+           (text.n - last > EDGE_BYTES || rf_passages_add(&q->pins, message, last, text.n, err));
 }
 
 static bool read_short_turn(rf_question *q, search *s, int newest, rf_error *err)
@@ -181,14 +209,14 @@ static bool read_short_turn(rf_question *q, search *s, int newest, rf_error *err
     if (!take_best(q, s, q->found || s->follow_up, err))
         return false;
     add_query(q, text);
-    return rf_pieces_add(&q->pins, newest, 0, text.n, err);
+    return rf_passages_add(&q->pins, newest, 0, text.n, err);
 }
 
 static bool read_long_turn(rf_question *q, search *s, int newest, rf_error *err)
 {
     rf_str text = s->chat->messages[newest].content;
     search_message(s, newest, 0);
-    if (!s->n_best || !s->best[0].at_edge || s->best[0].score < sure_score)
+    if (top_score(&s->edges) < sure_score)
         search_earlier(s, newest);
     if (!take_best(q, s, false, err))
         return false;
@@ -210,10 +238,10 @@ static bool take_named(rf_question *q, const rf_chat *chat, int newest, rf_str n
     q->found = true;
     q->whole = named.n <= RF_QUESTION_BYTES ? rf_wording_read(named, follow_up).whole : NULL;
     if (last != RF_NOT_FOUND)
-        return rf_pieces_add(&q->pins, newest, last, last + named.n, err) && pin_edges(q, text, newest, err);
+        return rf_passages_add(&q->pins, newest, last, last + named.n, err) && pin_edges(q, text, newest, err);
 
     rf_question *unnamed = rf_question_find(chat, (rf_str){0}, err);
-    bool ok = unnamed && rf_pieces_append(&q->pins, &unnamed->pins, err);
+    bool ok = unnamed && rf_passages_append(&q->pins, &unnamed->pins, err);
     rf_question_free(unnamed);
     return ok;
 }
@@ -253,7 +281,7 @@ rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err)
               : is_short ? read_short_turn(q, &s, newest, err)
                          : read_long_turn(q, &s, newest, err);
     add_calls(q, chat, newest);
-    rf_pieces_tidy(&q->pins);
+    rf_passages_tidy(&q->pins);
     if (ok && rf_buf_check(&q->query, err))
         return q;
     rf_question_free(q);

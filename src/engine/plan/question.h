@@ -2,7 +2,7 @@
  * system prompt. */
 #pragma once
 
-#include "engine/plan/pieces.h"
+#include "engine/plan/passages.h"
 
 enum {
     RF_SHORT_TURN_BYTES = 1100, /* about 256 tokens */
@@ -11,7 +11,7 @@ enum {
 
 typedef struct rf_question {
     rf_buf query;      /* what the text is scored against; never empty if the chat has text */
-    rf_pieces pins;    /* the request and the instructions around it, to be kept verbatim; tidy */
+    rf_passages pins;  /* the request and the instructions around it, to be kept verbatim; tidy */
     bool found;        /* otherwise the query is only the edges of the newest message */
     const char *whole; /* if it needs the whole document, what it asks for: "a summary" */
 } rf_question;

@@ -3,22 +3,23 @@
  * A view holds offsets into the messages as the client sends them, and no text. */
 #pragma once
 
-#include "engine/plan/pieces.h"
+#include "engine/plan/passages.h"
 
-/* Start from {0}, which serves everything whole; free `pieces.items`. */
+/* Start from {0}, which serves everything whole; free `passages.items`. */
 typedef struct {
-    int n_messages;   /* so many are settled: they are served the same way in every later turn */
-    double keep;      /* the ratio that was asked for, or 0 */
-    uint64_t wish;    /* a hash of all that the request which made it asked of compression */
-    rf_pieces pieces; /* tidy. A message with a piece in its own place, even an empty one, is served as its pieces. */
+    int n_messages; /* so many are settled: they are served the same way in every later turn */
+    double keep;    /* the ratio that was asked for, or 0 */
+    uint64_t wish;  /* a hash of all that the request which made it asked of compression */
+    rf_passages
+        passages; /* tidy. A message with a passage in its own place, even an empty one, is served as its passages. */
 } rf_view;
 
 /* Whether it could have been made from this chat. */
 bool rf_view_suits(const rf_view *view, const rf_chat *chat);
 
 /* Appends, as whole messages, those that it compresses. */
-bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_pieces *messages, rf_error *err);
+bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *messages, rf_error *err);
 
-/* Replaces `prompt` with the chat, served as the tidy `pieces` say. */
-bool rf_view_render(const rf_pieces *pieces, const rf_chat *chat, const rf_template *tpl, rf_prompt *prompt,
+/* Replaces `prompt` with the chat, served as the tidy `passages` say. */
+bool rf_view_render(const rf_passages *passages, const rf_chat *chat, const rf_template *tpl, rf_prompt *prompt,
                     rf_error *err);

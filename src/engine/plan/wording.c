@@ -7,11 +7,17 @@
 
 /* Words for the pasted material, and ways to point at it. */
 #define MATERIAL "(?:doc(?:ument)?|text|article|passage|paper|report|file|code(?:base)?|log|transcript|book|story|" \
-    "essay|chapter|contract|agreement|thread|e-?mail|table|data(?:set)?|csv|json|list|content|context|piece|post|" \
+    "essay|chapter|contract|agreement|thread|e-?mail|table|data(?:set)?|csv|json|list|content|context|passage|post|" \
     "draft|manuscript|diff|patch|pr|script|conversation|chat|speech|novel|note|spreadsheet|page|source|material|" \
     "excerpt|program|module|meeting|interview|manual|spec|policy|proposal|thesis|letter|review|thing)s?"
 #define THE_MATERIAL "(?:(?:th(?:e|is|ese|at)|my|our) (?:\\w+ ){0,2}?" MATERIAL "|the (?:above|following|below))\\b"
 #define THIS "(?:(?:this|these|it|them|everything|here|above|below)\\b|" THE_MATERIAL ")"
+#define ABOUT_TEXTS "(?:topic|theme|subject|structure|argu(?:e|ment)|author|writer|speaker|point|idea|message|cover|" \
+    "discuss|conclu(?:de|sion)|purpose|goal|genre|style|kind|type|sort|claim|suggest|teach|lesson|learn|know|" \
+    "important|interesting|relevant|notable|main|key|basic|general|most|matter|happen|develop|evolve|change|" \
+    "section|part|character|people|plot|quality|problem|issue|result|finding|recommendation|step|decision|" \
+    "organi[sz]e|contain|include|talk|try|good|bad|better|best|worst|worth|wrong|missing|understand|sense|" \
+    "anything|something|else|really|actually|basically|other|they)(?:s|es|d|ed|ing)?"
 #define AUXILIARY "(?:is|are|was|were|do|does|did|can|could|should|would|will|has|have|had|may|must|am)"
 
 /* Verbs that work on all of a text, and verbs that fetch from it. */
@@ -40,13 +46,13 @@ static rf_pattern label = {.source =
 /* What may come before a request's verb or question word. */
 static rf_pattern preamble = {.source =
     "^(?:[\\s#*>_¿-]|(?:hi|hey|hello|ok(?:ay)?|thanks|great|now|so|also|and|then|next|first|finally|just|quickly|briefly|"
-    "carefully|please|pls|plz|kindly|let['’]s)\\b[,!]?|(?:can|could|would|will) (?:you|u)(?: mind)?\\b|"
-    "(?:i|we)(?:['’]d| would|['’]m| am| was)? (?:need|want|like|love|trying)(?: you)? to\\b|i(?:['’]m| am| was)?(?= wonder| look)|"
+    "carefully|please|pls|plz|kindly)\\b[,!]?|(?:can|could|would|will) (?:you|u)(?: mind)?\\b|"
+    "(?:i|we)(?:['’]d| would|['’]m| am| was)? (?:need|want|like|love|trying)(?: you to| to(?= know| find| understand| see))\\b|i(?:['’]m| am| was)?(?= wonder| look)|"
     "help me\\b|your (?:task|job) is to\\b|read " THIS "(?: \\w+)?(?:,| and)|"
     "(?:based on|according to|using|from|in|given|for) " THE_MATERIAL "(?: above| below)?,?)*+"};
 
 static rf_pattern courtesy = {.source =
-    "\\b(?:please|pls|plz|kindly|(?:can|could|would) (?:you|u)|(?:i|we)(?:['’]d| would)? (?:need|want|like)|help me|"
+    "\\b(?:please|pls|plz|kindly|(?:can|could|would) (?:you|u)|i(?:['’]d| would)? (?:need|want|like)(?! to (?!know|find))|help me|"
     "(?:tell|give|show) me|your (?:task|job)|bitte|por favor|s['’]il (?:te|vous) pla[iî]t|пожалуйста)\\b|请|ください"};
 static rf_pattern question_word = {.source =
     "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:what|whats|which|who|whom|whose|why|how)\\b|"
@@ -54,13 +60,15 @@ static rf_pattern question_word = {.source =
 static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
 static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
 static rf_pattern command = {.source =
-    "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?:\\s|[.:!]|$)"};
+    "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
+static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:need|want|like) (?:an?|the|some)\\b"};
+static rf_pattern plain_task = {.source = "^(?:tl;? ?dr|su+m+[ae]r+[iy][sz]e|translate|proof-?read|rewrite)\\b"};
 static rf_pattern points_at_material = {.source = "\\b(?:" THE_MATERIAL "|(?:this|these)\\s*(?:[.:?!]|$|in\\b|into\\b|to\\b|for\\b))"};
 static rf_pattern code_like = {.source = "^(?:\\t|  )|[;{}(\\[,]\\s*$|^\\s*(?://|/\\*|[\"“|])| [-+*/]?= "};
 
 /* A word that is none of these names something. */
 static rf_pattern content_word = {.source =
-    "\\b(?!(?:" MATERIAL "|" AUXILIARY "|" FETCH "|an?|the|this|these|that|those|it|its|them|i|me|my|you|your|we|us|our|"
+    "\\b(?!(?:" MATERIAL "|" AUXILIARY "|" FETCH "|" ABOUT_TEXTS "|an?|the|this|these|that|those|it|its|them|i|me|my|you|your|we|us|our|"
     "of|in|on|to|for|from|with|about|and|or|but|if|as|at|by|be|not|no|so|only|just|now|then|here|there|s|t|ll|m|d|"
     "what|whats|why|how|which|who|please|pls|thanks?|ok(?:ay)?|yes|sure|hi|hello|go(?:ing)?|ahead|more|again|all|any|up|"
     "above|below|following|given|provided|attached|pasted?|next|earlier|previous|first|last|long|end|after|before|"
@@ -116,24 +124,27 @@ static struct {
     {"a count", ANY, {.source =
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
-        "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS ")"}},
+        "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS "|"
+        "(?:the|grand) total(?! (?:population|area|length))|in total|add(?:s|ed)? up|on average|counting)"}},
     {"a survey", TELLING, {.source = "^(?:" SURVEY ")\\b"}},
     {"a survey", ANY, {.source =
         "\\b(?:(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|every(?:one|thing|body|where)|"
-        "all (?:the|of|\\w+s)|(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
+        "all (?:the|of|(?:\\w+ ){0,2}\\w+s)|an? (?:\\w+ )?(?:list|table|breakdown|inventory|index) of|any ?where|"
+        "(?:evolve|develop|change|progress|shift)s?(?= (?:over|across|through|during|from the)|\\W*$)|across (?=the|all|th)|(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
         "(?:line|section|paragraph|chapter)[- ]by[- ]\\w+|start to finish|beginning to end|over the course of|"
         "(?:are|were|get) (?:mentioned|discussed|covered|cited|referenced|listed|named))\\b"}},
     {"a judgement", TELLING, {.source = "^(?!(?:check|verify) (?:if|whether|wh|how))(?:" JUDGE ")\\b"}},
     {"a judgement", ANY, {.source =
         "\\b(?:overall|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
         "strengths|weaknesses|what do you (?:think|make)|your (?:opinion|thoughts|take|impression)|red flags?|typos|"
-        "inconsisten\\w+|contradict\\w+|anomal\\w+|outliers|duplicates|trends|patterns|stands? out|"
+        "inconsisten\\w+|contradict\\w*|anomal\\w+|outliers|duplicates|trends|patterns|stands? out|"
         "anything (?:wrong|unusual|odd|suspicious|missing|concerning|important|interesting|i should)|"
         "(?:any|find|for) (?:\\w+ ){0,2}(?:bugs|errors|mistakes|problems|issues|vulnerabilities|flaws|gaps|risks)|"
         "(?:wrong with|missing from|improve|title for|audience (?:of|for)) " THIS ")\\b|"
         "^(?:is|are|does) " THIS " (?:\\w+ )?(?:good|well|correct|clear|ready|safe|secure|consistent|convincing|"
         "biased|accurate|fair|ok|make sense|flow|read|look|sound)"}},
     {"new writing", TELLING, {.source = "^(?:" COMPOSE ")\\b(?! down\\b)|^(?:i|we)\\b.* an? .*\\b(?:of|from|for|on) " THIS}},
+    {"a survey", TELLING, {.source = "^(?:extract|pull|get|grab|identify|find|name) (?:out )?(?:the|any) (?:\\w+ )?\\w+[^s\\W]s\\b"}},
     {"work on all of it", TELLING, {.source = "^(?!answer|use|read|consider|search|" AUXILIARY "\\b)\\w+ (?:this|these|it)\\b(?! \\w+:)|"
         "^(?:explain|describe) " THE_MATERIAL "(?!['’]s)"}},
 };
@@ -177,21 +188,23 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
     rf_str unlabelled = after(&label, sentence), core = rf_str_trim(after(&preamble, unlabelled));
     bool labelled = unlabelled.n < sentence.n, marked = rf_pattern_in(&final_mark, core);
     bool worded = rf_pattern_in(&question_word, core), inverted = rf_pattern_in(&inversion, core);
-    bool commands = rf_pattern_in(&command, core), polite = rf_pattern_in(&courtesy, sentence);
-    double strength =
-        4 * labelled + 3 * marked + 2.5 * worded + 2 * (inverted && marked) + 2.5 * commands + 1.5 * polite;
+    bool commands = rf_pattern_in(&command, core) || rf_pattern_in(&need, core);
+    bool polite = rf_pattern_in(&courtesy, sentence);
+    double strength = 4 * labelled + 4 * marked + 2.5 * worded + (inverted && marked) + 2.5 * commands + 1.5 * polite;
     if (strength == 0 && core.n > 80)
         return false;
 
     size_t colon = rf_str_find(core, RF_STR(": "), 0);
     bool quotes = colon != RF_NOT_FOUND && (worded || commands);
     rf_str lead = quotes ? rf_str_slice(core, 0, colon + 1) : core;
+    strength += 1.5 * (quotes && worded);
     bool asking = worded || inverted || (marked && !commands && !polite);
     const char *task = follow_up && rf_pattern_in(&about_the_answer, lead) ? NULL : find_task(lead, asking);
     if (!w->whole)
         w->whole = task;
 
-    strength = RF_MIN(strength + (task ? 1.5 : 0), 5) + 0.5 * labelled;
+    strength += 2 * rf_pattern_in(&plain_task, lead) + (strength && rf_str_ends(core, ":"));
+    strength = RF_MIN(strength + (task && !asking ? 1 : 0), 5) + 0.5 * labelled;
     if (strength >= 2 && rf_pattern_in(&points_at_material, lead))
         strength += 1.5;
     w->strength = RF_MAX(w->strength, strength);

@@ -1,0 +1,65 @@
+# make          builds build/riffle, with CUDA if nvcc is there
+# make demo     answers a question about a long document, compressed and not
+# make test     runs the tests
+# make lint     runs the formatters and linters
+# make oracle   compares with transformers and llama.cpp (whose programs must be on PATH)
+# make benches  builds the programs in bench/
+#
+# Each first installs the packages that it lacks. CMAKE_FLAGS go to CMake: make CMAKE_FLAGS=-DRIFFLE_CUDA=OFF
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+VENV = .venv
+MAKEFLAGS += --no-print-directory
+
+BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libjansson-dev \
+	libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev
+C_FILES = $(shell find src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: all configure demo test test-programs lint oracle benches clean
+
+all: configure
+	@cmake --build $(BUILD) --parallel $(JOBS)
+
+configure:
+	@tools/install-packages $(BUILD_PACKAGES) $(EXTRA_PACKAGES)
+	@cmake -S . -B $(BUILD) --log-level=NOTICE $(CMAKE_FLAGS)
+
+demo: all
+	@tools/demo $(BUILD)/riffle
+
+test-programs lint: EXTRA_PACKAGES = libcmocka-dev
+test-programs: all $(VENV)/ready
+	@cmake --build $(BUILD) --parallel $(JOBS) --target test_programs
+	@$(VENV)/bin/python tests/tiny_models.py $(BUILD)/tiny
+
+test: test-programs
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+	$(VENV)/bin/pytest --build $(BUILD)
+
+lint: configure $(VENV)/ready
+	@tools/install-packages clang-format clang-tidy
+	@echo clang-format && clang-format --dry-run --Werror $(C_FILES)
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy bench tools
+	$(VENV)/bin/python tools/tidy.py $(BUILD) $(JOBS)
+
+oracle: test-programs
+	$(VENV)/bin/pip install -q -r tests/oracle/requirements.txt
+	$(VENV)/bin/pytest --build $(BUILD) -o addopts=-ra tests/oracle
+
+benches: all
+	@cmake --build $(BUILD) --parallel $(JOBS) --target benches
+
+# Of trl only the chat templates are used, so its dependencies are left out.
+$(VENV)/ready: tests/requirements.txt
+	@tools/install-packages python3 python3-venv
+	@echo "Installing the tests' Python packages in $(VENV)"
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install -q -r tests/requirements.txt
+	$(VENV)/bin/pip install -q --no-deps trl==1.20.0
+	@touch $@
+
+clean:
+	rm -rf $(BUILD) $(VENV)

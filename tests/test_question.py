@@ -1,0 +1,136 @@
+"""Finding the request in a chat, and telling a look-up from a task that needs the whole text."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+DATA = Path(__file__).parent / "data"
+QUESTION = "When was the harbour wall repaired?"
+
+
+def filler(seed, paragraphs=12):
+    rng = random.Random(seed)
+    nouns = ["mill", "ferry", "orchard", "bridge", "market", "chapel", "quarry", "school"]
+
+    def sentence():
+        return f"The {rng.choice(nouns)} stood beside the {rng.choice(nouns)} for {rng.randrange(90)} years."
+
+    return "\n\n".join(" ".join(sentence() for _ in range(rng.randint(3, 16))) for _ in range(paragraphs))
+
+
+@pytest.fixture(scope="module")
+def find(build):
+    def run(*chats):
+        lines = "".join(json.dumps({"messages": chat}) + "\n" for chat in chats)
+        done = subprocess.run([build / "tests/find_question"], input=lines, capture_output=True, text=True, check=True)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    return run
+
+
+A, B = filler(1), filler(2)
+PLACES = {
+    "after": [["user", f"{A}\n\n{QUESTION}"]],
+    "after, on the same line": [["user", f"{A} {QUESTION}"]],
+    "after, with an instruction": [["user", f"{A}\n\n{QUESTION}\nAnswer briefly."]],
+    "before": [["user", f"{QUESTION}\n\n{A}"]],
+    "in the middle": [["user", f"{A}\n\n{QUESTION}\n\n{B}"]],
+    "inside one endless line": [["user", f"{A} {QUESTION} {B}".replace("\n\n", " ")]],
+    "between pointers": [["user", f"Read the following text.\n\n{A}\n\n{QUESTION}\n\n{B}\n\nAnswer the question."]],
+    "with CRLF": [["user", f"{A}\n\n{QUESTION}\n\n{B}".replace("\n", "\r\n")]],
+    "in the system prompt": [["system", f"You are a helpful assistant.\n\n{QUESTION}"], ["user", A]],
+    "in an earlier turn": [["user", QUESTION], ["assistant", "Paste the text."], ["user", A]],
+    "in a later turn": [["user", A], ["user", QUESTION]],
+    "before a go-ahead": [["user", f"{QUESTION}\n\n{A}"], ["user", "Go ahead."]],
+    "after other questions": [["user", f"{A}\n\nQ: Who built the mill?\nA: A monk.\n\n{B}\n\n{QUESTION}"]],
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_the_question_is_found_wherever_it_stands(find, place):
+    (found,) = find(PLACES[place])
+    assert QUESTION in found["query"]
+    assert len(found["query"]) < 2 * len(QUESTION)
+    assert any(QUESTION in pin for pin in found["pins"])
+    assert sum(map(len, found["pins"])) < 1500
+    assert found["found"] and not found["whole"]
+
+
+def test_a_long_request_is_pinned_whole(find):
+    request = f"{QUESTION} {filler(3, 1)}\n\n(a) in 1901\n(b) in 1950\n\n{filler(4, 1)}"
+    (found,) = find([["user", f"{A}\n\n{request}"]])
+    assert any(request in pin for pin in found["pins"])
+
+
+def test_a_paste_alone_has_no_question(find):
+    (found,) = find([["user", A]])
+    assert not found["found"] and found["query"]
+
+
+def test_a_follow_up_leans_on_the_question_before_only_if_it_must(find):
+    history = [["user", f"{A}\n\n{QUESTION}"], ["assistant", "In 1950."]]
+    leaning, fresh, about_the_answer, summary = find(
+        *(
+            [*history, ["user", text]]
+            for text in ["And who paid for it?", "Who built the chapel?", "Translate that.", "Now summarise the text."]
+        )
+    )
+    assert QUESTION in leaning["query"] and "who paid" in leaning["query"]
+    assert fresh["query"] == "Who built the chapel?"
+    assert not about_the_answer["whole"]
+    assert summary["whole"]
+
+
+def test_any_text_gives_pins_from_that_text(find):
+    rng = random.Random(5)
+    bits = ["\n", "\n\n", " ", "\r\n", "?", ". ", "Who ", "Q: ", "é", "。", "漢", "\0", "summarize ", "x" * 700, "\t"]
+    roles = ["system", "user", "user", "assistant", "tool"]
+    chats = [
+        [[rng.choice(roles), "".join(rng.choices(bits, k=rng.randrange(120)))] for _ in range(rng.randint(1, 4))]
+        for _ in range(400)
+    ]
+    for chat, found in zip(chats, find(*chats), strict=True):
+        assert "\ufffd" not in found["query"]
+        assert all(any(pin in text for _, text in chat) for pin in found["pins"])
+
+
+@pytest.mark.parametrize("form", ["{text}\n\n{request}", "{request}\n\n{text}"])
+@pytest.mark.parametrize("half", sorted(DATA.glob("requests-*.tsv")), ids=lambda path: path.stem)
+def test_whole_document_tasks_are_told_from_look_ups(find, half, form):
+    rows = [line.split("\t") for line in half.read_text().splitlines() if not line.startswith("#")]
+    results = find(*([["user", form.format(text=A, request=request)]] for _, request in rows))
+    uncompressed = {"whole": [], "look-up": []}
+    for (label, request), found in zip(rows, results, strict=True):
+        uncompressed[label].append(bool(found["whole"]) or not found["found"])
+        if uncompressed[label][-1] != (label == "whole"):
+            print(f"{label}: {request} ({found['whole']})")
+    shares = {label: sum(flags) / len(flags) for label, flags in uncompressed.items()}
+    print({label: f"{sum(flags)} of {len(flags)}" for label, flags in uncompressed.items()})
+    assert shares["whole"] >= 0.95
+    assert shares["look-up"] <= 0.10
+
+
+@pytest.mark.parametrize("place", ["last", "first", "middle"])
+def test_the_question_is_found_in_real_documents(find, shared, monkeypatch, place):
+    monkeypatch.syspath_prepend(shared / "eval")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    import cases
+
+    rows = [case for name in cases.SETS for case in cases.build(cases.SETS, name, 26_000, 25)]
+    chats = []
+    for case in rows:
+        text = case["document"]
+        at = {"last": len(text), "first": 0, "middle": text.find("\n", len(text) // 2)}[place]
+        chats.append([["user", f"{text[:at]}\n\n{case['question']}\n\n{text[at:]}".strip()]])
+    results = list(zip(rows, find(*chats), strict=True))
+    wrong = [
+        (case["question"], found["query"]) for case, found in results if case["question"].strip() != found["query"]
+    ]
+    whole = [(case["question"], found["whole"]) for case, found in results if found["whole"]]
+    print(*wrong, *whole, sep="\n")
+    assert sum(question.strip() not in query for question, query in wrong) <= 0.02 * len(rows)
+    assert len(whole) <= 0.10 * len(rows)

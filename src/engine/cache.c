@@ -257,6 +257,8 @@ static bool start_restoring(rf_cache *cache, rf_cursor *cursor, int n_tokens, rf
     if (cursor->n_restorable)
         n_tokens = RF_MIN(n_tokens, cursor->n_restorable);
     int n_stored = rf_tiers_find(cache->tiers, cursor->tokens->items, n_known, n_tokens);
+    if (n_stored > n_known)
+        rf_tiers_hold(cache->tiers, cursor->tokens->items, n_stored, rank_now(cache, cursor));
     if (!rf_cache_reserve(cache, cursor->seq, n_stored - n_known, err))
         return false;
     cursor->has_searched = true;

@@ -42,12 +42,12 @@ void rf_job_end(rf_job *job, const rf_error *error)
         rf_stream_finish(stream, outcome.finish, outcome.stop, &report);
 }
 
-bool rf_job_start(rf_job *job, bool is_recurrent, rf_error *err)
+bool rf_job_start(rf_job *job, bool is_recurrent, int chunk_rows, rf_error *err)
 {
     const rf_tokens *tokens = &job->plan.prompt.tokens;
     job->cursor = (rf_cursor){tokens, .n_prompt = tokens->n};
     if (is_recurrent)
-        job->cursor.marks = rf_marks_choose(&job->plan.prompt);
+        job->cursor.marks = rf_marks_choose(&job->plan.prompt, chunk_rows);
     rf_generation_start(job->generation, job->stream, job->plan.max_tokens);
     if (!job->request->prompt_logprobs)
         return true;

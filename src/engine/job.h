@@ -46,7 +46,7 @@ rf_job *rf_job_new(const rf_planner *planner, rf_generator *generator, rf_reques
 void rf_job_end(rf_job *job, const rf_error *error);
 
 /* Readies a job whose plan is made. */
-bool rf_job_start(rf_job *job, bool is_recurrent, rf_error *err);
+bool rf_job_start(rf_job *job, bool is_recurrent, int chunk_rows, rf_error *err);
 
 /* How many of its tokens the model has yet to read, and how many could come from a cache instead. */
 int rf_job_unread(const rf_job *job);

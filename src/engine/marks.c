@@ -9,6 +9,7 @@ enum {
     ANCHOR_GAP = RF_PAGE_TOKENS, /* a mark this close after another saves less than it costs */
     TURN_GAP = 256,
     MIN_INTERVAL = 1024,
+    MAX_INTERVALS = 5,
     QUESTION_TOKENS = 256, /* the end of a long message that changes when the same text gets another question */
 };
 
@@ -44,18 +45,19 @@ static int head_end(const rf_prompt *prompt)
     return 0;
 }
 
-rf_marks rf_marks_choose(const rf_prompt *prompt)
+rf_marks rf_marks_choose(const rf_prompt *prompt, int chunk_rows)
 {
     rf_marks marks = {0};
     int last = (int)prompt->tokens.n - 1, reply = turn_start(prompt, last), turn = turn_start(prompt, reply - 1);
 
     add(&marks, head_end(prompt), last, ANCHOR_GAP, true);
-    add(&marks, reply, last, 1, true); /* history renders the generation prompt differently */
+    add(&marks, prompt->loop_start, last, 1, true); /* the reasoning after it goes at the next user turn */
+    add(&marks, reply, last, 1, true);              /* history renders the generation prompt differently */
     add(&marks, last, last, reply ? ANCHOR_GAP : 1, true);
 
     add(&marks, turn, last, TURN_GAP, false); /* for an edit of the last message */
-    int interval = MIN_INTERVAL;
-    while (interval * 6 < last)
+    int interval = chunk_rows;
+    while (interval < MIN_INTERVAL || interval * (MAX_INTERVALS + 1) < last)
         interval *= 2;
     for (int at = interval; at < last; at += interval) {
         int start = turn_start(prompt, at);

@@ -19,7 +19,8 @@ typedef struct {
     int n;
 } rf_marks;
 
-rf_marks rf_marks_choose(const rf_prompt *prompt);
+/* `chunk_rows` is the usual step of prefill, which marks at intervals try not to cut. */
+rf_marks rf_marks_choose(const rf_prompt *prompt, int chunk_rows);
 
 /* The first mark at or after `n_tokens`, or NULL. */
 const rf_mark *rf_marks_from(const rf_marks *marks, int n_tokens);

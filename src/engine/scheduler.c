@@ -45,7 +45,7 @@ static void plan(rf_scheduler *s, rf_job *job)
     rf_plan_host host = {rf_pace_tok_s(&batch->pace), count_cached, on_progress, &p, job->state == RF_JOB_SCORING};
     rf_error err;
     if (rf_plan_make(s->planner, job->request, &host, &job->plan, &err) &&
-        rf_job_start(job, batch->store->layout.state_bytes, &err)) {
+        rf_job_start(job, batch->store->layout.state_bytes, batch->pace.max_rows, &err)) {
         if (batch->jobs->next) /* it matters only for who goes first */
             job->n_found_cached = rf_cache_peek(batch->cache, job->cursor.tokens->items, rf_job_skippable(job));
         rf_batch_set_state(batch, job, RF_JOB_WAITING);

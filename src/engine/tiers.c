@@ -178,6 +178,13 @@ static bool next_slab(const rf_tiers *tiers, const rf_move *move, const rf_token
     return true;
 }
 
+void rf_tiers_hold(rf_tiers *tiers, const rf_token *tokens, int n_tokens, rf_rank rank)
+{
+    rf_move move = {.n_tokens = n_tokens};
+    for (rf_slab slab; tiers->config.host_bytes && next_slab(tiers, &move, tokens, &slab); move.last = slab)
+        rf_shelf_raise(tiers->shelf, &slab, rank);
+}
+
 /* What follows a lost slab cannot be reached, and may be damaged too. The request will make it all again, and it is
  * written again only if it is missing. */
 static void remove_rest(rf_tiers *tiers, rf_move move, const rf_token *tokens)

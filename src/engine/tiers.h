@@ -35,6 +35,9 @@ typedef enum {
     RF_MOVE_FAILED,  /* a slab was lost; the sequence is good for its n_tokens */
 } rf_move_status;
 
+/* Raises what rf_tiers_find offered, so that making room for it does not push it out of host memory. */
+void rf_tiers_hold(rf_tiers *tiers, const rf_token *tokens, int n_tokens, rf_rank rank);
+
 /* Brings `seq`, with its pages reserved, towards what rf_tiers_find offered. */
 rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const rf_token *tokens);
 

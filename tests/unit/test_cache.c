@@ -1,0 +1,399 @@
+/* Warm equals cold, from every tier, on tiny models: to the bit on the CPU, and within CARD_TOLERANCE on a card. */
+#include <glob.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/macros.h"
+#include "engine/cache.h"
+#include "engine/disk.h"
+#include "model/forward.h"
+#include "support/check.h"
+#include "support/rig.h"
+
+#define CARD_TOLERANCE 0.03 /* of the logits' norm */
+
+enum { MAX_TOKENS = 640, MAX_PAGES = MAX_TOKENS / RF_PAGE_TOKENS, N_VOCAB = 512 };
+
+typedef struct {
+    const char *model_name;
+    rf_device device;
+
+    rf_backend *be;
+    rf_model *model;
+    rf_runner *runner;
+    rf_store *store, *cold_store;
+    rf_cache *cache;
+    rf_tiers_config tiers;
+    char folder[32];
+    rf_random random;
+} bench;
+
+static rf_error err;
+
+static int set_up(void **state)
+{
+    bench *b = *state;
+    if (!(b->be = rf_backend_open(b->device, 1, &err)))
+        return b->device == RF_DEVICE_CPU;
+    rf_path path;
+    strcpy(b->folder, "/tmp/riffle-cache-XXXXXX");
+    rf_expect_ok(rf_path_format(&path, &err, "%s/%s", RF_TINY_MODELS, b->model_name) &&
+                     (b->model = rf_model_open(path.text, &err)) &&
+                     rf_model_place(b->model, b->be, (rf_placement){0}, &err) &&
+                     (b->runner = rf_runner_new(b->model, &err)),
+                 &err);
+    assert_int_equal(b->model->config.n_vocab, N_VOCAB);
+    b->tiers = (rf_tiers_config){b->model->fingerprint, .cache_dir = mkdtemp(b->folder)};
+    b->random.state = 7;
+    return 0;
+}
+
+static void stop(bench *b)
+{
+    rf_cache_free(b->cache);
+    rf_store_free(b->store);
+    rf_store_free(b->cold_store);
+    b->cache = NULL;
+    b->store = b->cold_store = NULL;
+}
+
+static void clear(const bench *b)
+{
+    size_t n_bytes;
+    rf_expect_ok(rf_prompts_clear(b->folder, &n_bytes, &err), &err);
+}
+
+static int tear_down(void **state)
+{
+    bench *b = *state;
+    if (!b->be)
+        return 0;
+    stop(b);
+    rf_runner_free(b->runner);
+    rf_model_close(b->model);
+    b->be->close(b->be);
+    clear(b);
+    return rmdir(b->folder);
+}
+
+/* As after a restart: only the disk is left. */
+static void start(bench *b, int n_pages, int n_slots, rf_kv_type kv_type)
+{
+    if (!b->be)
+        skip();
+    stop(b);
+    rf_store_layout layout;
+    rf_expect_ok(rf_store_layout_get(&layout, b->be, &b->model->config, 0, kv_type, kv_type, &err) &&
+                     (b->store = rf_store_new(b->be, &layout, n_pages, n_slots, &err)) &&
+                     (b->cold_store = rf_store_new(b->be, &layout, MAX_PAGES, 1, &err)) &&
+                     (b->cache = rf_cache_new(b->store, 4, &b->tiers, &err)),
+                 &err);
+}
+
+static void add_turn(bench *b, rf_prompt *chat, int n_tokens)
+{
+    rf_expect_ok(rf_array_push(&chat->boundaries, chat->tokens.n, &err), &err);
+    while (n_tokens--)
+        rf_expect_ok(rf_array_push(&chat->tokens, rf_random_below(&b->random, N_VOCAB), &err), &err);
+}
+
+static void cut(rf_prompt *chat, int n_tokens)
+{
+    chat->tokens.n = n_tokens;
+    while (chat->boundaries.n && chat->boundaries.items[chat->boundaries.n - 1] >= n_tokens)
+        chat->boundaries.n--;
+}
+
+static void step(bench *b, rf_seq *seq, const rf_token *tokens, int end, float *logits)
+{
+    rf_feed feed = {seq, tokens + seq->n_tokens, end - seq->n_tokens, logits != NULL, .logits = logits};
+    rf_expect_ok(rf_forward(b->runner, &feed, 1, NULL, &err), &err);
+}
+
+static void expect_cold_logits(bench *b, const rf_tokens *tokens, float *warm)
+{
+    float cold[N_VOCAB];
+    rf_seq *seq = rf_seq_new(b->cold_store, &err);
+    step(b, seq, tokens->items, tokens->n, cold);
+    rf_seq_free(seq);
+    assert_true(rf_values_agree(&(rf_values){warm, N_VOCAB, 0}, &(rf_values){cold, N_VOCAB, 0},
+                                b->be->on_card ? CARD_TOLERANCE : 0, "warm against cold"));
+}
+
+/* Reads the chat as the engine would, up to `n_read` tokens if the client hangs up. Returns how many were cached. */
+static int serve_until(bench *b, const rf_prompt *chat, int n_read, bool check)
+{
+    int n_tokens = chat->tokens.n;
+    float logits[N_VOCAB];
+    rf_cursor cursor = {&chat->tokens, .n_prompt = n_tokens};
+    if (b->store->n_slots)
+        cursor.marks = rf_marks_choose(chat, 256);
+    for (bool ready = false; !ready;)
+        rf_expect_ok(rf_cache_resume(b->cache, &cursor, n_tokens - 1, &ready, &err), &err);
+    int n_cached = cursor.seq->n_tokens;
+
+    for (int at = n_cached; at < n_read; at = cursor.seq->n_tokens) {
+        const rf_mark *mark = rf_marks_from(&cursor.marks, at + 1);
+        int end = RF_MIN(RF_MIN(at + 200, n_read), mark ? mark->n_tokens : n_read);
+        rf_expect_ok(rf_cache_reserve(b->cache, cursor.seq, end - at, &err), &err);
+        step(b, cursor.seq, chat->tokens.items, end, end == n_tokens ? logits : NULL);
+        rf_cache_note(b->cache, &cursor);
+    }
+    rf_cache_release(b->cache, &cursor);
+    if (check && n_read == n_tokens && n_cached)
+        expect_cold_logits(b, &chat->tokens, logits);
+    return n_cached;
+}
+
+static int serve(bench *b, const rf_prompt *chat)
+{
+    return serve_until(b, chat, chat->tokens.n, true);
+}
+
+static rf_prompt new_chat(bench *b, int n_tokens)
+{
+    rf_prompt chat = {0};
+    add_turn(b, &chat, n_tokens - 3);
+    add_turn(b, &chat, 3);
+    return chat;
+}
+
+static void serve_stranger(bench *b, int n_tokens)
+{
+    rf_prompt chat = new_chat(b, n_tokens);
+    serve_until(b, &chat, n_tokens, false);
+    rf_prompt_free(&chat);
+}
+
+static void each_tier_resumes_a_conversation(void **state)
+{
+    bench *b = *state;
+    enum { BACK_END, NOWHERE, HOST, DISK, RESTART, N_CASES };
+    for (int tier = 0; tier < N_CASES; tier++) {
+        b->tiers.host_bytes = tier == HOST ? 64 * RF_MIB : 0;
+        b->tiers.disk_bytes = tier >= DISK ? 64 * RF_MIB : 0;
+        rf_kv_type kv_type = tier == RESTART && b->be && b->model->config.head_dim % 32 == 0 ? RF_KV_Q4_0 : RF_KV_F16;
+        start(b, MAX_PAGES + 1, 3, kv_type);
+        rf_prompt chat = new_chat(b, 300);
+        assert_int_equal(serve(b, &chat), 0);
+        if (tier == RESTART)
+            start(b, MAX_PAGES + 1, 3, kv_type);
+        else if (tier != BACK_END)
+            serve_stranger(b, MAX_TOKENS), serve_stranger(b, MAX_TOKENS);
+
+        add_turn(b, &chat, 30);
+        int n_wanted = tier == NOWHERE ? 0 : tier == BACK_END || b->store->n_slots ? 300 : 256;
+        assert_int_equal(rf_cache_peek(b->cache, chat.tokens.items, chat.tokens.n), n_wanted);
+        assert_int_equal(serve(b, &chat), n_wanted);
+        rf_prompt_free(&chat);
+    }
+}
+
+/* One of: another turn, an edit anywhere, a regenerated last turn, a branch off another chat, the same again. */
+static void change(bench *b, rf_prompt *chat, const rf_prompt *other)
+{
+    int kind = rf_random_below(&b->random, 8);
+    if (kind == 0 && other != chat) {
+        cut(chat, 0);
+        for (size_t i = 0; i < other->tokens.n; i++)
+            rf_expect_ok(rf_array_push(&chat->tokens, other->tokens.items[i], &err), &err);
+    }
+    if (kind == 1 || chat->tokens.n > MAX_TOKENS - 160)
+        cut(chat, rf_random_below(&b->random, RF_MIN((int)chat->tokens.n, MAX_TOKENS - 160) + 1));
+    else if (kind == 2 && chat->boundaries.n)
+        cut(chat, chat->boundaries.items[chat->boundaries.n - 1]);
+    if (kind == 3 && chat->tokens.n)
+        return;
+    int n_turn = 1 + rf_random_below(&b->random, 150);
+    add_turn(b, chat, kind == 4 ? RF_PAGE_TOKENS - chat->tokens.n % RF_PAGE_TOKENS : (size_t)n_turn);
+    if (kind > 4)
+        add_turn(b, chat, 3);
+}
+
+static void warm_equals_cold_whatever_happens(void **state)
+{
+    bench *b = *state;
+    int n_tokens = 0, n_cached = 0;
+    rf_prompt chats[4] = {0};
+    for (int round = 0; round < 120; round++) {
+        if (round % 20 == 0) {
+            b->tiers.host_bytes = (size_t[]){0, RF_MIB, 64 * RF_MIB}[round / 20 % 3];
+            b->tiers.disk_bytes = (size_t[]){64 * RF_MIB, RF_MIB, 0}[round / 40];
+            start(b, MAX_PAGES + 1 + rf_random_below(&b->random, 8), 2 + rf_random_below(&b->random, 5), RF_KV_F16);
+        }
+        rf_prompt *chat = &chats[rf_random_below(&b->random, RF_COUNT(chats))];
+        change(b, chat, &chats[rf_random_below(&b->random, RF_COUNT(chats))]);
+        if (rf_random_below(&b->random, 6) == 0)
+            serve_until(b, chat, rf_random_below(&b->random, chat->tokens.n), false);
+        n_cached += serve(b, chat);
+        n_tokens += chat->tokens.n;
+        for (int n_saves = rf_random_below(&b->random, 4); n_saves--;)
+            rf_cache_save(b->cache);
+    }
+    assert_true(n_cached > n_tokens / 3);
+    for (size_t i = 0; i < RF_COUNT(chats); i++)
+        rf_prompt_free(&chats[i]);
+}
+
+static void small_requests_do_not_evict_a_large_one(void **state)
+{
+    bench *b = *state;
+    start(b, MAX_PAGES + 4, 4, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 600);
+    serve(b, &chat);
+    for (int i = 0; i < 300; i++)
+        serve_stranger(b, 10 + i % 30);
+    add_turn(b, &chat, 5);
+    assert_int_equal(serve(b, &chat), 600);
+    rf_prompt_free(&chat);
+}
+
+/* The host has room for one of two conversations that take turns on the back end. */
+static void making_room_for_a_restore_does_not_evict_it(void **state)
+{
+    bench *b = *state;
+    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
+    b->tiers.host_bytes = 13 * b->store->layout.page_bytes + 2 * b->store->layout.state_bytes;
+    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 600);
+    serve(b, &chat);
+    serve_stranger(b, 600);
+    assert_true(serve(b, &chat) >= 576);
+    rf_prompt_free(&chat);
+}
+
+static glob_t list_files(bench *b)
+{
+    rf_path pattern;
+    glob_t files = {0};
+    rf_expect_ok(rf_path_format(&pattern, &err, "%s/prompts/*/*", b->folder), &err);
+    glob(pattern.text, 0, NULL, &files);
+    return files;
+}
+
+enum { FLIP_PAYLOAD, FLIP_VERSION, TRUNCATE, SWAP, DELETE, N_DAMAGES };
+
+static void damage(const char *path, int how, const char *other_path)
+{
+    rf_buf bytes = {0};
+    rf_expect_ok(rf_file_read(how == SWAP ? other_path : path, &bytes, &err), &err);
+    if (how == FLIP_PAYLOAD || how == FLIP_VERSION)
+        bytes.p[how == FLIP_VERSION ? 8 : bytes.n - 1] ^= 1;
+    rf_expect_ok(rf_file_replace(path, &(rf_str){bytes.p, bytes.n - (how == TRUNCATE)}, 1, &err), &err);
+    if (how == DELETE)
+        unlink(path);
+    rf_buf_free(&bytes);
+}
+
+static void damaged_files_are_ignored_and_replaced(void **state)
+{
+    bench *b = *state;
+    b->tiers.disk_bytes = 64 * RF_MIB;
+    start(b, MAX_PAGES, 3, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 200);
+    serve(b, &chat);
+    for (int how = 0; how < 2 * N_DAMAGES; how++) {
+        start(b, MAX_PAGES, 3, RF_KV_F16);
+        assert_true(rf_cache_peek(b->cache, chat.tokens.items, 199) >= 192);
+        glob_t files = list_files(b);
+        size_t n = files.gl_pathc, only = rf_random_below(&b->random, 3); /* one of the pages, or every file */
+        for (size_t i = 0; i < n; i++)
+            if (how >= N_DAMAGES || i == only)
+                damage(files.gl_pathv[i], how % N_DAMAGES, files.gl_pathv[(i + 1) % n]);
+        globfree(&files);
+        assert_true(serve(b, &chat) < 192);
+    }
+    rf_prompt_free(&chat);
+}
+
+static void another_model_or_setting_finds_nothing(void **state)
+{
+    bench *b = *state;
+    b->tiers.disk_bytes = 64 * RF_MIB;
+    start(b, MAX_PAGES, 3, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 200);
+    serve(b, &chat);
+    for (int i = 0; i < 4; i++) {
+        b->tiers.fingerprint = b->model->fingerprint + (i == 0);
+        b->be->layout[0] ^= i == 1;
+        start(b, MAX_PAGES, 3, i == 2 ? RF_KV_Q8_0 : RF_KV_F16);
+        b->be->layout[0] ^= i == 1;
+        assert_int_equal(rf_cache_peek(b->cache, chat.tokens.items, 199) > 0, i == 3);
+    }
+    rf_prompt_free(&chat);
+}
+
+static void the_disk_keeps_its_budget_and_the_large_conversation(void **state)
+{
+    bench *b = *state;
+    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
+    b->tiers.disk_bytes = 20 * b->store->layout.page_bytes + 4 * b->store->layout.state_bytes;
+    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 600);
+    serve(b, &chat);
+    for (int i = 0; i < 15; i++)
+        serve_stranger(b, 140);
+    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
+
+    glob_t files = list_files(b);
+    size_t n_bytes = 0;
+    for (size_t i = 0; i < files.gl_pathc; i++) {
+        struct stat info;
+        assert_int_equal(stat(files.gl_pathv[i], &info), 0);
+        assert_int_equal(info.st_mode & 0077, 0);
+        n_bytes += info.st_size;
+    }
+    globfree(&files);
+    assert_in_range(n_bytes, b->tiers.disk_bytes / 2, b->tiers.disk_bytes);
+    assert_true(serve(b, &chat) >= 576);
+    rf_prompt_free(&chat);
+}
+
+static void marks_are_few_and_leave_no_long_gap(void **state)
+{
+    (void)state;
+    rf_random random = {3};
+    for (int i = 0; i < 3000; i++) {
+        int n_tokens = 1 + rf_random_below(&random, 2 << rf_random_below(&random, 19));
+        int spacing = 1 + n_tokens / (1 + rf_random_below(&random, 50));
+        rf_prompt prompt = {.tokens.n = n_tokens};
+        for (int at = 0; i % 4 && at < n_tokens; at += 1 + rf_random_below(&random, 2 * spacing))
+            rf_expect_ok(rf_array_push(&prompt.boundaries, at, &err), &err);
+        int reply = prompt.boundaries.n ? prompt.boundaries.items[prompt.boundaries.n - 1] : 0, before = 0;
+        rf_marks marks = rf_marks_choose(&prompt, 256);
+        for (int m = 0; m < marks.n; before = marks.items[m++].n_tokens)
+            assert_in_range(marks.items[m].n_tokens - before, 1, RF_MAX(2400, n_tokens * 2 / 3));
+        assert_in_range(n_tokens - before, 1, RF_PAGE_TOKENS);
+        assert_true(marks.n <= 12);
+        assert_true(!reply || rf_marks_from(&marks, reply)->n_tokens == reply);
+        rf_prompt_free(&prompt);
+    }
+}
+
+#define TEST_ON(test, name, device)                                   \
+    {                                                                 \
+#test " " name " " #device, test, set_up, tear_down, &(bench) \
+        {                                                             \
+            .model_name = name, RF_DEVICE_##device                    \
+        }                                                             \
+    }
+#define TEST_ON_BOTH(test, device) TEST_ON(test, "qwen3", device), TEST_ON(test, "qwen35", device)
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST_ON_BOTH(each_tier_resumes_a_conversation, CPU),
+        TEST_ON_BOTH(each_tier_resumes_a_conversation, CUDA),
+        TEST_ON(warm_equals_cold_whatever_happens, "llama", CPU),
+        TEST_ON(warm_equals_cold_whatever_happens, "qwen35", CPU),
+        TEST_ON_BOTH(warm_equals_cold_whatever_happens, CUDA),
+        TEST_ON_BOTH(small_requests_do_not_evict_a_large_one, CPU),
+        TEST_ON_BOTH(making_room_for_a_restore_does_not_evict_it, CPU),
+        TEST_ON_BOTH(damaged_files_are_ignored_and_replaced, CPU),
+        TEST_ON_BOTH(another_model_or_setting_finds_nothing, CPU),
+        TEST_ON_BOTH(the_disk_keeps_its_budget_and_the_large_conversation, CPU),
+        cmocka_unit_test(marks_are_few_and_leave_no_long_gap),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

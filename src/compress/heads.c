@@ -29,6 +29,13 @@ bool rf_survey_begin(rf_survey *survey, const rf_model_config *config, rf_error 
     return (survey->lifts = rf_alloc(survey->heads.n, sizeof *survey->lifts, err)) != NULL;
 }
 
+void rf_survey_clear(rf_survey *survey)
+{
+    for (size_t head = 0; head < survey->heads.n; head++)
+        survey->lifts[head] = 0;
+    survey->n_cases = 0;
+}
+
 void rf_survey_free(rf_survey *survey)
 {
     free(survey->heads.items);

@@ -27,6 +27,7 @@ typedef struct {
 } rf_survey;
 
 bool rf_survey_begin(rf_survey *survey, const rf_model_config *config, rf_error *err);
+void rf_survey_clear(rf_survey *survey); /* forgets the cases */
 void rf_survey_free(rf_survey *survey);
 
 static inline rf_probe rf_survey_probe(const rf_survey *survey)

@@ -123,7 +123,7 @@ static void drop_signal(rf_scorer *scorer, rf_signal signal, const rf_error *pro
     scorer->problems[signal] = *problem;
 }
 
-void rf_scorer_place(rf_scorer *scorer, int n_layers)
+static void place_for_good(rf_scorer *scorer, int n_layers)
 {
     rf_error problem;
     for (rf_signal signal = 0; signal < RF_N_SIGNALS && !scorer->room.visiting; signal++)
@@ -322,6 +322,6 @@ void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room)
     if (rf_scorer_drafter(scorer) && rf_heads_trust(&scorer->profile.heads) < 0.5f)
         rf_warn("the attention of %s hardly follows a question, so it counts for little; try another --drafter",
                 drafter->name);
-    rf_scorer_place(scorer, layers_for(chosen_heads(scorer)));
+    place_for_good(scorer, layers_for(chosen_heads(scorer)));
     time_signals(scorer);
 }

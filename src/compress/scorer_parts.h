@@ -25,8 +25,5 @@ struct rf_scorer {
 /* Runs the job's signals, with the drafter listening to `probe`. Free the findings even on failure. */
 bool rf_scorer_find(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, rf_findings *findings, rf_error *err);
 
-/* Places the drafter's first `n_layers`, and the reranker, unless the scorer is visiting. One that fails drops out. */
-void rf_scorer_place(rf_scorer *scorer, int n_layers);
-
 /* NULL unless the drafter's signal can be had. */
 const rf_model *rf_scorer_drafter(const rf_scorer *scorer);

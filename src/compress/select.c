@@ -160,6 +160,13 @@ bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budg
     return end_selection(&s, ok, missing, err);
 }
 
+bool rf_unit_kept(const rf_unit *unit, const rf_spans *kept, size_t *span)
+{
+    while (*span < kept->n && kept->items[*span].end <= unit->span.start)
+        ++*span;
+    return *span < kept->n && kept->items[*span].start <= unit->span.start;
+}
+
 /* The marker has a line to itself if the gap begins or ends with one. */
 static void put_marker(rf_buf *out, rf_str text, rf_span within, rf_span gap)
 {

@@ -13,5 +13,8 @@ bool rf_select(const rf_scores *scores, int budget_tokens, const rf_spans *pins,
 bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budget_tokens, rf_spans *missing,
                        rf_error *err);
 
+/* Whether a selection holds the unit. Ask of units in their order, with `*span` 0 at first. */
+bool rf_unit_kept(const rf_unit *unit, const rf_spans *kept, size_t *span);
+
 /* Appends what `kept` holds of the part `within` of the text, verbatim, with a short marker at each gap. */
 void rf_splice(rf_buf *out, rf_str text, rf_span within, const rf_spans *kept);

@@ -1,0 +1,216 @@
+/* compress.c: `riffle compress` scores and selects with no target model: one text, lines of JSON, or a saved trace. */
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "cli/commands.h"
+#include "cli/input.h"
+#include "cli/scoring.h"
+#include "compress/explain.h"
+#include "compress/select.h"
+#include "compress/trace.h"
+
+static const double DEFAULT_KEEP = 0.25;
+
+typedef struct {
+    const rf_config *config;
+    double keep;
+    rf_scoring scoring;
+    rf_buf page; /* for --html */
+    json_int_t n_replayed;
+
+    json_t *last_line; /* --jsonl: the last that was scored, */
+    rf_scores *scores; /* and its scores */
+} compressor;
+
+static bool print(rf_buf *out, rf_error *err)
+{
+    bool ok = rf_buf_check(out, err);
+    if (ok)
+        fwrite(rf_buf_str(out).p, 1, out->n, stdout);
+    rf_buf_free(out);
+    return ok && (fflush(stdout) == 0 || rf_fail(err, RF_ERR_IO, "cannot write the output; check where it goes"));
+}
+
+/* Takes ownership of `value`, which is NULL if memory ran out. */
+static bool print_json(json_t *value, rf_error *err)
+{
+    if (!value)
+        return rf_fail_memory(err);
+    rf_buf out = {0};
+    rf_json_dump(&out, value);
+    rf_buf_putc(&out, '\n');
+    json_decref(value);
+    return print(&out, err);
+}
+
+static bool print_spans(json_t *id, const rf_outcome *outcome, rf_error *err)
+{
+    json_t *kept = json_array();
+    for (size_t i = 0; i < outcome->kept->n; i++) {
+        rf_span span = outcome->kept->items[i];
+        if (json_array_append_new(kept, json_pack("[II]", (json_int_t)span.start, (json_int_t)span.end))) {
+            json_decref(kept);
+            return rf_fail_memory(err);
+        }
+    }
+    return print_json(json_pack("{s:O?, s:o, s:o, s:b}", "id", id, "kept", kept, "signals",
+                                rf_signals_json(outcome->scores->signals), "flat", outcome->scores->flat),
+                      err);
+}
+
+static bool print_text(const compressor *c, const rf_outcome *outcome, rf_error *err)
+{
+    rf_str text = outcome->scores->text;
+    rf_buf out = {0}, summary = {0};
+    if (c->n_replayed > 1)
+        rf_buf_putc(&out, '\n');
+    if (c->config->explain)
+        rf_explain_table(&out, outcome, isatty(STDOUT_FILENO));
+    else
+        rf_splice(&out, text, (rf_span){0, text.n}, outcome->kept);
+    if (!rf_str_ends(rf_buf_str(&out), "\n"))
+        rf_buf_putc(&out, '\n');
+    bool ok = print(&out, err);
+    rf_explain_summary(&summary, outcome);
+    if (ok)
+        rf_log("%s%s", rf_buf_str(&summary).p, outcome->kept->n ? "" : "; no whole sentence fits, so raise --keep");
+    rf_buf_free(&summary);
+    return ok;
+}
+
+/* Selects, and writes the result in each form that was asked for. */
+static bool show(compressor *c, const rf_scores *scores, rf_str question, double keep, json_t *id, rf_error *err)
+{
+    rf_spans kept = {0};
+    rf_outcome outcome = {scores, question, &kept};
+    bool ok = rf_select(scores, (int)(keep * scores->n_tokens), NULL, &kept, err) &&
+              (c->config->jsonl ? print_spans(id, &outcome, err) : print_text(c, &outcome, err));
+    if (ok && c->config->html)
+        rf_explain_html(&c->page, &outcome);
+    free(kept.items);
+    return ok;
+}
+
+static bool start(compressor *c, rf_error *err)
+{
+    if (!rf_scoring_open(&c->scoring, c->config, c->config->jsonl, err))
+        return false;
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (c->scoring.missing[signal].code)
+            rf_warn("scoring without the %s: %s", rf_signal_name(signal), c->scoring.missing[signal].message);
+    return true;
+}
+
+/* Replaces the compressor's scores. */
+static bool score(compressor *c, rf_str text, rf_str question, rf_error *err)
+{
+    rf_score_job job = {text, question, .signals = rf_scorer_signals(c->scoring.scorer)};
+    rf_scores_free(c->scores);
+    if (!(c->scores = rf_score(c->scoring.scorer, &job, err)))
+        return false;
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (c->scores->problems[signal].code)
+            rf_warn("scored without the %s: %s", rf_signal_name(signal), c->scores->problems[signal].message);
+    const char *trace = c->config->engine.plan.trace;
+    return !trace || rf_trace_append(trace, c->scores, question, err);
+}
+
+static bool compress_text(compressor *c, rf_error *err)
+{
+    rf_buf document = {0}, question = {0};
+    rf_input_question(c->config, &question);
+    bool ok = rf_buf_check(&question, err) &&
+              (rf_str_trim(rf_buf_str(&question)).n ||
+               rf_fail(err, RF_ERR_INPUT,
+                       "there is no question; give one, as in: riffle compress --file FILE \"Who signed?\"")) &&
+              rf_input_read(c->config, &document, err) &&
+              (rf_str_trim(rf_buf_str(&document)).n ||
+               rf_fail(err, RF_ERR_INPUT, "there is no text to compress; name a file with --file, or pipe one in")) &&
+              start(c, err) && score(c, rf_buf_str(&document), rf_buf_str(&question), err) &&
+              show(c, c->scores, rf_buf_str(&question), c->keep, NULL, err);
+    rf_buf_free(&document);
+    rf_buf_free(&question);
+    return ok;
+}
+
+static bool read_keep(const json_t *line, double *keep, rf_error *err)
+{
+    json_t *value = json_object_get(line, "keep");
+    if (value && !json_is_null(value))
+        *keep = json_number_value(value);
+    return (*keep > 0 && *keep <= 1) || rf_fail(err, RF_ERR_INPUT, "\"keep\" must be a number above 0 and at most 1");
+}
+
+static bool repeats(const json_t *line, const json_t *last)
+{
+    return json_equal(json_object_get(line, "question"), json_object_get(last, "question")) &&
+           json_equal(json_object_get(line, "document"), json_object_get(last, "document"));
+}
+
+static bool compress_line(void *context, json_t *line, rf_error *err)
+{
+    compressor *c = context;
+    rf_str document, question;
+    double keep = c->keep;
+    json_t *id = json_object_get(line, "id");
+    if (!line || !rf_line_string(line, "document", &document, err) ||
+        !rf_line_string(line, "question", &question, err) || !read_keep(line, &keep, err))
+        return print_json(json_pack("{s:O?, s:o}", "id", id, "error", rf_json_string(rf_cstr(err->message))), err);
+    if (!repeats(line, c->last_line)) {
+        json_decref(c->last_line);
+        c->last_line = json_incref(line);
+        if (!score(c, document, question, err))
+            return false;
+    }
+    return show(c, c->scores, question, keep, id, err);
+}
+
+static bool replay_line(void *context, json_t *line, rf_error *err)
+{
+    compressor *c = context;
+    rf_str question;
+    rf_scores *scores = line ? rf_trace_parse(line, &question, err) : NULL;
+    json_t *id = json_integer(++c->n_replayed);
+    bool ok = scores && show(c, scores, question, c->keep, id, err);
+    json_decref(id);
+    rf_scores_free(scores);
+    return ok;
+}
+
+static bool check_options(const rf_config *config, rf_error *err)
+{
+    if (config->replay && (config->arguments.n || config->files.n || config->engine.plan.trace))
+        return rf_fail(err, RF_ERR_INPUT,
+                       "a trace holds its own texts and questions; give --replay no question, --file or --trace");
+    if (config->jsonl && (config->arguments.n || config->explain))
+        return rf_fail(err, RF_ERR_INPUT,
+                       "--jsonl reads and writes only lines of JSON; give it no question or --explain");
+    return true;
+}
+
+static bool run(compressor *c, rf_error *err)
+{
+    const rf_config *config = c->config;
+    if (config->replay)
+        return rf_each_json_line(&config->replay, 1, replay_line, c, err) &&
+               (c->n_replayed ||
+                rf_fail(err, RF_ERR_INPUT, "%s is empty; record a trace with --trace", config->replay));
+    if (config->jsonl)
+        return start(c, err) && rf_each_json_line(config->files.items, config->files.n, compress_line, c, err);
+    return compress_text(c, err);
+}
+
+bool rf_command_compress(const rf_config *config, rf_error *err)
+{
+    compressor c = {config, .keep = config->engine.plan.keep ? config->engine.plan.keep : DEFAULT_KEEP};
+    rf_explain_html_head(&c.page);
+    bool ok = check_options(config, err) && run(&c, err) && rf_buf_check(&c.page, err) &&
+              (!config->html || rf_file_replace(config->html, (rf_str[]){rf_buf_str(&c.page)}, 1, err));
+    rf_buf_free(&c.page);
+    rf_scores_free(c.scores);
+    json_decref(c.last_line);
+    rf_scoring_close(&c.scoring);
+    return ok;
+}

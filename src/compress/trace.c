@@ -1,0 +1,123 @@
+#include "compress/trace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <math.h>
+#include <unistd.h>
+
+#include "base/utf8.h"
+
+enum { VERSION = 1 };
+
+json_t *rf_signals_json(rf_signals signals)
+{
+    json_t *names = json_array();
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (signals & RF_SIGNAL(signal))
+            json_array_append_new(names, json_string(rf_signal_name(signal)));
+    return names;
+}
+
+/* Nine digits give a float back exactly. */
+static void put_units(rf_buf *out, const rf_scores *scores)
+{
+    for (const rf_unit *unit = scores->units; unit < scores->units + scores->n_units; unit++) {
+        rf_buf_printf(out, "%s[%zu,%d,%d,%.9g", unit == scores->units ? "" : ",", unit->span.end, unit->n_tokens,
+                      unit->needs, unit->score);
+        for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+            rf_buf_printf(out, ",%.2f", unit->by_signal[signal]);
+        rf_buf_putc(out, ']');
+    }
+}
+
+static bool make_line(rf_buf *out, const rf_scores *scores, rf_str question, rf_error *err)
+{
+    json_t *head =
+        json_pack("{s:i, s:o, s:o, s:o, s:b}", "version", VERSION, "question", rf_json_string(question), "text",
+                  rf_json_string(scores->text), "signals", rf_signals_json(scores->signals), "flat", scores->flat);
+    if (!head)
+        return rf_fail_memory(err);
+    rf_json_dump(out, head);
+    json_decref(head);
+    if (!rf_buf_check(out, err))
+        return false;
+    rf_buf_truncate(out, out->n - 1); /* the closing brace */
+    rf_buf_puts(out, ",\"units\":[");
+    put_units(out, scores);
+    rf_buf_puts(out, "]}\n");
+    return rf_buf_check(out, err);
+}
+
+/* One write, so that several processes can share a trace; and on a full disk, no half of a line is left. */
+static bool append_line(const char *path, rf_str line, rf_error *err)
+{
+    int fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+    ssize_t n_written = fd < 0 ? -1 : write(fd, line.p, line.n);
+    int cause = n_written < 0 ? errno : ENOSPC;
+    bool ok = n_written == (ssize_t)line.n;
+    if (!ok && n_written > 0 && ftruncate(fd, lseek(fd, 0, SEEK_CUR) - n_written) != 0)
+        cause = errno;
+    if (fd >= 0)
+        close(fd);
+    return ok || rf_fail(err, RF_ERR_IO, "cannot write %s: %s; name another file with --trace", path, strerror(cause));
+}
+
+bool rf_trace_append(const char *path, const rf_scores *scores, rf_str question, rf_error *err)
+{
+    rf_buf line = {0};
+    bool ok = make_line(&line, scores, question, err) && append_line(path, rf_buf_str(&line), err);
+    rf_buf_free(&line);
+    return ok;
+}
+
+static bool parse_unit(rf_scores *scores, rf_unit *unit, json_t *row)
+{
+    json_int_t end;
+    double values[1 + RF_N_SIGNALS];
+    size_t start = unit == scores->units ? 0 : unit[-1].span.end;
+    if (json_unpack(row, "[IiiFFFF]", &end, &unit->n_tokens, &unit->needs, &values[0], &values[1], &values[2],
+                    &values[3]) ||
+        end < (json_int_t)start || end > (json_int_t)scores->text.n ||
+        rf_utf8_floor(scores->text, end) != (size_t)end || unit->n_tokens < 0 ||
+        unit->n_tokens > INT_MAX / 2 - scores->n_tokens || unit->needs >= scores->n_units || fabs(values[0]) > 1e6)
+        return false;
+    unit->span = (rf_span){start, end};
+    unit->score = (float)values[0];
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        unit->by_signal[signal] = (float)values[1 + signal];
+    scores->n_tokens += unit->n_tokens;
+    return true;
+}
+
+static bool parse_scores(rf_scores *scores, json_t *line, rf_error *err)
+{
+    json_t *units = json_object_get(line, "units"), *signals = json_object_get(line, "signals");
+    scores->text = rf_json_str(json_object_get(line, "text"));
+    scores->flat = json_is_true(json_object_get(line, "flat"));
+    scores->n_units = (int)json_array_size(units);
+    for (size_t i = 0; i < json_array_size(signals); i++)
+        for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+            if (rf_str_is(rf_json_str(json_array_get(signals, i)), rf_signal_name(signal)))
+                scores->signals |= RF_SIGNAL(signal);
+    if (!(scores->units = rf_alloc(scores->n_units, sizeof *scores->units, err)))
+        return false;
+    bool ok = scores->text.p && json_is_array(units);
+    for (int i = 0; ok && i < scores->n_units; i++)
+        ok = parse_unit(scores, &scores->units[i], json_array_get(units, i));
+    return ok || rf_fail(err, RF_ERR_INPUT, "its units do not match its text; record the trace again");
+}
+
+rf_scores *rf_trace_parse(json_t *line, rf_str *question, rf_error *err)
+{
+    if (json_integer_value(json_object_get(line, "version")) != VERSION) {
+        rf_error_set(err, RF_ERR_INPUT, "it is not a trace of version %d; record one with --trace", VERSION);
+        return NULL;
+    }
+    *question = rf_json_str(json_object_get(line, "question"));
+    rf_scores *scores = rf_alloc(1, sizeof *scores, err);
+    if (scores && parse_scores(scores, line, err))
+        return scores;
+    rf_scores_free(scores);
+    return NULL;
+}

@@ -28,7 +28,7 @@ static double microseconds_a_token(const rf_sampling *settings, bool with_odds)
     double start_ms = rf_now_ms();
     for (int i = 0; i < N_TOKENS; i++) {
         if (!sampler || (with_odds && !rf_sampler_odds(sampler, row, RF_MAX_TOP_LOGPROBS, &odds, &err)) ||
-            !rf_sampler_load(sampler, row, (rf_history){0}, &err))
+            !rf_sampler_load(sampler, row, (rf_past){0}, &err))
             exit(1);
         rf_sampler_draw(sampler);
     }

@@ -159,8 +159,10 @@ static bool load_slab(rf_tiers *tiers, rf_seq *seq, const rf_slab *slab, char **
         rf_shelf_return(tiers->shelf);
         return true;
     }
-    if (!tiers->disk || (!*buffer && !(*buffer = malloc(tiers->layout.state_bytes + tiers->layout.page_bytes))) ||
-        !rf_disk_read(tiers->disk, slab, *buffer, to.state_bytes + to.page_bytes))
+    rf_error ignored;
+    if (tiers->disk && !*buffer)
+        *buffer = rf_alloc(tiers->layout.state_bytes + tiers->layout.page_bytes, 1, &ignored);
+    if (!*buffer || !rf_disk_read(tiers->disk, slab, *buffer, to.state_bytes + to.page_bytes))
         return false;
     upload(tiers->be, to, *buffer);
     return true;

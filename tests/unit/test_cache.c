@@ -225,7 +225,7 @@ static void warm_equals_cold_whatever_happens(void **state)
         rf_prompt *chat = &chats[rf_random_below(&b->random, RF_COUNT(chats))];
         change(b, chat, &chats[rf_random_below(&b->random, RF_COUNT(chats))]);
         if (rf_random_below(&b->random, 6) == 0)
-            serve_until(b, chat, rf_random_below(&b->random, chat->tokens.n), false);
+            serve_until(b, chat, (int)(rf_random_unit(&b->random) * chat->tokens.n), false);
         n_cached += serve(b, chat);
         n_tokens += chat->tokens.n;
         for (int n_saves = rf_random_below(&b->random, 4); n_saves--;)
@@ -249,12 +249,18 @@ static void small_requests_do_not_evict_a_large_one(void **state)
     rf_prompt_free(&chat);
 }
 
+static size_t bytes_for(const bench *b, int n_pages, int n_states)
+{
+    rf_store_layout layout;
+    rf_expect_ok(rf_store_layout_get(&layout, b->be, &b->model->config, 0, RF_KV_F16, RF_KV_F16, &err), &err);
+    return n_pages * layout.page_bytes + n_states * layout.state_bytes;
+}
+
 /* The host has room for one of two conversations that take turns on the back end. */
 static void making_room_for_a_restore_does_not_evict_it(void **state)
 {
     bench *b = *state;
-    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
-    b->tiers.host_bytes = 13 * b->store->layout.page_bytes + 2 * b->store->layout.state_bytes;
+    b->tiers.host_bytes = bytes_for(b, 13, 2);
     start(b, MAX_PAGES + 1, 3, RF_KV_F16);
     rf_prompt chat = new_chat(b, 600);
     serve(b, &chat);
@@ -327,8 +333,7 @@ static void another_model_or_setting_finds_nothing(void **state)
 static void the_disk_keeps_its_budget_and_the_large_conversation(void **state)
 {
     bench *b = *state;
-    start(b, MAX_PAGES + 1, 3, RF_KV_F16);
-    b->tiers.disk_bytes = 20 * b->store->layout.page_bytes + 4 * b->store->layout.state_bytes;
+    b->tiers.disk_bytes = bytes_for(b, 20, 4);
     start(b, MAX_PAGES + 1, 3, RF_KV_F16);
     rf_prompt chat = new_chat(b, 600);
     serve(b, &chat);
@@ -375,7 +380,7 @@ static void marks_are_few_and_leave_no_long_gap(void **state)
     {                                                                 \
 #test " " name " " #device, test, set_up, tear_down, &(bench) \
         {                                                             \
-            .model_name = name, RF_DEVICE_##device                    \
+            .model_name = (name), RF_DEVICE_##device                  \
         }                                                             \
     }
 #define TEST_ON_BOTH(test, device) TEST_ON(test, "qwen3", device), TEST_ON(test, "qwen35", device)

@@ -195,7 +195,7 @@ static void odds_are_the_log_softmax(void **state)
     sort_tokens(order);
     double total = 0;
     for (int t = 0; t < N_VOCAB; t++)
-        total += exp(row[t]);
+        total += exp((double)row[t]);
 
     rf_error err;
     rf_odds odds;

@@ -72,7 +72,7 @@ static size_t wrap_width(rf_str block)
         has_sentence |= rf_line_ends_sentence(words) || rf_str_find(words, RF_STR(". "), 0) != RF_NOT_FOUND;
         bool same_start = RF_MIN(words.n, previous.n) > 4 && memcmp(words.p, previous.p, 5) == 0;
         n_other += same_start || rf_line_is_code(line) || rf_line_is_log(line) || rf_line_is_comment(line) ||
-                   rf_is_one_of(words.p[0], "{|+") || rf_lines_are_table(block, at);
+                   rf_is_one_of(words.p[0], "{|+") || rf_table_at(block, at).found;
         if (rf_str_starts(line, "@@ "))
             return 0;
         previous = words;

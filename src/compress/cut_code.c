@@ -134,21 +134,31 @@ static bool comments_on_code(rf_str text, size_t at)
     return false;
 }
 
+/* Of a line at the code's left margin. */
+static bool leaves_code(rf_str text, size_t at, bool after_blank)
+{
+    rf_str line = rf_line_at(text, at);
+    if (rf_line_fence(line).n || rf_line_names_file(line) || rf_line_is_log(line))
+        return true;
+    if (toggles_long_string(line))
+        return false;
+    if (rf_line_is_prose(line))
+        return true;
+    return after_blank && !carries_on(line) && !rf_lines_are_code(text, at) &&
+           !(rf_line_is_comment(line) && comments_on_code(text, at));
+}
+
 size_t rf_code_end(const rf_cutter *cutter)
 {
     rf_str text = cutter->text;
     bool in_string = false, after_blank = false;
-    size_t at = cutter->at;
+    size_t at = cutter->at, margin = RF_MIN(rf_line_indent(rf_line_at(text, at)), 1);
     for (rf_str line; (line = rf_line_at(text, at)).n; at += line.n) {
-        bool blank = rf_line_blank(line);
-        if (at > cutter->at && !blank && !rf_line_indent(line)) {
-            if (rf_str_starts(line, "==> ") || rf_lines_head_diff(text, at))
-                break;
-            bool goes_on = !after_blank || toggles_long_string(line) || carries_on(line) ||
-                           rf_lines_are_code(text, at) || (rf_line_is_comment(line) && comments_on_code(text, at));
-            if (!in_string && (!goes_on || rf_line_fence(line).n || rf_line_names_file(line) || rf_line_is_log(line)))
-                break;
-        }
+        bool blank = rf_line_blank(line), in_comment = rf_line_indent(line) && rf_line_is_comment(line);
+        if (at > cutter->at && !blank && !in_comment && rf_line_indent(line) <= margin &&
+            (rf_str_starts(line, "==> ") || rf_lines_head_diff(text, at) ||
+             (!in_string && leaves_code(text, at, after_blank))))
+            break;
         in_string ^= toggles_long_string(line);
         after_blank = blank;
     }

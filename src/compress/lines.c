@@ -5,6 +5,7 @@
 enum {
     SAMPLE_LINES = 12, /* that are read to tell code from prose */
     MAX_TITLE_BYTES = 200,
+    MAX_FIELD_BYTES = 1000,
     SENTENCE_WORDS = 7, /* so many plain words in a row are a sentence, not code */
 };
 
@@ -44,6 +45,21 @@ rf_str rf_line_at(rf_str text, size_t at)
     return rf_str_slice(text, at, newline ? (size_t)(newline - text.p) + 1 : text.n);
 }
 
+rf_str rf_row_at(rf_str text, size_t at)
+{
+    rf_str line = rf_line_at(text, at), rest = rf_str_from(text, at);
+    if (!line.n || !memchr(line.p, '"', line.n))
+        return line;
+    bool quoted = false;
+    for (size_t i = 0; i < RF_MIN(rest.n, line.n + MAX_FIELD_BYTES); i++) {
+        if (rest.p[i] == '"' && (quoted || i == 0 || rf_is_one_of(rest.p[i - 1], ",;\t\"")))
+            quoted = !quoted;
+        if (rest.p[i] == '\n' && !quoted)
+            return rf_str_slice(rest, 0, i + 1);
+    }
+    return line;
+}
+
 bool rf_line_blank(rf_str line)
 {
     return rf_str_trim(line).n == 0;
@@ -73,6 +89,11 @@ static bool reads_as_sentence(rf_str line)
         }
     }
     return n_words >= SENTENCE_WORDS;
+}
+
+bool rf_line_is_prose(rf_str line)
+{
+    return rf_line_ends_sentence(line) && reads_as_sentence(rf_str_trim(line)) && !rf_line_is_comment(line);
 }
 
 static bool has_operator(rf_str line)
@@ -111,7 +132,7 @@ bool rf_line_is_code(rf_str line)
     static const char *const openings[] = {"#include", "#define", "#if",      "#endif", "#pragma",
                                            "#!",       "import ", "package ", "return", "module "};
     line = rf_str_trim(line);
-    if (!line.n || reads_as_sentence(line))
+    if (!line.n || line.p[0] == '=' || reads_as_sentence(line))
         return false;
     char last = line.p[line.n - 1];
     if (rf_is_one_of(last, "{}") || run_of(line, ")]};,") == line.n || rf_str_is(line, "end") ||
@@ -238,8 +259,8 @@ bool rf_lines_are_code(rf_str text, size_t at)
         commented |= rf_str_starts(words, "/*") || rf_str_starts(words, "//");
         if (rf_line_is_comment(line))
             continue;
-        if (!n_lines++ && opens_definition(words))
-            return true;
+        if (!n_lines++ && (opens_definition(words) || (!commented && rf_line_is_prose(line))))
+            return opens_definition(words);
         n_code += rf_line_is_code(line);
     }
     return n_lines ? n_code * 2 >= n_lines : commented;
@@ -258,26 +279,45 @@ static int count_separators(rf_str line, char separator, bool spaced)
     return n;
 }
 
-bool rf_lines_are_table(rf_str text, size_t at)
+bool rf_row_fits(rf_table table, rf_str row)
 {
-    rf_str header = rf_line_at(text, at), first = rf_line_at(text, at + header.n);
-    if (rf_line_blank(first) || rf_line_is_rule(header))
-        return false;
-    rf_str second = rf_line_at(text, at + header.n + first.n), names = rf_str_trim(header);
-    if (rf_line_is_rule(first))
-        return memchr(header.p, '|', header.n) || memchr(rf_str_trim(first).p, ' ', rf_str_trim(first).n);
-    if (!names.n || rf_is_one_of(names.p[0], "{[") || rf_is_one_of(names.p[names.n - 1], ";,{") ||
-        rf_line_ends_sentence(header) || rf_line_is_log(header))
-        return false;
-    for (const char *separator = "\t|,;"; *separator; separator++) {
-        bool spaced = *separator == '\t' || *separator == '|' || !(reads_as_sentence(names) || has_operator(names));
-        int n = count_separators(header, *separator, spaced);
-        bool tight = n == count_separators(header, *separator, false) || *separator == '\t' || *separator == '|';
-        if (n >= (tight ? 1 : 3) && count_separators(first, *separator, spaced) == n &&
-            count_separators(second, *separator, spaced) == n)
-            return true;
+    return table.separator && count_separators(row, table.separator, table.spaced) == table.n_separators;
+}
+
+/* The table that the header would begin, if two of the three rows from `at` on fit it. */
+static rf_table try_separator(rf_str text, size_t at, rf_str header, char separator)
+{
+    bool is_punctuation = separator == ',' || separator == ';';
+    int n_all = count_separators(header, separator, true);
+    bool spaced = !is_punctuation || n_all > count_separators(header, separator, false);
+    if (!n_all || (is_punctuation && spaced && (n_all < 3 || reads_as_sentence(header) || has_operator(header))))
+        return (rf_table){0};
+    rf_table table = {true, separator, spaced, n_all};
+    int n_fits = 0;
+    for (int i = 0; i < 3; i++) {
+        rf_str row = rf_row_at(text, at);
+        n_fits += rf_row_fits(table, row);
+        at += row.n;
     }
-    return false;
+    return n_fits >= 2 ? table : (rf_table){0};
+}
+
+rf_table rf_table_at(rf_str text, size_t at)
+{
+    rf_str header = rf_line_at(text, at), names = rf_str_trim(header);
+    rf_str below = rf_str_trim(rf_line_at(text, at + header.n));
+    rf_table table = {0};
+    if (!names.n || !below.n || rf_line_is_rule(names))
+        return table;
+    if (rf_line_is_rule(below))
+        return (rf_table){.found = memchr(names.p, '|', names.n) || memchr(below.p, ' ', below.n)};
+    if (rf_is_one_of(names.p[0], "{[") || rf_is_one_of(names.p[names.n - 1], "{:;") || rf_line_ends_sentence(names) ||
+        rf_line_is_log(header))
+        return table;
+    for (const char *separator = "\t|,;"; *separator && !table.found; separator++)
+        if (names.p[names.n - 1] != *separator || *separator == '|')
+            table = try_separator(text, at + header.n, names, *separator);
+    return table;
 }
 
 bool rf_lines_are_json(rf_str text, size_t at)

@@ -8,9 +8,13 @@
 /* The line that starts at `at`, with its newline. Empty at the end of the text. */
 rf_str rf_line_at(rf_str text, size_t at);
 
+/* The same for a row of a table, where a quoted field may run over a few lines. */
+rf_str rf_row_at(rf_str text, size_t at);
+
 bool rf_line_blank(rf_str line);
 size_t rf_line_indent(rf_str line); /* in bytes */
 
+bool rf_line_is_prose(rf_str line); /* whole sentences */
 bool rf_line_is_code(rf_str line);
 bool rf_line_is_comment(rf_str line); /* or a decorator: it belongs to the code below it */
 bool rf_line_is_log(rf_str line);
@@ -27,9 +31,19 @@ int rf_line_heading_level(rf_str line);
 
 /* These judge the lines from `at` on. */
 bool rf_lines_are_code(rf_str text, size_t at);
-bool rf_lines_are_table(rf_str text, size_t at);
 bool rf_lines_are_json(rf_str text, size_t at);
 bool rf_lines_head_diff(rf_str text, size_t at);
+
+typedef struct {
+    bool found;
+    char separator; /* 0 if a rule under the header shows it to be a table */
+    bool spaced;    /* a space may follow the separator */
+    int n_separators;
+} rf_table;
+
+/* The table whose header is the line at `at`. */
+rf_table rf_table_at(rf_str text, size_t at);
+bool rf_row_fits(rf_table table, rf_str row); /* it has as many fields as the header */
 
 /* Whether the character's script puts no spaces between words: Chinese, Japanese, Thai and their like. */
 bool rf_script_unspaced(int32_t code_point);

@@ -105,43 +105,23 @@ static void cut_hunk(rf_cutter *cutter, int needs)
     rf_cut_whole(cutter, end, needs);
 }
 
-/* A quoted field may run over a few lines. */
-static size_t row_end(rf_str text, size_t start)
+/* Spreadsheets leave empty and ragged rows in a table. */
+static bool ends_table(rf_table table, rf_str row, bool after_blank)
 {
-    size_t first_end = line_end(text, start), limit = RF_MIN(text.n, first_end + RF_MAX_WHOLE_BYTES);
-    bool quoted = false;
-    for (size_t at = start; at < limit; at++) {
-        if (text.p[at] == '"' && (quoted || at == start || rf_is_one_of(text.p[at - 1], ",;\t\"")))
-            quoted = !quoted;
-        if (text.p[at] == '\n' && !quoted)
-            return at + 1;
-    }
-    return first_end;
-}
-
-static bool has_separator(rf_str line)
-{
-    for (size_t i = 0; i < line.n; i++)
-        if (rf_is_one_of(line.p[i], "|\t;") || (line.p[i] == ',' && i + 1 < line.n && line.p[i + 1] != ' '))
-            return true;
-    return false;
+    return !rf_row_fits(table, row) && (after_blank || rf_line_heading_level(row) || rf_str_starts(row, "==> ") ||
+                                        (rf_line_is_prose(row) && row.p[0] != '|'));
 }
 
 static void cut_table(rf_cutter *cutter, int needs)
 {
     rf_str text = cutter->text;
+    rf_table table = rf_table_at(text, cutter->at);
     size_t end = line_end(text, cutter->at);
-    bool ruled = rf_line_is_rule(rf_line_at(text, end));
-    end = ruled ? line_end(text, end) : end;
+    end = table.separator ? end : line_end(text, end);
     cutter->passage_bytes = RF_RECORD_PASSAGE_BYTES;
     int header = rf_cut(cutter, end, needs);
-    for (rf_str row; (row = rf_line_at(text, cutter->at)).n;) {
-        /* Spreadsheets leave empty rows in a table; in a document, one ends it. */
-        bool resumes = !ruled && has_separator(row) && !rf_line_ends_sentence(row);
-        if ((cutter->at > end && !resumes) || rf_line_heading_level(row) || rf_str_starts(row, "==> "))
-            break;
-        rf_cut_whole(cutter, end = row_end(text, cutter->at), header);
-    }
+    for (rf_str row; (row = rf_row_at(text, cutter->at)).n && !ends_table(table, row, cutter->at > end);)
+        rf_cut_whole(cutter, end = cutter->at + row.n, header);
 }
 
 static bool interrupts(const outliner *o, size_t at)
@@ -164,7 +144,7 @@ static void cut_log_entry(outliner *o, int needs)
 static bool ends_paragraph(const outliner *o, size_t at, rf_str previous)
 {
     rf_str text = o->cutter.text;
-    return interrupts(o, at) || rf_lines_are_table(text, at) || rf_lines_are_json(text, at) ||
+    return interrupts(o, at) || rf_table_at(text, at).found || rf_lines_are_json(text, at) ||
            (rf_line_is_code(rf_line_at(text, at)) && rf_lines_are_code(text, at) && !rf_line_is_comment(previous));
 }
 
@@ -229,7 +209,7 @@ static int find_heading(const outliner *o, size_t *end)
     if (level)
         return level == 1 && line.p[0] == '#' && rf_lines_are_code(text, o->cutter.at) ? -1 : level;
     rf_str rule = rf_line_at(text, *end);
-    if (o->fenced || line.n > MAX_TITLE_BYTES || !rf_line_is_rule(rule) || rf_lines_are_table(text, o->cutter.at))
+    if (o->fenced || line.n > MAX_TITLE_BYTES || !rf_line_is_rule(rule) || rf_table_at(text, o->cutter.at).found)
         return -1;
     *end += rule.n;
     return rule.p[0] == '=' ? 1 : rule.p[0] == '-' ? 2 : 3;
@@ -257,7 +237,7 @@ static void cut_block(outliner *o)
         rf_cut_json(cutter, text.n, needs);
     else if (log)
         cut_log_entry(o, needs);
-    else if (rf_lines_are_table(text, at))
+    else if (rf_table_at(text, at).found)
         cut_table(cutter, needs);
     else if (rf_lines_are_code(text, at))
         rf_cut_code(cutter, rf_code_end(cutter), needs);

@@ -190,7 +190,8 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
     bool worded = rf_pattern_in(&question_word, core), inverted = rf_pattern_in(&inversion, core);
     bool commands = rf_pattern_in(&command, core) || rf_pattern_in(&need, core);
     bool polite = rf_pattern_in(&courtesy, sentence);
-    double strength = 4 * labelled + 4 * marked + 2.5 * worded + (inverted && marked) + 2.5 * commands + 1.5 * polite;
+    double strength =
+        4 * labelled + 4.75 * marked + 2.5 * worded + (inverted && marked) + 2.5 * commands + 1.5 * polite;
     if (strength == 0 && core.n > 80)
         return false;
 

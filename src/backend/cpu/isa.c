@@ -21,7 +21,7 @@
     extern const rf_head_kernels rf_heads_##isa
 
 /* Sets that differ only in their integer dot products share the rest. */
-#define KERNELS(dots, floats) rf_quantised_##dots, rf_dense_##floats, &rf_rows_##dots, &rf_heads_##floats
+#define KERNELS(dots, floats) rf_quantised_##dots, rf_dense_##floats, &rf_rows_##dots, .heads = &rf_heads_##floats
 
 DECLARE_DOTS(portable);
 DECLARE_FLOATS(portable);
@@ -39,6 +39,7 @@ DECLARE_DOTS(avx512);
 DECLARE_DOTS(avx512_vnni);
 DECLARE_FLOATS(avx2);
 DECLARE_FLOATS(avx512);
+extern const rf_fixed_kernels rf_fixed_avx2_vnni, rf_fixed_avx512_vnni;
 
 static bool has_avx2(void)
 {
@@ -66,9 +67,9 @@ static bool has_avx512_vnni(void)
 }
 
 static const rf_isa isas[] = {
-    {"avx512-vnni", "AVX-512 VNNI", has_avx512_vnni, KERNELS(avx512_vnni, avx512)},
+    {"avx512-vnni", "AVX-512 VNNI", has_avx512_vnni, KERNELS(avx512_vnni, avx512), &rf_fixed_avx512_vnni},
     {"avx512", "AVX-512", has_avx512, KERNELS(avx512, avx512)},
-    {"avx2-vnni", "AVX2 VNNI", has_avx2_vnni, KERNELS(avx2_vnni, avx2)},
+    {"avx2-vnni", "AVX2 VNNI", has_avx2_vnni, KERNELS(avx2_vnni, avx2), &rf_fixed_avx2_vnni},
     {"avx2", "AVX2", has_avx2, KERNELS(avx2, avx2)},
     {"portable", "SSE2", always, KERNELS(portable, portable)},
 };

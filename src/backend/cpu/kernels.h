@@ -13,6 +13,8 @@
 enum {
     RF_STRIP = 32,                   /* rows in a strip */
     RF_GROUP = 32,                   /* columns that share a scale; rows are padded to whole groups */
+    RF_SPAN = 16,                    /* columns that share a scale in 16-bit fixed point */
+    RF_SPAN_LENGTH = 32760,          /* the most that the root of their sum of squares comes to */
     RF_CHUNK = 256,                  /* columns of float input that lie together */
     RF_CHUNK_STRIDE = RF_CHUNK + 16, /* not a power of two, so that rows fall into different cache sets */
     RF_STATE_COLUMNS = 64,           /* of a delta net's state, that lie together */
@@ -36,11 +38,18 @@ typedef struct {
     int32_t half_offset; /* the same, over the first 16 */
 } rf_group;
 
-/* A few dozen rows of a product's input, in the forms that its weights need. The other form may be NULL. */
+/* A span of one row's inputs, rounded to 16 bits: x = scale q. */
+typedef struct {
+    int16_t q[RF_SPAN];
+    float scale;
+} rf_fixed_span;
+
+/* A few dozen rows of a product's input, in the forms that its weights need. The others may be NULL. */
 typedef struct {
     int n_rows;
-    rf_group *groups; /* [groups][n_rows] */
-    float *floats;    /* [chunks][n_rows][RF_CHUNK_STRIDE] */
+    rf_group *groups;     /* [groups][n_rows] */
+    rf_fixed_span *spans; /* [spans][n_rows] */
+    float *floats;        /* [chunks][n_rows][RF_CHUNK_STRIDE] */
 } rf_tile;
 
 /* sums [n_rows][RF_STRIP] += x strip^T, over `n_groups` groups from the start of a block.
@@ -59,6 +68,26 @@ typedef struct {
 } rf_dense_job;
 
 typedef void rf_dense_kernel(const rf_dense_job *job);
+
+/* Between each row of a strip and fixed point. */
+typedef struct {
+    float to_fixed[RF_STRIP], back[RF_STRIP];
+} rf_row_scales;
+
+typedef struct {
+    float *sums; /* [n_rows][RF_STRIP] */
+    const rf_fixed_span *x;
+    int n_rows, n_spans;
+    const rf_row_scales *scales;
+    const uint8_t *strip, *ahead;
+} rf_fixed_job;
+
+/* The same for F16 and BF16, in fixed point. The sums are in the strip's own scales until `scale_back`. */
+typedef struct {
+    void (*measure)(rf_row_scales *scales, const uint8_t *strip, int n_spans, rf_type type);
+    void (*multiply)(const rf_fixed_job *job, rf_type type);
+    void (*scale_back)(float *sums, int n_rows, const rf_row_scales *scales);
+} rf_fixed_kernels;
 
 /* Loops over single rows, of any length unless they say otherwise. */
 typedef struct {
@@ -123,6 +152,7 @@ typedef struct {
     rf_dense_kernel *const *dense;         /* by rf_type; NULL for the quantised ones */
     const rf_row_kernels *rows;
     const rf_head_kernels *heads;
+    const rf_fixed_kernels *fixed; /* NULL where floats are as fast */
 } rf_isa;
 
 /* The instruction sets that this processor can run, best first; NULL past the last. */

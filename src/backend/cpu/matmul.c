@@ -5,8 +5,6 @@
 
 #include <stdatomic.h>
 
-#include "backend/cpu/weights.h"
-
 enum {
     TILE_ROWS = 96,
     PANEL_STRIPS = 4,
@@ -18,14 +16,14 @@ enum {
 typedef float strip_sums[TILE_ROWS * RF_STRIP];
 _Static_assert(sizeof(strip_sums) * 2 * PANEL_STRIPS <= RF_SCRATCH_BYTES, "a gated panel's sums fit the scratch");
 
-rf_form rf_form_of(const rf_weight *weight)
-{
-    return rf_type_get(weight->type)->block_values == 1 ? RF_FORM_FLOATS : RF_FORM_GROUPS;
-}
-
 static size_t groups_per_row(int n_cols)
 {
     return RF_CEIL_DIV(n_cols, RF_GROUP);
+}
+
+static size_t spans_per_row(int n_cols)
+{
+    return groups_per_row(n_cols) * (RF_GROUP / RF_SPAN);
 }
 
 static size_t floats_per_row(int n_cols)
@@ -35,7 +33,8 @@ static size_t floats_per_row(int n_cols)
 
 size_t rf_input_bytes(int n_rows, int n_cols)
 {
-    return n_rows * (groups_per_row(n_cols) * sizeof(rf_group) + floats_per_row(n_cols) * sizeof(float));
+    return n_rows * (groups_per_row(n_cols) * sizeof(rf_group) + spans_per_row(n_cols) * sizeof(rf_fixed_span) +
+                     floats_per_row(n_cols) * sizeof(float));
 }
 
 rf_input rf_input_take(rf_cpu *cpu, int n_rows, int n_cols, unsigned forms)
@@ -43,6 +42,8 @@ rf_input rf_input_take(rf_cpu *cpu, int n_rows, int n_cols, unsigned forms)
     rf_input in = {.n_rows = n_rows, .n_cols = n_cols};
     if (forms & RF_FORM_GROUPS)
         in.groups = rf_cpu_take(cpu, n_rows * groups_per_row(n_cols), sizeof *in.groups);
+    if (forms & RF_FORM_SPANS)
+        in.spans = rf_cpu_take(cpu, n_rows * spans_per_row(n_cols), sizeof *in.spans);
     if (forms & RF_FORM_FLOATS)
         in.floats = rf_cpu_take(cpu, n_rows * floats_per_row(n_cols), sizeof *in.floats);
     return in;
@@ -53,6 +54,7 @@ static rf_tile tile_at(const rf_input *in, int first_row)
     return (rf_tile){
         .n_rows = RF_MIN(TILE_ROWS, in->n_rows - first_row),
         .groups = in->groups ? in->groups + first_row * groups_per_row(in->n_cols) : NULL,
+        .spans = in->spans ? in->spans + first_row * spans_per_row(in->n_cols) : NULL,
         .floats = in->floats ? in->floats + first_row * floats_per_row(in->n_cols) : NULL,
     };
 }
@@ -97,37 +99,54 @@ typedef struct {
     bool is_cold; /* the thread did not just read the strip before */
 } unit;
 
-static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, const rf_weight *w, int column,
-                           int n_cols, const uint8_t *strip, const uint8_t *ahead)
+/* Some columns of one strip. */
+typedef struct {
+    int column, n_cols;
+    const uint8_t *strip, *ahead;
+    const rf_row_scales *scales;
+} chunk;
+
+static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, const rf_cpu_weight *w, chunk c)
 {
-    if (isa->quantised[w->type]) {
-        const rf_group *x = tile->groups + (size_t)(column / RF_GROUP) * tile->n_rows;
-        isa->quantised[w->type](sums, x, tile->n_rows, strip, n_cols / RF_GROUP, ahead);
+    int n_rows = tile->n_rows;
+    if (w->form == RF_FORM_GROUPS) {
+        const rf_group *x = tile->groups + (size_t)(c.column / RF_GROUP) * n_rows;
+        isa->quantised[w->shape.type](sums, x, n_rows, c.strip, c.n_cols / RF_GROUP, c.ahead);
+    } else if (w->form == RF_FORM_SPANS) {
+        const rf_fixed_span *x = tile->spans + (size_t)(c.column / RF_SPAN) * n_rows;
+        rf_fixed_job job = {sums, x, n_rows, RF_CEIL_DIV(c.n_cols, RF_SPAN), c.scales, c.strip, c.ahead};
+        isa->fixed->multiply(&job, w->shape.type);
     } else {
-        const float *x = tile->floats + (size_t)(column / RF_CHUNK) * tile->n_rows * RF_CHUNK_STRIDE;
-        isa->dense[w->type](&(rf_dense_job){sums, RF_STRIP, false, x, tile->n_rows, n_cols, strip, ahead});
+        const float *x = tile->floats + (size_t)(c.column / RF_CHUNK) * n_rows * RF_CHUNK_STRIDE;
+        isa->dense[w->shape.type](&(rf_dense_job){sums, RF_STRIP, false, x, n_rows, c.n_cols, c.strip, c.ahead});
     }
 }
 
 static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, const rf_weight *weight)
 {
     const rf_cpu_weight *w = rf_cpu_weight_of(weight);
+    const rf_row_scales *scales = w->scales ? w->scales + (size_t)u->matrix * w->n_strips + u->first_strip : NULL;
+    const uint8_t *chunks = rf_strip_at(w, u->matrix, u->first_strip, 0);
     bool streams = u->tile.n_rows <= STREAMING_ROWS && u->n_strips == 1;
-    int step = streams && isa->quantised[weight->type] ? weight->n_cols : RF_CHUNK;
+    int step = streams && w->form != RF_FORM_FLOATS ? weight->n_cols : RF_CHUNK;
     size_t step_bytes = (size_t)(step / w->block_values) * w->fields.n_bytes * RF_STRIP;
+    if (u->is_cold)
+        rf_prefetch(chunks, PREFETCH_BYTES);
+    if (scales)
+        rf_prefetch(scales, (u->n_strips + 1) * sizeof *scales);
     for (int s = 0; s < u->n_strips; s++)
         memset(sums[s], 0, sizeof(float) * u->tile.n_rows * RF_STRIP);
 
-    const uint8_t *chunks = rf_strip_at(w, u->matrix, u->first_strip, 0);
-    if (u->is_cold)
-        rf_prefetch(chunks, PREFETCH_BYTES);
     for (int column = 0; column < weight->n_cols; column += step, chunks += step_bytes)
         for (int s = 0; s < u->n_strips; s++) {
             const uint8_t *strip = chunks + s * w->strip_bytes;
             const uint8_t *next = s + 1 < u->n_strips ? strip + w->strip_bytes : chunks + step_bytes;
-            multiply_chunk(isa, sums[s], &u->tile, weight, column, RF_MIN(step, weight->n_cols - column), strip,
-                           streams ? strip + PREFETCH_BYTES : next);
+            chunk c = {column, RF_MIN(step, weight->n_cols - column), strip, streams ? strip + PREFETCH_BYTES : next,
+                       scales ? scales + s : NULL};
+            multiply_chunk(isa, sums[s], &u->tile, w, c);
         }
+    for (int s = 0; scales && s < u->n_strips; s++)
+        isa->fixed->scale_back(sums[s], u->tile.n_rows, scales + s);
 }
 
 typedef struct {

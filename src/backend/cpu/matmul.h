@@ -3,22 +3,19 @@
 #pragma once
 
 #include "backend/cpu/cpu.h"
-
-/* The forms in which weights want their input, as bits. */
-typedef enum { RF_FORM_GROUPS = 1, RF_FORM_FLOATS = 2 } rf_form;
-
-rf_form rf_form_of(const rf_weight *weight);
+#include "backend/cpu/weights.h"
 
 /* Rows in the workspace, as a series of rf_tile. */
 typedef struct {
     int n_rows, n_cols;
     rf_group *groups;
+    rf_fixed_span *spans;
     float *floats;
 } rf_input;
 
 /* Room for the given forms; see rf_cpu_failed. */
 rf_input rf_input_take(rf_cpu *cpu, int n_rows, int n_cols, unsigned forms);
-size_t rf_input_bytes(int n_rows, int n_cols); /* in both forms */
+size_t rf_input_bytes(int n_rows, int n_cols); /* in all forms */
 
 /* Row i of inputs[0], inputs[1] and so on, counted through them all, becomes norm(x[picks[i]]).
  * Without `picks`, it becomes norm(x[i]). */

@@ -26,9 +26,12 @@ static rf_fields fields_of(rf_type type, int n_bytes)
     }
 }
 
-static rf_cpu_weight lay_out(const rf_matrix *matrix)
+static rf_cpu_weight lay_out(const rf_isa *isa, const rf_matrix *matrix)
 {
     rf_cpu_weight w = {.shape = {matrix->type, matrix->n_stack, matrix->n_rows, matrix->n_cols, .borrows = false}};
+    w.form = isa->quantised[matrix->type]           ? RF_FORM_GROUPS
+             : isa->fixed && matrix->type != RF_F32 ? RF_FORM_SPANS
+                                                    : RF_FORM_FLOATS;
     w.block_values = RF_MAX(RF_GROUP, rf_type_get(matrix->type)->block_values);
     w.fields = fields_of(matrix->type, (int)rf_type_bytes(matrix->type, w.block_values));
     w.n_blocks = RF_CEIL_DIV(matrix->n_cols, w.block_values);
@@ -40,9 +43,8 @@ static rf_cpu_weight lay_out(const rf_matrix *matrix)
 
 static size_t weight_bytes(rf_backend *be, const rf_matrix *matrix)
 {
-    (void)be;
-    rf_cpu_weight w = lay_out(matrix);
-    return w.strip_bytes * w.n_strips * matrix->n_stack;
+    rf_cpu_weight w = lay_out(((rf_cpu *)be)->isa, matrix);
+    return (w.strip_bytes + (w.form == RF_FORM_SPANS ? sizeof *w.scales : 0)) * w.n_strips * matrix->n_stack;
 }
 
 static void pack_strip(uint8_t *strip, const uint8_t *rows, int n_rows, size_t row_bytes, rf_fields fields)
@@ -64,6 +66,7 @@ static void pack_strip(uint8_t *strip, const uint8_t *rows, int n_rows, size_t r
 }
 
 typedef struct {
+    const rf_isa *isa;
     const rf_cpu_weight *w;
     const uint8_t *data;
     int n_strips, strips_per_item;
@@ -78,7 +81,10 @@ static void pack_strips(void *context, int item, int thread)
     for (int i = item * job->strips_per_item; i < RF_MIN(job->n_strips, (item + 1) * job->strips_per_item); i++) {
         int first = i % w->n_strips * RF_STRIP;
         const uint8_t *rows = job->data + ((size_t)(i / w->n_strips) * w->shape.n_rows + first) * row_bytes;
-        pack_strip(w->strips + i * w->strip_bytes, rows, w->shape.n_rows - first, row_bytes, w->fields);
+        uint8_t *strip = w->strips + i * w->strip_bytes;
+        pack_strip(strip, rows, w->shape.n_rows - first, row_bytes, w->fields);
+        if (w->scales)
+            job->isa->fixed->measure(&w->scales[i], strip, RF_CEIL_DIV(w->shape.n_cols, RF_SPAN), w->shape.type);
     }
 }
 
@@ -87,13 +93,17 @@ static rf_weight *weight_load(rf_backend *be, const rf_matrix *matrix, rf_error 
     rf_cpu_weight *w = rf_alloc(1, sizeof *w, err);
     if (!w)
         return NULL;
-    *w = lay_out(matrix);
+    rf_cpu *cpu = (rf_cpu *)be;
+    *w = lay_out(cpu->isa, matrix);
     if (!(w->strips = rf_cpu_alloc(weight_bytes(be, matrix), err))) {
         free(w);
         return NULL;
     }
-    pack_job job = {w, matrix->data, w->n_strips * matrix->n_stack, (int)(PACKED_PER_ITEM / (w->strip_bytes + 1) + 1)};
-    rf_pool_run(((rf_cpu *)be)->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
+    pack_job job = {cpu->isa, w, matrix->data, w->n_strips * matrix->n_stack,
+                    (int)(PACKED_PER_ITEM / (w->strip_bytes + 1) + 1)};
+    if (w->form == RF_FORM_SPANS)
+        w->scales = (rf_row_scales *)(w->strips + job.n_strips * w->strip_bytes);
+    rf_pool_run(cpu->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
     return &w->shape;
 }
 

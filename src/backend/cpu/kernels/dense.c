@@ -16,7 +16,7 @@ INLINE int field_bytes(rf_type type)
 INLINE floats widen(const uint8_t *fields, int column, rf_type type)
 {
     if (type == RF_BF16)
-        return (floats)(column ? load_words(fields) & 0xFFFF0000 : load_words(fields) << 16);
+        return load_bf16(fields, column);
     return type == RF_F16 ? load_f16(fields) : load(fields);
 }
 

@@ -8,6 +8,14 @@
 
 #include "backend/cpu/kernels/simd.h"
 
+/* The step between fixed-point values for a span with this sum of squares, and its inverse. */
+INLINE float span_step(float squares, float *inverse)
+{
+    float length = sqrtf(squares);
+    *inverse = length > 1e-15f ? RF_SPAN_LENGTH / length : 0;
+    return length * (1.0f / RF_SPAN_LENGTH);
+}
+
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
 enum { DOT_SPAN = 1, DOT_CENTRES = false, DOT_BOUNDS_PAIRS = false };
@@ -19,6 +27,16 @@ INLINE ints dot(ints sum, const words *w, const int8_t *x, int n, int bits)
     return (ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)*w, (__m512i)splat_word(x));
 #else
     return (ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)*w, (__m256i)splat_word(x));
+#endif
+}
+
+/* The same for two signed 16-bit values in each lane. */
+INLINE ints dot_shorts(ints sum, words w, const int16_t *x)
+{
+#if defined(__AVX512VNNI__)
+    return (ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)splat_word(x));
+#else
+    return (ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)splat_word(x));
 #endif
 }
 

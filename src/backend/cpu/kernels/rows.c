@@ -60,11 +60,28 @@ INLINE void quantise(rf_group *out, const floats *x)
     out->half_offset = -128 * half_sum;
 }
 
+INLINE void round_span(rf_fixed_span *out, const floats *x)
+{
+    floats squares = {0};
+    UNROLLED
+    for (int v = 0; v < RF_SPAN / LANES; v++)
+        squares = mul_add(x[v], x[v], squares);
+    float inverse;
+    out->scale = span_step(sum_lanes(squares), &inverse);
+    UNROLLED
+    for (int v = 0; v < RF_SPAN / LANES; v++)
+        store_i16(out->q + v * LANES, (ints)mul_add(x[v], splat(inverse), splat(ROUNDER)));
+}
+
 INLINE void fill_group(const rf_tile *tile, int row, unsigned group, const floats *x)
 {
     const unsigned chunk_groups = RF_CHUNK / RF_GROUP;
     if (tile->groups)
         quantise(&tile->groups[(size_t)group * tile->n_rows + row], x);
+    if (tile->spans) {
+        round_span(&tile->spans[(size_t)2 * group * tile->n_rows + row], x);
+        round_span(&tile->spans[((size_t)2 * group + 1) * tile->n_rows + row], x + RF_SPAN / LANES);
+    }
     if (tile->floats) {
         float *chunk = tile->floats + ((size_t)(group / chunk_groups) * tile->n_rows + row) * RF_CHUNK_STRIDE;
         UNROLLED

@@ -338,6 +338,19 @@ INLINE floats exchange(floats x, int gap)
 
 #endif
 
+/* The first or the second of the two in each word. */
+INLINE floats load_bf16(const void *from, int which)
+{
+    return (floats)(which ? load_words(from) & 0xFFFF0000 : load_words(from) << 16);
+}
+
+INLINE void store_i16(void *to, ints x)
+{
+    typedef int16_t narrow __attribute__((vector_size(2 * LANES)));
+    narrow shorts = __builtin_convertvector(x, narrow);
+    memcpy(to, &shorts, sizeof shorts);
+}
+
 INLINE float load_f16_one(const void *from)
 {
     uint16_t half;

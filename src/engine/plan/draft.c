@@ -1,8 +1,10 @@
 #include "engine/plan/draft.h"
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "base/macros.h"
 #include "compress/select.h"
+#include "compress/trace.h"
 
 /* A signal that nobody asked for may bring scoring up to this share of the prefill that it shortens. */
 static const double affordable_share = 0.25;
@@ -84,6 +86,9 @@ bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *
         return false;
     d->report.signals |= round->scores->signals;
     note_problems(d, round->scores, signals, failure);
+    rf_error problem;
+    if (d->planner->config.trace && !rf_trace_append(d->planner->config.trace, round->scores, job.question, &problem))
+        rf_warn("%s", problem.message);
     return true;
 }
 

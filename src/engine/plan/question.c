@@ -82,6 +82,16 @@ static double top_score(const ranking *r)
     return r->n ? r->best[0].score : 0;
 }
 
+/* What it is worth that only [start, end) lies between a candidate and an end of its message. */
+static double nearness(rf_str text, size_t start, size_t end)
+{
+    if (end <= start)
+        return 3;
+    if (end - start > EDGE_BYTES)
+        return 0;
+    return rf_wording_read(rf_str_slice(text, start, end), false).specific ? 1 : 2.5; /* "Answer briefly." */
+}
+
 /* `body` is the message without the space around it. */
 static void consider(search *s, int message, rf_span body, rf_span line, rf_span span, double bonus)
 {
@@ -92,13 +102,7 @@ static void consider(search *s, int message, rf_span body, rf_span line, rf_span
     if (wording.strength < least_strength || !(wording.specific || wording.whole))
         return;
 
-    size_t before = span.start - RF_MIN(span.start, body.start), after = body.end - RF_MIN(span.end, body.end);
-    bool last_line = line.end >= body.end && body.end - line.start <= RF_QUESTION_BYTES;
-    double place = after == 0                        ? 3
-                   : after < EDGE_BYTES || last_line ? 2.5
-                   : before == 0                     ? 2
-                   : before < EDGE_BYTES             ? 1.5
-                                                     : 0;
+    double place = RF_MAX(nearness(m->content, span.end, body.end), 0.7 * nearness(m->content, body.start, span.start));
     bool embedded = span.start > line.start || span.end < line.end;
     bool alone = is_set_off(m->content, line.start - 1, -1) && is_set_off(m->content, line.end, 1);
     double setting = embedded ? -1.5 : alone ? 1.5 : 0;

@@ -207,7 +207,7 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
     strength += 2 * rf_pattern_in(&plain_task, lead) + (strength && rf_str_ends(core, ":"));
     strength = RF_MIN(strength + (task && !asking ? 1 : 0), 5) + 0.5 * labelled;
     if (strength >= 2 && rf_pattern_in(&points_at_material, lead))
-        strength += 1.5;
+        strength += strength < 4.5 ? 1.5 : 0.5;
     w->strength = RF_MAX(w->strength, strength);
     return quotes && !task;
 }

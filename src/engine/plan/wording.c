@@ -63,7 +63,9 @@ static rf_pattern command = {.source =
     "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
 static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:need|want|like) (?:an?|the|some)\\b"};
 static rf_pattern plain_task = {.source = "^(?:tl;? ?dr|su+m+[ae]r+[iy][sz]e|translate|proof-?read|rewrite)\\b"};
-static rf_pattern points_at_material = {.source = "\\b(?:" THE_MATERIAL "|(?:this|these)\\s*(?:[.:?!]|$|in\\b|into\\b|to\\b|for\\b))"};
+static rf_pattern points_at_material = {.source =
+    "\\b(?:(?:(?:this|these|my) (?:\\w+ ){0,2}?|the (?:whole |entire |attached |given |provided )?)" MATERIAL "\\b|"
+    "the (?:above|following|below)\\b|(?:this|these)\\s*(?:[.:?!]|$|(?:in|into|to|for)\\b))"};
 static rf_pattern code_like = {.source = "^(?:\\t|  )|[;{}(\\[,]\\s*$|^\\s*(?://|/\\*|[\"“|])| [-+*/]?= "};
 
 /* A word that is none of these names something. */
@@ -205,10 +207,10 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
         w->whole = task;
 
     strength += 2 * rf_pattern_in(&plain_task, lead) + (strength && rf_str_ends(core, ":"));
-    strength = RF_MIN(strength + (task && !asking ? 1 : 0), 5) + 0.5 * labelled;
+    strength = RF_MIN(strength + (task && !asking ? 1 : 0), 5) + 0.5 * labelled + 0.1 * (worded && marked);
     if (strength >= 2 && rf_pattern_in(&points_at_material, lead))
         strength += strength < 4.5 ? 1.5 : 0.5;
-    w->strength = RF_MAX(w->strength, strength);
+    w->strength = RF_MAX(w->strength - 0.2, strength); /* a question that the text goes on from may be rhetorical */
     return quotes && !task;
 }
 

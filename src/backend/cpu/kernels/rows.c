@@ -115,11 +115,14 @@ static void fill_gated(const rf_tile *tile, int group, float *gate, const float 
     }
 }
 
+enum { EMIT_AHEAD = 12 }; /* rows; they are too far apart for the processor to foresee */
+
 static void emit(rf_tensor out, size_t stride, const float *sums, const float *bias, bool add)
 {
     for (int row = 0; row < out.n_rows; row++)
         for (int i = 0, n = out.n_cols; i < n; i += LANES) {
             float *to = out.data + row * stride + i;
+            __builtin_prefetch(to + EMIT_AHEAD * stride, 1);
             floats values = load(sums + row * RF_STRIP + i);
             if (bias)
                 values += load_some(bias + i, n - i);

@@ -1,0 +1,31 @@
+# Runs test_ops for 64-bit Arm under qemu-user, on a machine of another kind. It builds only the back ends, so it
+# needs few Arm libraries. On Debian, after `dpkg --add-architecture arm64`:
+#
+#   apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libutf8proc-dev:arm64
+#   cmake -S tests/arm -B build/arm && cmake --build build/arm && ctest --test-dir build/arm
+cmake_minimum_required(VERSION 3.22)
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR aarch64)
+set(CMAKE_C_COMPILER aarch64-linux-gnu-gcc)
+set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu)
+project(riffle_arm LANGUAGES C)
+
+get_filename_component(root ../.. ABSOLUTE)
+add_compile_options(-std=c11 -O2 -Wall -Wextra -Wshadow -Werror -ffp-contract=off -idirafter /usr/include)
+find_library(cmocka_library cmocka REQUIRED)
+find_library(utf8proc_library utf8proc REQUIRED)
+
+file(GLOB sources ${root}/src/backend/*.c ${root}/src/backend/ref/*.c)
+foreach(name base/buf base/error base/log base/machine base/memory base/pool base/str base/utf8 format/encode format/types)
+  list(APPEND sources ${root}/src/${name}.c)
+endforeach()
+add_library(core STATIC ${sources})
+target_include_directories(core PUBLIC ${root}/src)
+target_compile_definitions(core PUBLIC _GNU_SOURCE)
+include(${root}/src/backend/cpu/cpu.cmake)
+
+add_executable(test_ops ${root}/tests/unit/test_ops.c ${root}/tests/support/check.c ${root}/tests/support/rig.c)
+target_include_directories(test_ops PRIVATE ${root}/tests)
+target_link_libraries(test_ops PRIVATE core ${cmocka_library} ${utf8proc_library} m)
+enable_testing()
+add_test(NAME test_ops COMMAND test_ops cpu)

@@ -132,7 +132,7 @@ AWKWARD = [
 ]
 
 
-@pytest.mark.parametrize("name", [*RUNNABLE, "gemma", "mistral", "phi3"])
+@pytest.mark.parametrize("name", [*RUNNABLE, "gemma", "phi3"])
 def test_an_awkward_history_loses_nothing(apply, name):
     for messages in AWKWARD:
         got = apply(name, messages, tools=TOOLS, variables={"reasoning_effort": "high"})

@@ -3,10 +3,12 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "text/chat.h"
+#include "base/random.h"
+#include "text/grammar.h"
 #include "text/jinja/jinja.h"
 
 static rf_tokenizer *tokenizer;
+static rf_token_trie *trie;
 
 static rf_str text_at(const json_t *object, const char *key)
 {
@@ -118,10 +120,141 @@ static json_t *apply(const json_t *request, rf_error *err)
     return answer;
 }
 
+static rf_reply_rules rules_of(const json_t *request)
+{
+    return (rf_reply_rules){
+        .format = {index_of(text_at(request, "calls"), call_forms),
+                   index_of(text_at(request, "reasoning"), reasonings)},
+        .tools = json_object_get(request, "tools"),
+        .must_call = flag_at(request, "must_call"),
+        .tool_name = text_at(request, "tool_name"),
+        .single_call = flag_at(request, "single_call"),
+        .schema = json_object_get(request, "schema"),
+    };
+}
+
+static void keep_part(void *list, rf_part_kind kind, rf_str text)
+{
+    static const char *const kinds[] = {"text", "reasoning", "call", "arguments"};
+    json_array_append_new(list, json_pack("[s, s%]", kinds[kind], text.p, text.n));
+}
+
+/* Pushes the text in pieces of random lengths up to `max_piece`. */
+static json_t *parts_of(rf_str text, const rf_reply_rules *rules, bool cut_short, int max_piece, rf_error *err)
+{
+    json_t *parts = json_array();
+    rf_reply *reply = rf_reply_new(rules, keep_part, parts, err);
+    rf_random random = {(uint64_t)max_piece};
+    bool ok = reply;
+    for (size_t at = 0, end; ok && at < text.n; at = end) {
+        end = at + 1 + rf_random_below(&random, max_piece);
+        end = RF_MIN(end, text.n);
+        ok = rf_reply_push(reply, rf_str_slice(text, at, end), err);
+    }
+    size_t n_early = json_array_size(parts);
+    json_t *answer = NULL;
+    if (ok && rf_reply_end(reply, cut_short, err))
+        answer = json_pack("{s:O, s:i, s:b, s:o}", "parts", parts, "n_early", (int)n_early, "over",
+                           rf_reply_status_of(reply).is_over, "stop", rf_json_string(rf_reply_status_of(reply).stop));
+    json_decref(parts);
+    rf_reply_free(reply);
+    return answer;
+}
+
+/* "bytes" lists the reply's bytes, which need not be UTF-8. */
+static json_t *parse(const json_t *request, rf_error *err)
+{
+    rf_str stops[8];
+    rf_reply_rules rules = rules_of(request);
+    const json_t *list = json_object_get(request, "stops"), *bytes = json_object_get(request, "bytes");
+    for (rules.stops = stops; rules.n_stops < (int)RF_MIN(json_array_size(list), RF_COUNT(stops)); rules.n_stops++)
+        stops[rules.n_stops] = rf_json_str(json_array_get(list, rules.n_stops));
+    rf_buf text = {0};
+    for (size_t i = 0; i < json_array_size(bytes); i++)
+        rf_buf_putc(&text, (char)json_integer_value(json_array_get(bytes, i)));
+    int max_piece = (int)json_integer_value(json_object_get(request, "max_piece"));
+    json_t *answer = parts_of(rf_buf_str(&text), &rules, flag_at(request, "cut_short"), max_piece, err);
+    rf_buf_free(&text);
+    return answer;
+}
+
+static json_t *accepts(rf_matcher *matcher, rf_str text, rf_error *err)
+{
+    rf_tokens tokens = {0};
+    rf_match at = rf_tokenize(tokenizer, text, RF_MARKUP, &tokens, err) ? RF_MATCH_START : RF_NO_MATCH;
+    for (size_t i = 0; i < tokens.n; i++)
+        at = rf_matcher_next(matcher, at, tokens.items[i]);
+    free(tokens.items);
+    return json_boolean(rf_matcher_can_end(matcher, at));
+}
+
+/* One of the allowed tokens, at random but with a liking for those that close things. RF_NO_TOKEN if there is none, or
+ * if the mask disagrees with rf_matcher_next. */
+static rf_token pick(rf_matcher *matcher, rf_match at, const uint64_t *allowed, rf_random *random)
+{
+    rf_token picked = RF_NO_TOKEN;
+    double total = 0;
+    for (rf_token token = 0; token < rf_tokenizer_size(tokenizer); token++) {
+        bool is_allowed = allowed[token / 64] >> token % 64 & 1;
+        if (is_allowed != (rf_matcher_next(matcher, at, token) != RF_NO_MATCH))
+            return RF_NO_TOKEN;
+        rf_str text = rf_token_text(tokenizer, token);
+        double weight = !is_allowed                               ? 0
+                        : text.n == 1 && strchr("\"]}@", *text.p) ? 100
+                        : strchr("</", *text.p)                   ? 20
+                                                                  : 1;
+        if (is_allowed && rf_random_unit(random) * (total += weight) < weight)
+            picked = token;
+    }
+    return picked;
+}
+
+/* A random reply; or null if it has not ended in time; or false at a dead end. */
+static json_t *sample(rf_matcher *matcher, rf_random *random, rf_error *err)
+{
+    uint64_t *allowed = rf_alloc(rf_tokenizer_size(tokenizer) / 64 + 1, sizeof *allowed, err);
+    rf_buf text = {0};
+    json_t *result = NULL;
+    rf_match at = RF_MATCH_START;
+    for (int n = 0; !result && n < 400; n++) {
+        bool masked = allowed && rf_matcher_mask(matcher, at, allowed, err);
+        rf_token token = masked ? pick(matcher, at, allowed, random) : RF_NO_TOKEN;
+        if (rf_matcher_can_end(matcher, at) && (token == RF_NO_TOKEN || rf_random_below(random, 3) == 0))
+            result = json_stringn(text.p, text.n);
+        else if (token == RF_NO_TOKEN)
+            result = json_false();
+        rf_buf_put(&text, rf_token_text(tokenizer, token));
+        at = rf_matcher_next(matcher, at, token);
+    }
+    free(allowed);
+    rf_buf_free(&text);
+    return result ? result : json_null();
+}
+
+/* Says which of "texts" the grammar accepts, and draws "n_samples" replies from it. */
+static json_t *constrain(const json_t *request, rf_error *err)
+{
+    rf_reply_rules rules = rules_of(request);
+    trie = trie ? trie : rf_token_trie_new(tokenizer, err);
+    rf_grammar *grammar = trie ? rf_grammar_new(&rules, err) : NULL;
+    rf_matcher *matcher = grammar ? rf_matcher_new(grammar, trie, err) : NULL;
+    json_t *answer = matcher ? json_pack("{s:[], s:[]}", "accepts", "samples") : NULL;
+    const json_t *texts = json_object_get(request, "texts");
+    for (size_t i = 0; answer && i < json_array_size(texts); i++)
+        json_array_append_new(json_object_get(answer, "accepts"),
+                              accepts(matcher, rf_json_str(json_array_get(texts, i)), err));
+    rf_random random = {0};
+    for (int i = 0; answer && i < json_integer_value(json_object_get(request, "n_samples")); i++)
+        json_array_append_new(json_object_get(answer, "samples"), sample(matcher, &random, err));
+    rf_matcher_free(matcher);
+    rf_grammar_free(grammar);
+    return answer;
+}
+
 static json_t *answer_to(const json_t *request, rf_error *err)
 {
-    static const char *const names[] = {"tokenize", "render", "apply", NULL};
-    static json_t *(*const handlers[])(const json_t *, rf_error *) = {tokenize, render, apply};
+    static const char *const names[] = {"tokenize", "render", "apply", "parse", "constrain", NULL};
+    static json_t *(*const handlers[])(const json_t *, rf_error *) = {tokenize, render, apply, parse, constrain};
     return handlers[index_of(text_at(request, "do"), names)](request, err);
 }
 
@@ -147,6 +280,7 @@ int main(int argc, char **argv)
         json_decref(request);
     }
     free(line);
+    rf_token_trie_free(trie);
     rf_tokenizer_free(tokenizer);
     return 0;
 }

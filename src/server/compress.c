@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "compress/select.h"
+#include "compress/trace.h"
 #include "engine/plan/curve.h"
 #include "server/reader.h"
 #include "server/respond.h"

@@ -29,7 +29,6 @@ bool rf_route_models(const rf_call *call, rf_error *err);
 bool rf_route_model(const rf_call *call, rf_error *err);
 bool rf_route_props(const rf_call *call, rf_error *err);
 bool rf_route_metrics(const rf_call *call, rf_error *err);
-json_t *rf_signals_json(rf_signals signals); /* their names */
 
 /* tokens.c */
 bool rf_route_tokenize(const rf_call *call, rf_error *err);

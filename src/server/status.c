@@ -2,6 +2,7 @@
 #include <time.h>
 
 #include "base/macros.h"
+#include "compress/trace.h"
 #include "engine/request.h"
 #include "server/respond.h"
 #include "server/routes.h"
@@ -54,15 +55,6 @@ static json_t *sampling_json(const rf_sampling *s)
                      "top_p", s->top_p, "min_p", s->min_p, "repeat_penalty", s->repeat_penalty, "repeat_last_n",
                      s->repeat_window, "presence_penalty", s->presence_penalty, "frequency_penalty",
                      s->frequency_penalty);
-}
-
-json_t *rf_signals_json(rf_signals signals)
-{
-    json_t *list = json_array();
-    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
-        if (signals & RF_SIGNAL(signal))
-            list = rf_json_push(list, json_string(rf_signal_name(signal)));
-    return list;
 }
 
 bool rf_route_props(const rf_call *call, rf_error *err)

@@ -1,0 +1,439 @@
+/* The scheduler, through the engine's interface, on a CPU back end whose steps the tests can watch, slow and fail. */
+#include <assert.h>
+#include <math.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/macros.h"
+#include "base/random.h"
+#include "engine/disk.h"
+#include "engine/engine.h"
+#include "support/check.h"
+
+enum { CHUNK_ROWS = 64, N_WORDS = 256, MAX_USERS = 20 };
+
+static rf_error err;
+static rf_engine_config config;
+static rf_engine *engine;
+static rf_path model_path;
+
+static struct {
+    rf_backend plain;
+    atomic_int n_steps, most_runs, n_mixed; /* mixed: several sequences, and not just one row of each */
+    atomic_int held_step, failing_step, poisoned_step, chunk_us;
+} spy;
+
+static void spy_begin(rf_backend *be, const rf_run *runs, int n_runs)
+{
+    int step = ++spy.n_steps, n_rows = runs[n_runs - 1].first_row + runs[n_runs - 1].n_rows;
+    spy.most_runs = RF_MAX(spy.most_runs, n_runs);
+    spy.n_mixed += n_runs > 1 && n_rows > n_runs;
+    while (step == spy.held_step)
+        usleep(200);
+    if (n_rows > RF_EXACT_ROWS)
+        usleep(spy.chunk_us);
+    spy.plain.begin(be, runs, n_runs);
+}
+
+static bool spy_finish(rf_backend *be, rf_error *error)
+{
+    int step = spy.n_steps;
+    return spy.plain.finish(be, error) && (!step || !atomic_compare_exchange_strong(&spy.failing_step, &step, 0) ||
+                                           rf_fail(error, RF_ERR_DEVICE, "the card fell off the bus"));
+}
+
+static void spy_download(rf_backend *be, void *host, const void *from, size_t bytes)
+{
+    int step = spy.n_steps;
+    spy.plain.download(be, host, from, bytes);
+    if (step && atomic_compare_exchange_strong(&spy.poisoned_step, &step, 0))
+        *(float *)host = NAN;
+}
+
+/* The engine's thread stops at the start of that step, counted from now, until `go_on`. */
+static void hold(int n_steps)
+{
+    spy.held_step = spy.n_steps + n_steps;
+}
+
+static void await_hold(void)
+{
+    while (spy.n_steps < spy.held_step)
+        usleep(200);
+}
+
+static void go_on(void)
+{
+    spy.held_step = 0;
+}
+
+static int set_up(void **state)
+{
+    rf_expect_ok(rf_path_format(&model_path, &err, "%s/%s", RF_TINY_MODELS, (const char *)*state), &err);
+    config = (rf_engine_config){model_path.text, .n_context = 2048, .n_parallel = 4, .n_queued = MAX_USERS,
+                                .plan = {RF_COMPRESS_OFF, .max_prompt = 1 << 18}};
+    return 0;
+}
+
+static void start(void)
+{
+    rf_engine_close(engine);
+    rf_backend *be = rf_cpu_open(1, NULL, &err);
+    assert(be);
+    memset(&spy, 0, sizeof spy);
+    spy.plain = *be;
+    be->begin = spy_begin, be->finish = spy_finish, be->download = spy_download, be->prefill_rows = CHUNK_ROWS;
+    rf_expect_ok(engine = rf_engine_open_on(be, &config, &err), &err);
+}
+
+static int tear_down(void **state)
+{
+    (void)state;
+    go_on();
+    rf_engine_close(engine);
+    engine = NULL;
+    return 0;
+}
+
+/* Random tokens, with a sampled reply that runs to its limit. */
+static rf_request *new_request(uint64_t seed, int n_tokens, int max_tokens)
+{
+    rf_request *request = rf_request_new(&err);
+    rf_token *tokens = rf_arena_alloc(&request->arena, n_tokens, sizeof *tokens, &err);
+    rf_random random = {seed};
+    for (int i = 0; i < n_tokens; i++)
+        tokens[i] = rf_random_below(&random, N_WORDS);
+    request->input = RF_INPUT_TOKENS, request->tokens = tokens, request->n_tokens = n_tokens;
+    request->sampling.seeded = true, request->sampling.seed = seed;
+    request->max_tokens = max_tokens, request->ignore_eos = true, request->top_logprobs = 0;
+    return request;
+}
+
+static rf_stream *submit(rf_request *request)
+{
+    rf_stream *stream = rf_engine_submit(engine, request, &err);
+    rf_expect_ok(stream, &err);
+    return stream;
+}
+
+typedef struct {
+    uint64_t hash; /* of every token and the bits of its log probability */
+    int n_logprobs;
+    char text[1024];
+    rf_finish finish;
+    rf_report report;
+    rf_error error;
+} reply;
+
+static reply read_reply(rf_stream *stream)
+{
+    reply r = {0};
+    for (rf_event event; rf_stream_next(stream, &event, -1);) {
+        if (event.kind == RF_EVENT_LOGPROB) {
+            uint32_t bits;
+            memcpy(&bits, &event.chosen.logprob, sizeof bits);
+            r.hash = (r.hash * 1000003 + event.chosen.token) * 1000003 + bits;
+            r.n_logprobs++;
+        } else if (event.kind == RF_EVENT_TEXT) {
+            snprintf(r.text + strlen(r.text), sizeof r.text - strlen(r.text), "%.*s", RF_STR_ARG(event.text));
+        } else if (event.kind == RF_EVENT_ERROR) {
+            r.error = *event.error;
+            break;
+        } else if (event.kind == RF_EVENT_DONE) {
+            r.report = *event.report;
+            r.finish = event.finish;
+            break;
+        }
+    }
+    rf_stream_close(stream);
+    return r;
+}
+
+static reply good_reply(rf_stream *stream)
+{
+    reply r = read_reply(stream);
+    rf_expect_ok(r.error.code == RF_OK, &r.error);
+    return r;
+}
+
+/* Each user's reply among the others equals the one from an engine that serves one at a time. */
+static void compare_with_alone(int n_users, int max_tokens)
+{
+    reply alone[MAX_USERS];
+    rf_stream *streams[MAX_USERS];
+    start();
+    for (int i = 0; i < n_users; i++)
+        alone[i] = good_reply(submit(new_request(i, 1 + i * 37 % 150, max_tokens)));
+    start();
+    hold(1);
+    for (int i = 0; i < n_users; i++)
+        streams[i] = submit(new_request(i, 1 + i * 37 % 150, max_tokens));
+    go_on();
+    for (int i = 0; i < n_users; i++) {
+        reply together = good_reply(streams[i]);
+        assert_int_equal(together.hash, alone[i].hash);
+        assert_int_equal(together.report.reply_tokens, alone[i].report.reply_tokens);
+        assert_int_equal(together.finish, RF_FINISH_LENGTH);
+    }
+    assert_int_equal(spy.n_mixed, 0);
+}
+
+static void users_together_get_what_they_would_alone(void **state)
+{
+    (void)state;
+    config.n_parallel = MAX_USERS, config.n_context = 8192;
+    compare_with_alone(MAX_USERS, 24);
+    assert_int_equal(spy.most_runs, RF_EXACT_ROWS);
+}
+
+static void replies_that_outgrow_the_store_take_turns(void **state)
+{
+    (void)state;
+    config.n_context = 1100; /* 29 pages: three are admitted, and each then wants 18 */
+    compare_with_alone(3, -1);
+    assert_in_range(spy.most_runs, 2, 3);
+}
+
+static void a_long_prompt_holds_nobody_up(void **state)
+{
+    (void)state;
+    config.n_context = 8192;
+    start();
+    spy.chunk_us = 20000;
+    hold(3);
+    rf_stream *slow = submit(new_request(1, 4000, 1));
+    await_hold();
+    rf_stream *quick = submit(new_request(2, 20, 5));
+    go_on();
+    good_reply(quick);
+    rf_event event;
+    assert_true(rf_stream_next(slow, &event, 0) && event.kind == RF_EVENT_PROGRESS && event.share_done < 0.9);
+    rf_stream_close(slow);
+}
+
+static void a_hang_up_stops_the_work_and_the_retry_resumes(void **state)
+{
+    (void)state;
+    start();
+    reply cold = good_reply(submit(new_request(1, 900, 4)));
+    start();
+    hold(5);
+    rf_stream *stream = submit(new_request(1, 900, 4));
+    await_hold();
+    int n_steps = spy.n_steps;
+    rf_stream_close(stream);
+    go_on();
+    while (rf_engine_status_get(engine).n_requests == 0)
+        usleep(200);
+    assert_int_equal(spy.n_steps, n_steps);
+    assert_int_equal(rf_engine_status_get(engine).n_failed, 0);
+
+    reply retry = good_reply(submit(new_request(1, 900, 4)));
+    assert_int_equal(retry.report.cached_tokens, 5 * CHUNK_ROWS);
+    assert_int_equal(retry.report.prefilled_tokens, 900 - 5 * CHUNK_ROWS);
+    assert_int_equal(retry.hash, cold.hash);
+}
+
+static void the_same_prompt_twice_at_once_is_read_once(void **state)
+{
+    (void)state;
+    start();
+    hold(1);
+    rf_stream *first = submit(new_request(1, 600, 20)), *second = submit(new_request(1, 600, 20));
+    go_on();
+    reply a = good_reply(first), b = good_reply(second);
+    assert_int_equal(a.hash, b.hash);
+    assert_int_equal(a.report.prefilled_tokens + b.report.prefilled_tokens, 601);
+}
+
+static void a_full_queue_refuses(void **state)
+{
+    (void)state;
+    config.n_parallel = 1, config.n_queued = 1;
+    start();
+    hold(1);
+    rf_stream *running = submit(new_request(1, 10, 3)), *waiting = submit(new_request(2, 10, 3));
+    await_hold();
+    rf_expect_error(rf_engine_submit(engine, new_request(3, 10, 3), &err), &err, "busy");
+    assert_int_equal(err.code, RF_ERR_BUSY);
+    rf_engine_status status = rf_engine_status_get(engine);
+    assert_true(status.n_running == 1 && status.n_waiting == 1);
+    go_on();
+    good_reply(running);
+    good_reply(submit(new_request(3, 10, 3)));
+    good_reply(waiting);
+    status = rf_engine_status_get(engine);
+    assert_true(status.n_requests == 3 && status.reply_tokens == 9 && status.n_running + status.n_waiting == 0);
+}
+
+static void a_failed_step_fails_only_its_requests(void **state)
+{
+    (void)state;
+    start();
+    reply clean = good_reply(submit(new_request(1, 150, 6)));
+    for (int step = 1; step < 8; step++) {
+        start();
+        spy.failing_step = spy.n_steps + step;
+        reply failed = read_reply(submit(new_request(1, 150, 6)));
+        rf_expect_error(failed.error.code == RF_OK, &failed.error, "fell off the bus");
+        assert_int_equal(good_reply(submit(new_request(1, 150, 6))).hash, clean.hash);
+    }
+}
+
+static void non_finite_logits_fail_one_request_of_a_step(void **state)
+{
+    (void)state;
+    start();
+    hold(1);
+    spy.poisoned_step = spy.n_steps + 10;
+    rf_stream *first = submit(new_request(1, 10, 30)), *second = submit(new_request(2, 10, 30));
+    go_on();
+    reply failed = read_reply(first);
+    rf_expect_error(failed.error.code == RF_OK, &failed.error, "not finite");
+    assert_int_equal(good_reply(second).report.reply_tokens, 30);
+    assert_int_equal(rf_engine_status_get(engine).n_failed, 1);
+}
+
+/* A reply's tokens, sent back as a prompt, get the log probabilities that they had; also when that prompt is cached. */
+static void prompt_logprobs_equal_the_reply_s(void **state)
+{
+    (void)state;
+    enum { N = 150 };
+    rf_token tokens[N] = {0};
+    float logprobs[N] = {0};
+    start();
+    rf_request *request = new_request(1, 1, N - 1);
+    request->prompt_logprobs = true;
+    rf_stream *stream = submit(request);
+    rf_event event;
+    for (int n = 0; n < N && rf_stream_next(stream, &event, -1);)
+        if (event.kind == RF_EVENT_LOGPROB) {
+            assert_int_equal(event.in_prompt, n == 0);
+            tokens[n] = event.chosen.token, logprobs[n++] = event.chosen.logprob;
+        }
+    good_reply(stream);
+    assert_true(isnan(logprobs[0]));
+
+    request = new_request(1, N, 0);
+    request->tokens = tokens, request->prompt_logprobs = true, request->top_logprobs = 3;
+    stream = submit(request);
+    for (int n = 0; n < N && rf_stream_next(stream, &event, -1);)
+        if (event.kind == RF_EVENT_LOGPROB) {
+            assert_true(event.in_prompt && event.chosen.token == tokens[n] && event.n_top == (n ? 3 : 0));
+            assert_memory_equal(&event.chosen.logprob, &logprobs[n++], sizeof(float));
+        }
+    reply end = good_reply(stream);
+    assert_true(end.n_logprobs == 0 && end.report.reply_tokens == 0 && end.finish == RF_FINISH_LENGTH);
+}
+
+static void a_schema_is_enforced_or_refused(void **state)
+{
+    (void)state;
+    start();
+    for (int seed = 0; seed < 10; seed++) {
+        rf_request *request = new_request(seed, 8, 400);
+        request->schema = rf_json_parse(RF_STR("{\"enum\": [\"north pier\", 17, [true]]}"), &err);
+        json_array_append_new(request->held, request->schema);
+        reply r = good_reply(submit(request));
+        json_t *value = rf_json_parse(rf_cstr(r.text), &err);
+        rf_expect_ok(value, &err);
+        assert_true(json_integer_value(value) == 17 || json_is_true(json_array_get(value, 0)) ||
+                    rf_str_is(rf_json_str(value), "north pier"));
+        assert_int_equal(r.finish, RF_FINISH_END);
+        json_decref(value);
+    }
+    rf_request *request = new_request(1, 8, 4);
+    request->schema = json_pack("{ssss}", "type", "string", "pattern", "^([a-z$");
+    json_array_append_new(request->held, request->schema);
+    rf_expect_error(rf_engine_submit(engine, request, &err), &err, "pattern");
+    assert_int_equal(rf_engine_status_get(engine).n_waiting, 0);
+}
+
+static void *pester(void *seed)
+{
+    rf_random random = {*(int *)seed};
+    int n_failed = 0;
+    for (int i = 0; i < 25; i++) {
+        rf_error error;
+        rf_request *request = new_request(rf_random_below(&random, 3), 1 + rf_random_below(&random, 300), 8);
+        rf_stream *stream = rf_engine_submit(engine, request, &error);
+        rf_engine_status_get(engine);
+        if (stream && rf_random_below(&random, 3) == 0) {
+            rf_stream_next(stream, &(rf_event){0}, rf_random_below(&random, 3));
+            rf_stream_close(stream);
+        } else {
+            n_failed += stream ? read_reply(stream).report.reply_tokens != 8 : error.code != RF_ERR_BUSY;
+        }
+    }
+    return n_failed ? seed : NULL;
+}
+
+static void many_threads_come_and_go(void **state)
+{
+    (void)state;
+    char folder[] = "/tmp/riffle-engine-XXXXXX";
+    config.cache_dir = mkdtemp(folder), config.cache_disk_bytes = 2 * RF_MIB;
+    config.n_context = 320, config.n_parallel = 3, config.n_queued = 2;
+    start();
+    int seeds[] = {1, 2, 3, 4, 5, 6};
+    pthread_t threads[RF_COUNT(seeds)];
+    for (size_t i = 0; i < RF_COUNT(threads); i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, pester, &seeds[i]), 0);
+    for (size_t i = 0; i < RF_COUNT(threads); i++) {
+        void *failed;
+        pthread_join(threads[i], &failed);
+        assert_null(failed);
+    }
+    assert_true(rf_engine_status_get(engine).cached_tokens > 0);
+    tear_down(NULL);
+    size_t n_bytes;
+    rf_expect_ok(rf_prompts_clear(folder, &n_bytes, &err), &err);
+    assert_in_range(n_bytes, 1, config.cache_disk_bytes);
+    assert_int_equal(rmdir(folder), 0);
+}
+
+static double cpu_ms(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
+}
+
+static void an_idle_engine_sleeps(void **state)
+{
+    (void)state;
+    start();
+    good_reply(submit(new_request(1, 200, 4)));
+    double before_ms = cpu_ms();
+    usleep(200000);
+    assert_true(cpu_ms() - before_ms < 5);
+}
+
+#define TEST_ON(test, model)                            \
+    {                                                   \
+#test " " model, test, set_up, tear_down, model \
+    }
+#define TEST_ON_BOTH(test) TEST_ON(test, "llama"), TEST_ON(test, "qwen35moe")
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        TEST_ON_BOTH(users_together_get_what_they_would_alone),
+        TEST_ON_BOTH(replies_that_outgrow_the_store_take_turns),
+        TEST_ON(a_long_prompt_holds_nobody_up, "llama"),
+        TEST_ON_BOTH(a_hang_up_stops_the_work_and_the_retry_resumes),
+        TEST_ON_BOTH(the_same_prompt_twice_at_once_is_read_once),
+        TEST_ON(a_full_queue_refuses, "llama"),
+        TEST_ON_BOTH(a_failed_step_fails_only_its_requests),
+        TEST_ON(non_finite_logits_fail_one_request_of_a_step, "llama"),
+        TEST_ON_BOTH(prompt_logprobs_equal_the_reply_s),
+        TEST_ON(a_schema_is_enforced_or_refused, "llama"),
+        TEST_ON_BOTH(many_threads_come_and_go),
+        TEST_ON(an_idle_engine_sleeps, "llama"),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

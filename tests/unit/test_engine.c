@@ -215,6 +215,49 @@ static void a_long_prompt_holds_nobody_up(void **state)
     rf_stream_close(slow);
 }
 
+/* A chat that the tiny drafter must score, in many steps. */
+static rf_request *new_long_chat(void)
+{
+    rf_buf text = {0};
+    for (int i = 0; i < 600; i++)
+        rf_buf_printf(&text, "Ferry %d leaves pier %d at noon.%s", i, i * 7 % 31, i % 5 ? " " : "\n\n");
+    rf_buf_puts(&text, "Which pier does ferry 123 leave?");
+    rf_request *request = new_request(1, 0, 4);
+    rf_message *message = rf_arena_alloc(&request->arena, 1, sizeof *message, &err);
+    *message = (rf_message){RF_USER, .content = rf_arena_copy(&request->arena, rf_buf_str(&text), &err)};
+    rf_buf_free(&text);
+    request->input = RF_INPUT_CHAT, request->chat = (rf_chat){message, .n_messages = 1};
+    request->compress = (rf_compress_wish){RF_COMPRESS_ON, .keep = 0.02};
+    return request;
+}
+
+static void scoring_holds_nobody_up_and_stops_at_a_hang_up(void **state)
+{
+    (void)state;
+    config.drafter = config.model, config.plan.chosen = true;
+    start();
+    spy.chunk_us = 20000;
+    hold(1);
+    rf_stream *slow = submit(new_long_chat());
+    await_hold();
+    rf_stream *quick = submit(new_request(2, 10, 5));
+    go_on();
+    good_reply(quick);
+    rf_event event;
+    assert_true(rf_stream_next(slow, &event, 0) && event.scoring && event.share_done < 0.9);
+    rf_stream_close(slow);
+    while (rf_engine_status_get(engine).n_requests < 2)
+        usleep(200);
+    assert_int_equal(rf_engine_status_get(engine).n_compressed, 0);
+
+    spy.chunk_us = 0;
+    reply retry = good_reply(submit(new_long_chat()));
+    assert_true(retry.report.compressed && retry.report.signals & RF_SIGNAL(RF_DRAFTER));
+    rf_scores *scores = rf_engine_score(engine, RF_STR("The ferry leaves at noon."), RF_STR("When?"), &err);
+    rf_expect_ok(scores, &err);
+    rf_scores_free(scores);
+}
+
 static void a_hang_up_stops_the_work_and_the_retry_resumes(void **state)
 {
     (void)state;
@@ -425,6 +468,7 @@ int main(void)
         TEST_ON_BOTH(users_together_get_what_they_would_alone),
         TEST_ON_BOTH(replies_that_outgrow_the_store_take_turns),
         TEST_ON(a_long_prompt_holds_nobody_up, "llama"),
+        TEST_ON(scoring_holds_nobody_up_and_stops_at_a_hang_up, "llama"),
         TEST_ON_BOTH(a_hang_up_stops_the_work_and_the_retry_resumes),
         TEST_ON_BOTH(the_same_prompt_twice_at_once_is_read_once),
         TEST_ON(a_full_queue_refuses, "llama"),

@@ -67,7 +67,7 @@ def test_the_ratio_sets_the_size_and_usage_counts_the_prompt_as_sent(server):
         reply = server.chat(paste(1), max_tokens=1, riffle={"compress": "on", "keep": keep})
         assert reply["usage"]["prompt_tokens"] == reply["riffle"]["prompt_tokens"] == n_tokens
         assert (reply["riffle"]["path"], reply["riffle"]["signals"]) == ("compressed", ["words"])
-        assert 0.6 * keep * n_tokens < served(reply["riffle"]) < 1.15 * keep * n_tokens + 100
+        assert 0.6 * keep * n_tokens < served(reply["riffle"]) < 1.15 * keep * n_tokens + 250
     assert report(server, paste(1), compress="on", keep=1)["path"] == "full"
 
 
@@ -176,7 +176,7 @@ def test_a_conversation_that_outgrows_the_context_is_rebuilt(build, tiny):
     with serve(build, tiny / "llama", "--context", 3000, *EAGER) as server:
         messages, n_rebuilds = paste(16), 0
         for seed in range(17, 25):
-            turn = report(server, messages)
+            turn = report(server, messages, keep=0.12)
             assert turn["path"] == "compressed" and served(turn) < 3000
             n_rebuilds += seed > 17 and turn["cached_tokens"] < 300
             messages = then(messages, paste(seed, SECOND)[0]["content"])

@@ -38,6 +38,7 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
         !(b->runner = rf_runner_new(b->model, err)) || !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||
         !(b->logits = rf_alloc(c->n_vocab, sizeof *b->logits, err)))
         return false;
+    b->be->zero(b->be, b->store->pages, b->store->n_pages * layout.page_bytes); /* first touch is no part of a rate */
     rf_random random = {1};
     for (int i = 0; i < n_tokens; i++)
         b->tokens[i] = rf_random_below(&random, c->n_vocab);

@@ -7,15 +7,6 @@
 #include "cli/commands.h"
 #include "cli/options.h"
 
-#pragma weak rf_command_serve
-#pragma weak rf_command_ask
-#pragma weak rf_command_compress
-#pragma weak rf_command_convert
-#pragma weak rf_command_check
-#pragma weak rf_command_bench
-#pragma weak rf_command_tune
-#pragma weak rf_command_clear_cache
-
 enum { EXIT_USAGE = 2 };
 
 typedef struct {

@@ -241,7 +241,7 @@ static bool choose_round(rf_round *round, const rf_draft *d, bool must, rf_error
     for (size_t i = 0; i < RF_COUNT(reaches); i++) {
         if (!rf_round_measure(round, d, reaches[i], err))
             return false;
-        int n_wanted = RF_MIN((int)(round->keep * round->n_droppable), d->max_prompt / 4);
+        int n_wanted = RF_MIN((int)(round->keep * round->n_droppable), d->max_prompt / 8);
         int n_spare = round->rebuilds ? 0 : RF_RECALL_TOKENS / 2;
         if (must ? round->n_floor + n_wanted + n_spare <= d->max_prompt
                  : round->parts.n || !d->forced || d->view.passages.n || i > 0)

@@ -228,6 +228,12 @@ def test_a_missing_or_cut_file_is_named(build, tiny, tmp_path, name):
     assert name in refusal(build, folder)
 
 
+def test_a_quantised_norm_is_refused(build, converted, tmp_path):
+    norm = {"output_norm.weight": (gguf.quants.quantize(np.ones(96, np.float32), Type.Q8_0), Type.Q8_0)}
+    path = rewrite_gguf(converted["llama"], tmp_path / "m.gguf", None, lambda tensors: tensors.update(norm))
+    assert "output_norm.weight cannot have the type Q8_0" in refusal(build, path)
+
+
 def test_things_that_are_not_models(build, tiny, converted, tmp_path):
     (tmp_path / "pointer.gguf").write_text("version https://git-lfs.github.com/spec/v1\n")
     (tmp_path / "empty").touch()

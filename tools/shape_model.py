@@ -117,7 +117,7 @@ class Model:
 
     def add_tokenizer(self, path: Path) -> None:
         spec = json.loads(path.read_text(encoding="utf-8"))
-        vocab = spec["model"]["vocab"]
+        vocab = spec["model"]["vocab"] | {token["content"]: token["id"] for token in spec["added_tokens"]}
         control = {token["content"] for token in spec["added_tokens"]}
         tokens = sorted(vocab, key=vocab.get) + [f"[PAD{i}]" for i in range(len(vocab), VOCAB)]
         self.out.add_tokenizer_model("gpt2")

@@ -228,8 +228,11 @@ static bool publish(const job *j, const rf_listing *listing, rf_error *err)
             return false;
     rf_path ref;
     rf_str commit = rf_cstr(j->commit->text);
-    return rf_path_format(&ref, err, "%s/refs/main", j->place->folder.text) && make_parent(&ref, err) &&
-           rf_file_replace(ref.text, &commit, 1, err) && (chmod(ref.text, 0644), true); /* a cache may be shared */
+    if (!rf_path_format(&ref, err, "%s/refs/main", j->place->folder.text) || !make_parent(&ref, err) ||
+        !rf_file_replace(ref.text, &commit, 1, err))
+        return false;
+    chmod(ref.text, 0644); /* users may share a cache */
+    return true;
 }
 
 bool rf_hub_download(rf_hub_client *client, const rf_hub_place *place, const rf_commit *commit,

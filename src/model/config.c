@@ -74,8 +74,7 @@ static bool find_arch(rf_model_config *config, rf_str name, bool in_gguf, rf_err
     }
     if (!name.n)
         return rf_fail(err, RF_ERR_INPUT, "no architecture is named; check that this is a language model");
-    refuse(err, "the architecture", name);
-    return false;
+    return refuse(err, "the architecture", name);
 }
 
 static double or_else(double value, double fallback)
@@ -157,12 +156,16 @@ static double number(const json_t *root, const char *key)
     return as_number(rf_config_setting(root, key));
 }
 
-/* RoPE's settings were first loose or in rope_scaling, and are now in rope_parameters. */
+/* RoPE's settings are now in rope_parameters. They used to be in rope_scaling, apart from two loose numbers. */
 static const json_t *rope_setting(const json_t *root, const char *key)
 {
     const json_t *old = member(rf_config_setting(root, "rope_scaling"), key);
-    const json_t *new = member(rf_config_setting(root, "rope_parameters"), key);
-    return old ? old : new ? new : rf_config_setting(root, key);
+    return old ? old : member(rf_config_setting(root, "rope_parameters"), key);
+}
+
+static double rope_number(const json_t *root, const char *key)
+{
+    return or_else(as_number(rope_setting(root, key)), number(root, key));
 }
 
 /* Pairs that turn less than `low` times in the original context are slowed by `factor`, those that turn more than
@@ -173,7 +176,7 @@ static bool read_llama3_scaling(const rf_model_config *c, rf_rope_scaling *scali
                                        "original_max_position_embeddings"};
     float values[RF_COUNT(keys)];
     for (size_t i = 0; i < RF_COUNT(keys); i++)
-        if (!set_real(&values[i], as_number(rope_setting(root, keys[i])), keys[i], err))
+        if (!set_real(&values[i], rope_number(root, keys[i]), keys[i], err))
             return false;
     double factor = values[0], low = values[1], high = values[2], n_original = values[3];
     for (int i = 0; i < c->rope_dims / 2; i++) {
@@ -187,11 +190,11 @@ static bool read_llama3_scaling(const rf_model_config *c, rf_rope_scaling *scali
 
 static bool read_json_rope(rf_model_config *c, rf_rope_scaling *scaling, const json_t *root, rf_error *err)
 {
-    double share = or_else(as_number(rope_setting(root, "partial_rotary_factor")), c->gated_attention ? 0.25 : 1);
+    double share = or_else(rope_number(root, "partial_rotary_factor"), c->gated_attention ? 0.25 : 1);
     if (share != 1 && !rf_arch_is_hybrid(c->arch))
         return refuse(err, "the setting", RF_STR("partial_rotary_factor"));
     if (!set_size(&c->rope_dims, floor(share * c->head_dim), "the rotated part of a head", c->head_dim, err) ||
-        !set_real(&c->rope_theta, or_else(as_number(rope_setting(root, "rope_theta")), 1e4), "rope_theta", err))
+        !set_real(&c->rope_theta, or_else(rope_number(root, "rope_theta"), 1e4), "rope_theta", err))
         return false;
 
     rf_str kind = rf_json_str(rope_setting(root, "rope_type"));

@@ -142,7 +142,7 @@ static bool claim(search *s, rf_part *part, const char *name, int first_slice, i
     const rf_stored *tensor = rf_archive_get(s->archive, name, shape, 3, err);
     if (!tensor)
         return false;
-    bool splits_blocks = !(part->flags & VECTOR) && part->n_cols % rf_type_get(tensor->type)->block_values;
+    bool splits_blocks = part->n_cols % rf_type_get(tensor->type)->block_values;
     if (splits_blocks || (first_slice > 0 && tensor->type != part->type))
         return rf_fail(err, RF_ERR_INPUT, "the tensor %s cannot have the type %s; download the model again", name,
                        rf_type_get(tensor->type)->name);

@@ -1,6 +1,5 @@
 """The same GGUF in riffle and in llama.cpp, so that riffle's writer and reader cannot share a mistake."""
 
-import re
 import shutil
 import subprocess
 
@@ -14,16 +13,15 @@ def llama(program, *arguments):
         pytest.skip(f"{program} is not on PATH")
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-2000:]
-    return done.stdout + done.stderr
 
 
-def llama_perplexity(model, text, folder, n_context, n_chunks):
-    """llama.cpp's perplexity, its chunks of tokens, and its log probabilities for the second half of each.
+def llama_log_probs(model, text, folder, n_context, n_chunks):
+    """llama.cpp's chunks of tokens, and its log probabilities for the second half of each.
 
     It keeps those in 16 bits, down to 16 below the likeliest token's; any lower one comes back as NaN."""
     (folder / "text").write_text(text)
     sizes = ["-c", n_context, "-b", n_context, "--chunks", n_chunks, "-t", 1, "--no-warmup"]
-    log = llama("llama-perplexity", "-m", model, "-f", folder / "text", "--save-all-logits", folder / "logits", *sizes)
+    llama("llama-perplexity", "-m", model, "-f", folder / "text", "--save-all-logits", folder / "logits", *sizes)
     raw = np.fromfile(folder / "logits", np.uint8)[len("_logits_") :]
     assert raw[:12].view(np.int32)[[0, 2]].tolist() == [n_context, n_chunks]
     end = 12 + 4 * n_context * n_chunks
@@ -33,25 +31,23 @@ def llama_perplexity(model, text, folder, n_context, n_chunks):
     scale, floor = rows[:, :4].copy().view(np.float32).T
     steps = rows[range(len(targets)), 4 + targets]
     values = np.where(steps > 0, floor + scale * steps, np.nan).reshape(n_chunks, -1)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1]), tokens, values
+    return tokens, values
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_tiny_model(build, riffle, tiny, prose, tmp_path, name):
     riffle("convert", tiny / name, tmp_path / "m.gguf", "--type", "f16")
-    _, tokens, want = llama_perplexity(tmp_path / "m.gguf", prose, tmp_path, 256, 2)
-    for model in tmp_path / "m.gguf", tiny / name:
-        gaps = np.abs(log_probs(build, model, tokens)[:, 128:] - want)
-        print(f"largest difference: {np.nanmax(gaps):.4f}, median {np.nanmedian(gaps):.4f}")
-        # Rounding can tip a router's choice between two experts, which moves a few tokens by more.
-        assert np.nanquantile(gaps, 0.9 if name == "qwen35moe" else 1) < 0.05
+    tokens, want = llama_log_probs(tmp_path / "m.gguf", prose, tmp_path, 256, 2)
+    gaps = np.abs(log_probs(build, tmp_path / "m.gguf", tokens)[:, 128:] - want)
+    print(f"largest difference: {np.nanmax(gaps):.4f}")
+    assert np.nanmax(gaps) < 0.02
 
 
 @pytest.mark.parametrize("kind", ["bf16", "q8_0", "q4_0", "q4_k"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_every_conversion_loads(build, riffle, tiny, prose, tmp_path, name, kind):
     riffle("convert", tiny / name, tmp_path / "m.gguf", "--type", kind)
-    _, tokens, want = llama_perplexity(tmp_path / "m.gguf", prose, tmp_path, 256, 1)
+    tokens, want = llama_log_probs(tmp_path / "m.gguf", prose, tmp_path, 256, 1)
     assert np.nanmedian(np.abs(log_probs(build, tmp_path / "m.gguf", tokens)[:, 128:] - want)) < 0.1
 
 
@@ -65,7 +61,7 @@ def test_files_that_llama_cpp_quantised_and_split(build, riffle, tiny, prose, tm
     llama("llama-imatrix", "-m", full, "-f", tmp_path / "text", "-o", importance, "--chunks", 1, "-t", 1)
     llama("llama-quantize", "--imatrix", importance, full, small, kind, 1)
     llama("llama-gguf-split", "--split-max-tensors", 10, small, tmp_path / "part")
-    _, tokens, want = llama_perplexity(small, prose, tmp_path, 256, 1)
+    tokens, want = llama_log_probs(small, prose, tmp_path, 256, 1)
     got = log_probs(build, tmp_path / "part-00001-of-00003.gguf", tokens)
     assert np.nanmedian(np.abs(got[:, 128:] - want)) < 0.1
 
@@ -76,8 +72,9 @@ def test_real_perplexity(build, riffle, smol, prose, tmp_path, ours, theirs):
     riffle("convert", smol, tmp_path / "f16.gguf", "--type", "f16")
     riffle("convert", smol, tmp_path / "ours.gguf", "--type", ours)
     llama("llama-quantize", tmp_path / "f16.gguf", tmp_path / "theirs.gguf", theirs, 1)
-    want, tokens, _ = llama_perplexity(tmp_path / "theirs.gguf", prose, tmp_path, 512, 8)
-    got, own = (np.exp(-log_probs(build, tmp_path / f, tokens)[:, 256:].mean()) for f in ("theirs.gguf", "ours.gguf"))
+    tokens, values = llama_log_probs(tmp_path / "theirs.gguf", prose, tmp_path, 512, 8)
+    tables = values, *(log_probs(build, tmp_path / name, tokens)[:, 256:] for name in ("theirs.gguf", "ours.gguf"))
+    want, got, own = (np.exp(-table[~np.isnan(values)].mean()) for table in tables)
     print(f"{theirs}: llama.cpp {want:.3f}, riffle {got:.3f}; riffle on its own conversion {own:.3f}")
     assert got == pytest.approx(want, rel=0.01)
     assert own < 1.02 * want

@@ -123,7 +123,7 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
 
     if (decoding)
         rf_attend_decode(card, job);
-    else
+    else if (!rf_attend_hopper(card, job))
         rf_attend_prefill(card, job);
     if (job.log_sums)
         rf_launch(card, merge_parts, dim3(n_queries, RF_CEIL_DIV(job.kv.head_dim, MERGE_COLS)),

@@ -39,6 +39,7 @@ static inline rf_attention_job rf_attention_job_of(const rf_card *card, rf_tenso
 
 void rf_attend_decode(rf_card *card, const rf_attention_job &job);
 void rf_attend_prefill(rf_card *card, const rf_attention_job &job);
+bool rf_attend_hopper(rf_card *card, const rf_attention_job &job); /* false if the card or the shape does not suit */
 
 static inline dim3 rf_attention_grid(const rf_attention_job &job, int slice_size)
 {

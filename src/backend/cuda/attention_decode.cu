@@ -160,8 +160,6 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
         reader.finish(kv.k_type, shared.keys);
         __syncthreads();
         reader.start(kv.v_type, shared.values, sheet + kv.k_bytes);
-        if (next)
-            rf_prefetch(next, kv.k_bytes + kv.v_bytes, threadIdx.x, THREADS);
         score(shared, n_bands);
         __syncthreads();
         if (weighs)

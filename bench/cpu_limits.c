@@ -12,14 +12,16 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#define VECTOR "x"
 #elif defined(__aarch64__)
 #include <arm_neon.h>
+#define VECTOR "w"
 #endif
 
 enum { CHAINS = 12, ROUNDS = 1 << 21, PASSES = 8, READ_BYTES = 1 << 30, PIECE_BYTES = 4 << 20, MOST_STREAMS = 8 };
 
 /* Independent chains of `step`, enough of them to hide its latency. The empty assembly keeps each one alive. */
-#define CHAINS_OF(name, features, type, constraint, step)                                   \
+#define CHAINS_OF(name, features, type, step)                                               \
     __attribute__((target(features))) static void name(void *context, int item, int thread) \
     {                                                                                       \
         (void)context, (void)item, (void)thread;                                            \
@@ -28,7 +30,7 @@ enum { CHAINS = 12, ROUNDS = 1 << 21, PASSES = 8, READ_BYTES = 1 << 30, PIECE_BY
             _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++)                       \
             {                                                                               \
                 type sum = sums[i];                                                         \
-                __asm__ volatile(step : "+" constraint(sum) : constraint(x));               \
+                __asm__ volatile(step : "+" VECTOR(sum) : VECTOR(x));                       \
                 sums[i] = sum;                                                              \
             }                                                                               \
         }                                                                                   \
@@ -41,12 +43,12 @@ typedef struct {
 } peak;
 
 #if defined(__x86_64__)
-CHAINS_OF(floats_512, "avx512f", __m512, "v", "vfmadd231ps %1, %1, %0")
-CHAINS_OF(floats_256, "avx2", __m256, "x", "vfmadd231ps %1, %1, %0")
-CHAINS_OF(vnni_512, "avx512f", __m512, "v", "vpdpbusd %1, %1, %0")
-CHAINS_OF(vnni_256, "avx2", __m256, "x", "%{vex%} vpdpbusd %1, %1, %0")
-CHAINS_OF(pairs_512, "avx512f", __m512, "v", "vpmaddubsw %1, %0, %0")
-CHAINS_OF(pairs_256, "avx2", __m256, "x", "vpmaddubsw %1, %0, %0")
+CHAINS_OF(floats_512, "avx512f", __m512, "vfmadd231ps %1, %1, %0")
+CHAINS_OF(floats_256, "avx2", __m256, "vfmadd231ps %1, %1, %0")
+CHAINS_OF(vnni_512, "avx512f", __m512, "vpdpbusd %1, %1, %0")
+CHAINS_OF(vnni_256, "avx2", __m256, "%{vex%} vpdpbusd %1, %1, %0")
+CHAINS_OF(pairs_512, "avx512f", __m512, "vpmaddubsw %1, %0, %0")
+CHAINS_OF(pairs_256, "avx2", __m256, "vpmaddubsw %1, %0, %0")
 static const peak peaks[] = {
     {"avx512-vnni", floats_512, vnni_512, 16},
     {"avx512", floats_512, pairs_512, 16},
@@ -55,8 +57,8 @@ static const peak peaks[] = {
     {0},
 };
 #elif defined(__aarch64__)
-CHAINS_OF(floats_128, "+simd", float32x4_t, "w", "fmla %0.4s, %1.4s, %1.4s")
-CHAINS_OF(dots_128, "arch=armv8.2-a+dotprod", float32x4_t, "w", "sdot %0.4s, %1.16b, %1.16b")
+CHAINS_OF(floats_128, "+simd", float32x4_t, "fmla %0.4s, %1.4s, %1.4s")
+CHAINS_OF(dots_128, "arch=armv8.2-a+dotprod", float32x4_t, "sdot %0.4s, %1.16b, %1.16b")
 static const peak peaks[] = {{"neon-dot", floats_128, dots_128, 4}, {0}};
 #else
 static const peak peaks[] = {{0}};

@@ -56,12 +56,14 @@ static bool is_positive(counter *c)
 /* Spins, then offers the core to others, then sleeps. */
 static void await_positive(counter *c)
 {
-    for (double start = rf_now_ms(), waited = 0; waited < YIELD_MS; waited = rf_now_ms() - start) {
+    double start = rf_now_ms(), waited = 0;
+    while (waited < YIELD_MS) {
         for (int i = 0; i < 16; i++) {
             if (is_positive(c))
                 return;
             relax();
         }
+        waited = rf_now_ms() - start;
         if (waited > PAUSE_MS)
             sched_yield();
     }

@@ -262,6 +262,7 @@ static void merge_shared(void *context, int index, int thread)
 /* False if too few segments' results fit for sharing to be of use. */
 static bool share_bundles(rf_cpu *cpu, attention_job *job, int most_segments)
 {
+    job->most_queries = 1;
     for (int i = 0; i < job->n_bundles; i++)
         job->most_queries = RF_MAX(job->most_queries, job->bundles[i].n_queries);
     size_t n_queries = (size_t)job->n_bundles * job->most_queries;
@@ -310,7 +311,7 @@ static void attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attentio
         most_segments = RF_MAX(most_segments, n_segments);
         all_segments += n_segments;
     }
-    bool is_uneven = cpu->n_threads > 1 && most_segments * 4 * cpu->n_threads > all_segments;
+    bool is_uneven = cpu->n_threads > 1 && job.n_bundles > 0 && most_segments * 4 * cpu->n_threads > all_segments;
     if (!is_uneven || !share_bundles(cpu, &job, most_segments))
         rf_pool_run(cpu->pool, job.n_bundles, attend_bundle, &job);
 }

@@ -96,7 +96,7 @@ void rf_inputs_fill(rf_cpu *cpu, const rf_input *inputs, int n_inputs, rf_tensor
 typedef struct {
     rf_tile tile;
     int matrix, first_strip, n_strips;
-    bool is_cold; /* the thread did not just read the strip before */
+    bool is_first, is_last; /* of the units that a thread takes in a row from one product */
 } unit;
 
 /* Some columns of one strip. */
@@ -122,27 +122,32 @@ static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, 
     }
 }
 
+/* What to fetch while reading a chunk of strip s of the panel, `offset` bytes into that strip. */
+static const uint8_t *ahead_of(const unit *u, const rf_cpu_weight *w, const uint8_t *panel, int s, size_t offset)
+{
+    if (u->tile.n_rows > STREAMING_ROWS || u->n_strips > 1)
+        return panel + offset + (s + 1 < u->n_strips ? (s + 1) * w->strip_bytes : w->chunk_bytes);
+    bool is_anothers = u->is_last && offset + PREFETCH_BYTES >= w->strip_bytes;
+    return panel + offset + (is_anothers ? 0 : PREFETCH_BYTES);
+}
+
 static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, const rf_weight *weight)
 {
     const rf_cpu_weight *w = rf_cpu_weight_of(weight);
     const rf_row_scales *scales = w->scales ? w->scales + (size_t)u->matrix * w->n_strips + u->first_strip : NULL;
-    const uint8_t *chunks = rf_strip_at(w, u->matrix, u->first_strip, 0);
-    bool streams = u->tile.n_rows <= STREAMING_ROWS && u->n_strips == 1;
-    int step = streams && w->form != RF_FORM_FLOATS ? weight->n_cols : RF_CHUNK;
-    size_t step_bytes = (size_t)(step / w->block_values) * w->fields.n_bytes * RF_STRIP;
-    if (u->is_cold)
-        rf_prefetch(chunks, PREFETCH_BYTES);
+    const uint8_t *panel = rf_strip_at(w, u->matrix, u->first_strip, 0);
+    if (u->is_first)
+        rf_prefetch(panel, PREFETCH_BYTES);
     if (scales)
         rf_prefetch(scales, (u->n_strips + 1) * sizeof *scales);
     for (int s = 0; s < u->n_strips; s++)
         memset(sums[s], 0, sizeof(float) * u->tile.n_rows * RF_STRIP);
 
-    for (int column = 0; column < weight->n_cols; column += step, chunks += step_bytes)
+    size_t offset = 0;
+    for (int column = 0; column < weight->n_cols; column += RF_CHUNK, offset += w->chunk_bytes)
         for (int s = 0; s < u->n_strips; s++) {
-            const uint8_t *strip = chunks + s * w->strip_bytes;
-            const uint8_t *next = s + 1 < u->n_strips ? strip + w->strip_bytes : chunks + step_bytes;
-            chunk c = {column, RF_MIN(step, weight->n_cols - column), strip, streams ? strip + PREFETCH_BYTES : next,
-                       scales ? scales + s : NULL};
+            chunk c = {column, RF_MIN(RF_CHUNK, weight->n_cols - column), panel + s * w->strip_bytes + offset,
+                       ahead_of(u, w, panel, s, offset), scales ? scales + s : NULL};
             multiply_chunk(isa, sums[s], &u->tile, w, c);
         }
     for (int s = 0; scales && s < u->n_strips; s++)
@@ -172,12 +177,13 @@ static int count_units(const multiply_job *job, const rf_product *p)
 }
 
 /* A panel meets all the tiles in turn, so the weights come from memory once. */
-static void run_unit(const multiply_job *job, const rf_product *p, int index, bool is_cold, strip_sums *sums)
+static void run_unit(const multiply_job *job, const rf_product *p, int index, bool is_first, bool is_last,
+                     strip_sums *sums)
 {
     const rf_isa *isa = job->cpu->isa;
     int first_row = index % count_tiles(p) * TILE_ROWS, panel_strips = panel_strips_of(job, p);
     unit u = {tile_at(p->in, first_row), p->matrix, .first_strip = index / count_tiles(p) * panel_strips,
-              .is_cold = is_cold};
+              .is_first = is_first, .is_last = is_last};
     u.n_strips = RF_MIN(panel_strips, rf_cpu_weight_of(p->weight)->n_strips - u.first_strip);
 
     multiply_panel(isa, sums, &u, p->weight);
@@ -217,7 +223,8 @@ static void run_units(void *context, int item, int thread)
         for (int index = first; index < first + count; index++) {
             for (; index >= end; end += count_units(job, ++p))
                 start = end;
-            run_unit(job, p, index - start, index == first || index == start, rf_cpu_scratch(job->cpu, thread));
+            run_unit(job, p, index - start, index == RF_MAX(first, start), index + 1 == RF_MIN(first + count, end),
+                     rf_cpu_scratch(job->cpu, thread));
         }
 }
 

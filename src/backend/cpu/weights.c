@@ -37,6 +37,7 @@ static rf_cpu_weight lay_out(const rf_isa *isa, const rf_matrix *matrix)
     w.n_blocks = RF_CEIL_DIV(matrix->n_cols, w.block_values);
     w.n_strips = RF_CEIL_DIV(matrix->n_rows, RF_STRIP);
     w.strip_bytes = (size_t)w.n_blocks * w.fields.n_bytes * RF_STRIP;
+    w.chunk_bytes = rf_type_bytes(matrix->type, RF_CHUNK) * RF_STRIP;
     assert(w.fields.n_bytes <= MAX_BLOCK_BYTES);
     return w;
 }

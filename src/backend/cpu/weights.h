@@ -10,10 +10,10 @@ typedef struct {
     rf_weight shape;
     rf_form form;
     rf_fields fields;
-    int block_values; /* the float types are cut into blocks of RF_GROUP */
-    int n_blocks;     /* in a row */
-    int n_strips;     /* in one matrix of the stack; spare rows and columns are zero */
-    size_t strip_bytes;
+    int block_values;                /* the float types are cut into blocks of RF_GROUP */
+    int n_blocks;                    /* in a row */
+    int n_strips;                    /* in one matrix of the stack; spare rows and columns are zero */
+    size_t strip_bytes, chunk_bytes; /* the second for RF_CHUNK columns of a strip */
     uint8_t *strips;
     rf_row_scales *scales; /* with RF_FORM_SPANS, for each strip; they follow the strips */
 } rf_cpu_weight;

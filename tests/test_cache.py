@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import random
+import re
 import resource
 from pathlib import Path
 
@@ -175,6 +176,19 @@ def test_a_context_that_cannot_fit_is_refused_with_one_that_can(build, tiny, rif
     with serve(build, tiny / "qwen3", "--context", context, *flags) as server:
         assert f"for a context of {context} tokens" in server.log
         ask(server, "Hello.")
+
+
+def test_a_scorer_visits_when_room_is_short(build, tiny):
+    def answer(*flags):
+        with serve(build, tiny / "qwen35", "--device", "cpu", "--drafter", tiny / "qwen3", *flags) as server:
+            question = f"{prose(1, 1500)}\n\nWhere is the mill?"
+            return server.log, ask(server, question, riffle={"compress": "on", "keep": 0.2})
+
+    log, roomy = answer("--cache-ram", 0)
+    assert "only while it scores" not in log and "drafter" in roomy["signals"]
+    needed_mib = int(re.search(r"= (\d+) MiB of", log)[1])
+    log, tight = answer("--context", 8192, "--vram", f"{needed_mib - 1}MiB")
+    assert "only while it scores" in log and tight["reply"] == roomy["reply"]
 
 
 def test_a_context_beyond_the_models_is_capped(build, tiny):

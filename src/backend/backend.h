@@ -21,14 +21,26 @@ extern "C" {
 
 typedef struct rf_backend rf_backend;
 
+/* Ways to prefill sooner that change the result by more than rounding. None touches a step of RF_EXACT_ROWS or fewer.
+ */
+typedef struct {
+    bool fp8;      /* the large products take 8-bit floats */
+    double sparse; /* above 0: attention skips the blocks that weigh less than this share of the heaviest */
+} rf_shortcuts;
+
 struct rf_backend {
     const char *name; /* "ref", "cpu" or "cuda" */
     char device[128]; /* for people: "NVIDIA H200", "AVX-512 VNNI, 8 threads" */
-    char layout[32];  /* saved pages and states are good only for a back end with the same value */
+    char layout[64];  /* saved pages and states are good only for a back end with the same value */
     bool on_card;     /* its memory is not the host's */
     int prefill_rows; /* the step size at which prefill is fastest */
 
+    rf_shortcuts shortcuts; /* in force */
+
     void (*close)(rf_backend *be);
+
+    /* Before any weight is loaded: sets `shortcuts` to those of `wanted` that it has. NULL if it has none. */
+    void (*take_shortcuts)(rf_backend *be, rf_shortcuts wanted);
 
     /* Memory, aligned to 256 bytes. Host memory that was never written costs nothing. */
     void *(*alloc)(rf_backend *be, size_t bytes, rf_error *err);
@@ -92,6 +104,9 @@ typedef enum { RF_DEVICE_AUTO, RF_DEVICE_CPU, RF_DEVICE_CUDA } rf_device;
 
 /* Auto takes a card if there is one that works, and otherwise the CPU. 0 threads: as many as suit this machine. */
 rf_backend *rf_backend_open(rf_device device, int n_threads, rf_error *err);
+
+/* Turns on the shortcuts that the back end has, marks its `layout` with them, and warns of the rest. */
+void rf_backend_take_shortcuts(rf_backend *be, rf_shortcuts wanted);
 
 rf_backend *rf_ref_open(rf_error *err);
 

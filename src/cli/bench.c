@@ -31,8 +31,10 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
     if (config->n_prompt + config->n_generate > c->n_context)
         return rf_fail(err, RF_ERR_INPUT, "this model's context holds %d tokens; lower --prompt or --generate",
                        c->n_context);
-    if (!(b->be = rf_backend_open(e->device, e->n_threads, err)) ||
-        !rf_store_layout_get(&layout, b->be, c, 0, e->k_type, e->v_type, err) ||
+    if (!(b->be = rf_backend_open(e->device, e->n_threads, err)))
+        return false;
+    rf_backend_take_shortcuts(b->be, e->shortcuts);
+    if (!rf_store_layout_get(&layout, b->be, c, 0, e->k_type, e->v_type, err) ||
         !rf_model_place(b->model, b->be, (rf_placement){0}, err) ||
         !(b->store = rf_store_new(b->be, &layout, RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS), 1, err)) ||
         !(b->runner = rf_runner_new(b->model, err)) || !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||

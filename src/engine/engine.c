@@ -210,6 +210,7 @@ rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_
     }
     engine->config = config;
     engine->be = be;
+    rf_backend_take_shortcuts(be, config->shortcuts);
     if (start(engine, err))
         return engine;
     rf_engine_close(engine);

@@ -11,6 +11,7 @@ typedef struct {
     int n_threads; /* 0: as many as suit this machine */
     int n_context; /* 0: the largest that fits, up to the model's own */
     rf_kv_type k_type, v_type;
+    rf_shortcuts shortcuts;
     size_t vram_bytes; /* 0: what is free */
     bool skip_park;    /* the drafter must stay on the card */
     int n_parallel;    /* requests that run at once, */

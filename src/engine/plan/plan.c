@@ -374,6 +374,18 @@ static bool decide(rf_draft *d, rf_error *err)
     return true;
 }
 
+static void add_notes(rf_draft *d)
+{
+    rf_shortcuts shortcuts = d->planner->target->weights.be->shortcuts;
+    if (shortcuts.fp8)
+        because(d, "prefill is in FP8");
+    if (shortcuts.sparse)
+        because(d, "a long prefill has sparse attention");
+    for (rf_signal s = 0; s < RF_N_SIGNALS; s++)
+        if (d->notes[s].code)
+            because(d, "scored without the %s: %s", rf_signal_name(s), d->notes[s].message);
+}
+
 bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_host *host, rf_plan *plan,
                   rf_error *err)
 {
@@ -381,9 +393,7 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
     d.host = host;
     bool ok = decide(&d, err);
     if (ok) {
-        for (rf_signal s = 0; s < RF_N_SIGNALS; s++)
-            if (d.notes[s].code)
-                because(&d, "scored without the %s: %s", rf_signal_name(s), d.notes[s].message);
+        add_notes(&d);
         d.report.compressed = !rf_str_equal(rf_buf_str(&rf_draft_prompt(&d)->text), rf_buf_str(&d.raw->text));
         if (d.report.compressed)
             RF_SWAP(rf_prompt, plan->prompt, d.prompt);

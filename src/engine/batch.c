@@ -119,6 +119,8 @@ static void take_logits(rf_batch *batch, rf_job *job, const rf_feed *feed)
         rf_batch_retire(batch, job, &err);
     else if (rf_job_is_done(job))
         rf_batch_retire(batch, job, NULL);
+    else
+        rf_inbox_count(batch->inbox, job);
 }
 
 /* The prompt with the least left to read, so that a short request is not stuck behind a long one. One that has not

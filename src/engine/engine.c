@@ -7,6 +7,8 @@
 #include "engine/scheduler.h"
 #include "hub/hub.h"
 
+enum { ASK_AGAIN_MS = 50 };
+
 struct rf_engine {
     const rf_engine_config *config;
     rf_backend *be;
@@ -257,11 +259,17 @@ rf_stream *rf_engine_submit(rf_engine *engine, rf_request *request, rf_error *er
     return stream;
 }
 
-rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, rf_error *err)
+rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, bool (*wanted)(void *context),
+                           void *context, rf_error *err)
 {
     rf_errand errand = {text, question, .err = err};
-    if (rf_inbox_enter(&engine->inbox, err))
-        rf_inbox_post(&engine->inbox, &(rf_job){.state = RF_JOB_UNSCORED, .errand = &errand});
+    rf_job job = {.state = RF_JOB_UNSCORED, .errand = &errand};
+    if (!rf_inbox_enter(&engine->inbox, err))
+        return NULL;
+    rf_inbox_post(&engine->inbox, &job);
+    while (!rf_inbox_await(&engine->inbox, &errand, ASK_AGAIN_MS))
+        if (wanted && !wanted(context))
+            errand.is_abandoned = true;
     return errand.scores;
 }
 

@@ -36,8 +36,10 @@ void rf_engine_close(rf_engine *engine);
  * be refused without work is refused here: NULL, with `err` set (RF_ERR_BUSY if the queue is full). */
 rf_stream *rf_engine_submit(rf_engine *engine, rf_request *request, rf_error *err);
 
-/* Scores a text with the engine's scorer, waiting its turn among the requests. On failure: NULL, with `err` set. */
-rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, rf_error *err);
+/* Scores a text with the engine's scorer, waiting its turn among the requests. `wanted`, unless it is NULL, is asked
+ * on this thread from time to time, and false cancels. On failure: NULL, with `err` set. */
+rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, bool (*wanted)(void *context),
+                           void *context, rf_error *err);
 
 typedef struct {
     const rf_model *model; /* its name, config, tokenizer and template are for any thread */

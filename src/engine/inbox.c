@@ -30,7 +30,6 @@ bool rf_inbox_enter(rf_inbox *inbox, rf_error *err)
 
 void rf_inbox_post(rf_inbox *inbox, rf_job *job)
 {
-    const rf_errand *errand = job ? job->errand : NULL;
     pthread_mutex_lock(&inbox->lock);
     rf_job **end = &inbox->arrivals;
     while (*end)
@@ -38,9 +37,18 @@ void rf_inbox_post(rf_inbox *inbox, rf_job *job)
     *end = job;
     inbox->n_jobs -= !job;
     pthread_cond_signal(&inbox->stirred);
-    while (errand && !errand->is_done)
-        pthread_cond_wait(&inbox->errand_done, &inbox->lock);
     pthread_mutex_unlock(&inbox->lock);
+}
+
+bool rf_inbox_await(rf_inbox *inbox, const rf_errand *errand, double timeout_ms)
+{
+    double deadline_ms = rf_deadline(timeout_ms);
+    pthread_mutex_lock(&inbox->lock);
+    for (bool in_time = true; in_time && !errand->is_done;)
+        in_time = rf_cond_wait_until(&inbox->errand_done, &inbox->lock, deadline_ms);
+    bool is_done = errand->is_done;
+    pthread_mutex_unlock(&inbox->lock);
+    return is_done;
 }
 
 rf_engine_status rf_inbox_status(rf_inbox *inbox)
@@ -87,30 +95,42 @@ void rf_inbox_set_running(rf_inbox *inbox, int n_running)
     pthread_mutex_unlock(&inbox->lock);
 }
 
-static void count(rf_engine_status *status, const rf_report *report, const rf_error *error)
+static void count(rf_engine_status *status, rf_job *job)
 {
-    status->n_requests++;
-    status->n_failed += error && error->code != RF_ERR_CANCELLED;
-    status->n_compressed += report->compressed;
-    status->prompt_tokens += report->prompt_tokens;
-    status->cached_tokens += report->cached_tokens;
-    status->prefilled_tokens += report->prefilled_tokens;
-    status->reply_tokens += report->reply_tokens;
-    status->score_ms += report->score_ms;
-    status->prefill_ms += report->prefill_ms;
-    status->decode_ms += report->decode_ms;
+    const rf_report *now = rf_job_report(job), *before = &job->counted;
+    status->prompt_tokens += now->prompt_tokens - before->prompt_tokens;
+    status->cached_tokens += now->cached_tokens - before->cached_tokens;
+    status->prefilled_tokens += now->prefilled_tokens - before->prefilled_tokens;
+    status->reply_tokens += now->reply_tokens - before->reply_tokens;
+    status->score_ms += now->score_ms - before->score_ms;
+    status->prefill_ms += now->prefill_ms - before->prefill_ms;
+    status->decode_ms += now->decode_ms - before->decode_ms;
+    job->counted = *now;
+}
+
+void rf_inbox_count(rf_inbox *inbox, rf_job *job)
+{
+    pthread_mutex_lock(&inbox->lock);
+    count(&inbox->status, job);
+    pthread_mutex_unlock(&inbox->lock);
 }
 
 void rf_inbox_leave(rf_inbox *inbox, rf_job *job, const rf_error *error)
 {
+    rf_engine_status *status = &inbox->status;
     pthread_mutex_lock(&inbox->lock);
     inbox->n_jobs--;
-    inbox->status.n_running -= job->state == RF_JOB_RUNNING || job->state == RF_JOB_SCORING;
+    status->n_running -= job->state == RF_JOB_RUNNING || job->state == RF_JOB_SCORING;
     if (job->errand) {
+        if (error)
+            *job->errand->err = *error;
         job->errand->is_done = true;
         pthread_cond_broadcast(&inbox->errand_done);
     } else {
-        count(&inbox->status, rf_job_report(job), error);
+        count(status, job);
+        status->n_requests++;
+        status->n_failed += error && error->code != RF_ERR_CANCELLED;
+        status->n_compressed += job->plan.report.compressed;
     }
     pthread_mutex_unlock(&inbox->lock);
 }

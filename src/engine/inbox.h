@@ -25,8 +25,11 @@ void rf_inbox_destroy(rf_inbox *inbox);
 /* Takes a place before any work is done on a job; RF_ERR_BUSY if there is none. */
 bool rf_inbox_enter(rf_inbox *inbox, rf_error *err);
 
-/* Hands over the job for that place, and waits for it if it is an errand. NULL gives the place back. */
+/* Hands over the job for that place. NULL gives the place back. */
 void rf_inbox_post(rf_inbox *inbox, rf_job *job);
+
+/* Whether the errand is done within `timeout_ms`. */
+bool rf_inbox_await(rf_inbox *inbox, const rf_errand *errand, double timeout_ms);
 
 rf_engine_status rf_inbox_status(rf_inbox *inbox);
 void rf_inbox_close(rf_inbox *inbox);
@@ -40,6 +43,9 @@ rf_job *rf_inbox_collect(rf_inbox *inbox);
 bool rf_inbox_wait(rf_inbox *inbox, double timeout_ms);
 
 void rf_inbox_set_running(rf_inbox *inbox, int n_running);
+
+/* Adds what a request has done since the last call to the totals. */
+void rf_inbox_count(rf_inbox *inbox, rf_job *job);
 
 /* Frees the job's place and counts it; an errand's caller goes on. `error` is NULL if it succeeded. */
 void rf_inbox_leave(rf_inbox *inbox, rf_job *job, const rf_error *error);

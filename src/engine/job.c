@@ -129,6 +129,11 @@ bool rf_job_is_done(const rf_job *job)
     return job->first_token_ms && rf_generation_outcome(job->generation)->is_over;
 }
 
+bool rf_job_is_abandoned(const rf_job *job)
+{
+    return job->errand ? job->errand->is_abandoned : rf_stream_abandoned(job->stream);
+}
+
 void rf_job_progress(rf_job *job, bool scoring, double share_done)
 {
     rf_error ignored; /* nothing depends on it */

@@ -1,6 +1,8 @@
 /* job.h: a request inside the engine, from its admission to its last event. */
 #pragma once
 
+#include <stdatomic.h>
+
 #include "engine/cache.h"
 #include "engine/generation.h"
 #include "engine/plan.h"
@@ -20,6 +22,7 @@ typedef struct {
     rf_scores *scores;
     rf_error *err;
     bool is_done;
+    atomic_bool is_abandoned;
 } rf_errand;
 
 typedef struct rf_job {
@@ -36,6 +39,7 @@ typedef struct rf_job {
     int n_claimed_pages;
     int n_unechoed; /* the prompt's last tokens, whose log probabilities are still owed */
     double first_token_ms;
+    rf_report counted; /* how much of its report the engine's totals include */
 } rf_job;
 
 /* Takes ownership of `request`, even on failure, and refuses what can never be served: NULL, with `err` set. Any
@@ -62,6 +66,7 @@ rf_feed rf_job_feed(const rf_job *job, int max_rows);
 bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err);
 
 bool rf_job_is_done(const rf_job *job);
+bool rf_job_is_abandoned(const rf_job *job);
 void rf_job_progress(rf_job *job, bool scoring, double share_done);
 
 /* Fills in what the report says of the reply, and returns it. */

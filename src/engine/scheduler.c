@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/macros.h"
 #include "engine/memory_plan.h"
-#include "engine/stream_writer.h"
 
 enum {
     SLICE_MS = 250,       /* the pause that prefill may put into other people's replies */
@@ -35,7 +34,7 @@ static bool on_progress(void *context, double share_done)
         rf_job_progress(p->job, true, share_done);
     if (p->job->state == RF_JOB_SCORING)
         serve_others(p);
-    return !p->job->stream || !rf_stream_abandoned(p->job->stream);
+    return !rf_job_is_abandoned(p->job);
 }
 
 static void plan(rf_scheduler *s, rf_job *job)
@@ -77,9 +76,9 @@ static void review(rf_scheduler *s)
 
     for (rf_job *job = batch->jobs, *next; job; job = next) {
         next = job->next;
-        if (job->errand || job->state == RF_JOB_SCORING)
+        if (job->state == RF_JOB_SCORING)
             continue;
-        if (rf_stream_abandoned(job->stream))
+        if (rf_job_is_abandoned(job))
             rf_batch_retire(batch, job, &hung_up);
         else if (job->state == RF_JOB_ARRIVED)
             plan(s, job);

@@ -48,6 +48,11 @@ static json_t *problems_json(const rf_scores *scores)
     return problems;
 }
 
+static bool still_wanted(void *exchange)
+{
+    return rf_exchange_wanted(exchange, &(rf_error){0});
+}
+
 bool rf_route_compress(const rf_call *call, rf_error *err)
 {
     const rf_service *service = call->service;
@@ -68,7 +73,8 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
 
     double started_ms = rf_now_ms();
     rf_str text = rf_field_text(document);
-    rf_scores *scores = rf_engine_score(service->engine, text, rf_field_text(question), err);
+    rf_scores *scores =
+        rf_engine_score(service->engine, text, rf_field_text(question), still_wanted, call->exchange, err);
     double score_ms = round(rf_now_ms() - started_ms);
     rf_spans spans = {0};
     rf_buf kept = {0};

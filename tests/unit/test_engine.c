@@ -231,6 +231,12 @@ static rf_request *new_long_chat(void)
     return request;
 }
 
+static bool never(void *context)
+{
+    (void)context;
+    return false;
+}
+
 static void scoring_holds_nobody_up_and_stops_at_a_hang_up(void **state)
 {
     (void)state;
@@ -253,9 +259,15 @@ static void scoring_holds_nobody_up_and_stops_at_a_hang_up(void **state)
     spy.chunk_us = 0;
     reply retry = good_reply(submit(new_long_chat()));
     assert_true(retry.report.compressed && retry.report.signals & RF_SIGNAL(RF_DRAFTER));
-    rf_scores *scores = rf_engine_score(engine, RF_STR("The ferry leaves at noon."), RF_STR("When?"), &err);
+    rf_scores *scores = rf_engine_score(engine, RF_STR("The ferry leaves at noon."), RF_STR("When?"), NULL, NULL, &err);
     rf_expect_ok(scores, &err);
     rf_scores_free(scores);
+
+    spy.chunk_us = 20000;
+    rf_request *request = new_long_chat();
+    assert_null(rf_engine_score(engine, request->chat.messages->content, RF_STR("When?"), never, NULL, &err));
+    assert_int_equal(err.code, RF_ERR_CANCELLED);
+    rf_request_free(request);
 }
 
 static void a_hang_up_stops_the_work_and_the_retry_resumes(void **state)
@@ -268,6 +280,7 @@ static void a_hang_up_stops_the_work_and_the_retry_resumes(void **state)
     rf_stream *stream = submit(new_request(1, 900, 4));
     await_hold();
     int n_steps = spy.n_steps;
+    assert_int_equal(rf_engine_status_get(engine).prefilled_tokens, 4 * CHUNK_ROWS);
     rf_stream_close(stream);
     go_on();
     while (rf_engine_status_get(engine).n_requests == 0)

@@ -172,7 +172,7 @@ static uint16_t fit_block(uint8_t *q, const float *values, int n_rungs)
 
 static void q4_0(rf_block_q4_0 *b, const float *values)
 {
-    uint8_t q[RF_BLOCK];
+    uint8_t q[RF_BLOCK] = {0};
     b->d = fit_block(q, values, 16);
     for (int i = 0; i < 16; i++)
         b->qs[i] = (uint8_t)(q[i] | q[i + 16] << 4);
@@ -180,7 +180,7 @@ static void q4_0(rf_block_q4_0 *b, const float *values)
 
 static void q5_0(rf_block_q5_0 *b, const float *values)
 {
-    uint8_t q[RF_BLOCK];
+    uint8_t q[RF_BLOCK] = {0};
     b->d = fit_block(q, values, 32);
     for (int i = 0; i < RF_BLOCK; i++) {
         b->qs[i % 16] |= (q[i] & 15) << i / 16 * 4;

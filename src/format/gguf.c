@@ -41,7 +41,7 @@ static uint64_t take_integer(cursor *c, size_t n_bytes)
 {
     uint64_t value = 0;
     rf_str bytes = take(c, n_bytes);
-    if (bytes.n)
+    if (bytes.p)
         memcpy(&value, bytes.p, bytes.n);
     return value;
 }
@@ -109,7 +109,7 @@ static bool add_listing(rf_archive *archive, listing l, rf_str data, rf_error *e
 static bool read_file(rf_archive *archive, rf_gguf_metadata *metadata, rf_str file, rf_error *err)
 {
     cursor c = {.rest = file};
-    if (!rf_str_is(take(&c, 4), "GGUF"))
+    if (!rf_str_starts(take(&c, 4), "GGUF"))
         return rf_fail(err, RF_ERR_INPUT, "not a GGUF file; name a GGUF file or a folder of safetensors");
     uint64_t version = take_integer(&c, 4), n_tensors = take_integer(&c, 8), n_keys = take_integer(&c, 8);
     if (!c.failed && version != 2 && version != 3)

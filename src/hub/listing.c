@@ -80,7 +80,7 @@ static match match_quant(const char *path, const char *quant)
         return EXACT;
     rf_str stem = model_stem(path);
     size_t n = strlen(quant);
-    if (stem.n < n || strncasecmp(stem.p + stem.n - n, quant, n) != 0)
+    if (!stem.p || stem.n < n || strncasecmp(stem.p + stem.n - n, quant, n) != 0)
         return NO_MATCH;
     rf_str before = rf_str_slice(stem, 0, stem.n - n);
     if (before.n && !strchr("-._/", before.p[before.n - 1]))
@@ -113,12 +113,13 @@ static bool fail_with_choices(const rf_listing *listing, const char *quant, rf_e
     rf_buf choices = {0};
     for (size_t i = 0; i < listing->files.n; i++) {
         rf_str stem = model_stem(listing->files.items[i].path);
+        if (!stem.p || !stem.n)
+            continue;
         size_t start = stem.n;
         while (start > 0 && !strchr("-./", stem.p[start - 1]))
             start--;
         start -= rf_str_ends(rf_str_slice(stem, 0, start), "-UD-") ? strlen("UD-") : 0;
-        if (stem.n)
-            rf_buf_printf(&choices, " :%.*s", RF_STR_ARG(rf_str_from(stem, start)));
+        rf_buf_printf(&choices, " :%.*s", RF_STR_ARG(rf_str_from(stem, start)));
     }
     if (choices.n)
         rf_error_set(err, RF_ERR_INPUT, "there is no %s file; end the name with one of%s",

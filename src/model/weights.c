@@ -84,7 +84,7 @@ static rf_weight *load_matrix(rf_backend *be, const rf_part *part, rf_placement 
 {
     rf_matrix matrix = matrix_of(part, placement);
     char *copy = NULL;
-    if (!matrix.data) {
+    if (!matrix.lasting) {
         size_t slice_bytes = rf_type_bytes(matrix.type, rf_part_slice_values(part));
         if (!(matrix.data = copy = rf_alloc(part->n_stack, slice_bytes, err)))
             return NULL;

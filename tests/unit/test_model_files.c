@@ -169,7 +169,10 @@ static void test_a_failed_placement_leaves_nothing(void **state)
     (void)state;
     rf_backend *be = rf_ref_open(&err);
     rf_model *model = rf_model_open(folder, &err);
-    rf_expect_ok(be && model, &err);
+    if (!be || !model) {
+        fail_msg("%s", err.message);
+        return;
+    }
     be->weight_load = load_until_full;
     be->weight_free = count_free;
     int n_allowed = 0;

@@ -121,7 +121,8 @@ static struct {
         "^how (?:many times|often|frequently)\\b.*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
         "^how many (?:\\w+ ){0,2}(?:words|lines|rows|entries|records|sentences|paragraphs|items|errors|warnings|requests|"
         "functions|occurrences|mentions|instances|messages|tests|files|sections|of the(?:se)?)\\b|"
-        "^how many (?:different|distinct|unique)\\b|^how (?:many|long)\\b.*(?:\\b(?:in|of|is|does) " THIS "|"
+        "^how many (?:different|distinct|unique)\\b|^how long is " THIS "\\W*$|"
+        "^how many\\b.*(?:\\b(?:are|were)(?: there)? in " THIS "|does " THIS " (?:have|contain|define|list|mention|cite)|"
         "mentioned|listed|named|appear|in (?:total|all)\\b|altogether)"}},
     {"a count", ANY, {.source =
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"

@@ -146,8 +146,22 @@ def test_failing_writes_lose_nothing_and_stop_nothing(build, tiny, tmp_path):
     assert set(tmp_path.glob("prompts/[ps]*/*")) == files
 
 
+def test_a_read_only_folder_is_still_read(build, tiny, tmp_path):
+    with serve(build, tiny / "qwen35", "--cache-dir", tmp_path) as server:
+        cold = ask(server, prose(1, 300))
+    for folder in tmp_path.glob("prompts/*"):
+        folder.chmod(0o500)
+        if os.access(folder, os.W_OK):
+            pytest.skip("permissions do not hold back this user")
+    with serve(build, tiny / "qwen35", "--cache-dir", tmp_path) as server:
+        ask(server, prose(2, 300))
+        server.wait_for_log("will not survive a restart")
+        warm = ask(server, prose(1, 300))
+    assert warm["prefilled_tokens"] < 20 and warm["reply"] == cold["reply"]
+
+
 def test_an_unusable_folder_stops_nothing(build, tiny, tmp_path):
-    (tmp_path / "file").touch()  # permissions would not hold back root
+    (tmp_path / "file").touch()
     with serve(build, tiny / "llama", "--cache-dir", tmp_path / "file" / "cache") as server:
         ask(server, prose(1, 300))
         server.wait_for_log("will not survive a restart")

@@ -5,7 +5,7 @@
 
 enum {
     CLAIMED_REPLY_TOKENS = 512,
-    ELDEST_TURN = 4, /* one chunk in so many goes to the oldest prompt, however many shorter ones come */
+    MAX_OVERTAKES = 7, /* chunks in a row; then the oldest prompt gets one, however many shorter ones come */
 };
 
 int rf_batch_count(const rf_batch *batch, rf_job_state state)
@@ -127,20 +127,21 @@ static void take_logits(rf_batch *batch, rf_job *job, const rf_feed *feed)
  * begun counts for what its plan found uncached. */
 static rf_job *choose_prompt(rf_batch *batch)
 {
-    rf_job *chosen = NULL;
+    rf_job *oldest = NULL, *shortest = NULL;
     int least = INT32_MAX;
     for (rf_job *job = batch->jobs; job; job = job->next) {
         if (job->state != RF_JOB_RUNNING || rf_job_is_decoding(job))
             continue;
-        if (batch->n_chunks % ELDEST_TURN == ELDEST_TURN - 1)
-            return job;
         int n_left = RF_MIN(rf_job_unread(job), (int)job->cursor.tokens->n - job->n_found_cached);
         if (n_left < least) {
-            chosen = job;
+            shortest = job;
             least = n_left;
         }
+        oldest = oldest ? oldest : job;
     }
-    return chosen;
+    bool overtakes = shortest != oldest && batch->n_overtakes < MAX_OVERTAKES;
+    batch->n_overtakes = overtakes ? batch->n_overtakes + 1 : 0;
+    return overtakes ? shortest : oldest;
 }
 
 static void read_chunk(rf_batch *batch, rf_job *job, int max_rows)
@@ -169,7 +170,6 @@ bool rf_batch_prefill(rf_batch *batch, int max_rows)
     rf_job *job = choose_prompt(batch);
     if (!job)
         return false;
-    batch->n_chunks++;
     rf_error err;
     bool ready;
     double start_ms = rf_now_ms();

@@ -10,19 +10,19 @@
 #include "engine/inbox.h"
 #include "engine/pace.h"
 
-/* All borrowed. */
+/* It owns only its jobs. */
 typedef struct {
     const rf_model *model;
     rf_runner *runner;
     rf_store *store;
     rf_cache *cache;
     rf_inbox *inbox;
+    float *logits; /* [RF_LOGIT_ROWS, n_vocab] */
     int n_parallel;
     rf_pace pace;
 
-    rf_job *jobs; /* oldest first; these three start from 0 */
-    int n_chunks;
-    float *logits; /* [RF_LOGIT_ROWS, n_vocab] */
+    rf_job *jobs; /* oldest first */
+    int n_overtakes;
 } rf_batch;
 
 enum { RF_LOGIT_ROWS = 64 };

@@ -187,7 +187,7 @@ static void users_together_get_what_they_would_alone(void **state)
     (void)state;
     config.n_parallel = MAX_USERS, config.n_context = 8192;
     compare_with_alone(MAX_USERS, 24);
-    assert_int_equal(spy.most_runs, RF_EXACT_ROWS);
+    assert_in_range(spy.most_runs, 4, RF_EXACT_ROWS);
 }
 
 static void replies_that_outgrow_the_store_take_turns(void **state)

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "base/macros.h"
+#include "format/half.h"
 
 /* The thread sanitizer is not yet up when the loader chooses among clones. */
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
@@ -17,20 +18,6 @@
 enum { BLOCK = 128, LANES = 16 };
 
 #define NEGLIGIBLE 32.0f /* a million tokens this far below the peak weigh less than a float's rounding of it */
-
-static inline int32_t bits_of(float x)
-{
-    int32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-static inline float float_of(int32_t bits)
-{
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
 
 /* Maps a float's bits to an integer that sorts as the float does, and back. */
 static inline int32_t ordered(int32_t bits)
@@ -70,12 +57,12 @@ INLINED bool scan_block(const float *values, float *peak)
     int32_t highest = INT32_MIN, largest = 0;
 #pragma GCC unroll 4
     for (int i = 0; i < BLOCK; i++) {
-        int32_t bits = bits_of(values[i]), order = ordered(bits), size = bits & INT32_MAX;
+        int32_t bits = (int32_t)rf_float_bits(values[i]), order = ordered(bits), size = bits & INT32_MAX;
         highest = RF_MAX(highest, order);
         largest = RF_MAX(largest, size);
     }
-    *peak = float_of(ordered(highest));
-    return largest < bits_of(INFINITY);
+    *peak = rf_float_from_bits(ordered(highest));
+    return largest < (int32_t)rf_float_bits(INFINITY);
 }
 
 VECTORISED bool rf_logits_scan(rf_logits *logits, const float *values, int n)
@@ -159,13 +146,13 @@ INLINED float weigh_block(float *restrict weights, const float *restrict values,
                           float floor)
 {
     const float rounder = 0x1.8p23f, scale = sharpness * (float)M_LOG2E;
-    int32_t lowest = ordered(bits_of(floor));
+    int32_t lowest = ordered(rf_float_bits(floor));
     for (int i = 0; i < BLOCK; i++) {
         float y = (values[i] - peak) * scale, whole = y + rounder, f = y - (whole - rounder);
         float power =
             1 + f * (0.69314718f + f * (0.24022651f + f * (0.05550411f + f * (0.00961813f + f * 0.00133336f))));
-        uint32_t weight = (uint32_t)bits_of(power) + ((uint32_t)bits_of(whole) << 23);
-        weights[i] = float_of((int32_t)weight & -(ordered(bits_of(values[i])) >= lowest));
+        uint32_t weight = rf_float_bits(power) + (rf_float_bits(whole) << 23);
+        weights[i] = rf_float_from_bits(weight & -(ordered(rf_float_bits(values[i])) >= lowest));
     }
     float lanes[LANES] = {0};
 #pragma GCC unroll 8
@@ -228,8 +215,8 @@ rf_token rf_logits_draw(const rf_logits *logits, float sharpness, float floor, d
 INLINED void mask_32(float *values, uint32_t allowed)
 {
     for (int i = 0; i < 32; i++) {
-        int32_t keep = -(int32_t)(allowed >> i & 1);
-        values[i] = float_of((bits_of(values[i]) & keep) | (bits_of(-INFINITY) & ~keep));
+        uint32_t keep = -(allowed >> i & 1);
+        values[i] = rf_float_from_bits((rf_float_bits(values[i]) & keep) | (rf_float_bits(-INFINITY) & ~keep));
     }
 }
 

@@ -1,4 +1,8 @@
-/* Reads a tokenizer.json. Each step of its pipeline is either recognised exactly or refused by name. */
+/* Reads a tokenizer.json. Each step of its pipeline is either recognised exactly or refused by name.
+ *
+ * The two long tables, vocab and merges, are read straight from the text: as a tree they would take several times the
+ * time and the memory. Jansson reads the rest. */
+#include "base/file.h"
 #include "base/json.h"
 #include "base/macros.h"
 #include "text/split.h"
@@ -84,9 +88,9 @@ static bool read_pipeline(rf_vocab *vocab, const json_t *root, rf_error *err)
     return true;
 }
 
-static bool is_id(const json_t *id)
+static long long id_in(const json_t *id) /* or -1 */
 {
-    return json_is_integer(id) && json_integer_value(id) >= 0 && json_integer_value(id) < MAX_TOKENS;
+    return json_is_integer(id) && json_integer_value(id) < MAX_TOKENS ? json_integer_value(id) : -1;
 }
 
 /* A BOS is added by a post-processor whose template for one text starts with a special token. */
@@ -98,11 +102,65 @@ static void read_bos(rf_vocab *vocab, const json_t *stage)
         const char *name = json_string_value(json_object_get(first, "id"));
         const json_t *entry = name ? json_object_get(json_object_get(step, "special_tokens"), name) : NULL;
         const json_t *id = json_array_get(json_object_get(entry, "ids"), 0);
-        if (is_id(id)) {
+        if (id_in(id) >= 0) {
             vocab->add_bos = true;
             vocab->bos = (rf_token)json_integer_value(id);
         }
     }
+}
+
+/* Walking JSON text. A cursor is the text that is left. */
+
+static rf_str take_value(rf_str *cursor)
+{
+    rf_str s = *cursor;
+    size_t start = 0;
+    while (start < s.n && (rf_is_space(s.p[start]) || s.p[start] == ',' || s.p[start] == ':'))
+        start++;
+    size_t at = start;
+    int depth = 0;
+    for (bool in_string = false; at < s.n; at++) {
+        char c = s.p[at];
+        if (in_string) {
+            in_string = c != '"';
+            at += c == '\\' && at + 1 < s.n;
+        } else if (depth == 0 && (c == ',' || c == ':' || c == ']' || c == '}' || rf_is_space(c))) {
+            break;
+        } else {
+            in_string = c == '"';
+            depth += (c == '[' || c == '{') - (c == ']' || c == '}');
+        }
+    }
+    *cursor = rf_str_from(s, at);
+    return rf_str_slice(s, start, at);
+}
+
+/* A cursor over what an array or object holds; empty unless the value begins with `bracket`. */
+static rf_str inside(rf_str value, const char *bracket)
+{
+    return rf_str_starts(value, bracket) ? rf_str_from(value, 1) : RF_STR("");
+}
+
+static rf_str member(rf_str object, const char *quoted_key)
+{
+    for (rf_str cursor = inside(object, "{"), key; (key = take_value(&cursor)).n;) {
+        rf_str value = take_value(&cursor);
+        if (rf_str_is(key, quoted_key))
+            return value;
+    }
+    return (rf_str){0};
+}
+
+static bool put_string(rf_buf *out, rf_str quoted, rf_error *err)
+{
+    if (quoted.n < 2 || quoted.p[0] != '"')
+        return malformed("a token is not a string", err);
+    json_t *string = NULL;
+    if (memchr(quoted.p, '\\', quoted.n) && !(string = rf_json_parse(quoted, err)))
+        return false;
+    rf_buf_put(out, string ? rf_json_str(string) : rf_str_slice(quoted, 1, quoted.n - 1));
+    json_decref(string);
+    return rf_buf_check(out, err);
 }
 
 typedef struct {
@@ -111,90 +169,131 @@ typedef struct {
     rf_token id;
 } entry;
 
-typedef RF_ARRAY(entry) entries;
+typedef struct {
+    rf_arena *arena;
+    rf_buf scratch;
+    RF_ARRAY(entry) entries;
+    RF_ARRAY(rf_str) merges;
+} tables;
 
-static bool add_entry(entries *list, rf_str text, rf_token_kind kind, const json_t *id, rf_error *err)
+static bool add_entry(tables *t, rf_str text, rf_token_kind kind, long long id, rf_error *err)
 {
-    if (!text.p || !is_id(id))
+    if (!text.p || id < 0 || id >= MAX_TOKENS)
         return malformed("a token lacks its text or a valid id", err);
-    return rf_array_push(list, ((entry){text, kind, (rf_token)json_integer_value(id)}), err);
+    entry e = {rf_arena_copy(t->arena, text, err), kind, (rf_token)id};
+    return e.text.p && rf_array_push(&t->entries, e, err);
 }
 
-static bool list_tokens(entries *list, const json_t *root, rf_error *err)
+static bool read_tokens(tables *t, rf_str vocab, rf_error *err)
 {
-    json_t *normal = json_object_get(json_object_get(root, "model"), "vocab"), *value;
-    const char *text;
-    json_object_foreach(normal, text,
-                        value) if (!add_entry(list, rf_cstr(text), RF_TOKEN_NORMAL, value, err)) return false;
-    if (!list->n)
-        return malformed("the vocabulary is empty", err);
-
-    size_t i;
-    json_array_foreach(json_object_get(root, "added_tokens"), i, value)
-    {
-        if (json_is_true(json_object_get(value, "lstrip")) || json_is_true(json_object_get(value, "rstrip")) ||
-            json_is_true(json_object_get(value, "single_word")))
-            return refuse("way of matching the added token", value, err);
-        rf_token_kind kind = json_is_true(json_object_get(value, "special")) ? RF_TOKEN_CONTROL : RF_TOKEN_ADDED;
-        if (!add_entry(list, rf_json_str(json_object_get(value, "content")), kind, json_object_get(value, "id"), err))
+    for (rf_str cursor = inside(vocab, "{"), key; (key = take_value(&cursor)).n;) {
+        rf_str digits = take_value(&cursor);
+        char *end;
+        long long id = strtoll(digits.p, &end, 10);
+        id = digits.n && end == digits.p + digits.n ? id : -1;
+        rf_buf_truncate(&t->scratch, 0);
+        if (!put_string(&t->scratch, key, err) || !add_entry(t, rf_buf_str(&t->scratch), RF_TOKEN_NORMAL, id, err))
             return false;
     }
-    return true;
+    return t->entries.n || malformed("the vocabulary is empty", err);
 }
 
-static bool place_tokens(rf_vocab *vocab, const entries *list, rf_arena *arena, rf_error *err)
+static bool read_added_tokens(tables *t, const json_t *list, rf_error *err)
 {
-    for (size_t i = 0; i < list->n; i++)
-        vocab->n_tokens = RF_MAX(vocab->n_tokens, list->items[i].id + 1);
-    if (!(vocab->tokens = rf_arena_alloc(arena, vocab->n_tokens, sizeof *vocab->tokens, err)) ||
-        !(vocab->kinds = rf_arena_alloc(arena, vocab->n_tokens, sizeof *vocab->kinds, err)))
-        return false;
-    for (int i = 0; i < vocab->n_tokens; i++) {
-        vocab->tokens[i] = RF_STR("");
-        vocab->kinds[i] = RF_TOKEN_UNUSED;
-    }
-    for (const entry *e = list->items; e < list->items + list->n; e++) {
-        vocab->kinds[e->id] = e->kind;
-        if (!(vocab->tokens[e->id] = rf_arena_copy(arena, e->text, err)).p)
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *token = json_array_get(list, i);
+        if (json_is_true(json_object_get(token, "lstrip")) || json_is_true(json_object_get(token, "rstrip")) ||
+            json_is_true(json_object_get(token, "single_word")))
+            return refuse("way of matching the added token", token, err);
+        rf_token_kind kind = json_is_true(json_object_get(token, "special")) ? RF_TOKEN_CONTROL : RF_TOKEN_ADDED;
+        if (!add_entry(t, rf_json_str(json_object_get(token, "content")), kind, id_in(json_object_get(token, "id")),
+                       err))
             return false;
     }
     return true;
 }
 
 /* A merge is "left right" in older files and ["left", "right"] in newer ones. */
-static bool read_merges(rf_vocab *vocab, const json_t *merges, rf_arena *arena, rf_error *err)
+static bool read_merges(tables *t, rf_str merges, rf_error *err)
 {
-    if (!json_is_array(merges))
-        return malformed("the tokenizer has no merges", err);
-    vocab->n_merges = (int)json_array_size(merges);
-    bool ok = (vocab->merges = rf_arena_alloc(arena, vocab->n_merges, sizeof *vocab->merges, err));
-    rf_buf pair = {0};
-    for (int i = 0; ok && i < vocab->n_merges; i++) {
-        const json_t *merge = json_array_get(merges, i);
-        rf_buf_truncate(&pair, 0);
-        rf_buf_put(&pair, rf_json_str(json_is_array(merge) ? json_array_get(merge, 0) : merge));
-        if (json_array_size(merge) == 2) {
-            rf_buf_putc(&pair, ' ');
-            rf_buf_put(&pair, rf_json_str(json_array_get(merge, 1)));
+    bool ok = rf_str_starts(merges, "[") || malformed("the tokenizer has no merges", err);
+    for (rf_str cursor = inside(merges, "["), merge; ok && (merge = take_value(&cursor)).n;) {
+        rf_buf_truncate(&t->scratch, 0);
+        rf_str pair = inside(merge, "[");
+        if (pair.n) {
+            ok = put_string(&t->scratch, take_value(&pair), err);
+            rf_buf_putc(&t->scratch, ' ');
         }
-        ok = rf_buf_check(&pair, err) && (vocab->merges[i] = rf_arena_copy(arena, rf_buf_str(&pair), err)).p;
+        ok = ok && put_string(&t->scratch, pair.n ? take_value(&pair) : merge, err) &&
+             (merge = rf_arena_copy(t->arena, rf_buf_str(&t->scratch), err)).p && rf_array_push(&t->merges, merge, err);
     }
-    rf_buf_free(&pair);
+    return ok;
+}
+
+static bool fill_vocab(rf_vocab *vocab, const tables *t, rf_error *err)
+{
+    for (size_t i = 0; i < t->entries.n; i++)
+        vocab->n_tokens = RF_MAX(vocab->n_tokens, t->entries.items[i].id + 1);
+    if (!(vocab->tokens = rf_arena_alloc(t->arena, vocab->n_tokens, sizeof *vocab->tokens, err)) ||
+        !(vocab->kinds = rf_arena_alloc(t->arena, vocab->n_tokens, sizeof *vocab->kinds, err)) ||
+        !(vocab->merges = rf_arena_alloc(t->arena, t->merges.n, sizeof *vocab->merges, err)))
+        return false;
+    for (int i = 0; i < vocab->n_tokens; i++) {
+        vocab->tokens[i] = RF_STR("");
+        vocab->kinds[i] = RF_TOKEN_UNUSED;
+    }
+    for (size_t i = 0; i < t->entries.n; i++) {
+        entry e = t->entries.items[i];
+        vocab->tokens[e.id] = e.text;
+        vocab->kinds[e.id] = e.kind;
+    }
+    for (size_t i = 0; i < t->merges.n; i++)
+        vocab->merges[vocab->n_merges++] = t->merges.items[i];
+    return true;
+}
+
+/* Parses `text` with null in place of two parts of it, either of which may be absent. */
+static json_t *parse_without(rf_str text, rf_str one, rf_str other, rf_error *err)
+{
+    bool swap = one.p && other.p && other.p < one.p;
+    const rf_str parts[] = {swap ? other : one, swap ? one : other};
+    rf_buf rest = {0};
+    for (size_t i = 0; i < RF_COUNT(parts); i++) {
+        if (parts[i].p) {
+            rf_buf_append(&rest, text.p, parts[i].p - text.p);
+            rf_buf_puts(&rest, "null");
+            text = rf_str_from(text, parts[i].p + parts[i].n - text.p);
+        }
+    }
+    rf_buf_put(&rest, text);
+    json_t *root = rf_buf_check(&rest, err) ? rf_json_parse(rf_buf_str(&rest), err) : NULL;
+    rf_buf_free(&rest);
+    return root;
+}
+
+static bool read_text(rf_vocab *vocab, rf_str text, rf_arena *arena, rf_error *err)
+{
+    rf_str model = member(rf_str_trim(text), "\"model\"");
+    rf_str tokens = member(model, "\"vocab\""), merges = member(model, "\"merges\"");
+    json_t *root = parse_without(text, tokens, merges, err);
+    read_bos(vocab, json_object_get(root, "post_processor"));
+    tables t = {.arena = arena};
+    bool ok = (root || malformed("it is not valid JSON", err)) && read_pipeline(vocab, root, err) &&
+              read_tokens(&t, tokens, err) && read_added_tokens(&t, json_object_get(root, "added_tokens"), err) &&
+              read_merges(&t, merges, err) && fill_vocab(vocab, &t, err);
+    rf_buf_free(&t.scratch);
+    free(t.entries.items);
+    free(t.merges.items);
+    json_decref(root);
     return ok;
 }
 
 bool rf_vocab_read(rf_vocab *vocab, const char *path, rf_arena *arena, rf_error *err)
 {
     *vocab = (rf_vocab){.bos = RF_NO_TOKEN, .eos = RF_NO_TOKEN};
-    json_t *root = rf_json_read(path, err);
-    if (!root)
-        return false;
-    read_bos(vocab, json_object_get(root, "post_processor"));
-    entries list = {0};
-    bool ok = read_pipeline(vocab, root, err) && list_tokens(&list, root, err) &&
-              place_tokens(vocab, &list, arena, err) &&
-              read_merges(vocab, json_object_get(json_object_get(root, "model"), "merges"), arena, err);
-    free(list.items);
-    json_decref(root);
-    return ok || rf_fail_in(err, "%s", path);
+    rf_buf text = {.max_bytes = 256 * RF_MIB};
+    bool ok = rf_file_read(path, &text, err) &&
+              (read_text(vocab, rf_buf_str(&text), arena, err) || rf_fail_in(err, "%s", path));
+    rf_buf_free(&text);
+    return ok;
 }

@@ -178,35 +178,40 @@ static json_t *parse(const json_t *request, rf_error *err)
     return answer;
 }
 
-static json_t *accepts(rf_matcher *matcher, rf_str text, rf_error *err)
+static rf_match match_text(rf_matcher *matcher, rf_match at, rf_str text, rf_error *err)
 {
     rf_tokens tokens = {0};
-    rf_match at = rf_tokenize(tokenizer, text, RF_MARKUP, &tokens, err) ? RF_MATCH_START : RF_NO_MATCH;
+    at = rf_tokenize(tokenizer, text, RF_MARKUP, &tokens, err) ? at : RF_NO_MATCH;
     for (size_t i = 0; i < tokens.n; i++)
         at = rf_matcher_next(matcher, at, tokens.items[i]);
     free(tokens.items);
-    return json_boolean(rf_matcher_can_end(matcher, at));
+    return at;
 }
 
-/* One of the allowed tokens, at random but with a liking for those that close things. RF_NO_TOKEN if there is none, or
- * if the mask disagrees with rf_matcher_next. */
+/* One of the allowed tokens, at random. RF_NO_TOKEN if there is none, or if the mask disagrees with rf_matcher_next. */
 static rf_token pick(rf_matcher *matcher, rf_match at, const uint64_t *allowed, rf_random *random)
 {
+    int n_tokens = rf_tokenizer_size(tokenizer), n_allowed = 0;
     rf_token picked = RF_NO_TOKEN;
-    double total = 0;
-    for (rf_token token = 0; token < rf_tokenizer_size(tokenizer); token++) {
-        bool is_allowed = allowed[token / 64] >> token % 64 & 1;
-        if (is_allowed != (rf_matcher_next(matcher, at, token) != RF_NO_MATCH))
-            return RF_NO_TOKEN;
-        rf_str text = rf_token_text(tokenizer, token);
-        double weight = !is_allowed                               ? 0
-                        : text.n == 1 && strchr("\"]}@", *text.p) ? 100
-                        : strchr("</", *text.p)                   ? 20
-                                                                  : 1;
-        if (is_allowed && rf_random_unit(random) * (total += weight) < weight)
+    for (rf_token token = 0; token < n_tokens; token++)
+        if (allowed[token / 64] >> token % 64 & 1 && rf_random_below(random, ++n_allowed) == 0)
             picked = token;
+    for (int i = 0; i < 20; i++) {
+        rf_token token = rf_random_below(random, n_tokens);
+        if ((allowed[token / 64] >> token % 64 & 1) != (rf_matcher_next(matcher, at, token) != RF_NO_MATCH))
+            return RF_NO_TOKEN;
     }
     return picked;
+}
+
+/* Now and then, something that closes what is open, or that opens an escape; so that a walk ends. */
+static rf_str nudge(rf_matcher *matcher, rf_match at, rf_random *random, rf_error *err)
+{
+    static const char *const texts[] = {"\"", "]", "}", "@", "\\", "\n</parameter>\n"};
+    for (size_t i = 0; i < RF_COUNT(texts); i++)
+        if (rf_random_below(random, 6) == 0 && match_text(matcher, at, rf_cstr(texts[i]), err) != RF_NO_MATCH)
+            return rf_cstr(texts[i]);
+    return RF_STR("");
 }
 
 /* A random reply; or null if it has not ended in time; or false at a dead end. */
@@ -216,7 +221,10 @@ static json_t *sample(rf_matcher *matcher, rf_random *random, rf_error *err)
     rf_buf text = {0};
     json_t *result = NULL;
     rf_match at = RF_MATCH_START;
-    for (int n = 0; !result && n < 400; n++) {
+    for (int n = 0; !result && n < 300; n++) {
+        rf_str extra = nudge(matcher, at, random, err);
+        rf_buf_put(&text, extra);
+        at = match_text(matcher, at, extra, err);
         bool masked = allowed && rf_matcher_mask(matcher, at, allowed, err);
         rf_token token = masked ? pick(matcher, at, allowed, random) : RF_NO_TOKEN;
         if (rf_matcher_can_end(matcher, at) && (token == RF_NO_TOKEN || rf_random_below(random, 3) == 0))
@@ -240,9 +248,10 @@ static json_t *constrain(const json_t *request, rf_error *err)
     rf_matcher *matcher = grammar ? rf_matcher_new(grammar, trie, err) : NULL;
     json_t *answer = matcher ? json_pack("{s:[], s:[]}", "accepts", "samples") : NULL;
     const json_t *texts = json_object_get(request, "texts");
-    for (size_t i = 0; answer && i < json_array_size(texts); i++)
-        json_array_append_new(json_object_get(answer, "accepts"),
-                              accepts(matcher, rf_json_str(json_array_get(texts, i)), err));
+    for (size_t i = 0; answer && i < json_array_size(texts); i++) {
+        rf_match end = match_text(matcher, RF_MATCH_START, rf_json_str(json_array_get(texts, i)), err);
+        json_array_append_new(json_object_get(answer, "accepts"), json_boolean(rf_matcher_can_end(matcher, end)));
+    }
     rf_random random = {0};
     for (int i = 0; answer && i < json_integer_value(json_object_get(request, "n_samples")); i++)
         json_array_append_new(json_object_get(answer, "samples"), sample(matcher, &random, err));

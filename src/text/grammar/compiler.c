@@ -8,6 +8,7 @@ void rfg_compiler_free(rfg_compiler *c)
 {
     rfg_interner_free(&c->goals);
     free(c->rules.items);
+    json_decref(c->scalars);
 }
 
 rfg_place rfg_unsupported(rfg_compiler *c, const char *what)
@@ -218,6 +219,12 @@ static rfg_place listed_values(rfg_compiler *c, const rfg_goal *goal, const json
 
 /* Choices */
 
+/* A schema with properties and no type allows a number too, but its author wants an object. */
+static unsigned intended_types(const rfg_goal *goal)
+{
+    return rfg_keyword(goal, "properties") ? RF_JSON_OBJECT : rfg_keyword(goal, "items") ? RF_JSON_ARRAY : RF_JSON_ANY;
+}
+
 static unsigned types_of(const rfg_goal *goal)
 {
     bool is_call = goal->style == RFG_ARGUMENTS || goal->style == RFG_XML_PARAMETERS;
@@ -228,7 +235,7 @@ static unsigned types_of(const rfg_goal *goal)
         types &= rf_schema_named_types(json_object_get(facet, "type")) | nullable;
         types = json_is_false(facet) || json_object_get(facet, "not") ? 0 : types;
     }
-    return types;
+    return types == RF_JSON_ANY ? intended_types(goal) : types;
 }
 
 static rfg_goal goal_of(rfg_compiler *c, const json_t *root, const json_t *schema)
@@ -303,9 +310,9 @@ static rfg_place typed_value(rfg_compiler *c, const rfg_goal *goal)
         start = rfg_either(b, start, rfg_text(b, RF_STR("false"), RFG_RETURN));
     }
     if (types & RF_JSON_INTEGER)
-        start = rfg_either(b, start, rfg_number(c, goal, types & RF_JSON_FRACTION));
+        start = rfg_either(b, start, rfg_scalar(c, goal, types & (RF_JSON_INTEGER | RF_JSON_FRACTION)));
     if (types & RF_JSON_STRING)
-        start = rfg_either(b, start, rfg_string(c, goal, NULL));
+        start = rfg_either(b, start, rfg_scalar(c, goal, RF_JSON_STRING));
     if (types & RF_JSON_ARRAY)
         start = rfg_either(b, start, rfg_array(c, goal));
     return types & RF_JSON_OBJECT ? rfg_either(b, start, rfg_object(c, goal)) : start;

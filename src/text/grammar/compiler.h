@@ -27,9 +27,10 @@ typedef struct {
 
 typedef struct {
     rfg_builder b;
-    rfg_interner goals;        /* each has one rule, so a recursive schema makes a recursive rule */
-    RF_ARRAY(rfg_place) rules; /* [goal] */
-    rfg_place space, character, integer, number, bare_text; /* shared rules, written when first needed */
+    rfg_interner goals;         /* each has one rule, so a recursive schema makes a recursive rule */
+    RF_ARRAY(rfg_place) rules;  /* [goal] */
+    rfg_place space, character; /* shared rules, written when first needed */
+    json_t *scalars;            /* more of them */
 } rfg_compiler;
 
 void rfg_compiler_free(rfg_compiler *c); /* all but the program */
@@ -56,11 +57,13 @@ bool rfg_value_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *listing
 rfg_place rfg_unsupported(rfg_compiler *c, const char *what);
 rfg_place rfg_malformed(rfg_compiler *c, const char *keyword);
 
-/* The rest of a rule that reads one type. */
-rfg_place rfg_object(rfg_compiler *c, const rfg_goal *goal); /* containers.c */
+/* containers.c: the rest of a rule that reads this type. */
+rfg_place rfg_object(rfg_compiler *c, const rfg_goal *goal);
 rfg_place rfg_array(rfg_compiler *c, const rfg_goal *goal);
-rfg_place rfg_string(rfg_compiler *c, const rfg_goal *goal, const json_t *excluded); /* scalars.c; not its keys */
-rfg_place rfg_number(rfg_compiler *c, const rfg_goal *goal, bool with_fraction);
 
-/* scalars.c: whether a string or a number meets the goal's keywords for its type. */
+/* scalars.c: the same for a string, an integer or any number; and for a string that is no key of `excluded`. */
+rfg_place rfg_scalar(rfg_compiler *c, const rfg_goal *goal, unsigned types);
+rfg_place rfg_string(rfg_compiler *c, const rfg_goal *goal, const json_t *excluded);
+
+/* Whether a string or a number meets the goal's keywords for its type. */
 bool rfg_scalar_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *value);

@@ -3,7 +3,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 
-enum { WORK_PER_TERM = 4 };
+enum { WORK_PER_TERM = 6 };
 
 typedef enum {
     NONE,

@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "text/grammar/compiler.h"
+#include "text/schema.h"
 
 enum {
     MAX_DIGITS = 18,   /* before the point: every such integer fits 64 bits */
@@ -56,17 +57,6 @@ static rfg_place free_string(rfg_compiler *c, rfg_bounds length)
     return rfg_one_of(b, "\"", more);
 }
 
-static rfg_place bare_string(rfg_compiler *c, rfg_regex *r, rfg_term term, uint32_t max_length)
-{
-    bool is_free = term == RFG_ALL && max_length == RFG_UNBOUNDED;
-    if (is_free && c->bare_text)
-        return c->bare_text;
-    rfg_term has_end_tag = rfg_then(r, RFG_ALL, rfg_then(r, rfg_literal(r, RF_STR("</parameter>")), RFG_ALL));
-    rfg_place rule = rfg_regex_rule(r, rfg_and(r, term, rfg_not(r, has_end_tag)), max_length, false);
-    c->bare_text = is_free ? rule : c->bare_text;
-    return rule;
-}
-
 rfg_place rfg_string(rfg_compiler *c, const rfg_goal *goal, const json_t *excluded)
 {
     rfg_builder *b = &c->b;
@@ -84,7 +74,8 @@ rfg_place rfg_string(rfg_compiler *c, const rfg_goal *goal, const json_t *exclud
     rfg_term long_enough = rfg_and(&r, term, rfg_repeat(&r, RFG_ANY, length.min, RFG_UNBOUNDED));
     rfg_place start;
     if (goal->style == RFG_XML_VALUE) {
-        start = bare_string(c, &r, long_enough, length.max);
+        rfg_term has_end_tag = rfg_then(&r, RFG_ALL, rfg_then(&r, rfg_literal(&r, RF_STR("</parameter>")), RFG_ALL));
+        start = rfg_regex_rule(&r, rfg_and(&r, long_enough, rfg_not(&r, has_end_tag)), length.max, false);
     } else if (term == RFG_ALL) {
         start = free_string(c, length);
     } else {
@@ -203,16 +194,16 @@ static rfg_term allowed_numbers(rfg_compiler *c, rfg_regex *r, const rfg_goal *g
 
 #define WHOLE "-?(0|[1-9]\\d{0,17})"
 
-rfg_place rfg_number(rfg_compiler *c, const rfg_goal *goal, bool with_fraction)
+static rfg_place number(rfg_compiler *c, const rfg_goal *goal, bool with_fraction)
 {
     rfg_regex r;
     rfg_regex_init(&r, &c->b);
     int n_decimals = 9; /* few enough that reading the number back does not round it onto an open bound */
     rfg_term term = allowed_numbers(c, &r, goal, &n_decimals);
-    rfg_place start, *shared = with_fraction ? &c->number : &c->integer;
+    rfg_place start;
     if (term == RFG_ALL) {
         const char *pattern = with_fraction ? "^" WHOLE "(\\.\\d{1,18})?([eE][+-]?\\d\\d?)?$" : "^" WHOLE "$";
-        start = *shared = *shared ? *shared : rule_of_pattern(&c->b, pattern, false);
+        start = rule_of_pattern(&c->b, pattern, false);
     } else {
         char pattern[64];
         snprintf(pattern, sizeof pattern, "^(?!-[0.]*$)" WHOLE "(\\.\\d{1,%d}){0,%d}$", n_decimals, with_fraction);
@@ -220,6 +211,34 @@ rfg_place rfg_number(rfg_compiler *c, const rfg_goal *goal, bool with_fraction)
     }
     rfg_regex_free(&r);
     return start;
+}
+
+/* Schemas repeat themselves (zod gives every integer the same bounds), so a rule is kept by what it depends on. */
+rfg_place rfg_scalar(rfg_compiler *c, const rfg_goal *goal, unsigned types)
+{
+    static const char *const keywords[] = {"pattern", "format",           "minLength",        "maxLength", "minimum",
+                                           "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"};
+    rf_buf key = {0};
+    rf_buf_printf(&key, "%u %d", types, goal->style == RFG_XML_VALUE);
+    for (int i = 0; i < goal->n_facets; i++) {
+        for (size_t k = 0; k < RF_COUNT(keywords); k++) {
+            const json_t *value = json_object_get(goal->facets[i], keywords[k]);
+            if (value) {
+                rf_buf_printf(&key, " %d %zu %a ", i, k, json_number_value(value));
+                rf_json_dump(&key, value);
+            }
+        }
+    }
+    c->scalars = c->scalars ? c->scalars : json_object();
+    bool ok = rfg_check(&c->b, rf_buf_check(&key, c->b.err)) && rfg_work(&c->b, key.n);
+    const json_t *known = ok ? json_object_get(c->scalars, key.p) : NULL;
+    rfg_place rule = (rfg_place)json_integer_value(known);
+    if (ok && !known) {
+        rule = types == RF_JSON_STRING ? rfg_string(c, goal, NULL) : number(c, goal, types & RF_JSON_FRACTION);
+        json_object_set_new(c->scalars, key.p, json_integer(rule));
+    }
+    rf_buf_free(&key);
+    return rule;
 }
 
 bool rfg_scalar_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *value)

@@ -55,6 +55,21 @@ static rfj_value call(rfj_run *run, rfj_value callee, rfj_arguments arguments)
     return rfj_fail(run, "cannot call %s", rfj_kind_name(callee));
 }
 
+/* If the last argument is **mapping, its pairs take its place. */
+static rfj_arguments spread(rfj_run *run, rfj_arguments given)
+{
+    if (given.n == 0 || !rf_str_is(given.items[given.n - 1].name, "**"))
+        return given;
+    rfj_items pairs = rfj_pairs(run, given.items[--given.n].value).list;
+    rfj_argument *all = rfj_alloc(run, given.n + pairs.n, sizeof *all);
+    if (!all)
+        return given;
+    memcpy(all, given.items, given.n * sizeof *all);
+    for (const rfj_value *pair = pairs.items; pair < pairs.items + pairs.n; pair++)
+        all[given.n++] = (rfj_argument){rfj_print(run, pair->list.items[0]).s, pair->list.items[1]};
+    return (rfj_arguments){all, given.n};
+}
+
 /* A call, a filter or a test. */
 static rfj_value apply(rfj_run *run, const rfj_node *node, rfj_scope *scope)
 {
@@ -70,9 +85,9 @@ static rfj_value apply(rfj_run *run, const rfj_node *node, rfj_scope *scope)
         given[n].name = named ? argument->name : (rf_str){0};
         given[n++].value = evaluate(run, named ? argument->a : argument, scope);
     }
+    rfj_arguments arguments = spread(run, (rfj_arguments){given, n});
     if (run->failed)
         return RFJ_NOTHING;
-    rfj_arguments arguments = {given, n};
     run->line = node->line;
     if (node->kind == RFJ_N_FILTER)
         return rfj_call_filter(run, node->name, subject, arguments);

@@ -81,7 +81,9 @@ static rfj_node *items(parser *p, item_form form, const char *closer)
 {
     rfj_node *first = NULL, **tail = &first;
     while (!p->run->failed && !spells(p->token, closer)) {
-        if (form == ARGUMENTS && spells(p->token->next, "=")) {
+        if (form == ARGUMENTS && accept(p, "**")) {
+            *tail = make(p, (rfj_node){RFJ_N_KEYWORD, .name = RF_STR("**"), .a = expression(p)});
+        } else if (form == ARGUMENTS && spells(p->token->next, "=")) {
             rf_str name = expect_word(p);
             expect(p, "=");
             *tail = make(p, (rfj_node){RFJ_N_KEYWORD, .name = name, .a = expression(p)});

@@ -5,13 +5,14 @@ import datetime
 import functools
 import importlib.util
 import json
+import random
 import subprocess
 from pathlib import Path
 
 import jinja2.ext
 import jinja2.sandbox
 import pytest
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -26,11 +27,14 @@ CONTROLS += ["<|end_header_id|>", "<|eot_id|>"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 
 # Pieces of text that stress one rule or another; the tests join them at random.
+WORDS = """
+the quick brown fox Hello WORLD it's I'LL they'Re 'ſ don’t naïve straße
+привет мир γειά مرحبا שלום नमस्ते สวัสดี 你好 世界 こんにちは 한국어 Tiếng
+😀 👩\u200d👩\u200d👧 🇩🇪 ❤️ 0 7 42 12345 3.14 ²½ ٣٤ Ⅷ
+x+=1; {"a":[1,2]} () -> ... === // <a> <| |> \\ _ é
+"""
 PIECES = [
-    *"the quick brown fox Hello WORLD it's I'LL they'Re 'ſ don’t naïve straße".split(),
-    *"привет мир γειά مرحبا שלום नमस्ते สวัสดี 你好 世界 こんにちは 한국어 Tiếng".split(),
-    *"😀 👩‍👩‍👧 🇩🇪 ❤️ 0 7 42 12345 3.14 ²½ ٣٤ Ⅷ".split(),
-    *'x+=1; {"a":[1,2]} () -> ... === // <a> <| |> \\ _ é'.split(),
+    *WORDS.split(),
     *["e\u0301", "\u1112\u1161\u11ab", "a\u0323\u0307", "a\u0307\u0323", "\u212b", "\u0958", "\uf900", "\u0301"],
     *[" ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n ", "\x0b", "\x1c", "\x00", "\x04", "\x7f"],
     *["\x85", "\xa0", "\u180e", "\u2003", "\u200b", "\u2028", "\u3000", "\ufeff", "\ufffd"],
@@ -41,15 +45,17 @@ def random_text(rng, n_pieces, extra=()):
     return "".join(rng.choices([*PIECES, *extra], k=n_pieces))
 
 
-def train(kind, path, texts):
-    """Saves a small tokenizer with the pipeline of that kind, and returns it."""
+@functools.cache
+def trained(kind="qwen2"):
+    """A small tokenizer with the pipeline of that kind."""
+    texts = [random_text(random.Random(seed), 12) for seed in range(1000)]
     tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind not in PATTERNS)
     # Trained without any splitting, so that a wrong split would find merges across it.
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     tokenizer.train_from_iterator(
-        texts, trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False)
+        texts, trainers.BpeTrainer(vocab_size=1500, initial_alphabet=alphabet, show_progress=False)
     )
     if kind in PATTERNS:
         split = pre_tokenizers.Split(Regex(PATTERNS[kind]), "isolated")
@@ -58,6 +64,7 @@ def train(kind, path, texts):
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), byte_level])
     else:
         tokenizer.pre_tokenizer = byte_level
+    tokenizer.decoder = decoders.ByteLevel()
     if kind.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.add_special_tokens(CONTROLS)
@@ -65,7 +72,6 @@ def train(kind, path, texts):
     if kind == "llama-bpe":
         bos = ("<|begin_of_text|>", tokenizer.token_to_id("<|begin_of_text|>"))
         tokenizer.post_processor = processors.TemplateProcessing(single=f"{bos[0]} $A", special_tokens=[bos])
-    tokenizer.save(str(path))
     return tokenizer
 
 
@@ -82,6 +88,14 @@ def text_driver(build, tokenizer_path):
         yield ask
         process.stdin.close()
         assert process.wait() == 0
+
+
+@contextlib.contextmanager
+def trained_driver(build, tmp_path_factory, kind="qwen2"):
+    path = tmp_path_factory.mktemp(kind) / "tokenizer.json"
+    trained(kind).save(str(path))
+    with text_driver(build, path) as ask:
+        yield ask
 
 
 def trl_templates():

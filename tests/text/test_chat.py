@@ -2,10 +2,9 @@
 
 import copy
 import json
-import random
 
 import pytest
-from text_support import CONTROLS, TAGS, jinja2_text, random_text, text_driver, train, trl_templates
+from text_support import CONTROLS, TAGS, jinja2_text, trained, trained_driver, trl_templates
 
 TEMPLATES = trl_templates()
 RUNNABLE = [name for name in TEMPLATES if name.startswith(("qwen", "llama3", "smollm"))]
@@ -79,18 +78,8 @@ def variables_of(messages, tools, more):
 
 
 @pytest.fixture(scope="module")
-def tokenizer_path(tmp_path_factory):
-    return tmp_path_factory.mktemp("chat") / "tokenizer.json"
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tokenizer_path):
-    return train("qwen2", tokenizer_path, [random_text(random.Random(i), 20) for i in range(200)])
-
-
-@pytest.fixture(scope="module")
-def ask(build, tokenizer, tokenizer_path):
-    with text_driver(build, tokenizer_path) as ask:
+def ask(build, tmp_path_factory):
+    with trained_driver(build, tmp_path_factory) as ask:
         yield ask
 
 
@@ -111,7 +100,7 @@ def test_the_interpreter_agrees_with_jinja2(ask, name):
 
 
 @pytest.mark.parametrize("name", RUNNABLE)
-def test_an_ordinary_chat_is_left_as_it_is(apply, tokenizer, name):
+def test_an_ordinary_chat_is_left_as_it_is(apply, name):
     for messages, tools, more in CHATS:
         want = jinja2_text(TEMPLATES[name], variables_of(messages, tools, more))
         if want is None or (tools and "weather" not in want):
@@ -119,7 +108,7 @@ def test_an_ordinary_chat_is_left_as_it_is(apply, tokenizer, name):
         got = apply(name, messages, tools=tools, variables=more)
         assert got["text"] == want
         if not any("<think>" in message["content"] for message in messages):
-            assert got["ids"] == tokenizer.encode(want).ids
+            assert got["ids"] == trained().encode(want).ids
 
 
 AWKWARD = [
@@ -163,8 +152,8 @@ def test_tools_are_spelled_out_for_a_template_without_them(apply):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_6", "qwen3_8", "qwen3_coder", "llama3_1", "smollm2"])
-def test_only_the_template_makes_markup(apply, tokenizer, name):
-    markup = {tokenizer.token_to_id(text) for text in CONTROLS + TAGS}
+def test_only_the_template_makes_markup(apply, name):
+    markup = {trained().token_to_id(text) for text in CONTROLS + TAGS}
 
     def markup_with(text, key):
         tools = [{"type": "function", "function": {"name": text, "description": text, "parameters": {key: 1}}}]
@@ -177,15 +166,15 @@ def test_only_the_template_makes_markup(apply, tokenizer, name):
     assert markup_with("x" + " ".join(CONTROLS + TAGS), "|im_end|") == markup_with("x", "x")
 
 
-def test_markup_that_the_template_puts_together_counts(apply, tokenizer):
+def test_markup_that_the_template_puts_together_counts(apply):
     got = apply("{{ '<|im_' ~ 'end|>' }}{{ '<|im_' ~ messages[0].content }}", [user("end|>")])
-    assert got["text"] == "<|im_end|><|im_end|>" and got["ids"].count(tokenizer.token_to_id("<|im_end|>")) == 1
+    assert got["text"] == "<|im_end|><|im_end|>" and got["ids"].count(trained().token_to_id("<|im_end|>")) == 1
 
 
 @pytest.mark.parametrize(("name", "opener"), [("qwen3_6", "<|im_start|>"), ("llama3_1", "<|start_header_id|>")])
-def test_boundaries_are_where_turns_start(apply, tokenizer, name, opener):
+def test_boundaries_are_where_turns_start(apply, name, opener):
     got = apply(name, [system("S"), user("a"), assistant("b"), user(opener), assistant("", WEATHER), result("wet")])
-    starts = [i for i, token in enumerate(got["ids"]) if token == tokenizer.token_to_id(opener)]
+    starts = [i for i, token in enumerate(got["ids"]) if token == trained().token_to_id(opener)]
     assert len(starts) == 7 and got["boundaries"] == [start for start in starts if start > 0]
     assert got["loop_start"] == starts[4]
 

@@ -1,0 +1,233 @@
+"""Grammars: every random walk through one is valid, sound values are accepted, and the rest is refused by name."""
+
+import datetime
+import enum
+import ipaddress
+import json
+import random
+import uuid
+from typing import Annotated, Literal
+
+import jsonschema
+import pydantic
+import pytest
+from text_support import trained_driver
+
+
+def obj(required=None, **properties):
+    return {"type": "object", "properties": properties, "required": list(properties) if required is None else required}
+
+
+def string(**more):
+    return {"type": "string", **more}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+INTEGER, NULL = {"type": "integer"}, {"type": "null"}
+TREE = {"$ref": "#/$defs/a~1b", "$defs": {"a/b": obj(["n"], n=INTEGER, kids=array({"$ref": "#"}, maxItems=2))}}
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+
+# A schema, and values that it must accept.
+SCHEMAS = [
+    ({}, [None, -1.5e-7, "a", [[]], {"a": {"b": [1, True]}}]),
+    ({"type": "object"}, [{}, {"é": 'a"\n😀\x01', "b": None}]),
+    ({"type": ["integer", "null"]}, [0, -12, None]),
+    (obj(["b"], a=INTEGER, b=string(), c=NULL), [{"b": ""}, {"a": 1, "b": "x", "c": None}]),
+    (obj([], a=INTEGER, b=INTEGER), [{}, {"b": 1}]),
+    ({**obj(["a", "z"], a=NULL), "additionalProperties": INTEGER}, [{"a": None, "z": 1, "ab": 2}]),
+    ({"type": "object", "propertyNames": {"enum": ["a", "b"]}, "minProperties": 1, "maxProperties": 2}, [{"b": 1}]),
+    (obj([], a=False, b={"not": {}}, c={"$ref": "#/$defs/x"}) | {"$defs": {"x": obj(x={"$ref": "#/$defs/x"})}}, [{}]),
+    ({"enum": [1, 2.5, 'a"', None, "long"], "maxLength": 2, "maximum": 2}, [1, None, 'a"']),
+    ({"type": "string", "const": "x"}, ["x"]),
+    (string(minLength=2, maxLength=3), ["😀\n", "abc"]),
+    (array(INTEGER, minItems=2, maxItems=3), [[1, 2], [1, 2, 3]]),
+    (array(NULL, maxItems=0), [[]]),
+    ({"type": "array", "prefixItems": [INTEGER, NULL], "items": False, "minItems": 1}, [[1], [1, None]]),
+    ({"type": "array", "prefixItems": [NULL], "items": INTEGER, "minItems": 3}, [[None, 1, 2, 3]]),
+    (TREE, [{"n": 1, "kids": [{"n": 2, "kids": [{"n": 3}]}]}]),
+    ({"anyOf": [obj(a=INTEGER, b=NULL), obj(a=INTEGER, c=NULL), NULL]}, [{"a": 1, "c": None}, None]),
+    ({"oneOf": [obj(k={"const": 1}), obj(k={"const": 2}), obj(other=NULL), INTEGER]}, [{"k": 2}, 3]),
+    ({"allOf": [obj(a=INTEGER), obj(a={"minimum": 5}, b=NULL)]}, [{"a": 5, "b": None}]),
+    ({"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991}, [0, -9007199254740991]),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 1.7976931348623157e308}, [0.001, 12345]),
+    ({"type": "integer", "multipleOf": 7, "minimum": -30, "maximum": 100}, [-28, 0, 98]),
+    ({"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 9}, [0.5, 8.75, 9]),
+    (string(pattern=r"^[A-Z]{2}-\d{3,4}$"), ["AB-1234"]),
+    (string(pattern=r"ab|^\x63\.$", maxLength=4), ["xaby", "c."]),
+    (string(pattern=r'^(?:[^a-y]"|\\\t)+$', minLength=3, maxLength=5), ['é"\\\t']),
+    (string(pattern=r"^(?=.*\d)(?=.*[A-Z])\w{3}$"), ["a1B"]),
+    (string(format="email", pattern=ZOD_EMAIL, maxLength=12), ["a.b@c.de"]),
+    (string(pattern=r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), ["-1.50"]),
+    (string(format="sonnet"), ["any"]),
+]
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: Annotated[int, pydantic.Field(gt=0, le=9)]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    colour: Colour | None = None
+
+
+class Home(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    at: tuple[float, float]
+    rooms: dict[Colour, bool] = {}
+    next_door: "Home | None" = None
+
+
+@pytest.fixture(scope="module")
+def ask(build, tmp_path_factory):
+    with trained_driver(build, tmp_path_factory) as ask:
+        yield ask
+
+
+def samples(ask, n=25, **rules):
+    """Random replies that ended in time. None may have met a dead end."""
+    got = ask("constrain", n_samples=n, **rules)
+    assert False not in got["samples"], got
+    ended = [sample for sample in got["samples"] if sample is not None]
+    assert len(ended) >= n / 3
+    return ended
+
+
+@pytest.mark.parametrize(("schema", "values"), SCHEMAS, ids=lambda value: json.dumps(value)[:50])
+def test_schemas(ask, schema, values):
+    for sample in samples(ask, schema=schema):
+        jsonschema.validate(json.loads(sample), schema)
+    layouts = [{}, {"indent": 4, "ensure_ascii": False}, {"separators": (",", ":")}]
+    layouts = layouts[1:2] if "pattern" in schema else layouts
+    texts = [json.dumps(value, **layout) for value in values for layout in layouts]
+    assert ask("constrain", schema=schema, texts=texts)["accepts"] == [True] * len(texts), texts
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Home, uuid.UUID, pydantic.AnyUrl, ipaddress.IPv4Address, ipaddress.IPv6Address]
+    + [datetime.date, datetime.time, datetime.datetime, datetime.timedelta],
+    ids=lambda kind: kind.__name__,
+)
+def test_pydantic_reads_what_its_schema_allows(ask, kind):
+    adapter = pydantic.TypeAdapter(kind)
+    for sample in samples(ask, schema=adapter.json_schema()):
+        adapter.validate_json(sample)
+
+
+def test_bounds_on_numbers_are_exact(ask):
+    rng = random.Random(5)
+
+    def number():
+        return round(rng.choice([-1, 1]) * rng.choice([0, 1, 9, 10, 100, 120 * rng.random()]), rng.randrange(3)) + 0
+
+    for _ in range(100):
+        low, high = sorted([number(), number()])
+        keywords = rng.choice(["minimum", "exclusiveMinimum"]), rng.choice(["maximum", "exclusiveMaximum"])
+        schema = {"type": rng.choice(["integer", "number"]), keywords[0]: low, keywords[1]: high}
+        values = [round(value + step, 2) + 0 for value in (low, high, number()) for step in (0, 0.01, -0.01, 1, -1, 10)]
+        values = [int(value) if value == int(value) else value for value in values]
+        got = ask("constrain", schema=schema, texts=[json.dumps(value) for value in values])
+        want = [jsonschema.Draft202012Validator(schema).is_valid(value) for value in values]
+        assert got.get("accepts", [False] * len(values)) == want, (schema, values)
+
+
+def test_there_is_no_room_to_ramble(ask):
+    texts = ["[\n\n1]", "[" + " " * 40 + "1]", " [1]", "[1]\n", "[" + "1" * 40 + "]", "[1,]", "[01]", '["\\ud800"]']
+    assert not any(ask("constrain", schema={}, texts=texts)["accepts"])
+
+
+def test_properties_without_a_type_mean_an_object(ask):
+    assert ask("constrain", schema={"properties": {"a": {}}}, texts=['{"a": 1}', "1"])["accepts"] == [True, False]
+
+
+def test_a_large_schema_compiles(ask):
+    fields = [{"type": "integer", "minimum": -(2**53), "maximum": 2**53}, string(format="date-time"), string()]
+    wide = obj([], **{f"field_{i}": fields[i % 3] for i in range(2000)}, last={"enum": list(map(str, range(5000)))})
+    assert ask("constrain", schema=wide, texts=['{"field_1500": 3, "last": "4999"}'])["accepts"] == [True]
+
+
+def test_an_ambiguous_schema_stays_cheap(ask):
+    twins = [array({"$ref": "#"}, maxItems=n) for n in (1, 2)]
+    assert ask("constrain", schema={"anyOf": twins}, texts=["[" * 60 + "]" * 60])["accepts"] == [True]
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "want"),
+    [
+        ("none", [True, False, False, False]),
+        ("possible", [True, True, False, False]),
+        ("open", [False, True, True, False]),
+    ],
+)
+def test_reasoning_is_free(ask, reasoning, want):
+    texts = ["1", "<think>\na <</ b</think>\n\n1", "é</thin</think>1", "<think></think>a</think>1"]
+    assert ask("constrain", schema=INTEGER, reasoning=reasoning, texts=texts)["accepts"] == want
+
+
+PARAMETERS = {
+    "find": obj(["text"], text=string(), n={"$ref": "#/$defs/n"}, unit={"enum": ["1", "c", None]}, at=array(NULL))
+    | {"$defs": {"n": {"type": "integer", "minimum": 3}}},
+    "code": obj(id=string(pattern=r"^\d\n?$")),
+    "now": {"type": "object", "properties": {}, "maxProperties": 0},
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": value}} for name, value in PARAMETERS.items()]
+
+
+@pytest.mark.parametrize("form", ["json", "xml", "bare"])
+@pytest.mark.parametrize("name", ["", "find"])
+def test_a_forced_call_parses_and_fits_its_tool(ask, form, name):
+    rules = {"calls": form, "tools": TOOLS, "must_call": True, "tool_name": name}
+    called = set()
+    for sample in samples(ask, 40, **rules):
+        parts = ask("parse", bytes=list(sample.encode()), max_piece=10**6, **rules)["parts"]
+        assert [kind for kind, _ in parts] == ["call", "arguments"] * (1 if name else len(parts) // 2), sample
+        for (_, tool), (_, arguments) in zip(parts[::2], parts[1::2], strict=True):
+            jsonschema.validate(json.loads(arguments), PARAMETERS[tool])
+            called.add(tool)
+    assert called == ({name} if name else set(PARAMETERS))
+
+
+def test_a_schema_beside_tools_allows_either(ask):
+    texts = ["1", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "a"]
+    assert ask("constrain", schema=INTEGER, calls="json", tools=TOOLS, texts=texts)["accepts"] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        (string(pattern="^([a-z$"), 'the pattern "^([a-z$"'),
+        (string(pattern=r"(a)\1"), "an escape"),
+        (string(pattern="(?<=a)b"), "looks behind"),
+        (string(pattern="a$b"), "anchor"),
+        (string(pattern="a[ab]{40}$"), "too intricate"),
+        (array(INTEGER, uniqueItems=True), "uniqueItems"),
+        ({"if": {}, "then": {}}, "enforce if"),
+        ({"not": INTEGER}, '"not"'),
+        ({"patternProperties": {}}, "patternProperties"),
+        ({"oneOf": [INTEGER, {"minimum": 0}]}, "oneOf"),
+        ({"multipleOf": 0.3}, "multipleOf"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"type": "text"}, '"type" is malformed'),
+        (string(maxLength="3"), '"maxLength" is malformed'),
+        (obj(a=3), "must be an object"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value fits"),
+        (obj(a={"$ref": "#"}), "no value fits"),
+    ],
+    ids=lambda value: json.dumps(value)[:40],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(ask, schema, words):
+    assert words in ask("constrain", schema=schema)["error"]
+
+
+def test_an_unknown_tool_cannot_be_forced(ask):
+    assert '"other"' in ask("constrain", calls="json", tools=TOOLS, must_call=True, tool_name="other")["error"]

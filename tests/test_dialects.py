@@ -376,6 +376,19 @@ def test_the_riffle_object_steers_compression(server):
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == sent
 
 
+def test_compression_leaves_tools_and_system_text_whole(server):
+    system = {"role": "system", "content": " ".join(f"Rule {i} holds." for i in range(40))}
+    tools = [{"type": "function", "function": FUNCTION}]
+    server.chat([system, *HELLO], tools=tools, max_tokens=1)
+    head = rendered(server, [system, *HELLO], tools=tools).partition("<|im_start|>user")[0]
+
+    text = "".join(f"Shelf {i} holds nothing but dust.\n\n" for i in range(60)) + "What is on shelf 7?"
+    wish = {"compress": "on", "keep": 0.1}
+    report = server.chat([system, {"role": "user", "content": text}], tools=tools, max_tokens=1, riffle=wish)["riffle"]
+    assert report["path"] == "compressed"
+    assert report["cached_tokens"] >= len(server.post("/tokenize", {"content": head})["tokens"])
+
+
 @pytest.mark.parametrize(
     ("path", "change", "field", "words"),
     [

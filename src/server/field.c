@@ -7,7 +7,7 @@
 /* Parsed JSON takes up to a hundred times its text, and whatever walks it recurses: so it is measured first. */
 static bool check_size(rf_str text, rf_error *err)
 {
-    long depth = 0, n_values = 0;
+    long depth = 0, n_values = 0, n_objects = 0;
     bool in_string = false;
     for (size_t at = 0; at < text.n; at++) {
         char c = text.p[at];
@@ -20,10 +20,12 @@ static bool check_size(rf_str text, rf_error *err)
         bool opens = c == '[' || c == '{';
         depth += opens - (c == ']' || c == '}');
         n_values += opens || c == ',';
+        n_objects += c == '{';
         if (depth > RF_JSON_MAX_DEPTH)
             return rf_fail(err, RF_ERR_INPUT, "the body nests deeper than %d levels; flatten it", RF_JSON_MAX_DEPTH);
-        if (n_values > RF_JSON_MAX_VALUES)
-            return rf_fail(err, RF_ERR_INPUT, "the body has more than %d values; send less", RF_JSON_MAX_VALUES);
+        if (n_values > RF_JSON_MAX_VALUES || n_objects > RF_JSON_MAX_OBJECTS)
+            return rf_fail(err, RF_ERR_INPUT, "the body has more than %d values or %d objects; send less",
+                           RF_JSON_MAX_VALUES, RF_JSON_MAX_OBJECTS);
     }
     return true;
 }

@@ -145,7 +145,8 @@ static void put_lines(rf_buf *out, rf_str text)
         if (text.p[i] != '\r' && text.p[i] != '\0' && text.p[i] != '\x1A')
             continue;
         rf_buf_put(out, rf_str_slice(text, start, i));
-        if (text.p[i] == '\r' && (i + 1 == text.n || (text.p[i + 1] != '\n' && text.p[i + 1] != '\r')))
+        rf_str rest = rf_str_from(text, i + 1);
+        if (text.p[i] == '\r' && !rf_str_starts(rest, "\n") && !rf_str_starts(rest, "\r\n"))
             rf_buf_putc(out, '\n');
         start = i + 1;
     }

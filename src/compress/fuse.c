@@ -138,11 +138,11 @@ static void set_signal_features(fuser *f)
     }
 }
 
-static float weighted_sum(const fuser *f, int unit, int n_features)
+static float weighted_sum(const rf_features *features, const rf_features *weights, int n_features)
 {
     float sum = 0;
     for (int k = 0; k < n_features; k++)
-        sum += f->fusion->weights.of[k] * f->features[unit].of[k];
+        sum += weights->of[k] * features->of[k];
     return sum;
 }
 
@@ -167,8 +167,8 @@ static void share_out_weight(fuser *f)
     for (int k = 0; k < N_SIGNAL_FEATURES; k++) {
         bool found = f->findings->signals & RF_SIGNAL(SIGNAL_OF[k]);
         scales[k] = !found ? 0 : SIGNAL_OF[k] == RF_DRAFTER ? f->fusion->trust : 1;
-        whole += f->fusion->weights.of[k];
-        present += f->fusion->weights.of[k] * scales[k];
+        whole += RF_DEFAULT_WEIGHTS.of[k];
+        present += RF_DEFAULT_WEIGHTS.of[k] * scales[k];
     }
     for (int i = 0; present > 0 && i < f->n_units; i++)
         for (int k = 0; k < N_SIGNAL_FEATURES; k++)
@@ -184,7 +184,7 @@ static void set_place_features(fuser *f)
         for (int i = passage.first; i < passage.end; i++) {
             f->features[i].of[RF_BREVITY] = logf(USUAL_BYTES / (float)RF_MAX(n_bytes, BRIEF_BYTES));
             f->features[i].of[RF_LEAD] = i == passage.first || f->pieces[i].needs == i - 1 ? 1 : 0;
-            f->best[p] = fmaxf(f->best[p], weighted_sum(f, i, N_SIGNAL_FEATURES));
+            f->best[p] = fmaxf(f->best[p], weighted_sum(&f->features[i], &RF_DEFAULT_WEIGHTS, N_SIGNAL_FEATURES));
         }
     }
     for (int p = 0; p < f->n_passages && f->n_passages > 1; p++)
@@ -251,7 +251,7 @@ static bool score_units(fuser *f, rf_scores *scores, rf_error *err)
     if ((f->findings->signals & RF_SIGNAL(RF_WORDS)) && !set_link_feature(f, err))
         return false;
     for (int i = 0; i < f->n_units; i++)
-        f->unit_values[i] = weighted_sum(f, i, RF_N_FEATURES);
+        f->unit_values[i] = weighted_sum(&f->features[i], &f->fusion->weights, RF_N_FEATURES);
     standardise(f->unit_values, f->n_units);
     for (int i = 0; i < f->n_units; i++)
         scores->units[i].score = f->unit_values[i];

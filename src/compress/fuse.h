@@ -49,6 +49,6 @@ typedef struct {
     float trust; /* in the drafter, from 0 to 1 */
 } rf_fusion;
 
-/* Scores whose units count tokens as the drafter does, or by an estimate. If `features` is not NULL it becomes [units],
- * such that a unit's score grows with their product with the weights. On failure: NULL, with `err` set. */
+/* Scores whose units count tokens as the drafter does, or by an estimate. If `features` is not NULL it becomes [units];
+ * they do not depend on the weights, so those can be fitted to them. On failure: NULL, with `err` set. */
 rf_scores *rf_fuse(const rf_findings *findings, const rf_fusion *fusion, rf_features *features, rf_error *err);

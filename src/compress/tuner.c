@@ -134,7 +134,8 @@ static bool in_fold(size_t index, int fold)
     return (int)(index % N_FOLDS) == fold;
 }
 
-/* Gradient descent, held toward the default weights as if a few more cases spoke for them. */
+/* Gradient descent, held toward the default weights as if a few more cases spoke for them. None falls to 0:
+ * a signal that these cases have no use for may one day be the only one that can read a text. */
 static rf_features fit_weights(const rf_tuner *tuner, int held_out)
 {
     static const double prior_cases = 6, step_size = 0.1;
@@ -147,7 +148,8 @@ static rf_features fit_weights(const rf_tuner *tuner, int held_out)
         for (int k = 0; k < RF_N_FEATURES; k++) {
             gradient[k] += prior_cases * (weights.of[k] - RF_DEFAULT_WEIGHTS.of[k]);
             double change = step_size * gradient[k] / ((double)tuner->cases.n + prior_cases);
-            weights.of[k] = (float)fmax(weights.of[k] - fmax(fmin(change, step_size), -step_size), 0);
+            double least = RF_DEFAULT_WEIGHTS.of[k] / 10;
+            weights.of[k] = (float)fmax(weights.of[k] - fmax(fmin(change, step_size), -step_size), least);
         }
     }
     return weights;

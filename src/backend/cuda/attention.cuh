@@ -180,8 +180,7 @@ struct rf_query_rows {
                 for (int n = first; n < first + BATCH; n++) {
                     float2 y = {values[n][2 * r] * inverse * rf_sigmoid(gates[n - first].x),
                                 values[n][2 * r + 1] * inverse * rf_sigmoid(gates[n - first].y)};
-                    if (8 * n < n_cols)
-                        *(float2 *)(out + 8 * n) = y;
+                    rf_store_if(8 * n < n_cols, out + 8 * n, y);
                 }
             }
             if (job.log_sums && query[r].present && col == 0)

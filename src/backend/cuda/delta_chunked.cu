@@ -17,7 +17,7 @@ namespace
 
 constexpr int CHUNK = RF_TILE_ROWS, DIM = 128, TAPS = 4;
 constexpr int TILE_BYTES = CHUNK * DIM * 2;
-constexpr int STRIP = 16;        /* tokens that a warp convolves */
+constexpr int STRIP = 8;         /* tokens that a warp convolves */
 constexpr int MIN_MEAN_ROWS = 8; /* of a step's runs; with fewer, chunks would be nearly all padding */
 constexpr int PLANNED_RUNS = 64; /* in a step, for sizing the workspace; more make it grow */
 
@@ -49,9 +49,9 @@ RF_DEVICE void load_quad(float (&x)[4], const float *from, bool present)
 }
 
 /* Bound:  memory; `mixed` is read once, and written at half its size.
- * Layout: a block for each head of q, k or v and chunk; a warp for 16 tokens, four channels to a lane. A run's first
+ * Layout: a block for each head of q, k or v and chunk; a warp for 8 tokens, four channels to a lane. A run's first
  *         warp alone reads the old rows in the state, so it is the one to replace them. */
-__global__ void __launch_bounds__(32 * CHUNK / STRIP) convolve(const chunk_job job)
+__global__ void __launch_bounds__(32 * CHUNK / STRIP, 3) convolve(const chunk_job job)
 {
     int head = blockIdx.x, chunk = blockIdx.y, col = threadIdx.x % 32 * 4, channel = head * DIM + col;
     rf_slice slice = rf_find_slice(job.step, chunk, 1, CHUNK);
@@ -64,6 +64,7 @@ __global__ void __launch_bounds__(32 * CHUNK / STRIP) convolve(const chunk_job j
         return;
 
     int strip = threadIdx.x / 32 * STRIP, first = slice.first + strip, n = slice.n - strip;
+    char *tile = job.tile(chunk, head);
     float x[TAPS - 1 + STRIP][4];
 #pragma unroll
     for (int t = 1 - TAPS; t < STRIP; t++)
@@ -77,14 +78,13 @@ __global__ void __launch_bounds__(32 * CHUNK / STRIP) convolve(const chunk_job j
 #pragma unroll
             for (int j = 0; j < TAPS; j++)
                 sum = fmaf(taps[c][j], x[t + j][c], sum);
-            y[c] = t < n ? rf_silu(sum) : 0;
+            y[c] = rf_silu(t < n ? sum : 0);
             squares = fmaf(y[c], y[c], squares);
         }
-        float factor = 1;
-        if (head < 2 * job.net.n_key_heads)
-            factor = rf_delta_l2_factor(rf_warp_sum(squares), head < job.net.n_key_heads, DIM);
-        *(uint2 *)(job.tile(chunk, head) + rf_tile_offset(strip + t, col)) = {
-            rf_pack_f16(y[0] * factor, y[1] * factor), rf_pack_f16(y[2] * factor, y[3] * factor)};
+        float l2 = rf_delta_l2_factor(rf_warp_sum(squares), head < job.net.n_key_heads, DIM);
+        float factor = head < 2 * job.net.n_key_heads ? l2 : 1;
+        *(uint2 *)(tile + rf_tile_offset(strip + t, col)) = {rf_pack_f16(y[0] * factor, y[1] * factor),
+                                                             rf_pack_f16(y[2] * factor, y[3] * factor)};
     }
     if (first == 0)
         for (int t = 1 - TAPS; t < 0; t++)
@@ -249,6 +249,16 @@ RF_DEVICE void load_stage(scan_stage &stage, const chunk_job &job, int chunk, in
     rf_copy_commit();
 }
 
+/* What goes straight to registers: V, and z from `row` on. */
+RF_DEVICE void prefetch_chunk(const chunk_job &job, int chunk, int head, size_t row, int n_tokens)
+{
+    int t = threadIdx.x / 4;
+    if (t < n_tokens)
+        rf_prefetch(job.in.z.data + (row + t) * job.in.z.n_cols + head * DIM + threadIdx.x % 4 * 32);
+    if (threadIdx.x * 128 < TILE_BYTES)
+        rf_prefetch(job.tile(chunk, 2 * job.net.n_key_heads + head) + threadIdx.x * 128);
+}
+
 RF_DEVICE void scale_tokens(by_token &x, const float *factors)
 {
 #pragma unroll
@@ -340,7 +350,7 @@ __global__ void __launch_bounds__(SCAN_THREADS, 1) scan(const chunk_job job)
     const rf_delta_net &net = job.net;
     rf_card_run run = job.step.runs[blockIdx.y];
     int head = blockIdx.x, chunk = rf_first_slice(job.step, blockIdx.y, 1, CHUNK), col = own_column();
-    int n_cols = net.n_value_heads * DIM;
+    unsigned n_cols = net.n_value_heads * DIM;
     float *state = rf_delta_state(net, run, head) + col * DIM;
     float2 gain = {rf_delta_gain(net, col), rf_delta_gain(net, col + 1)};
     rf_await_inputs();
@@ -357,7 +367,10 @@ __global__ void __launch_bounds__(SCAN_THREADS, 1) scan(const chunk_job job)
 
     for (int first = 0; first < run.n_rows; first += CHUNK, chunk++) {
         int n_tokens = run.n_rows - first;
-        size_t at = (size_t)(run.first_row + first) * n_cols + head * DIM + col;
+        int n_left = n_tokens - own_token(0, 0);
+        size_t at = (size_t)(run.first_row + first + own_token(0, 0)) * n_cols + head * DIM + col;
+        const float *gates = job.in.z.data + at;
+        float *outputs = job.out + at;
         const char *values = job.tile(chunk, 2 * net.n_key_heads + head);
         half2 v[CHUNK / 8][2];
         float2 z[CHUNK / 8][2];
@@ -370,9 +383,12 @@ __global__ void __launch_bounds__(SCAN_THREADS, 1) scan(const chunk_job job)
             load_stage(shared.stages[(chunk + 1) % 2], job, chunk + 1, head);
 #pragma unroll
         for (int i = 0; i < CHUNK / 4; i++) {
-            int t = own_token(i / 2, i);
-            z[i / 2][i % 2] = t < n_tokens ? *(const float2 *)(job.in.z.data + at + t * n_cols) : float2{};
+            int skip = i / 2 * 8 + i % 2;
+            z[i / 2][i % 2] = skip < n_left ? *(const float2 *)(gates + skip * n_cols) : float2{};
         }
+
+        if (n_tokens > CHUNK)
+            prefetch_chunk(job, chunk + 1, head, run.first_row + first + CHUNK, n_tokens - CHUNK);
 
         by_token out = {};
         advance(out, S, shared.stages[chunk % 2], v);
@@ -383,8 +399,7 @@ __global__ void __launch_bounds__(SCAN_THREADS, 1) scan(const chunk_job job)
             float factor = __shfl_sync(RF_ALL_LANES, e ? factors.y : factors.x, t / 2);
             float2 y = {out[n][e] * factor * gain.x * rf_silu(z[n][e].x),
                         out[n][2 + e] * factor * gain.y * rf_silu(z[n][e].y)};
-            if (t < n_tokens)
-                *(float2 *)(job.out + at + t * n_cols) = y;
+            rf_store_if(8 * n + e < n_left, outputs + (8 * n + e) * n_cols, y);
         }
     }
 

@@ -15,6 +15,7 @@ static_assert(BATCH == WARPS && BATCH > PAST, "a warp for each token; only the f
 template <int KEYS> struct batch {
     float q[BATCH][KEYS], k[BATCH][KEYS];
     float v[BATCH][RF_MAX_HEAD_DIM], out[BATCH][RF_MAX_HEAD_DIM];
+    float gate[BATCH][RF_MAX_HEAD_DIM]; /* gain silu(z) */
     float keep[BATCH], beta[BATCH];
     bool last_reader;
 };
@@ -54,6 +55,13 @@ RF_DEVICE void convolve(float *out, int stride, const rf_delta_job &job, const r
             sum = fmaf(taps[j], x[t + j], sum);
         out[t * stride] = rf_silu(sum);
     }
+}
+
+RF_DEVICE void prefetch_channel(const rf_delta_job &job, const rf_card_run &run, int channel)
+{
+    rf_prefetch(job.net.conv + channel * job.net.conv_kernel);
+    for (int age = 1; age < job.net.conv_kernel; age++)
+        rf_prefetch(rf_delta_mixed(job, run, -age) + channel);
 }
 
 /* Leaves the run's last rows in the state. */
@@ -161,23 +169,28 @@ template <int KEYS> struct column_pair {
     }
 };
 
-/* out = norm(x) silu(z) for one head of one row, by a warp. */
-RF_DEVICE void emit(float *out, const float *x, const float *z, const rf_delta_net &net)
+/* One column of the batch's gates. */
+RF_DEVICE void open_gates(float *gate, const float *z, size_t n_cols, float gain, int n)
 {
-    constexpr int EACH = RF_MAX_HEAD_DIM / 32;
-    float gated[EACH], squares = 0;
+    float x[BATCH];
 #pragma unroll
-    for (int i = 0, col = threadIdx.x % 32; i < EACH; i++, col += 32) {
-        bool present = col < net.value_dim;
-        float value = present ? x[col] : 0;
-        gated[i] = value * (present ? rf_delta_gain(net, col) : 0) * rf_silu(present ? z[col] : 0);
-        squares = fmaf(value, value, squares);
-    }
+    for (int t = 0; t < BATCH; t++)
+        x[t] = t < n ? z[t * n_cols] : 0;
+#pragma unroll
+    for (int t = 0; t < BATCH; t++)
+        if (t < n)
+            gate[t * RF_MAX_HEAD_DIM] = gain * rf_silu(x[t]);
+}
+
+/* One head of one row, by a warp. */
+RF_DEVICE void emit(float *out, const float *x, const float *gate, const rf_delta_net &net)
+{
+    float squares = 0;
+    for (int col = threadIdx.x % 32; col < net.value_dim; col += 32)
+        squares = fmaf(x[col], x[col], squares);
     float factor = rf_delta_norm_factor(rf_warp_sum(squares), net);
-#pragma unroll
-    for (int i = 0, col = threadIdx.x % 32; i < EACH; i++, col += 32)
-        if (col < net.value_dim)
-            out[col] = gated[i] * factor;
+    for (int col = threadIdx.x % 32; col < net.value_dim; col += 32)
+        out[col] = x[col] * factor * gate[col];
 }
 
 /* Bound:  latency. S is read and written once, 128 KB a head, and a token costs four operations on each value of it.
@@ -194,18 +207,22 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
     int own_col = threadIdx.x / columns::LANES * 2;
     unsigned n_other_readers = net.n_value_heads / net.n_key_heads - 1, n_earlier_readers = 0;
     float *state = rf_delta_state(net, run, head);
-    rf_prefetch(state, dk * dv * sizeof(float), threadIdx.x, THREADS);
+    columns S;
+    S.template move<false>(state, own_col, net); /* no kernel of this step has written it */
+    if (threadIdx.x < dv + 2 * dk)
+        prefetch_channel(job, run, channel_at(net, head, threadIdx.x));
     rf_await_inputs();
 
     for (int first = 0; first < run.n_rows; first += BATCH) {
         int n = min(BATCH, run.n_rows - first), t = THREADS - 1 - threadIdx.x;
-        columns S;
-        S.template move<false>(state, own_col, net);
+        size_t at = ((size_t)(run.first_row + first) * net.n_value_heads + head) * dv;
         if (t < n) {
             rf_delta_gates gates = rf_delta_gates_at(job, run.first_row + first + t, head);
             shared.keep[t] = expf(gates.log_keep);
             shared.beta[t] = gates.beta;
         }
+        if (t < dv)
+            open_gates(shared.gate[0] + t, job.in.z.data + at + t, job.in.z.n_cols, rf_delta_gain(net, t), n);
         for (int i = threadIdx.x; i < dv + 2 * dk; i += THREADS) {
             float *to = i < dv ? shared.v[0] + i : i < dv + dk ? shared.q[0] + i - dv : shared.k[0] + i - dv - dk;
             convolve(to, i < dv ? RF_MAX_HEAD_DIM : KEYS, job, run, channel_at(net, head, i), first, n);
@@ -219,7 +236,7 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
         __syncthreads();
 
         for (int pass = 0; pass < dv; pass += columns::PER_BLOCK) {
-            if (pass)
+            if (dv > columns::PER_BLOCK && (pass || first))
                 S.template move<false>(state, pass + own_col, net);
 #pragma unroll 1
             for (int token = 0; token < n; token++)
@@ -229,9 +246,8 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
         if (first == 0 && t == 0)
             shared.last_reader = n_earlier_readers == n_other_readers;
         __syncthreads();
-        size_t at = ((size_t)(run.first_row + first + warp) * net.n_value_heads + head) * dv;
         if (warp < n)
-            emit(job.out + at, shared.out[warp], job.in.z.data + at, net);
+            emit(job.out + at + warp * job.in.z.n_cols, shared.out[warp], shared.gate[warp], net);
     }
     /* From the far end, as the first warps may still be busy with their rows. */
     for (int i = THREADS - 1 - threadIdx.x; run.n_rows && i < dv + (shared.last_reader ? 2 * dk : 0); i += THREADS)

@@ -81,9 +81,16 @@ RF_DEVICE float2 rf_column_sums(float2 (&x)[8])
     return x[0];
 }
 
-/* Only a hint, so it may come before rf_await_inputs. */
-RF_DEVICE void rf_prefetch(const void *global, int bytes, int thread, int n_threads)
+/* A store under a condition. An `if` would draw the value's computation into a branch, where it overlaps nothing. */
+RF_DEVICE void rf_store_if(bool wanted, float *global, float2 pair)
 {
-    for (int at = thread * 128; at < bytes; at += n_threads * 128)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"((const char *)global + at));
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"((int)wanted),
+                 "l"(global), "f"(pair.x), "f"(pair.y)
+                 : "memory");
+}
+
+/* Asks L2 for the 128 bytes around an address. It is only a hint, so it may come before rf_await_inputs. */
+RF_DEVICE void rf_prefetch(const void *global)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

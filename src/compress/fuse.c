@@ -23,7 +23,7 @@ static const rf_signal SIGNAL_OF[N_SIGNAL_FEATURES] = {RF_WORDS, RF_WORDS, RF_DR
 
 /* A signal has found something if its best passage reaches this: the share of the question's words, the log of its
  * attention per token over the median passage's, or the logit. */
-static const float STANDS_OUT[RF_N_SIGNALS] = {[RF_WORDS] = 0.3f, [RF_DRAFTER] = 1.6f, [RF_RERANKER] = -6.0f};
+static const float STANDS_OUT[RF_N_SIGNALS] = {[RF_WORDS] = 0.3f, [RF_DRAFTER] = 1.5f, [RF_RERANKER] = -6.0f};
 
 const char *rf_feature_name(rf_feature feature)
 {

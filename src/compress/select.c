@@ -8,13 +8,13 @@
 
 enum {
     MARKER_TOKENS = 3,     /* with the space or line end after it */
-    EVIDENCE_TOKENS = 600, /* a question's evidence is looked for among its best so many */
+    EVIDENCE_TOKENS = 560, /* a question's evidence is looked for among its best so many */
 };
 
-/* A unit is e times likelier to be evidence, token for token, with each 1 / SHARPNESS of score. */
-static const double SHARPNESS = 1.8;
-static const double LIKELY_SHARE = 0.9;   /* of that likelihood makes up the evidence, */
-static const double LACKING_SHARE = 0.05; /* and less than this of it is not missed */
+/* Token for token, a unit is e times likelier to be evidence with each 1 / sharpness of score. Whether evidence is
+ * lacking is judged by the few best units; what is then brought back is chosen more broadly, to catch a second hop. */
+static const double SHARP = 1.8, LACKING_SHARE = 0.15;
+static const double BROAD = 1.2, EVIDENCE_SHARE = 0.95;
 
 typedef struct {
     float score;
@@ -127,22 +127,27 @@ static bool is_served(const rf_scores *scores, const rf_spans *served, int unit)
     return words.n == 0;
 }
 
-static double likelihood(const selection *s, int rank)
+static double likelihood(const selection *s, int rank, double sharpness)
 {
-    return s->units[s->order[rank].unit].n_tokens * exp(SHARPNESS * (s->order[rank].score - s->order[0].score));
+    return s->units[s->order[rank].unit].n_tokens * exp(sharpness * (s->order[rank].score - s->order[0].score));
 }
 
-/* How many of the best units make up the evidence; `lacking` becomes the likelihood of those that are not served. */
-static int count_evidence(const selection *s, const rf_scores *scores, const rf_spans *served, double *lacking)
+static double whole_likelihood(const selection *s, double sharpness)
 {
-    double whole = 0, share = 0;
+    double whole = 0;
     for (int rank = 0; rank < s->n_units; rank++)
-        whole += likelihood(s, rank);
+        whole += likelihood(s, rank, sharpness);
+    return whole;
+}
+
+/* How many of the best units make up the evidence. */
+static int count_evidence(const selection *s)
+{
+    double wanted = EVIDENCE_SHARE * whole_likelihood(s, BROAD);
     int rank = 0;
-    for (int n_tokens = 0; rank < s->n_units && share < LIKELY_SHARE && n_tokens < EVIDENCE_TOKENS; rank++) {
+    for (int n_tokens = 0; rank < s->n_units && wanted > 0 && n_tokens < EVIDENCE_TOKENS; rank++) {
         n_tokens += s->units[s->order[rank].unit].n_tokens;
-        share += likelihood(s, rank) / whole;
-        *lacking += is_served(scores, served, s->order[rank].unit) ? 0 : likelihood(s, rank) / whole;
+        wanted -= likelihood(s, rank, BROAD);
     }
     return rank;
 }
@@ -151,12 +156,15 @@ bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budg
                        rf_error *err)
 {
     selection s;
-    double lacking = 0;
     bool ok = begin_selection(&s, scores, err);
-    int n_evidence = ok && !scores->flat ? count_evidence(&s, scores, served, &lacking) : 0;
-    for (int rank = 0; lacking >= LACKING_SHARE && rank < n_evidence; rank++)
-        if (!is_served(scores, served, s.order[rank].unit))
-            try_unit(&s, s.order[rank].unit, budget_tokens);
+    int n_evidence = ok && !scores->flat ? count_evidence(&s) : 0;
+    double lacking = 0;
+    for (int rank = 0; rank < n_evidence; rank++)
+        lacking += is_served(scores, served, s.order[rank].unit) ? 0 : likelihood(&s, rank, SHARP);
+    if (lacking > 0 && lacking >= LACKING_SHARE * whole_likelihood(&s, SHARP))
+        for (int rank = 0; rank < n_evidence; rank++)
+            if (!is_served(scores, served, s.order[rank].unit))
+                try_unit(&s, s.order[rank].unit, budget_tokens);
     return end_selection(&s, ok, missing, err);
 }
 

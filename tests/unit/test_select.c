@@ -82,7 +82,7 @@ static void test_only_missing_evidence_is_recalled(void **state)
     rf_error err;
     document d;
     make_document(&d, &(rf_random){3});
-    d.units[57].score = d.units[123].score = 6;
+    d.units[57].score = d.units[123].score = 8;
     d.units[57].n_tokens = d.units[123].n_tokens = 30;
     rf_spans missing = {0}, served = {(rf_span[]){{570, 580}, {1230, 1240}}, .n = 1};
     rf_expect_ok(rf_select_missing(&d.scores, &served, 1000, &missing, &err), &err);

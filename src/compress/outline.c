@@ -7,6 +7,8 @@ enum {
     DIFF_LEVEL = 7,
     N_LEVELS,
     MAX_TITLE_BYTES = 120,
+    MIN_PARAGRAPH_BYTES = 160,
+    ENDLESS_BYTES = 3 * RF_PASSAGE_BYTES,
 };
 
 typedef struct {
@@ -141,9 +143,12 @@ static void cut_log_entry(outliner *o, int needs)
     rf_cut_whole(&o->cutter, end, needs);
 }
 
+/* Wrapped lines have been joined, so a long line is a paragraph even if no blank one follows. */
 static bool ends_paragraph(const outliner *o, size_t at, rf_str previous)
 {
     rf_str text = o->cutter.text;
+    if (previous.n > MIN_PARAGRAPH_BYTES && !rf_line_is_list_item(previous) && rf_line_ends_sentence(previous))
+        return true;
     return interrupts(o, at) || rf_table_at(text, at).found || rf_lines_are_json(text, at) ||
            (rf_line_is_code(rf_line_at(text, at)) && rf_lines_are_code(text, at) && !rf_line_is_comment(previous));
 }
@@ -156,8 +161,10 @@ static void cut_paragraph(outliner *o, int needs)
     for (rf_str line = first; !ends_paragraph(o, end, line); end += line.n)
         line = rf_line_at(text, end);
 
+    /* Equal parts, with no stub at the end. Text that has lost its paragraphs gets parts the size of a usual one. */
     size_t n_bytes = end - cutter->at;
-    cutter->passage_bytes = n_bytes / RF_CEIL_DIV(n_bytes, RF_PASSAGE_BYTES); /* equal parts, with no stub at the end */
+    cutter->passage_bytes =
+        n_bytes > ENDLESS_BYTES ? RF_PASSAGE_BYTES / 2 : n_bytes / RF_CEIL_DIV(n_bytes, RF_PASSAGE_BYTES);
     bool leads_in = rf_str_ends(rf_str_trim(first), ":") || (second.n > 2 * first.n && !rf_line_is_list_item(first));
     if (first.n < n_bytes && first.n <= MAX_TITLE_BYTES && leads_in && !rf_line_ends_sentence(first))
         needs = rf_cut(cutter, cutter->at + first.n, needs);

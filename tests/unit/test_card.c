@@ -126,6 +126,14 @@ static void test_rows_beyond_the_range_of_f16(void **state)
     }
 }
 
+/* Tall enough for every multiprocessor, at lengths that do not go to cuBLASLt. */
+static void test_middling_steps(void **state)
+{
+    (void)state;
+    check(project_twice, (shape){RF_Q4_0, 33, 32, 20001, .scale = 1e6f});
+    check(feed_forward, (shape){RF_Q8_0, 127, 64, 4128, .scale = 1});
+}
+
 static void test_very_wide_rows(void **state)
 {
     (void)state;
@@ -136,7 +144,7 @@ static void test_very_wide_rows(void **state)
 static void test_routing(void **state)
 {
     (void)state;
-    check(experts, (shape){RF_F32, 300, 160, 40, 64, .scale = 1});
+    check(experts, (shape){RF_F32, 300, 150, 24, 64, .scale = 1});
     check(experts, (shape){RF_Q8_0, 70, 64, 32, RF_MAX_EXPERTS, .scale = 1});
     check(experts, (shape){RF_Q4_K, 16, 2304, 256, 20, .scale = 1});
     check(experts, (shape){RF_BF16, 130, 128, 128, 1, .scale = 1});
@@ -146,7 +154,7 @@ static void test_routing(void **state)
 static void test_a_matrix_larger_than_a_slab(void **state)
 {
     (void)state;
-    enum { N = 60008, D = 2048, T = 65 };
+    enum { N = 60008, D = 2048, T = 129 };
     rf_rig rig = rf_rig_start(cuda, 3);
     const rf_weight *weight = rf_rig_weight(&rig, RF_Q4_K, 1, N, D);
     rf_rig twin = rf_rig_start(reference, 3);
@@ -226,6 +234,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_long_steps_of_every_type),
         cmocka_unit_test(test_rows_beyond_the_range_of_f16),
+        cmocka_unit_test(test_middling_steps),
         cmocka_unit_test(test_very_wide_rows),
         cmocka_unit_test(test_routing),
         cmocka_unit_test(test_a_matrix_larger_than_a_slab),

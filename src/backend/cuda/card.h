@@ -46,7 +46,6 @@ typedef struct {
     rf_card_step step;
     unsigned *counters; /* on the card: [RF_CARD_COUNTERS], zero between kernels; for "the last block to arrive" */
 
-    int tune[8];
     bool overlaps; /* a kernel may start before the last has ended */
     bool has_pool; /* stream-ordered allocation works */
     rf_card_buffer workspace, tables;

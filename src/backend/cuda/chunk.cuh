@@ -26,6 +26,12 @@ RF_DEVICE int rf_chunk_place(int chunk)
     return (chunk & ~31) + chunk % 8 * 4 + chunk / 8 % 4;
 }
 
+/* Asks for 32 bytes, at the least, to be brought into the second-level cache. */
+RF_DEVICE void rf_prefetch(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /* A chunk of a row at any alignment, with zeros past its end. */
 RF_DEVICE rf_floats rf_load_floats(const float *row, int n_cols, int chunk)
 {
@@ -39,6 +45,12 @@ RF_DEVICE rf_floats rf_load_floats(const float *row, int n_cols, int chunk)
     for (int i = 0; i < RF_CHUNK_VALUES; i++)
         floats.values[i] = col + i < n_cols ? row[col + i] : 0;
     return floats;
+}
+
+/* The same for a norm's gain, of which none is all ones. */
+RF_DEVICE rf_floats rf_load_gains(const float *gain, int n_cols, int chunk)
+{
+    return gain ? rf_load_floats(gain, n_cols, chunk) : rf_floats{{1, 1, 1, 1, 1, 1, 1, 1}};
 }
 
 RF_DEVICE void rf_store_floats(float *row, int n_cols, int chunk, const rf_floats &floats)
@@ -56,15 +68,20 @@ RF_DEVICE void rf_store_floats(float *row, int n_cols, int chunk, const rf_float
             row[col + i] = v[i];
 }
 
-/* A chunk of an aligned row of halves that has room for whole chunks, with zeros past its end. */
-RF_DEVICE rf_floats rf_load_halves(const uint16_t *row, int n_cols, int chunk)
+/* A chunk of an aligned row of halves that is padded with zeros to whole chunks; zeros past its end. */
+RF_DEVICE uint4 rf_load_halves(const uint16_t *row, int n_cols, int chunk)
 {
-    int col = chunk * RF_CHUNK_VALUES;
-    uint4 bits = col < n_cols ? *(const uint4 *)(row + col) : uint4{};
-    uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
+    return chunk * RF_CHUNK_VALUES < n_cols ? ((const uint4 *)row)[chunk] : uint4{};
+}
+
+RF_DEVICE rf_floats rf_widen(uint4 halves)
+{
+    uint32_t words[] = {halves.x, halves.y, halves.z, halves.w};
     rf_floats floats;
 #pragma unroll
-    for (int i = 0; i < RF_CHUNK_VALUES; i++)
-        floats.values[i] = col + i < n_cols ? __low2float(rf_half2_from_bits(words[i / 2] >> i % 2 * 16)) : 0;
+    for (int i = 0; i < RF_CHUNK_VALUES; i++) {
+        half2 pair = rf_half2_from_bits(words[i / 2]);
+        floats.values[i] = i % 2 ? __high2float(pair) : __low2float(pair);
+    }
     return floats;
 }

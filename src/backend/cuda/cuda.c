@@ -16,6 +16,11 @@ enum {
     PREFILL_ROWS = 4096,
 };
 
+static void take_shortcuts(rf_backend *be, rf_shortcuts wanted)
+{
+    be->shortcuts.sparse = wanted.sparse;
+}
+
 static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
 {
     (void)be;
@@ -148,6 +153,7 @@ static const rf_backend table = {
     .on_card = true,
     .prefill_rows = PREFILL_ROWS,
     .close = close_card,
+    .take_shortcuts = take_shortcuts,
     .alloc = alloc,
     .free = release,
     .available_bytes = available_bytes,
@@ -238,7 +244,6 @@ rf_backend *rf_cuda_open(rf_error *err)
     card->n_sms = properties.multiProcessorCount;
     card->shared_bytes = properties.sharedMemPerBlockOptin;
     card->has_pool = properties.memoryPoolsSupported;
-    card->tune[0] = 2;
     if (!start(card)) {
         *err = card->error;
         close_card(&card->be);

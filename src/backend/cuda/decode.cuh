@@ -279,38 +279,6 @@ template <rf_type TYPE, typename Visit> RF_DEVICE void rf_decode_tile(const uint
     }
 }
 
-/* sums[i] += tile times the i-th eight activation rows, of which the lane has row g: rows[i] points to the tile's
- * columns there, plus t chunks. The lane's sums are for (weight row, activation row) = (2 g, 2 t), (2 g, 2 t + 1),
- * (2 g + 1, 2 t) and (2 g + 1, 2 t + 1). */
-template <rf_type TYPE, int N>
-RF_DEVICE void rf_multiply_tile(float (&sums)[N][4], const uint8_t *tile, const uint4 *const (&rows)[N], int lane)
-{
-    rf_decode_tile<TYPE>(tile, lane, [&](int c, uint4 even, uint4 odd) {
-#pragma unroll
-        for (int i = 0; i < N; i++) {
-            uint4 x = rows[i][4 * c];
-            rf_mma_f16(sums[i], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
-            rf_mma_f16(sums[i], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
-        }
-    });
-}
-
-/* A warp asks for a tile to be brought into the second-level cache. */
-RF_DEVICE void rf_prefetch_tile(const uint8_t *tile, int tile_bytes, int lane, int mode = 0)
-{
-#if __CUDA_ARCH__ >= 900
-    if (mode == 0) {
-        if (lane == 0)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tile), "r"(tile_bytes));
-        return;
-    }
-#endif
-    mode = mode ? mode : 64;
-#pragma unroll 1
-    for (int at = mode * lane; at < tile_bytes; at += mode * 32)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(tile + at));
-}
-
 /* Eight columns of one row of the first matrix, exactly as the file has them. For any thread alone, and slow. */
 static __device__ __noinline__ __attribute__((unused)) rf_floats rf_read_chunk(const rf_card_weight &weight, int row,
                                                                                int chunk)

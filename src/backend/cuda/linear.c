@@ -3,8 +3,11 @@
 
 #include "backend/cuda/route.h"
 
-/* Up to this many rows, passing over the tiles for each 16 costs less than expanding them once. */
-enum { FEW_ROWS = 64 };
+/* Expanding weights for cuBLASLt moves eight times their bytes, so short steps multiply straight from the tiles. */
+enum {
+    FEW_ROWS = 64,       /* 16 rows at a time */
+    MIDDLING_ROWS = 128, /* a group at a time, where the matrices are tall enough */
+};
 
 /* An operation lays its scratch out twice: with no memory, to count it, and then in the workspace. */
 typedef struct {
@@ -60,15 +63,18 @@ static rf_target target_of(const rf_weight *weight, const float *bias, void *out
 
 static void multiply(rf_card *card, const rf_product *product, void *blas_scratch)
 {
+    int n_rows = product->x.n_rows;
     bool routed = product->routing.n_pairs;
-    if (routed ? !product->routing.groups : product->x.n_rows <= FEW_ROWS) {
+    bool tiled = routed ? product->routing.groups != NULL
+                        : n_rows > RF_GROUP_ROWS / 2 && n_rows <= MIDDLING_ROWS && rf_card_tiled_fills(card, product);
+    if (!tiled && (routed || n_rows <= FEW_ROWS)) {
         rf_card_multiply_few(card, product);
         return;
     }
     rf_product rest = *product;
     rest.n_targets = 0;
     for (int i = 0; i < product->n_targets; i++)
-        if (routed || !rf_blas_multiply(card, product, &product->targets[i], blas_scratch))
+        if (tiled || !rf_blas_multiply(card, product, &product->targets[i], blas_scratch))
             rest.targets[rest.n_targets++] = product->targets[i];
     rf_card_multiply_tiled(card, &rest);
 }

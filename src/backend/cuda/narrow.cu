@@ -7,33 +7,42 @@
 namespace
 {
 
-constexpr int MAX_THREADS = 512, KEPT_CHUNKS = 5;
+constexpr int MAX_THREADS = 512;
 
-/* Sources give a row chunk by chunk, adding up its squares if they need them, and then a factor for all of it. */
+/* A source loads a row chunk by chunk, turns each into values, adding up their squares if it needs them, and then gives
+ * a factor for them all. Loading stands apart so that a thread's KEPT loads are under way together. */
 struct normed {
+    static constexpr int KEPT = 2;
+    struct loaded {
+        rf_floats x, gain;
+    };
+
     rf_tensor x;
     rf_norm norm;
     float *inverse_rms;
 
-    RF_METHOD void prefetch() const
+    RF_METHOD void start(int)
     {
-        for (int col = threadIdx.x * 8; norm.gain && gridDim.x <= RF_EXACT_ROWS && col < x.n_cols;
-             col += blockDim.x * 8)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(norm.gain + col));
+        if (norm.gain && blockIdx.x == 0)
+            for (int col = threadIdx.x * RF_CHUNK_VALUES; col < x.n_cols; col += blockDim.x * RF_CHUNK_VALUES)
+                rf_prefetch(norm.gain + col);
+        rf_await_inputs();
     }
 
-    RF_METHOD rf_floats read(int row, int chunk, float &squares) const
+    RF_METHOD loaded load(int row, int chunk) const
     {
-        rf_floats floats = rf_load_floats(x.data + (size_t)row * x.n_cols, x.n_cols, chunk);
-        if (norm.gain) {
-            rf_floats gain = rf_load_floats(norm.gain, x.n_cols, chunk);
+        return {rf_load_floats(x.data + (size_t)row * x.n_cols, x.n_cols, chunk),
+                rf_load_gains(norm.gain, x.n_cols, chunk)};
+    }
+
+    RF_METHOD rf_floats values(loaded chunk, float &squares) const
+    {
 #pragma unroll
-            for (int i = 0; i < RF_CHUNK_VALUES; i++) {
-                squares = fmaf(floats.values[i], floats.values[i], squares);
-                floats.values[i] *= gain.values[i];
-            }
+        for (int i = 0; i < RF_CHUNK_VALUES; i++) {
+            squares = fmaf(chunk.x.values[i], chunk.x.values[i], squares);
+            chunk.x.values[i] *= chunk.gain.values[i];
         }
-        return floats;
+        return chunk.x;
     }
 
     RF_METHOD float factor(int row, float squares) const
@@ -46,29 +55,41 @@ struct normed {
 };
 
 struct gated {
+    static constexpr int KEPT = 5;
+    struct loaded {
+        uint4 gate, up;
+    };
+
     const uint16_t *gate, *up;
     int n_cols, pitch;
     const float *scales;
     int rows_per_scale;
+    float scale;
 
-    RF_METHOD void prefetch() const
+    RF_METHOD void start(int row)
     {
+        rf_await_inputs();
+        scale = scales[row / rows_per_scale];
     }
 
-    RF_METHOD rf_floats read(int row, int chunk, float &) const
+    RF_METHOD loaded load(int row, int chunk) const
     {
-        rf_floats g = rf_load_halves(gate + (size_t)row * pitch, n_cols, chunk);
-        rf_floats u = rf_load_halves(up + (size_t)row * pitch, n_cols, chunk);
-        float scale = factor(row, 0);
+        return {rf_load_halves(gate + (size_t)row * pitch, n_cols, chunk),
+                rf_load_halves(up + (size_t)row * pitch, n_cols, chunk)};
+    }
+
+    RF_METHOD rf_floats values(loaded chunk, float &) const
+    {
+        rf_floats g = rf_widen(chunk.gate), u = rf_widen(chunk.up);
 #pragma unroll
         for (int i = 0; i < RF_CHUNK_VALUES; i++)
             u.values[i] *= rf_silu(g.values[i] * scale);
         return u;
     }
 
-    RF_METHOD float factor(int row, float) const
+    RF_METHOD float factor(int, float) const
     {
-        return scales[row / rows_per_scale];
+        return scale;
     }
 };
 
@@ -100,25 +121,30 @@ RF_DEVICE float choose_scale(float largest, bool tightly)
 template <typename Source>
 __global__ void __launch_bounds__(MAX_THREADS, 2) narrow(rf_halves out, bool tightly, Source source)
 {
-    source.prefetch();
-    rf_await_inputs();
     int row = blockIdx.x, n_chunks = RF_ROUND_UP(out.n_cols, RF_TILE_COLS) / RF_CHUNK_VALUES;
-    int first_unkept = KEPT_CHUNKS * blockDim.x + threadIdx.x;
+    int first_unkept = Source::KEPT * blockDim.x + threadIdx.x;
+    source.start(row);
+    typename Source::loaded loaded[Source::KEPT];
+#pragma unroll
+    for (int i = 0; i < Source::KEPT; i++)
+        loaded[i] = source.load(row, i * blockDim.x + threadIdx.x);
+
     float squares = 0, largest = 0;
-    auto measure = [&](int chunk) {
-        rf_floats floats = source.read(row, chunk, squares);
+    auto measure = [&](const typename Source::loaded &chunk) {
+        rf_floats floats = source.values(chunk, squares);
 #pragma unroll
         for (float value : floats.values)
             largest = fmaxf(largest, fabsf(value));
         return floats;
     };
-    rf_floats kept[KEPT_CHUNKS];
+    rf_floats kept[Source::KEPT];
 #pragma unroll
-    for (int i = 0; i < KEPT_CHUNKS; i++)
-        if (int chunk = i * blockDim.x + threadIdx.x; chunk < n_chunks)
-            kept[i] = measure(chunk);
+    for (int i = 0; i < Source::KEPT; i++)
+        if (i * blockDim.x + threadIdx.x < n_chunks)
+            kept[i] = measure(loaded[i]);
+#pragma unroll 1
     for (int chunk = first_unkept; chunk < n_chunks; chunk += blockDim.x)
-        measure(chunk);
+        measure(source.load(row, chunk));
 
     float2 whole = sum_and_largest(squares, largest);
     float factor = source.factor(row, whole.x), scale = choose_scale(whole.y * factor, tightly);
@@ -133,11 +159,12 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) narrow(rf_halves out, bool tig
         ((uint4 *)(out.data + (size_t)row * out.pitch))[rf_chunk_place(chunk)] = halves.bits();
     };
 #pragma unroll
-    for (int i = 0; i < KEPT_CHUNKS; i++)
+    for (int i = 0; i < Source::KEPT; i++)
         if (int chunk = i * blockDim.x + threadIdx.x; chunk < n_chunks)
             write(chunk, kept[i]);
+#pragma unroll 1
     for (int chunk = first_unkept; chunk < n_chunks; chunk += blockDim.x)
-        write(chunk, source.read(row, chunk, squares));
+        write(chunk, source.values(source.load(row, chunk), squares));
 }
 
 template <typename Source> void launch_narrow(rf_card *card, rf_halves out, bool tightly, Source source)

@@ -76,6 +76,9 @@ void rf_card_multiply_tiled(rf_card *card, const rf_product *product);
 bool rf_blas_multiply(rf_card *card, const rf_product *product, const rf_target *target, void *scratch);
 size_t rf_blas_scratch_bytes(size_t n_padded_values);
 
+/* Whether the second way would have work for most of the card's multiprocessors. */
+bool rf_card_tiled_fills(const rf_card *card, const rf_product *product);
+
 /* out = out * scale + bias, or out / scale if `inverse`, for a target of floats. Rows that would not change cost
  * nothing. */
 void rf_card_rescale(rf_card *card, const rf_halves *x, const rf_target *target, bool inverse);

@@ -10,7 +10,21 @@ constexpr int PITCH = 32 + 4; /* chunks in a staged row; the padding keeps neigh
 struct staging {
     uint4 chunks[2][RF_GROUP_ROWS][PITCH];
     int rows[RF_GROUP_ROWS], x_rows[RF_GROUP_ROWS];
+    float scales[RF_GROUP_ROWS];
 };
+
+/* A warp asks for a tile to be brought into the second-level cache. */
+RF_DEVICE void prefetch_tile(const uint8_t *tile, int bytes, int lane)
+{
+#if __CUDA_ARCH__ >= 900
+    if (lane == 0)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tile), "r"(bytes));
+#else
+#pragma unroll 1
+    for (int at = 64 * lane; at < bytes; at += 64 * 32)
+        rf_prefetch(tile + at);
+#endif
+}
 
 /* Bound:  shared memory, which each warp reads all of for each tile; on cards other than Hopper, the tensor cores.
  * Layout: a block multiplies a group of rows, staged a tile's width at a time, by a row of tiles for each warp. */
@@ -21,7 +35,7 @@ __global__ void __launch_bounds__(32 * N_WARPS, 2)
     staging &staged = *(staging *)shared;
     const rf_halves &x = product.x;
     const rf_routing &routing = product.routing;
-    int lane = threadIdx.x % 32, warp = __shfl_sync(RF_ALL_LANES, threadIdx.x / 32, 0);
+    int lane = threadIdx.x % 32, warp = rf_warp_index();
     int part = blockIdx.x % n_parts, nth = blockIdx.x / n_parts;
     const rf_target &target = rf_find_target(product, N_WARPS, part);
     const rf_card_weight &weight = target.weight;
@@ -39,12 +53,14 @@ __global__ void __launch_bounds__(32 * N_WARPS, 2)
         int at = group.first + min(threadIdx.x, group.n_pairs - 1), row = routing.n_pairs ? routing.order[at] : at;
         staged.rows[threadIdx.x] = row;
         staged.x_rows[threadIdx.x] = routing.n_pairs ? row / routing.pairs_per_row : row;
+        if (product.outcome != RF_RAW)
+            staged.scales[threadIdx.x] = x.scales[row];
     }
     __syncthreads();
 
     auto fetch = [&](int k) {
         if (has_tiles)
-            rf_prefetch_tile(tiles + k * weight.tile_bytes, weight.tile_bytes, lane);
+            prefetch_tile(tiles + k * weight.tile_bytes, weight.tile_bytes, lane);
 #pragma unroll
         for (int i = 0; i < RF_GROUP_ROWS / N_WARPS; i++) {
             int r = i * N_WARPS + warp;
@@ -73,12 +89,17 @@ __global__ void __launch_bounds__(32 * N_WARPS, 2)
 
 #pragma unroll
     for (int i = 0; i < 2 * N_BATCHES; i++)
-        if (int r = i / 2 * 8 + lane % 4 * 2 + i % 2; has_tiles && r < group.n_pairs)
-            rf_put_pair(product, target, staged.rows[r], staged.x_rows[r], tile_row * RF_TILE_ROWS + lane / 4 * 2,
+        if (int r = rf_row_of_sums(i, lane); has_tiles && r < group.n_pairs)
+            rf_put_pair(product, target, staged.rows[r], staged.scales[r], tile_row * RF_TILE_ROWS + lane / 4 * 2,
                         sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]);
 }
 
 } // namespace
+
+bool rf_card_tiled_fills(const rf_card *card, const rf_product *product)
+{
+    return 4 * rf_count_parts(product, N_WARPS) * RF_CEIL_DIV(product->x.n_rows, RF_GROUP_ROWS) >= 3 * card->n_sms;
+}
 
 void rf_card_multiply_tiled(rf_card *card, const rf_product *product)
 {

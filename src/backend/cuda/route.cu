@@ -7,6 +7,19 @@ namespace
 
 constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, MAX_SCORING_WARPS = 8, CHOSEN_ROWS = 4;
 
+/* A chunk of the router's row for an expert, or of the shared gate past the last one, times the norm's gain. */
+RF_DEVICE rf_floats read_scorer(const rf_card_weight &router, const rf_card_weight &gate, const float *gain, int expert,
+                                int chunk)
+{
+    bool routed = expert < router.shape.n_rows;
+    rf_floats gains = rf_load_gains(gain, router.shape.n_cols, chunk);
+    rf_floats weights = rf_read_chunk(routed ? router : gate, routed ? expert : 0, chunk);
+#pragma unroll
+    for (int i = 0; i < RF_CHUNK_VALUES; i++)
+        weights.values[i] *= gains.values[i];
+    return weights;
+}
+
 /* Lane i gets the warp's sum of values[i], in 31 exchanges. */
 RF_DEVICE float sum_across(float (&values)[32], int lane)
 {
@@ -29,19 +42,13 @@ __global__ void __launch_bounds__(32 * MAX_SCORING_WARPS)
 {
     __shared__ float of_warps[MAX_SCORING_WARPS][32];
     rf_await_inputs();
-    int n_experts = router.shape.n_rows, first_row = blockIdx.x * SCORED_ROWS,
-        first_expert = blockIdx.y * SCORED_EXPERTS;
+    int first_row = blockIdx.x * SCORED_ROWS, first_expert = blockIdx.y * SCORED_EXPERTS;
     float sums[SCORED_ROWS * SCORED_EXPERTS] = {};
     for (int chunk = threadIdx.x; chunk * RF_CHUNK_VALUES < x.n_cols; chunk += blockDim.x) {
-        rf_floats weights[SCORED_EXPERTS], gains = rf_load_floats(gain, gain ? x.n_cols : 0, chunk);
+        rf_floats weights[SCORED_EXPERTS];
 #pragma unroll
-        for (int e = 0; e < SCORED_EXPERTS; e++) {
-            bool routed = first_expert + e < n_experts;
-            weights[e] = rf_read_chunk(routed ? router : gate, routed ? first_expert + e : 0, chunk);
-#pragma unroll
-            for (int i = 0; i < RF_CHUNK_VALUES; i++)
-                weights[e].values[i] *= gain ? gains.values[i] : 1;
-        }
+        for (int e = 0; e < SCORED_EXPERTS; e++)
+            weights[e] = read_scorer(router, gate, gain, first_expert + e, chunk);
 #pragma unroll
         for (int r = 0; r < SCORED_ROWS; r++) {
             rf_floats row =
@@ -57,12 +64,11 @@ __global__ void __launch_bounds__(32 * MAX_SCORING_WARPS)
     int lane = threadIdx.x % 32, row = first_row + lane / SCORED_EXPERTS, expert = first_expert + lane % SCORED_EXPERTS;
     of_warps[threadIdx.x / 32][lane] = sum_across(sums, lane);
     __syncthreads();
-    if (threadIdx.x >= 32 || row >= x.n_rows || expert > n_experts)
-        return;
     float sum = 0;
     for (int warp = 0; warp < blockDim.x / 32; warp++)
         sum += of_warps[warp][lane];
-    routes.logits[(size_t)row * (n_experts + 1) + expert] = sum * routes.inverse_rms[row];
+    if (threadIdx.x < 32 && row < x.n_rows && expert <= router.shape.n_rows)
+        routes.logits[(size_t)row * (router.shape.n_rows + 1) + expert] = sum * routes.inverse_rms[row];
 }
 
 /* Positive, and ordered as the floats are; even a NaN has its place, so the choice is always of real experts. */
@@ -148,7 +154,7 @@ __global__ void combine(rf_tensor x, rf_routes routes, int n_experts, int n_used
     for (int chunk = threadIdx.x; chunk * RF_CHUNK_VALUES < x.n_cols; chunk += blockDim.x) {
         rf_floats sum = rf_load_floats(x.data + row * x.n_cols, x.n_cols, chunk);
         auto add = [&](const raw_rows &from, size_t at, float share) {
-            rf_floats part = rf_load_halves(from.data + at * from.pitch, x.n_cols, chunk);
+            rf_floats part = rf_widen(rf_load_halves(from.data + at * from.pitch, x.n_cols, chunk));
             share *= from.scales[at];
 #pragma unroll
             for (int i = 0; i < RF_CHUNK_VALUES; i++)
@@ -172,8 +178,8 @@ raw_rows results_of(const rf_product *product)
 void rf_card_route(rf_card *card, const rf_routes *routes, rf_tensor x, rf_norm norm, const rf_moe *moe)
 {
     int n_experts = moe->router->n_rows, n_warps = x.n_rows <= RF_EXACT_ROWS ? MAX_SCORING_WARPS : 2;
-    rf_launch(card, score, dim3(RF_CEIL_DIV(x.n_rows, SCORED_ROWS), RF_CEIL_DIV(n_experts + 1, SCORED_EXPERTS)),
-              32 * n_warps, 0, *routes, x, norm.gain, *rf_card_weight_of(moe->router),
+    dim3 grid(RF_CEIL_DIV(x.n_rows, SCORED_ROWS), RF_CEIL_DIV(n_experts + 1, SCORED_EXPERTS));
+    rf_launch(card, score, grid, 32 * n_warps, 0, *routes, x, norm.gain, *rf_card_weight_of(moe->router),
               *rf_card_weight_of(moe->shared_gate));
     rf_launch(card, choose, RF_CEIL_DIV(x.n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, x.n_rows, n_experts,
               moe->n_used);

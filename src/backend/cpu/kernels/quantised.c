@@ -92,6 +92,7 @@ INLINE void multiply_one(float *sums, const rf_group *x, const uint8_t *block, i
             UNROLLED
             for (int j = 0; j < f.block_groups; j++) {
                 unpacked w[VECTORS];
+                __asm__ volatile(""); /* or the compiler gathers the block's fetches into a burst, which stalls */
                 prefetch_fixed(ahead + j * step_bytes, step_bytes);
                 unpack_rows(w, block, first, j, unpack);
                 add_group(held, x + j, 1, w, f);

@@ -60,14 +60,19 @@ static rfj_text render(rfj_run *run, const rf_template *tpl, const rf_chat *chat
     return rf_history_restore(run, chat, way.how, rfj_render(run, tpl->jinja, &scope));
 }
 
+static rf_reasoning reasoning_after(const rf_template *tpl, const rf_chat *chat, rf_str text)
+{
+    if (!tpl->knows_reasoning || rf_chat_continues(chat) || rf_str_ends(rf_str_trim(text), "</think>"))
+        return RF_REASONING_NONE;
+    return rf_str_ends(rf_str_trim(text), "<think>") ? RF_REASONING_OPEN : RF_REASONING_POSSIBLE;
+}
+
 /* Each rung adapts more than the last. If none helps, the first failure is the one to tell of. */
-static rfj_text render_leniently(rfj_run *run, const rf_template *tpl, const rf_chat *chat, rf_call_form *calls)
+static rfj_text render_leniently(rfj_run *run, const rf_template *tpl, const rf_chat *chat, rf_reply_format *reply)
 {
     attempt way = {.how = tpl->needs};
     rfj_text text = render(run, tpl, chat, way);
-    if (!run->failed)
-        return text;
-    rf_error first = *run->err;
+    rf_error first = run->failed ? *run->err : (rf_error){0};
     for (int rung = 1; rung <= 3 && run->failed && !run->exhausted; rung++) {
         way.plain_effort = true;
         way.how.add_user = rung >= 2;
@@ -78,7 +83,8 @@ static rfj_text render_leniently(rfj_run *run, const rf_template *tpl, const rf_
         *run = (rfj_run){.err = run->err};
         text = render(run, tpl, chat, way);
     }
-    *calls = way.how.spell_tools ? RF_CALLS_JSON : *calls;
+    *reply = (rf_reply_format){way.how.spell_tools ? RF_CALLS_JSON : tpl->calls, reasoning_after(tpl, chat, text.s),
+                               way.how.spell_tools};
     if (run->failed)
         *run->err = first;
     return text;
@@ -122,13 +128,6 @@ static bool tokenize(const rf_template *tpl, rfj_text text, rf_prompt *prompt, r
     return true;
 }
 
-static rf_reasoning reasoning_after(const rf_template *tpl, const rf_chat *chat, rf_str text)
-{
-    if (!tpl->knows_reasoning || rf_chat_continues(chat) || rf_str_ends(rf_str_trim(text), "</think>"))
-        return RF_REASONING_NONE;
-    return rf_str_ends(rf_str_trim(text), "<think>") ? RF_REASONING_OPEN : RF_REASONING_POSSIBLE;
-}
-
 bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *prompt, rf_error *err)
 {
     rf_buf_truncate(&prompt->text, 0);
@@ -137,14 +136,12 @@ bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *p
         return rf_fail(err, RF_ERR_INPUT, "the chat is empty; send at least one message");
 
     rfj_run run = {.err = err};
-    rf_call_form calls = tpl->calls;
-    rfj_text text = render_leniently(&run, tpl, chat, &calls);
+    rfj_text text = render_leniently(&run, tpl, chat, &prompt->reply);
     if (!run.failed)
         rf_buf_put(&prompt->text, text.s);
     bool ok =
         (!run.failed || rf_fail_in(err, "the chat template fails on this chat (--chat-template-file replaces it)")) &&
         rf_buf_check(&prompt->text, err) && tokenize(tpl, text, prompt, err);
-    prompt->reply = (rf_reply_format){calls, reasoning_after(tpl, chat, rf_buf_str(&prompt->text))};
     rfj_run_free(&run);
     return ok;
 }
@@ -191,10 +188,9 @@ static void probe_tools(rf_template *tpl, rf_buf *scratch)
     rf_chat chat = {.messages = messages, .n_messages = RF_COUNT(messages)};
     chat.tools = json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{}}}}]", "type", "function", "function", "name", "tool_0",
                            "description", "A tool.", "parameters", "type", "object", "properties");
-    rf_call_form form = call_form_in(probe(tpl, chat, false, scratch));
-    tpl->calls = form == RF_CALLS_NONE ? RF_CALLS_JSON : form;
-    tpl->needs.spell_tools = form == RF_CALLS_NONE;
-    tpl->needs.object_arguments = form == RF_CALLS_XML;
+    tpl->calls = call_form_in(probe(tpl, chat, false, scratch));
+    tpl->needs.spell_tools = tpl->calls == RF_CALLS_NONE;
+    tpl->needs.object_arguments = tpl->calls == RF_CALLS_XML;
     messages[1].n_calls = 2;
     tpl->needs.single_calls = !has(probe(tpl, chat, false, scratch), "tool_2");
     json_decref(chat.tools);

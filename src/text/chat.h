@@ -47,6 +47,7 @@ typedef enum {
 typedef struct {
     rf_call_form calls;
     rf_reasoning reasoning;
+    bool improvised; /* the form of calls is riffle's, since the template has none */
 } rf_reply_format;
 
 /* Start from {0}. */

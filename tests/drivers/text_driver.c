@@ -123,8 +123,8 @@ static json_t *apply(const json_t *request, rf_error *err)
 static rf_reply_rules rules_of(const json_t *request)
 {
     return (rf_reply_rules){
-        .format = {index_of(text_at(request, "calls"), call_forms),
-                   index_of(text_at(request, "reasoning"), reasonings)},
+        .format = {index_of(text_at(request, "calls"), call_forms), index_of(text_at(request, "reasoning"), reasonings),
+                   flag_at(request, "improvised")},
         .tools = json_object_get(request, "tools"),
         .must_call = flag_at(request, "must_call"),
         .tool_name = text_at(request, "tool_name"),

@@ -42,6 +42,7 @@ SCHEMAS = [
     (obj([], a=False, b={"not": {}}, c={"$ref": "#/$defs/x"}) | {"$defs": {"x": obj(x={"$ref": "#/$defs/x"})}}, [{}]),
     ({"enum": [1, 2.5, 'a"', None, "long"], "maxLength": 2, "maximum": 2}, [1, None, 'a"']),
     ({"type": "string", "const": "x"}, ["x"]),
+    ({"enum": [1, 2, [3]], "const": 2}, [2]),
     (string(minLength=2, maxLength=3), ["😀\n", "abc"]),
     (array(INTEGER, minItems=2, maxItems=3), [[1, 2], [1, 2, 3]]),
     (array(NULL, maxItems=0), [[]]),
@@ -197,6 +198,13 @@ def test_a_forced_call_parses_and_fits_its_tool(ask, form, name):
     assert called == ({name} if name else set(PARAMETERS))
 
 
+@pytest.mark.parametrize(("limit", "twice"), [("none", True), ("single_call", False), ("improvised", False)])
+def test_whether_a_second_call_may_follow(ask, limit, twice):
+    call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    got = ask("constrain", calls="json", tools=TOOLS, must_call=True, texts=[call, f"{call}\n{call}"], **{limit: True})
+    assert got["accepts"] == [True, twice]
+
+
 def test_a_schema_beside_tools_allows_either(ask):
     texts = ["1", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "a"]
     assert ask("constrain", schema=INTEGER, calls="json", tools=TOOLS, texts=texts)["accepts"] == [True, True, False]
@@ -212,6 +220,7 @@ def test_a_schema_beside_tools_allows_either(ask):
         (string(pattern="a[ab]{40}$"), "too intricate"),
         (array(INTEGER, uniqueItems=True), "uniqueItems"),
         ({"if": {}, "then": {}}, "enforce if"),
+        ({"const": [], "minItems": 1}, "a listed array"),
         ({"not": INTEGER}, '"not"'),
         ({"patternProperties": {}}, "patternProperties"),
         ({"oneOf": [INTEGER, {"minimum": 0}]}, "oneOf"),

@@ -49,7 +49,7 @@ STATEMENTS = [
     "{% set a = 1 %}{% for i in l %}{{ a }}{% set a = a + 1 %}{{ a }}{% endfor %}{{ a }}{{ i }}",
     "{% set n = namespace(a=0) %}{% for i in l %}{% set n.a = n.a + i %}{% endfor %}{{ n.a }}{{ n.b }}",
     "{% set a, b = 1, 2 %}{% set c | upper %}x{{ b }}{% endset %}{{ a }}{{ c }}{% filter trim %} y {% endfilter %}",
-    "{% macro f(n, t='!', u=t) %}{{ n }}{{ u }}{{ g }}{{ f(n - 1, t='?') if n }}{% endmacro %}{% set g = 7 %}{{ f(2) }}",
+    "{% macro f(n, t='!', u=t) %}{{ n ~ u ~ g }}{{ f(n - 1, t='?') if n }}{% endmacro %}{% set g = 7 %}{{ f(2) }}",
     "{% macro f() %}{{ i }}{% endmacro %}{% for i in l %}{{ f() }}{% endfor %}",
     "{% macro f() %}{% endmacro %}{{ f(1) }}",
     "{% set d.b = 1 %}",

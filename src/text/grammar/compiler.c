@@ -149,6 +149,25 @@ rfg_place rfg_value(rfg_compiler *c, const rfg_goal *goal, rfg_place next)
     return rfg_call(&c->b, c->rules.items[number - 1], next);
 }
 
+/* A schema with properties and no type allows a number too, but its author wants an object. */
+static unsigned intended_types(const rfg_goal *goal)
+{
+    return rfg_keyword(goal, "properties") ? RF_JSON_OBJECT : rfg_keyword(goal, "items") ? RF_JSON_ARRAY : RF_JSON_ANY;
+}
+
+static unsigned types_of(const rfg_goal *goal)
+{
+    bool is_call = goal->style == RFG_ARGUMENTS || goal->style == RFG_XML_PARAMETERS;
+    unsigned types = is_call ? RF_JSON_OBJECT : goal->style == RFG_KEY ? RF_JSON_STRING : RF_JSON_ANY;
+    for (int i = 0; i < goal->n_facets; i++) {
+        const json_t *facet = goal->facets[i];
+        unsigned nullable = json_is_true(json_object_get(facet, "nullable")) ? RF_JSON_NULL : 0;
+        types &= rf_schema_named_types(json_object_get(facet, "type")) | nullable;
+        types = json_is_false(facet) || json_object_get(facet, "not") ? 0 : types;
+    }
+    return types == RF_JSON_ANY ? intended_types(goal) : types;
+}
+
 /* Listed values */
 
 static bool same_value(const json_t *a, const json_t *b)
@@ -156,11 +175,11 @@ static bool same_value(const json_t *a, const json_t *b)
     return json_is_number(a) && json_is_number(b) ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
 }
 
-/* The i-th value that the enum or const of `schema` lists, or NULL. */
+/* The i-th value that the enum, or else the const, of `schema` lists; or NULL. */
 static const json_t *listed(const json_t *schema, size_t i)
 {
-    const json_t *only = json_object_get(schema, "const");
-    return only ? (i ? NULL : only) : json_array_get(json_object_get(schema, "enum"), i);
+    const json_t *list = json_object_get(schema, "enum");
+    return list ? json_array_get(list, i) : i ? NULL : json_object_get(schema, "const");
 }
 
 static bool has_list(const json_t *schema)
@@ -186,22 +205,29 @@ static const json_t *listing_facet(const rfg_goal *goal)
 
 bool rfg_value_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *listing, const json_t *value)
 {
-    for (int i = 0; i < goal->n_facets; i++)
-        if (goal->facets[i] != listing && has_list(goal->facets[i]) && !lists(c, goal->facets[i], value))
+    if (!(types_of(goal) & rf_json_type_of(value)))
+        return false;
+    for (int i = 0; i < goal->n_facets; i++) {
+        const json_t *facet = goal->facets[i], *only = json_object_get(facet, "const");
+        if ((only && !same_value(only, value)) || (facet != listing && has_list(facet) && !lists(c, facet, value)))
             return false;
-    if ((json_is_object(value) && rfg_keyword(goal, "properties")) ||
-        (json_is_array(value) && rfg_keyword(goal, "items")))
-        rfg_unsupported(c, "an enum or const beside properties or items");
+    }
+    static const char *const of_objects[] = {
+        "properties", "required", "additionalProperties", "propertyNames", "minProperties", "maxProperties", NULL};
+    static const char *const of_arrays[] = {"items", "prefixItems", "minItems", "maxItems", "uniqueItems", NULL};
+    for (const char *const *keyword = json_is_object(value) ? of_objects : of_arrays; *keyword; keyword++)
+        if ((json_is_object(value) || json_is_array(value)) && rfg_keyword(goal, *keyword))
+            rfg_unsupported(c, "a listed array or object that other keywords constrain");
     return rfg_scalar_fits(c, goal, value);
 }
 
-static rfg_place listed_values(rfg_compiler *c, const rfg_goal *goal, const json_t *listing, unsigned types)
+static rfg_place listed_values(rfg_compiler *c, const rfg_goal *goal, const json_t *listing)
 {
     rfg_place start = RFG_FAIL;
     rf_buf text = {0};
     const json_t *value;
     for (size_t i = 0; (value = listed(listing, i)) && !c->b.failed; i++) {
-        if (!(types & rf_json_type_of(value)) || !rfg_value_fits(c, goal, listing, value))
+        if (!rfg_value_fits(c, goal, listing, value))
             continue;
         rf_buf_truncate(&text, 0);
         if (json_is_real(value))
@@ -218,25 +244,6 @@ static rfg_place listed_values(rfg_compiler *c, const rfg_goal *goal, const json
 }
 
 /* Choices */
-
-/* A schema with properties and no type allows a number too, but its author wants an object. */
-static unsigned intended_types(const rfg_goal *goal)
-{
-    return rfg_keyword(goal, "properties") ? RF_JSON_OBJECT : rfg_keyword(goal, "items") ? RF_JSON_ARRAY : RF_JSON_ANY;
-}
-
-static unsigned types_of(const rfg_goal *goal)
-{
-    bool is_call = goal->style == RFG_ARGUMENTS || goal->style == RFG_XML_PARAMETERS;
-    unsigned types = is_call ? RF_JSON_OBJECT : goal->style == RFG_KEY ? RF_JSON_STRING : RF_JSON_ANY;
-    for (int i = 0; i < goal->n_facets; i++) {
-        const json_t *facet = goal->facets[i];
-        unsigned nullable = json_is_true(json_object_get(facet, "nullable")) ? RF_JSON_NULL : 0;
-        types &= rf_schema_named_types(json_object_get(facet, "type")) | nullable;
-        types = json_is_false(facet) || json_object_get(facet, "not") ? 0 : types;
-    }
-    return types == RF_JSON_ANY ? intended_types(goal) : types;
-}
 
 static rfg_goal goal_of(rfg_compiler *c, const json_t *root, const json_t *schema)
 {
@@ -303,7 +310,7 @@ static rfg_place typed_value(rfg_compiler *c, const rfg_goal *goal)
     rfg_builder *b = &c->b;
     unsigned types = types_of(goal);
     if (listing_facet(goal))
-        return listed_values(c, goal, listing_facet(goal), types);
+        return listed_values(c, goal, listing_facet(goal));
     rfg_place start = types & RF_JSON_NULL ? rfg_text(b, RF_STR("null"), RFG_RETURN) : RFG_FAIL;
     if (types & RF_JSON_BOOLEAN) {
         start = rfg_either(b, start, rfg_text(b, RF_STR("true"), RFG_RETURN));

@@ -51,7 +51,7 @@ typedef struct {
 /* The tightest of a pair of keywords such as minItems and maxItems. */
 rfg_bounds rfg_bounds_of(rfg_compiler *c, const rfg_goal *goal, const char *min_keyword, const char *max_keyword);
 
-/* Whether a given value meets the goal's lists, apart from that of the facet `listing`, and its scalar keywords. */
+/* Whether a given value fits, anyOf and oneOf aside. It is known to be in the enum of the facet `listing`. */
 bool rfg_value_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *listing, const json_t *value);
 
 rfg_place rfg_unsupported(rfg_compiler *c, const char *what);

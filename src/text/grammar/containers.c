@@ -153,7 +153,7 @@ static rfg_place other_members(rfg_compiler *c, const rfg_goal *object, const js
     rfg_builder *b = &c->b;
     rfg_goal key = key_goal(c, object);
     if (json_object_size(keys) && (rfg_keyword(&key, "enum") || rfg_keyword(&key, "const")))
-        return RFG_FAIL;
+        return RFG_FAIL; /* the named keys are those listed */
     rfg_place more = rfg_branch(b, rfg_label(b), closing(c, "}")), value = member_value(c, object, NULL, more);
     rfg_place member =
         json_object_size(keys) ? rfg_call(b, rfg_string(c, &key, keys), value) : rfg_value(c, &key, value);

@@ -55,7 +55,8 @@ static rfg_place calls(rfg_compiler *c, const rf_reply_rules *rules)
             any = rfg_either(b, any, named_call(c, form, function, more));
     }
     any = rfg_text(b, rf_cstr(openings[form]), any);
-    if (!only && !rules->single_call && form != RF_CALLS_BARE)
+    /* A model that never learned the form does not know when to stop, and would repeat its call. */
+    if (!only && !rules->single_call && form != RF_CALLS_BARE && !rules->format.improvised)
         rfg_branch(b, more, rfg_count(b, 0, MAX_CALLS - 1, rfg_one_of(b, "\n", any)));
     return any;
 }

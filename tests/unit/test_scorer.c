@@ -1,6 +1,7 @@
 /* The drafter's signal on tiny random models, through a CPU back end that counts what it is asked to do. */
 #include "support/check.h"
 
+#include <assert.h>
 #include <math.h>
 
 #include "base/macros.h"
@@ -66,6 +67,7 @@ static fixture open_fixture(const char *drafter, int prefill_rows, rf_scorer_roo
     rf_error err;
     fixture f = {.be = rf_cpu_open(1, NULL, &err)};
     rf_expect_ok(f.be, &err);
+    assert(f.be);
     plain = *f.be;
     memset(&spy, 0, sizeof spy);
     f.be->alloc = spy_alloc;

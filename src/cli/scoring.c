@@ -5,29 +5,16 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "hub/hub.h"
+#include "engine/kind.h"
 
 enum { MAX_LINE_BYTES = 512 << 20 };
-
-static const char *resolve(const char *name, rf_path *path, rf_error *missing)
-{
-    rf_error problem;
-    if (!name || rf_hub_resolve(name, path, &problem))
-        return name ? path->text : NULL;
-    *missing = problem;
-    return NULL;
-}
 
 bool rf_scoring_open(rf_scoring *scoring, const rf_config *config, bool many, rf_error *err)
 {
     const rf_engine_config *engine = &config->engine;
     if (!(scoring->be = rf_backend_open(engine->device, engine->n_threads, err)))
         return false;
-    rf_path drafter, reranker;
-    rf_scorer_config models = {.cache_dir = engine->cache_dir};
-    models.drafter = resolve(engine->drafter, &drafter, &scoring->missing[RF_DRAFTER]);
-    models.reranker = resolve(engine->reranker, &reranker, &scoring->missing[RF_RERANKER]);
-    if (!(scoring->scorer = rf_scorer_open(&models, scoring->be, err)))
+    if (!(scoring->scorer = rf_engine_open_scorer(engine, scoring->be, scoring->missing, err)))
         return false;
 
     size_t spare_bytes = many ? scoring->be->available_bytes(scoring->be) / 8 : 0;

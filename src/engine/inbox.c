@@ -1,5 +1,6 @@
 #include "engine/inbox.h"
 
+#include "engine/kind.h"
 #include "engine/wait.h"
 
 void rf_inbox_init(rf_inbox *inbox, int capacity, const rf_engine_status *status)
@@ -97,15 +98,8 @@ void rf_inbox_set_running(rf_inbox *inbox, int n_running)
 
 static void count(rf_engine_status *status, rf_job *job)
 {
-    const rf_report *now = rf_job_report(job), *before = &job->counted;
-    status->prompt_tokens += now->prompt_tokens - before->prompt_tokens;
-    status->cached_tokens += now->cached_tokens - before->cached_tokens;
-    status->prefilled_tokens += now->prefilled_tokens - before->prefilled_tokens;
-    status->reply_tokens += now->reply_tokens - before->reply_tokens;
-    status->score_ms += now->score_ms - before->score_ms;
-    status->prefill_ms += now->prefill_ms - before->prefill_ms;
-    status->decode_ms += now->decode_ms - before->decode_ms;
-    job->counted = *now;
+    rf_engine_count(status, &job->counted, rf_job_report(job));
+    job->counted = *rf_job_report(job);
 }
 
 void rf_inbox_count(rf_inbox *inbox, rf_job *job)

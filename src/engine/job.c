@@ -13,10 +13,11 @@ static void destroy(rf_job *job)
     free(job);
 }
 
-rf_job *rf_job_new(const rf_planner *planner, rf_generator *generator, rf_request *request, rf_error *err)
+rf_job *rf_job_new(const rf_planner *planner, const rf_target *target, rf_generator *generator, rf_request *request,
+                   rf_error *err)
 {
     rf_job *job = rf_alloc(1, sizeof *job, err);
-    if (job && rf_plan_admit(planner, request, &job->plan, err) &&
+    if (job && rf_plan_admit(planner, target, request, &job->plan, err) &&
         (job->generation = rf_generation_new(generator, request, job->plan.prompt.reply, err)) &&
         (job->stream = rf_stream_new(request, job->plan.prompt.tokens.n, err))) {
         job->request = request;

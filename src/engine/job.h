@@ -44,7 +44,8 @@ typedef struct rf_job {
 
 /* Takes ownership of `request`, even on failure, and refuses what can never be served: NULL, with `err` set. Any
  * thread. The caller must close the job's stream. */
-rf_job *rf_job_new(const rf_planner *planner, rf_generator *generator, rf_request *request, rf_error *err);
+rf_job *rf_job_new(const rf_planner *planner, const rf_target *target, rf_generator *generator, rf_request *request,
+                   rf_error *err);
 
 /* Writes the last event, which is `error` unless that is NULL, and frees the job. It must hold no sequence. */
 void rf_job_end(rf_job *job, const rf_error *error);

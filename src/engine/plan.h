@@ -2,8 +2,7 @@
 #pragma once
 
 #include "engine/report.h"
-#include "engine/request.h"
-#include "model/model.h"
+#include "engine/target.h"
 
 typedef struct {
     rf_compress_mode mode;
@@ -20,36 +19,46 @@ typedef struct {
 
 typedef struct rf_planner rf_planner;
 
-/* Borrows everything. `state_dir` is where served conversations outlive the process, or NULL. `missing` says why a
- * signal's model could not be fetched, for each signal (RF_OK where it could). On failure: NULL, with `err` set. */
-rf_planner *rf_planner_new(const rf_plan_config *config, const rf_model *target, int n_context, rf_scorer *scorer,
-                           const rf_error *missing, const char *state_dir, rf_error *err);
+/* Borrows the scorer. `missing` says why a signal's model could not be fetched, for each signal (RF_OK where it could).
+ * `state_dir` is where served conversations outlive the process, under the target's `fingerprint`; or NULL.
+ * On failure: NULL, with `err` set. */
+rf_planner *rf_planner_new(const rf_plan_config *config, rf_scorer *scorer, const rf_error *missing,
+                           const char *state_dir, uint64_t fingerprint, rf_error *err);
 void rf_planner_free(rf_planner *planner); /* accepts NULL */
 
 /* Start from {0}. */
 typedef struct {
-    rf_prompt prompt;             /* as sent; after rf_plan_make, as served */
-    int max_tokens;               /* after rf_plan_make: trimmed to the room that is left */
-    rf_report report;             /* the path, its reason, prompt_tokens and the scoring */
+    rf_target target;
+    rf_prompt prompt; /* as sent; after rf_plan_make, as served */
+    rf_chat chat;     /* after rf_plan_make: as served. A message that is whole has the request's own text. */
+    int max_tokens;   /* after rf_plan_make: trimmed to the room that is left */
+    rf_report report; /* the path, its reason, prompt_tokens and the scoring */
     struct rf_question *question; /* what the chat asks, if it is long enough for that to matter */
+    rf_arena arena;
 } rf_plan;
 
 void rf_plan_free(rf_plan *plan);
 
 /* Renders and tokenises the request, and refuses what can never be served. Any thread. */
-bool rf_plan_admit(const rf_planner *planner, const rf_request *request, rf_plan *plan, rf_error *err);
+bool rf_plan_admit(const rf_planner *planner, const rf_target *target, const rf_request *request, rf_plan *plan,
+                   rf_error *err);
+
+/* The end of a prompt that the target's cache lacks. */
+typedef struct {
+    int n_tokens;
+    size_t n_bytes;
+} rf_uncached;
 
 /* What planning needs of the engine. */
 typedef struct {
-    double prefill_tok_s;                                      /* as measured on this machine */
-    int (*cached_tokens)(void *context, const rf_tokens *all); /* how many of these need no prefill */
-    bool (*progress)(void *context, double share_done);        /* as in rf_score_job */
+    double prefill_tok_s; /* as measured */
+    rf_uncached (*uncached)(void *context, const rf_prompt *prompt);
+    /* Runs rf_score, with a `progress` of its own. After RF_ERR_BUSY the request can be planned again later. */
+    rf_scores *(*score)(void *context, rf_score_job job, rf_error *err);
     void *context;
-    bool may_score; /* if not, a request that needs the scorer fails with RF_ERR_BUSY and can be planned again later */
 } rf_plan_host;
 
-/* Decides the path of an admitted request, and compresses it if need be. Engine thread only; it may be called for
- * another request from within `progress`. */
+/* Decides the path of an admitted request, and compresses it if need be. Any thread, and from within `score` too. */
 bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_host *host, rf_plan *plan,
                   rf_error *err);
 

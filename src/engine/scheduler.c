@@ -21,10 +21,14 @@ typedef struct {
 
 static void serve_others(planning *p);
 
-static int count_cached(void *context, const rf_tokens *all)
+static rf_uncached find_uncached(void *context, const rf_prompt *prompt)
 {
-    planning *p = context;
-    return rf_cache_peek(p->scheduler->batch.cache, all->items, all->n);
+    const rf_batch *batch = &((planning *)context)->scheduler->batch;
+    const rf_tokens *all = &prompt->tokens;
+    rf_uncached tail = {0};
+    for (size_t i = rf_cache_peek(batch->cache, all->items, all->n); i < all->n; i++, tail.n_tokens++)
+        tail.n_bytes += rf_token_text(batch->model->tokenizer, all->items[i]).n;
+    return tail;
 }
 
 static bool on_progress(void *context, double share_done)
@@ -37,18 +41,30 @@ static bool on_progress(void *context, double share_done)
     return !rf_job_is_abandoned(p->job);
 }
 
+/* Only the job whose turn it is may score. */
+static rf_scores *score(void *context, rf_score_job job, rf_error *err)
+{
+    planning *p = context;
+    job.progress = on_progress;
+    job.context = p;
+    if (p->job->state == RF_JOB_SCORING)
+        return rf_score(p->scheduler->scorer, &job, err);
+    rf_error_set(err, RF_ERR_BUSY, "the scorer is busy; try again");
+    return NULL;
+}
+
 static void plan(rf_scheduler *s, rf_job *job)
 {
     rf_batch *batch = &s->batch;
     planning p = {s, job, .resumed_ms = rf_now_ms()};
-    rf_plan_host host = {rf_pace_tok_s(&batch->pace), count_cached, on_progress, &p, job->state == RF_JOB_SCORING};
+    rf_plan_host host = {rf_pace_tok_s(&batch->pace), find_uncached, score, &p};
     rf_error err;
     if (rf_plan_make(s->planner, job->request, &host, &job->plan, &err) &&
         rf_job_start(job, batch->store->layout.state_bytes, batch->pace.max_rows, &err)) {
         if (batch->jobs->next) /* it matters only for who goes first */
             job->n_found_cached = rf_cache_peek(batch->cache, job->cursor.tokens->items, rf_job_skippable(job));
         rf_batch_set_state(batch, job, RF_JOB_WAITING);
-    } else if (err.code == RF_ERR_BUSY && !host.may_score) {
+    } else if (err.code == RF_ERR_BUSY && job->state != RF_JOB_SCORING) {
         job->state = RF_JOB_UNSCORED;
     } else {
         rf_batch_retire(batch, job, &err);
@@ -59,8 +75,8 @@ static void run_errand(rf_scheduler *s, rf_job *job)
 {
     rf_errand *errand = job->errand;
     planning p = {s, job, .resumed_ms = rf_now_ms()};
-    rf_score_job score = {errand->text, errand->question, RF_ALL_SIGNALS, s->batch.model->tokenizer, on_progress, &p};
-    errand->scores = rf_score(s->scorer, &score, errand->err);
+    rf_score_job all = {errand->text, errand->question, RF_ALL_SIGNALS, .counter = s->batch.model->tokenizer};
+    errand->scores = score(&p, all, errand->err);
     rf_batch_retire(&s->batch, job, NULL);
 }
 

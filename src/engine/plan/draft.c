@@ -17,21 +17,26 @@ void rf_round_free(rf_round *round)
     rf_scores_free(round->scores);
 }
 
-static bool render(const rf_draft *d, rf_passages *passages, rf_prompt *prompt, rf_error *err)
+bool rf_draft_render(const rf_draft *d, rf_passages *passages, rf_prompt *prompt, rf_error *err)
 {
+    rf_request served = *d->request;
+    rf_arena arena = {0};
     rf_passages_tidy(passages);
-    return rf_view_render(passages, d->chat, d->planner->target->tpl, prompt, err);
+    bool ok = rf_view_apply(passages, d->chat, &served.chat, &arena, err) &&
+              d->target->render(d->target->context, &served, prompt, err);
+    rf_arena_free(&arena);
+    return ok;
 }
 
 bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_error *err)
 {
     round->rebuilds = reach.first_message == 0;
-    int n_all = (int)(round->rebuilds ? d->raw : rf_draft_prompt(d))->tokens.n;
+    int n_all = rf_prompt_length(round->rebuilds ? d->raw : rf_draft_prompt(d));
     rf_prompt floor = {0};
     bool ok = rf_droppable(d->chat, d->question, reach, &round->parts, &round->fixed, err) &&
               (round->rebuilds || rf_passages_append(&round->fixed, &d->view.passages, err)) &&
-              (!round->parts.n || render(d, &round->fixed, &floor, err));
-    round->n_floor = round->parts.n ? RF_MIN((int)floor.tokens.n, n_all) : n_all;
+              (!round->parts.n || rf_draft_render(d, &round->fixed, &floor, err));
+    round->n_floor = round->parts.n ? RF_MIN(rf_prompt_length(&floor), n_all) : n_all;
     round->n_droppable = n_all - round->n_floor;
     round->keep = d->keep ? d->keep : rf_curve_keep(&d->planner->curve, round->n_droppable);
     rf_prompt_free(&floor);
@@ -73,14 +78,11 @@ static void note_problems(rf_draft *d, const rf_scores *scores, rf_signals tried
 
 bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *failure, rf_error *err)
 {
-    if (!d->host->may_score)
-        return rf_fail(err, RF_ERR_BUSY, "the scorer is busy; try again");
     double start_ms = rf_now_ms();
     rf_passages_join(&round->text, d->chat, &round->parts);
-    rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), signals,
-                        .progress = d->host->progress, .context = d->host->context};
+    rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), .signals = signals};
     if (rf_buf_check(&round->text, err))
-        round->scores = rf_score(d->planner->scorer, &job, err);
+        round->scores = d->host->score(d->host->context, job, err);
     d->report.score_ms += rf_now_ms() - start_ms;
     if (!round->scores)
         return false;
@@ -114,10 +116,10 @@ bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most,
         ok = rf_select(round->scores, try < TRIES ? (int)budget : 0, &pins, &kept, err) &&
              rf_passages_append(&d->view.passages, &round->fixed, err) &&
              rf_passages_from_spans(&d->view.passages, &round->parts, &kept, -1, err) &&
-             render(d, &d->view.passages, &d->prompt, err);
-        if (!ok || (int)d->prompt.tokens.n <= n_most)
+             rf_draft_render(d, &d->view.passages, &d->prompt, err);
+        if (!ok || rf_prompt_length(&d->prompt) <= n_most)
             break;
-        budget *= 0.97 * (n_most - round->n_floor) / ((int)d->prompt.tokens.n - round->n_floor);
+        budget *= 0.97 * (n_most - round->n_floor) / (rf_prompt_length(&d->prompt) - round->n_floor);
     }
     free(pins.items);
     free(kept.items);
@@ -139,7 +141,7 @@ static bool find_served(rf_spans *served, const rf_round *round, const rf_view *
 
 static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
 {
-    int n_before = (int)d->prompt.tokens.n, newest = d->chat->n_messages - 1;
+    int n_before = rf_prompt_length(&d->prompt), newest = d->chat->n_messages - 1;
     rf_spans served = {0}, missing = {0};
     rf_passages with = {0};
     rf_prompt prompt = {0};
@@ -149,13 +151,14 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
         if (!(ok = rf_select_missing(round->scores, &served, budget, &missing, err)) || !missing.n)
             break;
         ok = rf_passages_append(&with, &d->view.passages, err) &&
-             rf_passages_from_spans(&with, &round->parts, &missing, newest, err) && render(d, &with, &prompt, err);
-        fits = ok && (int)prompt.tokens.n <= d->max_prompt;
+             rf_passages_from_spans(&with, &round->parts, &missing, newest, err) &&
+             rf_draft_render(d, &with, &prompt, err);
+        fits = ok && rf_prompt_length(&prompt) <= d->max_prompt;
     }
     if (fits) {
         RF_SWAP(rf_passages, d->view.passages, with);
         RF_SWAP(rf_prompt, d->prompt, prompt);
-        d->report.recalled_tokens = (int)d->prompt.tokens.n - n_before;
+        d->report.recalled_tokens = rf_prompt_length(&d->prompt) - n_before;
     }
     rf_prompt_free(&prompt);
     free(with.items);
@@ -169,7 +172,7 @@ bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
     rf_round round = {0};
     rf_error failure;
     bool ok = rf_passages_append(&round.parts, messages, err) &&
-              rf_round_score(&round, d, rf_draft_signals(d, (int)d->raw->tokens.n), &failure, err);
+              rf_round_score(&round, d, rf_draft_signals(d, rf_prompt_length(d->raw)), &failure, err);
     if (ok && failure.code && d->planner->config.strict) {
         *err = failure;
         ok = false;

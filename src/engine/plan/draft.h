@@ -25,8 +25,6 @@ typedef enum {
 struct rf_planner {
     rf_plan_config config;
     rf_curve curve;
-    const rf_model *target;
-    int n_context;
     rf_scorer *scorer;
     rf_error missing[RF_N_SIGNALS];
     rf_history *history;
@@ -35,6 +33,7 @@ struct rf_planner {
 
 typedef struct {
     rf_planner *planner;
+    const rf_target *target;
     const rf_request *request;
     const rf_chat *chat;
     const rf_plan_host *host;
@@ -54,6 +53,9 @@ static inline const rf_prompt *rf_draft_prompt(const rf_draft *draft)
 {
     return draft->view.passages.n ? &draft->prompt : draft->raw;
 }
+
+/* Tidies the passages, and replaces `prompt` with the chat as they serve it. */
+bool rf_draft_render(const rf_draft *draft, rf_passages *passages, rf_prompt *prompt, rf_error *err);
 
 /* What one round of compression chooses from. Start from {0}. */
 typedef struct {

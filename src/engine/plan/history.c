@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -20,7 +21,10 @@ typedef struct {
 
 struct rf_history {
     rf_path folder; /* empty: none */
-    uint64_t salt, n_uses, n_saves;
+    uint64_t salt;
+
+    pthread_mutex_t lock; /* guards the rest */
+    uint64_t n_uses, n_saves;
     bool warned;
     entry entries[MAX_IN_MEMORY];
 };
@@ -201,6 +205,7 @@ void rf_history_find(rf_history *history, const rf_chat *chat, rf_view *view)
 {
     uint64_t *keys = hash_messages(history, chat);
     bool found = false;
+    pthread_mutex_lock(&history->lock);
     for (int i = chat->n_messages - 1; keys && i >= 0 && !found; i--) {
         const entry *e = entry_for(history, keys[i]);
         found =
@@ -208,6 +213,7 @@ void rf_history_find(rf_history *history, const rf_chat *chat, rf_view *view)
         if (found)
             remember(history, keys[i], view);
     }
+    pthread_mutex_unlock(&history->lock);
     if (!found)
         copy_view(view, &(rf_view){0});
     free(keys);
@@ -218,27 +224,32 @@ void rf_history_put(rf_history *history, const rf_chat *chat, const rf_view *vie
     uint64_t *keys = hash_messages(history, chat);
     if (!keys)
         return;
+    pthread_mutex_lock(&history->lock);
     remember(history, keys[view->n_messages - 1], view);
     if (history->folder.text[0])
         save(history, keys[view->n_messages - 1], view);
+    pthread_mutex_unlock(&history->lock);
     free(keys);
 }
 
 rf_history *rf_history_new(const char *folder, uint64_t salt, rf_error *err)
 {
     rf_history *history = rf_alloc(1, sizeof *history, err);
-    if (history && !rf_path_format(&history->folder, err, "%s", folder ? folder : "")) {
+    if (!history || !rf_path_format(&history->folder, err, "%s", folder ? folder : "")) {
         free(history);
         return NULL;
     }
-    if (history)
-        history->salt = salt;
+    history->salt = salt;
+    pthread_mutex_init(&history->lock, NULL);
     return history;
 }
 
 void rf_history_free(rf_history *history)
 {
-    for (int i = 0; history && i < MAX_IN_MEMORY; i++)
+    if (!history)
+        return;
+    for (int i = 0; i < MAX_IN_MEMORY; i++)
         free(history->entries[i].view.passages.items);
+    pthread_mutex_destroy(&history->lock);
     free(history);
 }

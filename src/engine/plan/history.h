@@ -6,7 +6,7 @@
  *   {"version": 1, "messages": N, "keep": R, "wish": HEX, "passages": [[message, start, end, host], ...], "check": HEX}
  *
  * Losing a view costs time and nothing else, so no call here fails: trouble with the disk is logged and passed over.
- * One thread at a time. */
+ * Any thread. */
 #pragma once
 
 #include "engine/plan/view.h"

@@ -28,30 +28,31 @@ static rf_compress_mode mode_of(const rf_planner *planner, const rf_request *req
 
 static rf_draft start_draft(const rf_planner *planner, const rf_request *request, const rf_plan *plan)
 {
-    int n_reply = RF_MIN(REPLY_TOKENS, planner->n_context / 2);
+    int n_reply = RF_MIN(REPLY_TOKENS, plan->target.n_context / 2);
     if (request->max_tokens >= 0)
         n_reply = RF_MIN(n_reply, request->max_tokens);
     return (rf_draft){
         .planner = (rf_planner *)planner,
+        .target = &plan->target,
         .request = request,
         .chat = &request->chat,
         .raw = &plan->prompt,
         .question = plan->question,
         .forced = mode_of(planner, request) == RF_COMPRESS_ON,
         .keep = request->compress.keep ? request->compress.keep : planner->config.keep,
-        .max_prompt = planner->n_context - n_reply,
+        .max_prompt = (int)((plan->target.n_context - n_reply) * (1 - plan->target.margin)),
         .report = plan->report,
     };
 }
 
 static bool fits(const rf_draft *d, const rf_prompt *prompt)
 {
-    return prompt->tokens.n <= (size_t)d->max_prompt;
+    return rf_prompt_length(prompt) <= d->max_prompt;
 }
 
 static bool overflow(const rf_draft *d, const char *why, rf_error *err)
 {
-    int n_tokens = (int)d->raw->tokens.n, n_context = d->planner->n_context;
+    int n_tokens = rf_prompt_length(d->raw), n_context = d->target->n_context;
     rf_error_set(err, RF_ERR_OVERFLOW,
                  "the prompt has %d tokens, but the context of %d has room for %d and a reply, and %s; "
                  "shorten it or raise --context",
@@ -85,39 +86,6 @@ static bar find_bar(const rf_draft *d)
 
 /* Admission */
 
-static bool read_tokens(const rf_model *model, const rf_request *request, rf_prompt *prompt, rf_error *err)
-{
-    for (int i = 0; i < request->n_tokens; i++) {
-        rf_token token = request->tokens[i];
-        if (token < 0 || token >= model->config.n_vocab)
-            return rf_fail(err, RF_ERR_INPUT, "there is no token %d in this model; use ids from 0 to %d", token,
-                           model->config.n_vocab - 1);
-        if (!rf_array_push(&prompt->tokens, token, err))
-            return false;
-    }
-    return true;
-}
-
-static bool read_text(const rf_model *model, rf_str text, rf_prompt *prompt, rf_error *err)
-{
-    rf_token bos = rf_tokenizer_bos(model->tokenizer);
-    bool add_bos = bos != RF_NO_TOKEN && rf_str_find(text, rf_token_text(model->tokenizer, bos), 0) != 0;
-    return (!add_bos || rf_array_push(&prompt->tokens, bos, err)) &&
-           rf_tokenize(model->tokenizer, text, RF_MARKUP, &prompt->tokens, err);
-}
-
-static bool read_prompt(const rf_model *model, const rf_request *request, rf_prompt *prompt, rf_error *err)
-{
-    if (request->input == RF_INPUT_CHAT && !model->tpl) {
-        *err = model->template_problem;
-        return false;
-    }
-    bool ok = request->input == RF_INPUT_CHAT   ? rf_template_apply(model->tpl, &request->chat, prompt, err)
-              : request->input == RF_INPUT_TEXT ? read_text(model, request->text, prompt, err)
-                                                : read_tokens(model, request, prompt, err);
-    return ok && (prompt->tokens.n || rf_fail(err, RF_ERR_INPUT, "the prompt is empty; give it at least one token"));
-}
-
 #define ALL_IS_PINNED "what must be kept (system text, tools, the request and pins) is too long by itself"
 
 static bool can_fit(const rf_draft *d, rf_error *err)
@@ -132,11 +100,13 @@ static bool can_fit(const rf_draft *d, rf_error *err)
     return ok;
 }
 
-bool rf_plan_admit(const rf_planner *planner, const rf_request *request, rf_plan *plan, rf_error *err)
+bool rf_plan_admit(const rf_planner *planner, const rf_target *target, const rf_request *request, rf_plan *plan,
+                   rf_error *err)
 {
-    if (!read_prompt(planner->target, request, &plan->prompt, err))
+    plan->target = *target;
+    if (!target->render(target->context, request, &plan->prompt, err))
         return false;
-    int n_tokens = plan->report.prompt_tokens = (int)plan->prompt.tokens.n;
+    int n_tokens = plan->report.prompt_tokens = rf_prompt_length(&plan->prompt);
     if (n_tokens > planner->config.max_prompt) {
         rf_error_set(err, RF_ERR_OVERFLOW,
                      "the prompt has %d tokens, over the limit of %d; shorten it or raise --max-prompt", n_tokens,
@@ -171,7 +141,7 @@ RF_PRINTF(2, 3) static bool because(rf_draft *d, const char *format, ...)
 
 static bool fall_back(rf_draft *d, rf_fallback kind, const char *why)
 {
-    if (kind < RF_N_FALLBACKS && d->raw->tokens.n >= (size_t)d->planner->config.min_tokens * !d->forced)
+    if (kind < RF_N_FALLBACKS && rf_prompt_length(d->raw) >= d->planner->config.min_tokens * !d->forced)
         d->planner->fallbacks[kind]++;
     return because(d, "%s", why);
 }
@@ -187,18 +157,9 @@ static bool scoring_failed(rf_draft *d, const rf_error *failure, rf_error *err)
     return rf_fail(err, RF_ERR_DEVICE, "%s; without --fail-closed the prompt would be read whole", failure->message);
 }
 
-static int count_uncached(const rf_draft *d, const rf_prompt *prompt)
+static rf_uncached uncached(const rf_draft *d, const rf_prompt *prompt)
 {
-    return (int)prompt->tokens.n - d->host->cached_tokens(d->host->context, &prompt->tokens);
-}
-
-static size_t count_cold_bytes(const rf_draft *d)
-{
-    const rf_tokens *tokens = &rf_draft_prompt(d)->tokens;
-    size_t n_bytes = 0;
-    for (size_t i = tokens->n - count_uncached(d, rf_draft_prompt(d)); i < tokens->n; i++)
-        n_bytes += rf_token_text(d->planner->target->tokenizer, tokens->items[i]).n;
-    return n_bytes;
+    return d->host->uncached(d->host->context, prompt);
 }
 
 static uint64_t hash_wish(const rf_draft *d)
@@ -226,9 +187,9 @@ static bool resume(rf_draft *d, rf_error *err)
         drop_view(d);
     if (!d->view.passages.n)
         return true;
-    if (!rf_view_render(&d->view.passages, d->chat, d->planner->target->tpl, &d->prompt, err))
+    if (!rf_draft_render(d, &d->view.passages, &d->prompt, err))
         return false;
-    if (!d->forced && fits(d, d->raw) && count_uncached(d, d->raw) <= count_uncached(d, &d->prompt))
+    if (!d->forced && fits(d, d->raw) && uncached(d, d->raw).n_tokens <= uncached(d, &d->prompt).n_tokens)
         drop_view(d);
     return true;
 }
@@ -236,8 +197,9 @@ static bool resume(rf_draft *d, rf_error *err)
 /* Reaches only as far back as it must: the new text, or else the whole conversation, or else its short turns too. */
 static bool choose_round(rf_round *round, const rf_draft *d, bool must, rf_error *err)
 {
-    rf_reach reaches[] = {
-        {d->view.n_messages, count_cold_bytes(d), d->forced, RF_SHORT_TURN_BYTES}, everything, short_turns_too};
+    rf_reach reaches[] = {{d->view.n_messages, uncached(d, rf_draft_prompt(d)).n_bytes, d->forced, RF_SHORT_TURN_BYTES},
+                          everything,
+                          short_turns_too};
     for (size_t i = 0; i < RF_COUNT(reaches); i++) {
         if (!rf_round_measure(round, d, reaches[i], err))
             return false;
@@ -304,7 +266,7 @@ static bool compress(rf_draft *d, rf_round *round, rf_signals signals, bool must
             must        ? "the prompt does not fit"
             : d->forced ? "compression is on"
                         : "it shortens the wait",
-            RF_MAX((int)d->prompt.tokens.n - round->n_floor, 0), round->n_droppable,
+            RF_MAX(rf_prompt_length(&d->prompt) - round->n_floor, 0), round->n_droppable,
             round->rebuilds ? "text" : "new text");
     return !flat || because(d, "no part of the text stands out for this question, so the answer may be poor");
 }
@@ -313,7 +275,7 @@ static bool compress(rf_draft *d, rf_round *round, rf_signals signals, bool must
 static bool shrink(rf_draft *d, bool asks_anew, bool *rebuilt, rf_error *err)
 {
     int n_spare = asks_anew && d->view.passages.n && !fits(d, d->raw) ? RF_RECALL_TOKENS / 2 : 0;
-    bool must = (int)rf_draft_prompt(d)->tokens.n + RF_MIN(n_spare, d->max_prompt / 8) > d->max_prompt;
+    bool must = rf_prompt_length(rf_draft_prompt(d)) + RF_MIN(n_spare, d->max_prompt / 8) > d->max_prompt;
     rf_round round = {0};
     bool ok = choose_round(&round, d, must, err);
     rf_signals signals = rf_draft_signals(d, round.n_droppable);
@@ -376,11 +338,8 @@ static bool decide(rf_draft *d, rf_error *err)
 
 static void add_notes(rf_draft *d)
 {
-    rf_shortcuts shortcuts = d->planner->target->weights.be->shortcuts;
-    if (shortcuts.fp8)
-        because(d, "prefill is in FP8");
-    if (shortcuts.sparse)
-        because(d, "a long prefill has sparse attention");
+    if (d->target->caveat[0])
+        because(d, "%s", d->target->caveat);
     for (rf_signal s = 0; s < RF_N_SIGNALS; s++)
         if (d->notes[s].code)
             because(d, "scored without the %s: %s", rf_signal_name(s), d->notes[s].message);
@@ -391,14 +350,14 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
 {
     rf_draft d = start_draft(planner, request, plan);
     d.host = host;
-    bool ok = decide(&d, err);
+    bool ok = decide(&d, err) && rf_view_apply(&d.view.passages, d.chat, &plan->chat, &plan->arena, err);
     if (ok) {
         add_notes(&d);
         d.report.compressed = !rf_str_equal(rf_buf_str(&rf_draft_prompt(&d)->text), rf_buf_str(&d.raw->text));
         if (d.report.compressed)
             RF_SWAP(rf_prompt, plan->prompt, d.prompt);
         plan->report = d.report;
-        int n_room = planner->n_context - (int)plan->prompt.tokens.n;
+        int n_room = plan->target.n_context - (int)(rf_prompt_length(&plan->prompt) / (1 - plan->target.margin));
         plan->max_tokens = request->max_tokens < 0 ? n_room : RF_MIN(request->max_tokens, n_room);
     }
     rf_prompt_free(&d.prompt);
@@ -410,23 +369,22 @@ void rf_plan_free(rf_plan *plan)
 {
     rf_prompt_free(&plan->prompt);
     rf_question_free(plan->question);
+    rf_arena_free(&plan->arena);
     *plan = (rf_plan){0};
 }
 
-rf_planner *rf_planner_new(const rf_plan_config *config, const rf_model *target, int n_context, rf_scorer *scorer,
-                           const rf_error *missing, const char *state_dir, rf_error *err)
+rf_planner *rf_planner_new(const rf_plan_config *config, rf_scorer *scorer, const rf_error *missing,
+                           const char *state_dir, uint64_t fingerprint, rf_error *err)
 {
     rf_planner *planner = rf_alloc(1, sizeof *planner, err);
     if (!planner)
         return NULL;
     planner->config = *config;
-    planner->target = target;
-    planner->n_context = n_context;
     planner->scorer = scorer;
     if (missing)
         memcpy(planner->missing, missing, sizeof planner->missing);
     if (rf_curve_parse(&planner->curve, config->curve, err) &&
-        (planner->history = rf_history_new(state_dir, target->fingerprint, err)))
+        (planner->history = rf_history_new(state_dir, fingerprint, err)))
         return planner;
     free(planner);
     return NULL;

@@ -59,12 +59,13 @@ static bool serve_message(rf_buf *out, const rf_chat *chat, const rf_passage *pa
     return ok && rf_buf_check(out, err);
 }
 
-bool rf_view_render(const rf_passages *passages, const rf_chat *chat, const rf_template *tpl, rf_prompt *prompt,
-                    rf_error *err)
+bool rf_view_apply(const rf_passages *passages, const rf_chat *chat, rf_chat *served, rf_arena *arena, rf_error *err)
 {
-    rf_arena arena = {0};
+    *served = *chat;
+    if (!passages->n)
+        return true;
     rf_buf text = {0};
-    rf_message *messages = rf_arena_alloc(&arena, chat->n_messages, sizeof *messages, err);
+    rf_message *messages = rf_arena_alloc(arena, chat->n_messages, sizeof *messages, err);
     bool ok = messages;
     if (ok)
         memcpy(messages, chat->messages, chat->n_messages * sizeof *messages);
@@ -74,12 +75,9 @@ bool rf_view_render(const rf_passages *passages, const rf_chat *chat, const rf_t
             end++;
         rf_buf_truncate(&text, 0);
         ok = serve_message(&text, chat, passages->items + first, passages->items + end, err) &&
-             (messages[host].content = rf_arena_copy(&arena, rf_buf_str(&text), err)).p;
+             (messages[host].content = rf_arena_copy(arena, rf_buf_str(&text), err)).p;
     }
-    rf_chat served = *chat;
-    served.messages = messages;
-    ok = ok && rf_template_apply(tpl, &served, prompt, err);
+    served->messages = messages;
     rf_buf_free(&text);
-    rf_arena_free(&arena);
     return ok;
 }

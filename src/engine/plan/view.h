@@ -20,6 +20,5 @@ bool rf_view_suits(const rf_view *view, const rf_chat *chat);
 /* Appends, as whole messages, those that it compresses. */
 bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *messages, rf_error *err);
 
-/* Replaces `prompt` with the chat, served as the tidy `passages` say. */
-bool rf_view_render(const rf_passages *passages, const rf_chat *chat, const rf_template *tpl, rf_prompt *prompt,
-                    rf_error *err);
+/* Makes `served` the chat as the tidy `passages` say. What differs from the chat is put in `arena`. */
+bool rf_view_apply(const rf_passages *passages, const rf_chat *chat, rf_chat *served, rf_arena *arena, rf_error *err);

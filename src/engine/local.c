@@ -1,0 +1,237 @@
+/* local.c: the engine that runs the model on this machine. */
+#include "base/log.h"
+#include "base/macros.h"
+#include "engine/disk.h"
+#include "engine/kind.h"
+#include "engine/memory_plan.h"
+#include "engine/scheduler.h"
+#include "hub/hub.h"
+
+enum { ASK_AGAIN_MS = 50 };
+
+typedef struct {
+    rf_engine calls;
+    const rf_engine_config *config;
+    rf_backend *be;
+    rf_model *model;
+    rf_target target;
+    rf_error missing[RF_N_SIGNALS];
+    rf_store_layout layout;
+    rf_memory_plan memory;
+    rf_generator *generator;
+
+    rf_scheduler scheduler; /* with the parts that only its thread uses; the engine owns them all the same */
+    rf_inbox inbox;
+    pthread_t thread;
+    bool is_running;
+} local;
+
+static bool replace_template(rf_model *model, const char *path, rf_error *err)
+{
+    rf_buf source = {.max_bytes = RF_MIB};
+    bool ok = rf_file_read(path, &source, err) &&
+              (rf_model_set_template(model, rf_buf_str(&source), err) || rf_fail_in(err, "%s", path));
+    rf_buf_free(&source);
+    return ok;
+}
+
+static bool open_model(local *engine, rf_error *err)
+{
+    const rf_engine_config *config = engine->config;
+    rf_path path;
+    if (!rf_hub_resolve(config->model, &path, err) || !(engine->model = rf_model_open(path.text, err)))
+        return false;
+    return (!config->template_file || replace_template(engine->model, config->template_file, err)) &&
+           (engine->generator = rf_generator_new(engine->model, err)) &&
+           rf_store_layout_get(&engine->layout, engine->be, &engine->model->config, 0, config->k_type, config->v_type,
+                               err);
+}
+
+static size_t scratch_bytes(void *context, int n_rows, int n_context)
+{
+    local *engine = context;
+    return rf_runner_bytes(&engine->model->config, engine->be, n_rows, n_context);
+}
+
+static size_t q8_page_bytes(local *engine)
+{
+    rf_store_layout layout;
+    rf_error ignored;
+    bool ok = rf_store_layout_get(&layout, engine->be, &engine->model->config, 0, RF_KV_Q8_0, RF_KV_Q8_0, &ignored);
+    return ok ? layout.page_bytes : 0;
+}
+
+static bool plan_memory(local *engine, rf_error *err)
+{
+    const rf_engine_config *config = engine->config;
+    rf_backend *be = engine->be;
+    int own_context = engine->model->config.n_context;
+    if (config->n_context > own_context)
+        rf_warn("--context %d is more than this model was trained for; using its %d", config->n_context, own_context);
+    rf_memory_needs needs = {
+        .on_card = be->on_card,
+        .free_bytes = be->available_bytes(be),
+        .cap_bytes = config->vram_bytes,
+        .cache_bytes = config->cache_ram_bytes,
+        .weight_bytes = rf_model_bytes(engine->model, be, (rf_placement){0}),
+        .scorer_bytes = rf_scorer_bytes(engine->scheduler.scorer),
+        .page_bytes = engine->layout.page_bytes,
+        .state_bytes = engine->layout.state_bytes,
+        .q8_page_bytes = q8_page_bytes(engine),
+        .scratch_bytes = scratch_bytes,
+        .context = engine,
+        .prefill_rows = be->prefill_rows,
+        .model_context = own_context,
+        .n_context = RF_MIN(config->n_context, own_context),
+        .n_parallel = RF_MAX(config->n_parallel, 1),
+        .skip_park = config->skip_park,
+    };
+    if (!rf_memory_plan_make(&engine->memory, &needs, err))
+        return false;
+    rf_buf sum = {0};
+    rf_memory_plan_describe(&sum, &engine->memory);
+    rf_log("%s on %s (%s)", engine->model->name, be->name, be->device);
+    rf_log("memory at most: %s", rf_buf_str(&sum).p);
+    rf_buf_free(&sum);
+    return true;
+}
+
+static bool load_target(local *engine, rf_error *err)
+{
+    const rf_engine_config *config = engine->config;
+    const rf_memory_plan *memory = &engine->memory;
+    rf_batch *batch = &engine->scheduler.batch;
+    rf_tiers_config tiers = {
+        .fingerprint = engine->model->fingerprint,
+        .host_bytes = engine->be->on_card ? config->cache_ram_bytes : 0, /* otherwise that went into the store */
+        .disk_bytes = rf_engine_uses_disk(config) ? config->cache_disk_bytes : 0,
+        .cache_dir = config->cache_dir,
+    };
+    *batch = (rf_batch){engine->model, .inbox = &engine->inbox, .n_parallel = RF_MAX(config->n_parallel, 1)};
+    return rf_model_place(engine->model, engine->be, (rf_placement){0}, err) &&
+           (batch->store = rf_store_new(engine->be, &engine->layout, memory->n_pages, memory->n_slots, err)) &&
+           (batch->cache = rf_cache_new(batch->store, memory->n_spare_pages, &tiers, err)) &&
+           (batch->runner = rf_runner_new(engine->model, err)) &&
+           (batch->logits = rf_alloc((size_t)RF_LOGIT_ROWS * engine->model->config.n_vocab, sizeof(float), err));
+}
+
+static bool start_planner(local *engine, rf_error *err)
+{
+    const rf_engine_config *config = engine->config;
+    rf_scheduler *s = &engine->scheduler;
+    rf_path prompts;
+    engine->target = rf_target_of(engine->model, engine->memory.n_context);
+    if (rf_engine_uses_disk(config) && rf_prompts_folder(&prompts, config->cache_dir, err))
+        rf_log("prompts are kept in %s, up to %s; --cache-disk 0 turns that off, and `riffle clear-cache` deletes them",
+               prompts.text, rf_size_describe(config->cache_disk_bytes).text);
+    s->planner = rf_engine_open_planner(config, engine->model->fingerprint, s->scorer, engine->missing, err);
+    return s->planner != NULL;
+}
+
+static void *run(void *scheduler)
+{
+    rf_scheduler_run(scheduler);
+    return NULL;
+}
+
+static bool start_thread(local *engine, rf_error *err)
+{
+    rf_engine_status status = {
+        .model = engine->model,
+        .planner = engine->scheduler.planner,
+        .backend = engine->be->name,
+        .device = engine->be->device,
+        .n_context = engine->memory.n_context,
+        .signals = rf_scorer_signals(engine->scheduler.scorer),
+    };
+    rf_inbox_init(&engine->inbox, engine->scheduler.batch.n_parallel + engine->config->n_queued, &status);
+    engine->is_running = pthread_create(&engine->thread, NULL, run, &engine->scheduler) == 0;
+    if (!engine->is_running)
+        rf_inbox_destroy(&engine->inbox);
+    return engine->is_running || rf_fail(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
+}
+
+static bool start(local *engine, rf_error *err)
+{
+    rf_scheduler *s = &engine->scheduler;
+    if (!open_model(engine, err) ||
+        !(s->scorer = rf_engine_open_scorer(engine->config, engine->be, engine->missing, err)) ||
+        !plan_memory(engine, err) || !load_target(engine, err))
+        return false;
+    /* Before the target has any scratch, whose room a visiting scorer needs. */
+    s->visiting = engine->memory.visiting;
+    rf_scorer_start(s->scorer, (rf_scorer_room){s->visiting, engine->memory.window_bytes});
+    return rf_pace_measure(&s->batch.pace, engine->model, s->batch.store, engine->memory.prefill_rows, err) &&
+           start_planner(engine, err) && start_thread(engine, err);
+}
+
+static void close_engine(rf_engine *calls)
+{
+    local *engine = (local *)calls;
+    if (engine->is_running) {
+        rf_inbox_close(&engine->inbox);
+        pthread_join(engine->thread, NULL);
+        rf_inbox_destroy(&engine->inbox);
+    }
+    rf_batch *batch = &engine->scheduler.batch;
+    rf_planner_free(engine->scheduler.planner);
+    rf_scorer_close(engine->scheduler.scorer);
+    rf_cache_free(batch->cache);
+    rf_runner_free(batch->runner);
+    rf_store_free(batch->store);
+    free(batch->logits);
+    rf_generator_free(engine->generator);
+    rf_model_close(engine->model);
+    engine->be->close(engine->be);
+    free(engine);
+}
+
+static rf_stream *submit(rf_engine *calls, rf_request *request, rf_error *err)
+{
+    local *engine = (local *)calls;
+    if (!rf_inbox_enter(&engine->inbox, err)) {
+        rf_request_free(request);
+        return NULL;
+    }
+    rf_job *job = rf_job_new(engine->scheduler.planner, &engine->target, engine->generator, request, err);
+    rf_stream *stream = job ? job->stream : NULL;
+    rf_inbox_post(&engine->inbox, job);
+    return stream;
+}
+
+static rf_scores *score(rf_engine *calls, rf_str text, rf_str question, bool (*wanted)(void *context), void *context,
+                        rf_error *err)
+{
+    local *engine = (local *)calls;
+    rf_errand errand = {text, question, .err = err};
+    rf_job job = {.state = RF_JOB_UNSCORED, .errand = &errand};
+    if (!rf_inbox_enter(&engine->inbox, err))
+        return NULL;
+    rf_inbox_post(&engine->inbox, &job);
+    while (!rf_inbox_await(&engine->inbox, &errand, ASK_AGAIN_MS))
+        if (wanted && !wanted(context))
+            errand.is_abandoned = true;
+    return errand.scores;
+}
+
+static rf_engine_status get_status(rf_engine *calls)
+{
+    return rf_inbox_status(&((local *)calls)->inbox);
+}
+
+rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_error *err)
+{
+    local *engine = rf_alloc(1, sizeof *engine, err);
+    if (!engine) {
+        be->close(be);
+        return NULL;
+    }
+    engine->calls = (rf_engine){close_engine, submit, score, get_status};
+    engine->config = config;
+    engine->be = be;
+    rf_backend_take_shortcuts(be, config->shortcuts);
+    if (start(engine, err))
+        return &engine->calls;
+    close_engine(&engine->calls);
+    return NULL;
+}

@@ -139,8 +139,8 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
     rf_attention_share share = rf_find_share(job, QUERIES);
     int n_pages = rf_pages_seen(job, share), n_bands = RF_CEIL_DIV(share.n, 16);
     const char *sheet = share.part < n_pages ? rf_keys_of(job, share, share.part) : NULL;
-    for (int at = 128 * threadIdx.x; sheet && at < kv.k_bytes + kv.v_bytes; at += 128 * THREADS)
-        rf_prefetch(sheet + at);
+    if (sheet)
+        rf_kv_prefetch<THREADS>(kv, sheet);
     rf_await_inputs();
     if (!sheet)
         return;

@@ -1,5 +1,4 @@
-/* attention_hopper.cu: attention for large steps and heads of 256 on sm_90a, after FlashAttention-3 (arXiv 2407.08608).
- */
+/* attention_hopper.cu: large steps with heads of 256 on sm_90a, after FlashAttention-3 (arXiv 2407.08608). */
 #include "backend/cuda/attention.cuh"
 
 namespace
@@ -7,8 +6,7 @@ namespace
 
 constexpr int WIDTH = 256, TILE_BYTES = RF_TILE_ROWS * WIDTH * 2;
 constexpr int GROUP = 128, CONSUMERS = 2, THREADS = (1 + CONSUMERS) * GROUP;
-constexpr int QUANTISED_BYTES = RF_PAGE_TOKENS * WIDTH / RF_KV_BLOCK * (rf_kv_code_bytes(RF_KV_Q8_0) + 2);
-constexpr size_t SHARED_BYTES = (CONSUMERS + 4) * TILE_BYTES + 2 * QUANTISED_BYTES + 128;
+constexpr size_t SHARED_BYTES = (CONSUMERS + 4) * TILE_BYTES + 1024;
 
 } // namespace
 
@@ -18,115 +16,80 @@ constexpr size_t SHARED_BYTES = (CONSUMERS + 4) * TILE_BYTES + 2 * QUANTISED_BYT
 namespace
 {
 
-/* Groups number their barriers from 1, as 0 is the block's. */
-RF_DEVICE void sync_group(int group)
-{
-    __syncwarp();
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(GROUP) : "memory");
-}
-
-/* The way of a block's keys, or of its values. Two tiles take turns to hold the i-th sheet. */
+/* Two tiles that take turns to hold a block's i-th sheet of keys, or of values. */
 struct ring {
-    char tiles[2][TILE_BYTES];
-    char quantised[QUANTISED_BYTES]; /* such a sheet lands here first, a turn ahead */
-};
+    char (*tiles)[TILE_BYTES];
+    rf_barrier *filled, *emptied;
 
-struct ring_barriers {
-    rf_barrier landed, filled[2], emptied[2];
-};
-
-struct memory_layout {
-    char queries[CONSUMERS][TILE_BYTES];
-    ring rings[2];
-    ring_barriers barriers[2];
-};
-
-static_assert(sizeof(ring) % 1024 == 0, "tiles stay aligned");
-static_assert(sizeof(memory_layout) <= SHARED_BYTES, "the host cannot see this struct");
-
-template <bool VALUES> struct channel {
-    ring &data;
-    ring_barriers &sync;
-    const rf_kv_pages &kv;
-
-    __device__ __forceinline__ channel(memory_layout &shared, const rf_attention_job &job)
-        : data(shared.rings[VALUES]), sync(shared.barriers[VALUES]), kv(job.kv)
+    __device__ __forceinline__ void init(rf_kv_type type) const
     {
-    }
-
-    __device__ __forceinline__ rf_kv_type type() const
-    {
-        return VALUES ? kv.v_type : kv.k_type;
-    }
-
-    __device__ __forceinline__ void init() const
-    {
-        sync.landed.init(1);
         for (int i = 0; i < 2; i++) {
-            sync.filled[i].init(type() == RF_KV_F16 ? 1 : GROUP);
-            sync.emptied[i].init(CONSUMERS * GROUP / 32);
+            filled[i].init(type == RF_KV_F16 ? 1 : GROUP);
+            emptied[i].init(CONSUMERS * GROUP / 32);
         }
     }
 
-    /* By the producer, which names a page by its keys. */
-    __device__ __forceinline__ void order(const char *page) const
+    /* By the producer. */
+    __device__ __forceinline__ void fill(unsigned i, rf_kv_type type, const char *sheet) const
     {
-        if (type() != RF_KV_F16 && page && threadIdx.x == 0)
-            sync.landed.arrive_and_copy(data.quantised, page + VALUES * kv.k_bytes, VALUES ? kv.v_bytes : kv.k_bytes);
-    }
-
-    __device__ __forceinline__ void fill(unsigned i, const char *page, const char *next_page) const
-    {
-        char *tile = data.tiles[i % 2];
-        if (type() != RF_KV_F16) {
+        if (type != RF_KV_F16) {
             rf_kv_reader<WIDTH, GROUP> reader;
-            sync.landed.wait(i);
-            reader.start(type(), tile, data.quantised);
-            sync_group(0);
-            order(next_page);
-            sync.emptied[i % 2].wait(i / 2 - 1);
-            reader.finish(type(), tile);
+            reader.start(type, tiles[i % 2], sheet);
+            emptied[i % 2].wait(i / 2 - 1);
+            reader.finish(type, tiles[i % 2]);
             rf_publish_shared();
-            sync.filled[i % 2].arrive();
+            filled[i % 2].arrive();
         } else if (threadIdx.x == 0) {
-            sync.emptied[i % 2].wait(i / 2 - 1);
-            sync.filled[i % 2].arrive_and_copy(tile, page + VALUES * kv.k_bytes, TILE_BYTES);
+            emptied[i % 2].wait(i / 2 - 1);
+            filled[i % 2].arrive_and_copy(tiles[i % 2], sheet, TILE_BYTES);
         }
     }
 
     /* By the consumers. */
     __device__ __forceinline__ const char *take(unsigned i) const
     {
-        sync.filled[i % 2].wait(i / 2);
-        return data.tiles[i % 2];
+        filled[i % 2].wait(i / 2);
+        return tiles[i % 2];
     }
 
     __device__ __forceinline__ void release(unsigned i) const
     {
         if (threadIdx.x % 32 == 0)
-            sync.emptied[i % 2].arrive();
+            emptied[i % 2].arrive();
     }
 };
 
-using key_channel = channel<false>;
-using value_channel = channel<true>;
+struct tiles {
+    char queries[CONSUMERS][TILE_BYTES], sheets[2][2][TILE_BYTES];
+    rf_barrier filled[2][2], emptied[2][2];
+
+    __device__ __forceinline__ ring keys()
+    {
+        return {sheets[0], filled[0], emptied[0]};
+    }
+
+    __device__ __forceinline__ ring values()
+    {
+        return {sheets[1], filled[1], emptied[1]};
+    }
+};
+
+static_assert(sizeof(tiles) <= SHARED_BYTES, "the host cannot see this struct");
 
 /* Keys go one page ahead of values, as the consumers use them. */
-RF_DEVICE void produce(memory_layout &shared, const rf_attention_job &job, const rf_attention_share &share, int n_turns)
+RF_DEVICE void produce(tiles &shared, const rf_attention_job &job, const rf_attention_share &share, int n_turns)
 {
-    key_channel keys(shared, job);
-    value_channel values(shared, job);
-    auto page_at = [&](int i) { return i < n_turns ? rf_keys_of(job, share, share.part + i * job.n_parts) : NULL; };
-    const char *previous = NULL, *page = page_at(0), *next = page_at(1);
-    keys.order(page);
-    values.order(page);
+    const char *previous = NULL, *sheet = rf_keys_of(job, share, share.part);
     for (int i = 0; i <= n_turns; i++) {
-        const char *later = page_at(i + 2);
-        if (page)
-            keys.fill(i, page, next);
-        if (previous)
-            values.fill(i - 1, previous, page);
-        previous = page, page = next, next = later;
+        const char *next = rf_keys_of(job, share, share.part + min(i + 1, n_turns - 1) * job.n_parts);
+        if (job.kv.k_type != RF_KV_F16 || job.kv.v_type != RF_KV_F16)
+            rf_kv_prefetch<GROUP>(job.kv, next);
+        if (i < n_turns)
+            shared.keys().fill(i, job.kv.k_type, sheet);
+        if (i > 0)
+            shared.values().fill(i - 1, job.kv.v_type, previous + job.kv.k_bytes);
+        previous = sheet;
+        sheet = next;
     }
 }
 
@@ -146,7 +109,7 @@ RF_DEVICE void load_queries(char *tile, const rf_query_rows &rows, const rf_atte
             *(uint32_t *)(own + rf_tile_offset(row, k % 4 * 16 + i / 2 * 8) + rf_tile_offset(i % 2 * 8, k / 4 * 64)) =
                 fragments[k][i];
     rf_publish_shared();
-    sync_group(1 + consumer);
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(GROUP) : "memory");
 }
 
 RF_DEVICE void start_scores(float (&scores)[8][4], const char *queries, const char *keys)
@@ -180,14 +143,13 @@ RF_DEVICE void narrow(uint32_t (&weights)[4][4], const float (&scores)[8][4])
 }
 
 /* A page's softmax runs while the tensor cores still sum the values of the page before. */
-RF_DEVICE void consume(memory_layout &shared, const rf_attention_job &job, const rf_attention_share &share, int n_turns,
+RF_DEVICE void consume(tiles &shared, const rf_attention_job &job, const rf_attention_share &share, int n_turns,
                        int consumer)
 {
     rf_query_rows rows = rf_query_rows_at(job, share, threadIdx.x / 32 - GROUP / 32);
     char *queries = shared.queries[consumer];
     load_queries(queries, rows, job, consumer);
-    key_channel keys(shared, job);
-    value_channel values(shared, job);
+    ring keys = shared.keys(), values = shared.values();
     float sums[WIDTH / 8][4] = {}, scores[8][4] = {};
     uint32_t weights[4][4];
 
@@ -221,12 +183,12 @@ RF_DEVICE void consume(memory_layout &shared, const rf_attention_job &job, const
 __global__ void __launch_bounds__(THREADS, 1) attend(const rf_attention_job job)
 {
     extern __shared__ __align__(1024) char memory[];
-    auto &shared = *(memory_layout *)memory;
+    auto &shared = *(tiles *)memory;
     rf_attention_share share = rf_find_share(job, RF_PREFILL_QUERIES);
     int n_turns = RF_CEIL_DIV(rf_pages_seen(job, share) - share.part, job.n_parts);
     if (threadIdx.x == 0) {
-        key_channel(shared, job).init();
-        value_channel(shared, job).init();
+        shared.keys().init(job.kv.k_type);
+        shared.values().init(job.kv.v_type);
         rf_publish_shared();
     }
     __syncthreads();

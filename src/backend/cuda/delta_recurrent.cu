@@ -248,6 +248,8 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
         __syncthreads();
         if (warp < n)
             emit(job.out + at + warp * job.in.z.n_cols, shared.out[warp], shared.gate[warp], net);
+        if (first + BATCH < run.n_rows)
+            __syncthreads();
     }
     /* From the far end, as the first warps may still be busy with their rows. */
     for (int i = THREADS - 1 - threadIdx.x; run.n_rows && i < dv + (shared.last_reader ? 2 * dk : 0); i += THREADS)

@@ -66,6 +66,13 @@ RF_DEVICE char *rf_kv_sheet(const rf_kv_pages &kv, int page_id, int head)
     return kv.base + page_id * kv.page_stride + head * (kv.k_bytes + kv.v_bytes);
 }
 
+/* Those keys and their values, by the block's first THREADS threads. */
+template <int THREADS> RF_DEVICE void rf_kv_prefetch(const rf_kv_pages &kv, const char *keys)
+{
+    for (int at = 128 * threadIdx.x; at < kv.k_bytes + kv.v_bytes; at += 128 * THREADS)
+        rf_prefetch(keys + at);
+}
+
 /* The two halves of the rotation. Neighbouring `lanes` each hold N values of a head, this one from `first` on. */
 
 template <int N> RF_DEVICE void rf_kv_flip_signs(float (&x)[N], int first)

@@ -84,10 +84,13 @@ static json_t *named_keys(rfg_compiler *c, const rfg_goal *goal)
             ok && json_object_set_nocheck(keys, key, json_false()) == 0;
     }
     for (int i = 0; i < goal->n_facets; i++) {
-        size_t k;
-        json_array_foreach(json_object_get(goal->facets[i], "required"), k, value) if (!json_is_string(value))
-            rfg_malformed(c, "required");
-        else ok = ok && json_object_set_nocheck(keys, json_string_value(value), json_true()) == 0;
+        const json_t *required = json_object_get(goal->facets[i], "required");
+        for (size_t k = 0; k < json_array_size(required); k++) {
+            const char *key = json_string_value(json_array_get(required, k));
+            if (!key)
+                rfg_malformed(c, "required");
+            ok = ok && (!key || json_object_set_nocheck(keys, key, json_true()) == 0);
+        }
     }
     if (json_object_size(keys) > MAX_PROPERTIES)
         rfg_unsupported(c, "an object with so many properties");

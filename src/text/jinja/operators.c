@@ -226,7 +226,7 @@ rfj_value rfj_slice(rfj_run *run, rfj_value v, rfj_value start, rfj_value stop, 
 
     rfj_items all = rfj_iterate(run, v);
     rfj_value picked = rfj_collection(run, v.kind == RFJ_TUPLE ? RFJ_TUPLE : RFJ_LIST, all.n);
-    for (long long i = from; !run->failed && (stride < 0 ? i > to : i < to); i += stride)
+    for (long long i = from; (size_t)i < all.n && (stride < 0 ? i > to : i < to); i += stride)
         rfj_append(&picked, all.items[i]);
     return v.kind == RFJ_STRING ? join_texts(run, picked.list, 1) : picked;
 }

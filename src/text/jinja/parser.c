@@ -6,13 +6,13 @@
 typedef struct {
     rfj_run *run;
     const rfj_token *token;
-    rfj_node scrap; /* stands in for nodes after a failure */
+    rfj_node *scrap; /* stands in for nodes after a failure */
 } parser;
 
 static rfj_node *make(parser *p, rfj_node node)
 {
     rfj_node *made = rfj_alloc(p->run, 1, sizeof *made);
-    made = made ? made : &p->scrap;
+    made = made ? made : p->scrap;
     *made = node;
     made->line = p->token->line;
     return made;
@@ -282,7 +282,7 @@ static rfj_node *chain(parser *p, int level)
 static rfj_node *operation(parser *p, int level)
 {
     if (!rfj_descend(p->run))
-        return &p->scrap;
+        return p->scrap;
     rfj_node *node = level == OPERAND                   ? filtered(p)
                      : level == NOT && accept(p, "not") ? negated_if(p, true, operation(p, NOT))
                                                         : chain(p, level);
@@ -298,7 +298,7 @@ static rfj_node *unconditional(parser *p)
 static rfj_node *expression(parser *p)
 {
     if (!rfj_descend(p->run))
-        return &p->scrap;
+        return p->scrap;
     rfj_node *node = unconditional(p);
     while (accept(p, "if")) {
         node = make(p, (rfj_node){RFJ_N_CHOICE, .a = unconditional(p), .b = node});
@@ -441,7 +441,9 @@ static rfj_node *statements(parser *p)
 
 const rfj_node *rfj_parse(rfj_run *run, const rfj_token *tokens)
 {
-    parser p = {.run = run, .token = tokens};
+    parser p = {run, tokens, rfj_alloc(run, 1, sizeof *p.scrap)};
+    if (!p.scrap)
+        return NULL;
     run->line = tokens->line;
     const rfj_node *first = statements(&p);
     if (accept_kind(&p, RFJ_T_STATEMENT))

@@ -6,6 +6,7 @@
 
 #include "base/macros.h"
 #include "base/utf8.h"
+#include "text/cue.h"
 #include "text/json_text.h"
 #include "text/schema.h"
 
@@ -83,7 +84,7 @@ static void release_text(rf_reply *r, size_t n)
 static bool begins_stop(const rf_reply *r, rf_str text)
 {
     for (int i = 0; i < r->rules.n_stops; i++)
-        if (r->rules.stops[i].n > text.n && memcmp(r->rules.stops[i].p, text.p, text.n) == 0)
+        if (r->rules.stops[i].n > text.n && rf_str_equal(rf_str_slice(r->rules.stops[i], 0, text.n), text))
             return true;
     return false;
 }
@@ -221,25 +222,21 @@ static void put_value(rf_reply *r, rf_str character)
 
 /* Cues. An action gets what its cue matched, and the name within that. */
 
-typedef struct {
-    rf_str text, name;
-} match;
-
-static void open_reasoning(rf_reply *r, match m)
+static void open_reasoning(rf_reply *r, rf_cue_match m)
 {
     (void)m;
     r->state = REASONING;
     r->newlines_to_skip = SIZE_MAX;
 }
 
-static void close_reasoning(rf_reply *r, match m)
+static void close_reasoning(rf_reply *r, rf_cue_match m)
 {
     (void)m;
     r->state = FIRST_TEXT;
     r->newlines_to_skip = SIZE_MAX;
 }
 
-static void open_json_call(rf_reply *r, match m)
+static void open_json_call(rf_reply *r, rf_cue_match m)
 {
     begin_call(r, m.name);
     r->state = JSON_ARGUMENTS;
@@ -247,13 +244,13 @@ static void open_json_call(rf_reply *r, match m)
     put_json_arguments(r, RF_STR("{"));
 }
 
-static void open_odd_call(rf_reply *r, match m)
+static void open_odd_call(rf_reply *r, rf_cue_match m)
 {
     rf_buf_put(&r->kept, m.text);
     r->state = ODD_CALL;
 }
 
-static void close_odd_call(rf_reply *r, match m)
+static void close_odd_call(rf_reply *r, rf_cue_match m)
 {
     const rf_str tag = RF_STR("<tool_call>"), kept = rf_buf_str(&r->kept);
     size_t start = rf_str_find(kept, tag, 0);
@@ -265,21 +262,21 @@ static void close_odd_call(rf_reply *r, match m)
     rf_buf_truncate(&r->kept, 0);
 }
 
-static void open_xml_call(rf_reply *r, match m)
+static void open_xml_call(rf_reply *r, rf_cue_match m)
 {
     begin_call(r, m.name);
     rf_buf_putc(arguments(r), '{');
     r->state = XML_PARAMETERS;
 }
 
-static void close_xml_call(rf_reply *r, match m)
+static void close_xml_call(rf_reply *r, rf_cue_match m)
 {
     (void)m;
     rf_buf_putc(arguments(r), '}');
     end_call(r);
 }
 
-static void open_value(rf_reply *r, match m)
+static void open_value(rf_reply *r, rf_cue_match m)
 {
     rf_buf_puts(arguments(r), r->n_values++ ? ", " : "");
     rf_json_quote(arguments(r), m.name);
@@ -291,7 +288,7 @@ static void open_value(rf_reply *r, match m)
 }
 
 /* A value is what it reads as in JSON, unless the schema prefers a string. */
-static void close_value(rf_reply *r, match m)
+static void close_value(rf_reply *r, rf_cue_match m)
 {
     (void)m;
     rf_str text = rf_buf_str(&r->kept);
@@ -308,7 +305,7 @@ static void close_value(rf_reply *r, match m)
     r->state = XML_PARAMETERS;
 }
 
-static void resume_text(rf_reply *r, match m)
+static void resume_text(rf_reply *r, rf_cue_match m)
 {
     (void)m;
     r->state = TEXT;
@@ -316,13 +313,12 @@ static void resume_text(rf_reply *r, match m)
 
 typedef enum { ALWAYS, IF_TAGGED_CALLS, IF_UNTAGGED_CALLS } condition;
 
-/* In a pattern a space is any whitespace, ~ is any newlines, ? is at most one, * is a name, ^ ends what is consumed,
- * and $ is the end of the reply. The first cue that can still match is waited for. */
+/* The first cue that can still match is waited for. */
 static const struct cue {
     state state;
     condition condition;
     const char *pattern;
-    void (*act)(rf_reply *r, match m);
+    void (*act)(rf_reply *r, rf_cue_match m);
 } cues[] = {
     {OPENING, ALWAYS, " <think>", open_reasoning},
     {REASONING, ALWAYS, "~</think>", close_reasoning},
@@ -349,41 +345,6 @@ static const struct cue {
     {CALL_END, ALWAYS, " }", resume_text},
 };
 
-typedef enum { NO, MAYBE, YES } verdict;
-
-static bool repeats(char symbol, char c)
-{
-    if (symbol == '*')
-        return (unsigned char)c >= ' ' && !strchr("\"\\<>", c);
-    return symbol == ' ' ? rf_is_space(c) : c == '\n';
-}
-
-static verdict match_pattern(const char *pattern, rf_str text, bool ended, match *m)
-{
-    size_t at = 0, n_consumed = RF_NOT_FOUND;
-    *m = (match){0};
-    for (const char *symbol = pattern; *symbol; symbol++) {
-        size_t start = at;
-        if (*symbol == '^') {
-            n_consumed = at;
-        } else if (*symbol == '$') {
-            if (at < text.n || !ended)
-                return at < text.n ? NO : MAYBE;
-        } else if (strchr(" ~?*", *symbol)) {
-            while (at < text.n && repeats(*symbol, text.p[at]) && (*symbol != '?' || at == start))
-                at++;
-            if (*symbol == '*' && (m->name = rf_str_trim(rf_str_slice(text, start, at))).n == 0 && at < text.n)
-                return NO;
-        } else if (at == text.n) {
-            return MAYBE;
-        } else if (text.p[at++] != *symbol) {
-            return NO;
-        }
-    }
-    m->text = rf_str_slice(text, 0, RF_MIN(at, n_consumed));
-    return YES;
-}
-
 static bool applies(const rf_reply *r, condition when)
 {
     if (when == ALWAYS)
@@ -397,22 +358,22 @@ static bool applies(const rf_reply *r, condition when)
 }
 
 /* Acts on a cue at the start of `held`, if there is one. */
-static verdict follow_cue(rf_reply *r)
+static rf_cue_verdict follow_cue(rf_reply *r)
 {
     for (const struct cue *cue = cues; cue < cues + RF_COUNT(cues); cue++) {
         if (cue->state != r->state || !applies(r, cue->condition))
             continue;
-        match m;
-        verdict found = match_pattern(cue->pattern, rf_buf_str(&r->held), r->ended, &m);
-        if (found == MAYBE && (r->ended ? r->state == CALL_END : r->held.n < MAX_CUE_BYTES))
-            return MAYBE;
-        if (found == YES && (cue->condition != IF_UNTAGGED_CALLS || rf_tool_find(r->rules.tools, m.name))) {
+        rf_cue_match m;
+        rf_cue_verdict found = rf_cue_test(cue->pattern, rf_buf_str(&r->held), r->ended, &m);
+        if (found == RF_CUE_MAYBE && (r->ended ? r->state == CALL_END : r->held.n < MAX_CUE_BYTES))
+            return RF_CUE_MAYBE;
+        if (found == RF_CUE_YES && (cue->condition != IF_UNTAGGED_CALLS || rf_tool_find(r->rules.tools, m.name))) {
             cue->act(r, m);
             rf_buf_consume(&r->held, m.text.n);
-            return YES;
+            return RF_CUE_YES;
         }
     }
-    return NO;
+    return RF_CUE_NO;
 }
 
 /* Deals with a character that begins no cue. It is not taken if it only shows that the state is over. */
@@ -427,7 +388,7 @@ static bool take_plain(rf_reply *r, rf_str character)
         r->state = TEXT;
         return false;
     case XML_PARAMETERS:
-        close_xml_call(r, (match){0});
+        close_xml_call(r, (rf_cue_match){0});
         return false;
     case JSON_ARGUMENTS:
         return put_json_arguments(r, character);
@@ -457,10 +418,10 @@ static void drain(rf_reply *r)
         r->newlines_to_skip = 0;
         if (r->ended && r->n_calls && r->state == TEXT && rf_str_trim(rf_buf_str(&r->held)).n == 0)
             return;
-        verdict found = follow_cue(r);
-        if (found == MAYBE)
+        rf_cue_verdict found = follow_cue(r);
+        if (found == RF_CUE_MAYBE)
             return;
-        if (found == NO) {
+        if (found == RF_CUE_NO) {
             rf_str character = first_character(rf_buf_str(&r->held));
             rf_buf_consume(&r->held, take_plain(r, character) ? character.n : 0);
         }
@@ -504,13 +465,13 @@ bool rf_reply_end(rf_reply *r, bool cut_short, rf_error *err)
     r->ended = true;
     drain(r);
     if (r->state == ODD_CALL)
-        close_odd_call(r, (match){0});
+        close_odd_call(r, (rf_cue_match){0});
     if (r->state == XML_VALUE && cut_short)
         put_string_value(r, rf_buf_str(&r->kept));
     if (r->state == XML_VALUE && !cut_short)
-        close_value(r, (match){0});
+        close_value(r, (rf_cue_match){0});
     if (r->state == XML_PARAMETERS && !cut_short)
-        close_xml_call(r, (match){0});
+        close_xml_call(r, (rf_cue_match){0});
     if (r->state == JSON_ARGUMENTS && !cut_short)
         break_json_call(r);
     release_text(r, r->stoppable.n);

@@ -17,7 +17,7 @@ typedef struct {
 
 static rf_str rest(const lexer *l)
 {
-    return rf_str_from(l->source, l->at);
+    return (rf_str){l->source.p + l->at, l->source.n - l->at};
 }
 
 static void advance(lexer *l, size_t n)
@@ -116,7 +116,7 @@ static size_t symbol_length(rf_str s)
 /* Passes the end of a tag, `closer` with or without a sign, and the whitespace that goes with it. */
 static bool close_tag(lexer *l, const char *closer)
 {
-    char sign = rest(l).p[0];
+    char sign = l->source.p[l->at];
     bool is_signed = sign == '-' || (sign == '+' && closer[0] != '}');
     if (!rf_str_starts(rf_str_from(rest(l), is_signed), closer))
         return false;

@@ -26,7 +26,7 @@ static inline rf_str rf_cstr(const char *text) /* accepts NULL */
 
 static inline rf_str rf_str_slice(rf_str s, size_t start, size_t end)
 {
-    return (rf_str){s.p ? s.p + start : NULL, end - start};
+    return s.p ? (rf_str){s.p + start, end - start} : (rf_str){0};
 }
 
 static inline rf_str rf_str_from(rf_str s, size_t start)

@@ -250,6 +250,14 @@ def test_history_is_read_leniently(server):
     server.chat(messages, max_tokens=1)
 
 
+def test_a_tool_may_have_bounds_beyond_64_bits(server):
+    number = {"description": f'\\" {2**64}', "minimum": -(2**63) - 192, "maximum": 2**64 - 1, "default": 2**63 - 1}
+    function = {"name": "count", "parameters": {"properties": {"n": number}}}
+    prompt = rendered(server, HELLO, tools=[{"type": "function", "function": function}])
+    shown = json.loads(prompt.partition(" <tool_call>")[0])["function"]["parameters"]["properties"]["n"]
+    assert shown == number | {"minimum": float(number["minimum"]), "maximum": float(number["maximum"])}
+
+
 def test_whitespace_in_tool_arguments_survives_both_ways(server):
     text = "    <b>tide</b>\n\t007\n"
     arguments = json.dumps({"text": text})

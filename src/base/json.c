@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <ctype.h>
+#include <errno.h>
 #include <stdlib.h>
 
 #include "base/file.h"
@@ -34,6 +35,32 @@ static void mend_surrogates(rf_buf *json)
     }
 }
 
+static bool is_huge_integer(const char *number, size_t n)
+{
+    char *end;
+    errno = 0;
+    (void)strtoll(number, &end, 10);
+    return errno == ERANGE && end == number + n;
+}
+
+/* Jansson refuses integers beyond 64 signed bits, which generated schemas use as bounds. Each gets a ".0". */
+static void widen_integers(rf_buf *out, rf_str text /* followed by a NUL */)
+{
+    size_t n_copied = 0;
+    bool in_string = false;
+    for (size_t at = 0; at < text.n; at++) {
+        in_string ^= text.p[at] == '"';
+        size_t n = in_string ? 0 : strspn(text.p + at, "0123456789+-.eE");
+        if (n && is_huge_integer(text.p + at, n)) {
+            rf_buf_put(out, rf_str_slice(text, n_copied, at + n));
+            rf_buf_puts(out, ".0");
+            n_copied = at + n;
+        }
+        at += n ? n - 1 : in_string && text.p[at] == '\\';
+    }
+    rf_buf_put(out, rf_str_from(text, n_copied));
+}
+
 json_t *rf_json_parse(rf_str text, rf_error *err)
 {
     const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY;
@@ -44,13 +71,16 @@ json_t *rf_json_parse(rf_str text, rf_error *err)
     if (value)
         return value;
 
-    rf_buf mended = {0};
+    rf_buf mended = {0}, widened = {0};
     rf_utf8_mend(&mended, text);
     mend_surrogates(&mended);
-    if (rf_buf_check(&mended, err) && !(value = json_loadb(mended.p, mended.n, flags, &problem)))
+    widen_integers(&widened, rf_buf_str(&mended));
+    if (rf_buf_check(&mended, err) && rf_buf_check(&widened, err) &&
+        !(value = json_loadb(widened.p, widened.n, flags, &problem)))
         rf_error_set(err, RF_ERR_INPUT, "not valid JSON at line %d, column %d: %s", problem.line, problem.column,
                      problem.text);
     rf_buf_free(&mended);
+    rf_buf_free(&widened);
     return value;
 }
 

@@ -66,6 +66,11 @@ static bool is_set_off(rf_str text, size_t at, int direction)
     return n_breaks == 2 || at >= text.n;
 }
 
+static bool stands_alone(rf_str text, rf_span line)
+{
+    return is_set_off(text, line.start - 1, -1) && is_set_off(text, line.end, 1);
+}
+
 static void offer(ranking *r, candidate c)
 {
     int at = RF_MIN(r->n, MAX_CANDIDATES - 1);
@@ -104,8 +109,7 @@ static void consider(search *s, int message, rf_span body, rf_span line, rf_span
 
     double place = RF_MAX(nearness(m->content, span.end, body.end), 0.7 * nearness(m->content, body.start, span.start));
     bool embedded = span.start > line.start || span.end < line.end;
-    bool alone = is_set_off(m->content, line.start - 1, -1) && is_set_off(m->content, line.end, 1);
-    double setting = embedded ? -1.5 : alone ? 1.5 : 0;
+    double setting = embedded ? -1.5 : stands_alone(m->content, line) ? 1.5 : 0;
     double score = strength_weight * wording.strength + place + setting + bonus;
     if (embedded && wording.leans) /* "... Is it covered?" */
         span.start = RF_MAX(line.start, rf_utf8_floor(m->content, span.start - RF_MIN(span.start, LONG_LINE_BYTES)));
@@ -127,16 +131,32 @@ static bool is_one_candidate(rf_str text, size_t start)
             rf_wording_read(rf_str_slice(text, start, rf_sentence_end(text, start)), false).strength >= plain_strength);
 }
 
+/* A quick test that spares most of a long text the reading: deep inside it, a request has a question mark or a label.
+ */
+static bool is_marked(rf_str text)
+{
+    enum { LABEL_BYTES = 24 };
+    size_t n_head = RF_MIN(text.n, LABEL_BYTES);
+    return memchr(text.p, '?', text.n) || memchr(text.p, ':', n_head) || memchr(text.p, '<', n_head) ||
+           rf_str_find(text, RF_STR("？"), 0) != RF_NOT_FOUND || rf_str_find(text, RF_STR("؟"), 0) != RF_NOT_FOUND;
+}
+
 static void search_message(search *s, int message, double bonus)
 {
     rf_str text = s->chat->messages[message].content;
     rf_span body = body_of(text);
     for (rf_span line = {0}; (line = next_line(text, line.end)).start < text.n;) {
         rf_str up_to_end = rf_str_slice(text, 0, line.end);
+        bool near_edge = line.start < body.start + EDGE_BYTES || line.end + RF_QUESTION_BYTES > body.end;
+        bool stands_out = line.end - line.start <= RF_SHORT_TURN_BYTES && stands_alone(text, line);
+        if (!near_edge && !stands_out && !is_marked(rf_str_from(up_to_end, line.start)))
+            continue;
         bool whole = is_one_candidate(up_to_end, line.start);
         for (size_t at = line.start, end; at < line.end; at = end) {
             end = whole ? line.end : rf_sentence_end(up_to_end, at);
-            consider(s, message, body, line, (rf_span){at, end}, bonus);
+            near_edge = at < body.start + EDGE_BYTES || end + EDGE_BYTES > body.end;
+            if (whole || near_edge || is_marked(rf_str_slice(text, at, end)))
+                consider(s, message, body, line, (rf_span){at, end}, bonus);
         }
     }
 }

@@ -167,7 +167,7 @@ static void run_copies(void *memory)
 static void run_gemms(void *context)
 {
     void **operands = context;
-    rf_gemm_shape gemm = {MAX_ROWS, GEMM_OUTPUTS, GEMM_INPUTS, GEMM_OUTPUTS, .out_is_half = true};
+    rf_gemm_shape gemm = {MAX_ROWS, GEMM_OUTPUTS, GEMM_INPUTS, GEMM_OUTPUTS, .out_is_half = true, .factor = 1};
     for (int i = 0; i < GEMMS && rf_blas_accepts(rf_card_of(be)->blas, &gemm); i++)
         rf_blas_gemm(rf_card_of(be), &gemm, operands[0], operands[1], operands[2], operands[3]);
 }

@@ -190,6 +190,42 @@ static void test_a_row_that_is_not_finite_spoils_only_itself(void **state)
     }
 }
 
+/* Three bits of mantissa err by 3% in each operand. That shows that they were used, and short steps must not use them.
+ */
+static void test_fp8(void **state)
+{
+    (void)state;
+    rf_backend_take_shortcuts(cuda, (rf_shortcuts){.fp8 = true});
+    static const shape shapes[] = {{RF_Q4_K, 131, 256, 768, .scale = 1},
+                                   {RF_BF16, 200, 144, 200, .scale = 1e5f},
+                                   {RF_Q8_0, 16, 256, 256, .scale = 1}};
+    for (size_t i = 0; cuda->shortcuts.fp8 && i < RF_COUNT(shapes); i++) {
+        rf_values want = play(reference, feed_forward, &shapes[i]), got = play(cuda, feed_forward, &shapes[i]);
+        cuda->shortcuts.fp8 = false;
+        rf_values plain = play(cuda, feed_forward, &shapes[i]);
+        cuda->shortcuts.fp8 = true;
+        assert_true(rf_values_agree(&got, &want, 0.08, "in 8-bit floats"));
+        assert_int_equal(memcmp(got.items, plain.items, got.n * sizeof(float)) == 0, shapes[i].T <= RF_EXACT_ROWS);
+        free(want.items);
+        free(got.items);
+        free(plain.items);
+    }
+    cuda->shortcuts.fp8 = false;
+}
+
+/* More than the pinned buffers hold, in both directions. */
+static void test_long_transfers(void **state)
+{
+    (void)state;
+    rf_rig rig = rf_rig_start(cuda, 11);
+    rf_values got = {0}, want = {.n = 20000003};
+    want.items = rf_rig_numbers(&rig, want.n, 0, 1);
+    rf_rig_collect(&rig, &got, (rf_tensor){rf_rig_upload(&rig, want.items, want.n), 1, (int)want.n});
+    assert_true(rf_values_agree(&got, &want, 0, "there and back"));
+    free(got.items);
+    rf_rig_end(&rig);
+}
+
 static void test_a_full_card_fails_one_step(void **state)
 {
     (void)state;
@@ -239,6 +275,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_routing),
         cmocka_unit_test(test_a_matrix_larger_than_a_slab),
         cmocka_unit_test(test_a_row_that_is_not_finite_spoils_only_itself),
+        cmocka_unit_test(test_fp8),
+        cmocka_unit_test(test_long_transfers),
         cmocka_unit_test(test_a_full_card_fails_one_step),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);

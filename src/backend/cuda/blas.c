@@ -80,16 +80,18 @@ static bool describe(const rf_blas *blas, plan *p)
 {
     const rf_gemm_shape *s = &p->shape;
     cublasOperation_t transposed = CUBLAS_OP_T;
-    cudaDataType out_type = s->out_is_half ? CUDA_R_16F : CUDA_R_32F;
+    int8_t short_sums = s->fp8; /* they err far less than the inputs do */
+    cudaDataType in_type = s->fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16F, out_type = s->out_is_half ? CUDA_R_16F : CUDA_R_32F;
+#define SET(name, value) \
+    blas->cublasLtMatmulDescSetAttribute(&p->operation, CUBLASLT_MATMUL_DESC_##name, &(value), sizeof(value))
+#define LAY_OUT(layout, ...) blas->cublasLtMatrixLayoutInit_internal(&(layout), sizeof(layout), __VA_ARGS__)
     return !blas->cublasLtMatmulDescInit_internal(&p->operation, sizeof p->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) &&
-           !blas->cublasLtMatmulDescSetAttribute(&p->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
-                                                 sizeof transposed) &&
-           !blas->cublasLtMatrixLayoutInit_internal(&p->weights, sizeof p->weights, CUDA_R_16F, s->n_inputs,
-                                                    s->n_outputs, s->n_inputs) &&
-           !blas->cublasLtMatrixLayoutInit_internal(&p->x, sizeof p->x, CUDA_R_16F, s->n_inputs, s->n_rows,
-                                                    s->n_inputs) &&
-           !blas->cublasLtMatrixLayoutInit_internal(&p->out, sizeof p->out, out_type, s->n_outputs, s->n_rows,
-                                                    s->out_pitch);
+           !SET(TRANSA, transposed) && !SET(FAST_ACCUM, short_sums) &&
+           !LAY_OUT(p->weights, in_type, s->n_inputs, s->n_outputs, s->n_inputs) &&
+           !LAY_OUT(p->x, in_type, s->n_inputs, s->n_rows, s->n_inputs) &&
+           !LAY_OUT(p->out, out_type, s->n_outputs, s->n_rows, s->out_pitch);
+#undef SET
+#undef LAY_OUT
 }
 
 static bool choose(const rf_blas *blas, plan *p)
@@ -111,7 +113,7 @@ static plan *plan_for(rf_blas *blas, const rf_gemm_shape *s)
 {
     for (plan *p = blas->plans; p < blas->plans + N_PLANS; p++)
         if (p->shape.n_rows == s->n_rows && p->shape.n_outputs == s->n_outputs && p->shape.n_inputs == s->n_inputs &&
-            p->shape.out_pitch == s->out_pitch && p->shape.out_is_half == s->out_is_half)
+            p->shape.out_pitch == s->out_pitch && p->shape.out_is_half == s->out_is_half && p->shape.fp8 == s->fp8)
             return p;
     plan *p = &blas->plans[blas->n_planned++ % N_PLANS];
     p->shape = *s;
@@ -138,10 +140,10 @@ void rf_blas_gemm(rf_card *card, const rf_gemm_shape *shape, void *out, const vo
         return;
     rf_blas *blas = card->blas;
     plan *p = plan_for(blas, shape);
-    float one = 1, kept = shape->adds;
+    float kept = shape->adds;
     cublasStatus_t status =
-        blas->cublasLtMatmul(blas->handle, &p->operation, &one, weights, &p->weights, x, &p->x, &kept, out, &p->out,
-                             out, &p->out, &p->choice.algo, workspace, RF_BLAS_WORKSPACE_BYTES, card->stream);
+        blas->cublasLtMatmul(blas->handle, &p->operation, &shape->factor, weights, &p->weights, x, &p->x, &kept, out,
+                             &p->out, out, &p->out, &p->choice.algo, workspace, RF_BLAS_WORKSPACE_BYTES, card->stream);
     if (status == CUBLAS_STATUS_ALLOC_FAILED)
         rf_card_check(card, cudaErrorMemoryAllocation, "multiplying matrices");
     else if (status)

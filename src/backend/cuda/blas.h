@@ -11,11 +11,12 @@ typedef struct rf_blas rf_blas;
 rf_blas *rf_blas_open(rf_error *err);
 void rf_blas_close(rf_blas *blas); /* accepts NULL */
 
-/* out [n_rows, n_outputs] = or += x [n_rows, n_inputs] weights [n_outputs, n_inputs]^T. The inputs are dense halves
- * aligned to 256 bytes; the rows of `out` are aligned to 16. */
+/* out [n_rows, n_outputs] = or += factor x [n_rows, n_inputs] weights [n_outputs, n_inputs]^T. The inputs are dense
+ * halves or 8-bit floats, aligned to 256 bytes; the rows of `out` are aligned to 16. */
 typedef struct {
     int n_rows, n_outputs, n_inputs, out_pitch;
-    bool out_is_half, adds;
+    bool out_is_half, adds, fp8;
+    float factor;
 } rf_gemm_shape;
 
 /* Whether the library has a kernel for the shape. If it has none, that is said once. */

@@ -85,12 +85,13 @@ static inline size_t rf_card_carve(size_t *total_bytes, size_t bytes)
     return offset;
 }
 
-/* The pinned memory of uploads. On failure: false, with the card's error set. */
+/* The pinned memory of the next two. On failure: false, with the card's error set. */
 bool rf_card_open_staging(rf_card *card);
 void rf_card_close_staging(rf_card *card);
 
-/* The table's `upload`: in stream order, through pinned memory, so a small one does not wait for the card. */
+/* The table's `upload` and `download`: in stream order, through pinned memory. A small upload does not wait. */
 void rf_card_upload(rf_card *card, void *to, const void *host, size_t bytes);
+void rf_card_download(rf_card *card, void *host, const void *from, size_t bytes);
 
 /* Launches `kernel` on the stream, unless the card has failed or the grid is empty. Kernels use rf_launch. */
 void rf_card_launch(rf_card *card, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes, void **arguments);

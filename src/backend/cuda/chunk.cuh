@@ -1,6 +1,8 @@
 /* chunk.cuh: eight adjacent values of a row, which is what a thread of the matrix kernels handles at a time. */
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "backend/cuda/kernel.cuh"
 
 #define RF_METHOD __device__ __forceinline__
@@ -24,6 +26,27 @@ struct alignas(16) rf_chunk {
 RF_DEVICE int rf_chunk_place(int chunk)
 {
     return (chunk & ~31) + chunk % 8 * 4 + chunk / 8 % 4;
+}
+
+/* A chunk of halves times `scale`, as 8-bit floats (E4M3). Only cards that have those are asked for them. */
+RF_DEVICE uint2 rf_fp8_of(uint4 halves, half2 scale)
+{
+    uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
+#if __CUDA_ARCH__ >= 890
+#pragma unroll
+    for (uint32_t &pair : pairs)
+        pair = __nv_cvt_halfraw2_to_fp8x2(__hmul2(rf_half2_from_bits(pair), scale), __NV_SATFINITE, __NV_E4M3);
+#endif
+    return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
+}
+
+/* Writes the `at`-th chunk of an array of halves, or of 8-bit floats if `fp8_scale` is not 0. */
+RF_DEVICE void rf_store_chunk(void *array, size_t at, uint4 halves, float fp8_scale)
+{
+    if (fp8_scale != 0)
+        ((uint2 *)array)[at] = rf_fp8_of(halves, __float2half2_rn(fp8_scale));
+    else
+        ((uint4 *)array)[at] = halves;
 }
 
 /* Asks for 32 bytes, at the least, to be brought into the second-level cache. */

@@ -12,13 +12,15 @@
 
 enum {
     OLDEST_ARCH = 80,
+    FP8_ARCH = 89,
     /* Expanding the weights costs about as much as multiplying 250 rows by them. */
     PREFILL_ROWS = 4096,
 };
 
 static void take_shortcuts(rf_backend *be, rf_shortcuts wanted)
 {
-    be->shortcuts.sparse = wanted.sparse;
+    const rf_card *card = rf_card_of(be);
+    be->shortcuts = (rf_shortcuts){wanted.fp8 && card->arch >= FP8_ARCH && card->blas, wanted.sparse};
 }
 
 static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
@@ -47,10 +49,7 @@ static void upload(rf_backend *be, void *to, const void *host, size_t bytes)
 
 static void download(rf_backend *be, void *host, const void *from, size_t bytes)
 {
-    rf_card *card = rf_card_of(be);
-    if (rf_card_ok(card) &&
-        rf_card_check(card, cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, card->stream), "running a step"))
-        rf_card_check(card, cudaStreamSynchronize(card->stream), "running a step");
+    rf_card_download(rf_card_of(be), host, from, bytes);
 }
 
 static void copy(rf_backend *be, void *to, const void *from, size_t bytes)

@@ -74,7 +74,9 @@ static void multiply(rf_card *card, const rf_product *product, void *blas_scratc
     rf_product rest = *product;
     rest.n_targets = 0;
     for (int i = 0; i < product->n_targets; i++)
-        if (tiled || !rf_blas_multiply(card, product, &product->targets[i], blas_scratch))
+        if (!tiled && rf_blas_suits(card, product, &product->targets[i]))
+            rf_blas_multiply(card, product, &product->targets[i], blas_scratch);
+        else
             rest.targets[rest.n_targets++] = product->targets[i];
     rf_card_multiply_tiled(card, &rest);
 }
@@ -128,18 +130,37 @@ static ffn_scratch carve_ffn(carver *from, int n_rows, int width, int hidden_wid
     return s;
 }
 
-/* out = or += ffn(h). Returns the product that wrote it. */
-static rf_product run_ffn(rf_card *card, void *out, rf_outcome outcome, rf_halves h, const rf_ffn *ffn,
-                          const ffn_scratch *s, rf_routing routing)
+typedef struct {
+    rf_product in, down;
+    void *blas;
+} network;
+
+/* out = or += ffn(h) */
+static network plan_network(void *out, rf_outcome outcome, rf_halves h, const rf_ffn *ffn, const ffn_scratch *s,
+                            rf_routing routing)
 {
-    rf_product in = {
+    network n = {.blas = s->blas};
+    n.in = (rf_product){
         h, RF_RAW, 2, {target_of(ffn->gate, NULL, s->gate, RF_RAW), target_of(ffn->up, NULL, s->up, RF_RAW)}, routing};
-    multiply(card, &in, s->blas);
-    rf_card_narrow_gated(card, s->hidden, outcome == RF_RAW, &in);
-    routing.pairs_per_row = 1;
-    rf_product down = {s->hidden, outcome, 1, {target_of(ffn->down, NULL, out, outcome)}, routing};
-    multiply(card, &down, s->blas);
-    return down;
+    n.down = (rf_product){s->hidden, outcome, 1, {target_of(ffn->down, NULL, out, outcome)}, routing};
+    n.down.routing.pairs_per_row = 1;
+    return n;
+}
+
+static void run_network(rf_card *card, const network *n)
+{
+    multiply(card, &n->in, n->blas);
+    rf_card_narrow_gated(card, n->down.x, n->down.outcome == RF_RAW || n->down.x.fp8, &n->in);
+    multiply(card, &n->down, n->blas);
+}
+
+/* The FP8 shortcut is for dense networks. They are most of the arithmetic, and elsewhere undoing the rows' scales would
+ * cost half of what was saved. */
+static void try_fp8(rf_card *card, rf_product *product)
+{
+    product->x.fp8 = card->be.shortcuts.fp8 && product->x.n_rows > MIDDLING_ROWS;
+    for (int i = 0; i < product->n_targets; i++)
+        product->x.fp8 = product->x.fp8 && rf_blas_suits(card, product, &product->targets[i]);
 }
 
 void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn)
@@ -154,8 +175,11 @@ void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ff
     } while (needs_placing(card, &from));
     if (!from.memory || !x.n_rows)
         return;
-    rf_card_narrow(card, h, true, x, norm, NULL);
-    run_ffn(card, x.data, RF_ADD, h, ffn, &s, (rf_routing){0});
+    network n = plan_network(x.data, RF_ADD, h, ffn, &s, (rf_routing){0});
+    try_fp8(card, &n.in);
+    try_fp8(card, &n.down);
+    rf_card_narrow(card, n.in.x, true, x, norm, NULL);
+    run_network(card, &n);
 }
 
 typedef struct {
@@ -205,23 +229,25 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *mo
     const rf_routes *routes = &s.routes;
     rf_routing routing = {x.n_rows * moe->n_used, moe->n_used,    routes->experts,
                           routes->order,          routes->groups, routes->n_groups};
+    network routed = plan_network(s.routed_out, RF_RAW, s.h, &moe->routed, &s.routed, routing);
+    network shared = plan_network(s.shared_out, RF_RAW, s.h, &moe->shared, &s.shared, (rf_routing){0});
     rf_card_narrow(card, s.h, true, x, norm, routes->inverse_rms);
     rf_card_route(card, routes, x, norm, moe);
-    rf_product routed = run_ffn(card, s.routed_out, RF_RAW, s.h, &moe->routed, &s.routed, routing);
-    rf_product shared = run_ffn(card, s.shared_out, RF_RAW, s.h, &moe->shared, &s.shared, (rf_routing){0});
-    rf_card_combine(card, x, routes, moe, &routed, &shared);
+    run_network(card, &routed);
+    run_network(card, &shared);
+    rf_card_combine(card, x, routes, moe, &routed.down, &shared.down);
 }
 
 size_t rf_cuda_linear_workspace(const rf_extent *extent)
 {
-    carver projection = {0}, network = {0};
+    carver projection = {0}, ffn = {0};
     carve_halves(&projection, extent->n_rows, extent->width);
     carve_for_blas(&projection, extent->n_rows, SIZE_MAX); /* padding hides a matrix's size, and this has a cap */
     if (extent->n_experts) {
-        carve_moe(&network, extent);
+        carve_moe(&ffn, extent);
     } else {
-        carve_halves(&network, extent->n_rows, extent->width);
-        carve_ffn(&network, extent->n_rows, extent->width, extent->ffn_width, false);
+        carve_halves(&ffn, extent->n_rows, extent->width);
+        carve_ffn(&ffn, extent->n_rows, extent->width, extent->ffn_width, false);
     }
-    return RF_MAX(projection.bytes, network.bytes);
+    return RF_MAX(projection.bytes, ffn.bytes);
 }

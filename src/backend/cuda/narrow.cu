@@ -156,7 +156,8 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) narrow(rf_halves out, bool tig
 #pragma unroll
         for (int i = 0; i < RF_CHUNK_VALUES / 2; i++)
             halves.pairs[i] = __floats2half2_rn(floats.values[2 * i] * factor, floats.values[2 * i + 1] * factor);
-        ((uint4 *)(out.data + (size_t)row * out.pitch))[rf_chunk_place(chunk)] = halves.bits();
+        rf_store_chunk(out.data, (size_t)row * (out.pitch / RF_CHUNK_VALUES) + rf_chunk_place(chunk), halves.bits(),
+                       out.fp8 ? RF_FP8_GAIN : 0);
     };
 #pragma unroll
     for (int i = 0; i < Source::KEPT; i++)

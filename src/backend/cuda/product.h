@@ -10,7 +10,10 @@
 extern "C" {
 #endif
 
-enum { RF_GROUP_ROWS = 64 }; /* activation rows that the tiled kernel takes at a time */
+enum {
+    RF_GROUP_ROWS = 64, /* activation rows that the tiled kernel takes at a time */
+    RF_FP8_GAIN = 32,   /* takes a row that was narrowed tightly to the top of the range of 8-bit floats */
+};
 
 /* Narrowed activations: row r is scales[r] times its halves. Its chunks are shuffled (rf_chunk_place), and it is padded
  * with zeros to whole tiles. */
@@ -18,7 +21,8 @@ typedef struct {
     uint16_t *data;
     float *scales;
     int n_rows, n_cols;
-    int pitch; /* in halves */
+    int pitch; /* in values */
+    bool fp8;  /* for cuBLASLt alone: in place of each half is an 8-bit float, of RF_FP8_GAIN times its value */
 } rf_halves;
 
 typedef enum {
@@ -70,10 +74,11 @@ void rf_card_narrow(rf_card *card, rf_halves out, bool tightly, rf_tensor x, rf_
 void rf_card_narrow_gated(rf_card *card, rf_halves out, bool tightly, const rf_product *product);
 
 /* Three ways to the same result: for a few rows, each exact whatever the others; for any number; and through cuBLASLt,
- * which takes one target, and returns false if it has left it alone. `scratch` has rf_blas_scratch_bytes. */
+ * for one target that suits it. `scratch` has rf_blas_scratch_bytes. */
 void rf_card_multiply_few(rf_card *card, const rf_product *product);
 void rf_card_multiply_tiled(rf_card *card, const rf_product *product);
-bool rf_blas_multiply(rf_card *card, const rf_product *product, const rf_target *target, void *scratch);
+void rf_blas_multiply(rf_card *card, const rf_product *product, const rf_target *target, void *scratch);
+bool rf_blas_suits(rf_card *card, const rf_product *product, const rf_target *target);
 size_t rf_blas_scratch_bytes(size_t n_padded_values);
 
 /* Whether the second way would have work for most of the card's multiprocessors. */

@@ -1,5 +1,7 @@
 #include "backend/cuda/weight.h"
 
+#include <math.h>
+
 #include "base/memory.h"
 
 static rf_card_weight describe(const rf_matrix *matrix)
@@ -41,6 +43,12 @@ static void fill(rf_card *card, const rf_card_weight *weight, const char *blocks
     }
 }
 
+/* Brings `largest` between 128 and 256. The scale is applied as a half, and so has a half's range. */
+static float choose_fp8_scale(float largest)
+{
+    return largest > 0 && isfinite(largest) ? ldexpf(1, RF_MAX(RF_MIN(7 - ilogbf(largest), 15), -14)) : 0;
+}
+
 rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err)
 {
     rf_card *card = rf_card_of(be);
@@ -59,8 +67,10 @@ rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error
                       "loading weights")) {
         weight->tiles = tiles;
         fill(card, weight, matrix->data);
+        if (be->shortcuts.fp8 && matrix->n_stack == 1)
+            weight->fp8_scale = choose_fp8_scale(rf_card_largest_weight(card, weight));
     }
-    bool ok = rf_card_check(card, cudaStreamSynchronize(card->stream), "loading weights");
+    bool ok = rf_card_ok(card);
     if (!ok) {
         *err = card->error;
         rf_cuda_weight_free(be, &weight->shape);

@@ -18,6 +18,7 @@ typedef struct {
     rf_weight shape;
     int n_tile_rows, n_tile_cols; /* of each matrix in the stack */
     int tile_bytes;
+    float fp8_scale; /* a power of two that brings its largest value near the largest 8-bit float; 0 if unknown */
     uint8_t *tiles;
 } rf_card_weight;
 
@@ -37,8 +38,13 @@ int rf_card_tile_bytes(rf_type type);
 /* Fills `n_tile_rows` rows of tiles, counted through the stack. `blocks` (on the card) starts with their first row. */
 void rf_card_pack(rf_card *card, const rf_card_weight *weight, int first_tile_row, int n_tile_rows, const void *blocks);
 
-/* Writes those rows, padding included, as halves whose columns are shuffled like an rf_halves'. */
-void rf_card_expand(rf_card *card, uint16_t *out, const rf_card_weight *weight, int first_tile_row, int n_tile_rows);
+/* Writes those rows, padding included, with their columns shuffled like an rf_halves': as halves, or else as 8-bit
+ * floats, times fp8_scale. */
+void rf_card_expand(rf_card *card, void *out, bool fp8, const rf_card_weight *weight, int first_tile_row,
+                    int n_tile_rows);
+
+/* The size of the largest value of the first matrix. It waits for the card. */
+float rf_card_largest_weight(rf_card *card, const rf_card_weight *weight);
 
 #ifdef __cplusplus
 }

@@ -1,4 +1,4 @@
-/* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0]
+/* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0] [fp8=0]
  *
  * Each line of input is token ids. A line of output has the log probability of each after the first. */
 #include <stdio.h>
@@ -62,6 +62,8 @@ int main(int argc, char **argv)
     rf_reading reading = {.step_tokens = number(setting(words, "step=", "512"))};
     rf_placement placement = {.quantise = number(setting(words, "quantise=", "0"))};
     rf_backend *be = open_backend(setting(words, "device=", "cpu"), number(setting(words, "threads=", "1")), &err);
+    if (be)
+        rf_backend_take_shortcuts(be, (rf_shortcuts){.fp8 = number(setting(words, "fp8=", "0"))});
     rf_model *model = be ? rf_model_open(argv[1], &err) : NULL;
     bool ok = model && find_kv_type(&reading.k_type, setting(words, "k=", "f16"), &err) &&
               find_kv_type(&reading.v_type, setting(words, "v=", "f16"), &err) &&

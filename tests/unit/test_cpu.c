@@ -116,6 +116,27 @@ static void test_threads_that_share_a_sequence_give_the_same_bits(void **state)
     free(shared.items);
 }
 
+/* These are of a size to share pages. */
+static void test_freeing_a_weight_spares_its_neighbours(void **state)
+{
+    (void)state;
+    enum { N_ROWS = 33, N_COLS = 1057 };
+    rf_error err;
+    rf_rig rig = rf_rig_start(open_cpu(1, NULL), 1);
+    rf_matrix matrix = {RF_F32, 1, N_ROWS, N_COLS, .data = rf_rig_numbers(&rig, (size_t)N_ROWS * N_COLS, 0, 1)};
+    rf_weight *weights[3];
+    for (int i = 0; i < 3; i++)
+        rf_expect_ok(weights[i] = rig.be->weight_load(rig.be, &matrix, &err), &err);
+    rf_tensor x = rf_rig_input(&rig, 1, N_COLS), want = project(&rig, weights[1], x);
+    rig.be->weight_free(rig.be, weights[1]);
+    for (int i = 0; i < 3; i += 2) {
+        assert_memory_equal(project(&rig, weights[i], x).data, want.data, N_ROWS * sizeof(float));
+        rig.be->weight_free(rig.be, weights[i]);
+    }
+    assert_memory_equal(project(&rig, rf_rig_load(&rig, &matrix), x).data, want.data, N_ROWS * sizeof(float));
+    end(&rig);
+}
+
 static void test_a_failed_step_is_reported_once(void **state)
 {
     (void)state;
@@ -145,6 +166,7 @@ int main(void)
         cmocka_unit_test(test_the_largest_products_do_not_overflow),
         cmocka_unit_test(test_a_nan_reaches_its_own_row_only),
         cmocka_unit_test(test_threads_that_share_a_sequence_give_the_same_bits),
+        cmocka_unit_test(test_freeing_a_weight_spares_its_neighbours),
         cmocka_unit_test(test_a_failed_step_is_reported_once),
         cmocka_unit_test(test_an_unknown_instruction_set_is_refused),
     };

@@ -9,6 +9,7 @@
 enum { RF_SCRATCH_BYTES = 256 << 10 };
 
 typedef struct rf_cpu_block rf_cpu_block;
+typedef struct rf_cpu_slab rf_cpu_slab;
 
 typedef struct {
     rf_backend table;
@@ -17,6 +18,7 @@ typedef struct {
     int n_threads;
     uint8_t *scratch;        /* RF_SCRATCH_BYTES for each thread */
     rf_cpu_block *workspace; /* the newest block */
+    rf_cpu_slab *slab;       /* the one being filled, or NULL */
     const rf_run *runs;
     int n_runs;
     rf_error failure; /* the first since `finish` */
@@ -25,6 +27,16 @@ typedef struct {
 /* Aligned to 256 bytes, and committed only when written. On failure: NULL, with `err` set. */
 void *rf_cpu_alloc(size_t bytes, rf_error *err);
 void rf_cpu_free(void *memory); /* accepts NULL */
+
+/* Memory for weights. Those of middling size share slabs, so that they too lie in huge pages. */
+typedef struct {
+    uint8_t *bytes; /* NULL on failure, with `err` set */
+    size_t n_bytes;
+    rf_cpu_slab *slab;
+} rf_cpu_lot;
+
+rf_cpu_lot rf_cpu_lot_new(rf_cpu *cpu, size_t n_bytes, rf_error *err);
+void rf_cpu_lot_free(rf_cpu *cpu, rf_cpu_lot lot);
 
 /* Starts an operation, with an empty workspace. NULL if an earlier one has failed. */
 rf_cpu *rf_cpu_start(rf_backend *be);

@@ -1,6 +1,7 @@
 /* memory.c: the CPU back end's memory, and the workspace that operations borrow. */
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "backend/cpu/cpu.h"
 
@@ -55,6 +56,43 @@ void rf_cpu_free(void *memory)
         munmap(from.start, from.mapped_bytes);
     else
         free(from.start);
+}
+
+enum { SLAB_BYTES = 256 << 20, LARGEST_LOT = SLAB_BYTES / 8 };
+
+struct rf_cpu_slab {
+    size_t used, n_lots;
+};
+
+rf_cpu_lot rf_cpu_lot_new(rf_cpu *cpu, size_t n_bytes, rf_error *err)
+{
+    if (n_bytes < MAPPED_FROM || n_bytes > LARGEST_LOT)
+        return (rf_cpu_lot){rf_cpu_alloc(n_bytes, err), n_bytes, NULL};
+    n_bytes = RF_ROUND_UP(n_bytes, ALIGNMENT);
+    if (!cpu->slab || cpu->slab->used + n_bytes > SLAB_BYTES) {
+        if (!(cpu->slab = rf_cpu_alloc(SLAB_BYTES, err)))
+            return (rf_cpu_lot){0};
+        *cpu->slab = (rf_cpu_slab){.used = ALIGNMENT};
+    }
+    rf_cpu_lot lot = {(uint8_t *)cpu->slab + cpu->slab->used, n_bytes, cpu->slab};
+    cpu->slab->used += n_bytes;
+    cpu->slab->n_lots++;
+    return lot;
+}
+
+/* A lot's addresses are not used again, but its whole pages go back at once. */
+void rf_cpu_lot_free(rf_cpu *cpu, rf_cpu_lot lot)
+{
+    if (!lot.slab) {
+        rf_cpu_free(lot.bytes);
+    } else if (--lot.slab->n_lots == 0) {
+        if (cpu->slab == lot.slab)
+            cpu->slab = NULL;
+        rf_cpu_free(lot.slab);
+    } else {
+        size_t page = sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)lot.bytes % page;
+        madvise(lot.bytes + skipped, (lot.n_bytes - skipped) / page * page, MADV_DONTNEED);
+    }
 }
 
 /* The workspace is one block, except during an operation that outgrows it. The next operation then gets one block

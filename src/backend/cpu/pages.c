@@ -114,10 +114,12 @@ static void store_head(const store_job *job, const rf_run *run, int row, int hea
     const rf_attention *a = job->a;
     int head_dim = a->kv.shape.head_dim, n_queries = a->n_heads / a->kv.shape.n_heads;
     int position = run->position + row - run->first_row;
-    size_t head_bytes = head_dim * sizeof(float);
-    rf_prefetch(rf_query_at(job->q, a, row + ROWS_AHEAD, head * n_queries), n_queries * head_bytes << a->gated);
-    rf_prefetch(rf_cpu_row(job->k, row + ROWS_AHEAD) + head * head_dim, head_bytes);
-    rf_prefetch(rf_cpu_row(job->v, row + ROWS_AHEAD) + head * head_dim, head_bytes);
+    if (row + ROWS_AHEAD < job->q.n_rows) {
+        size_t head_bytes = head_dim * sizeof(float);
+        rf_prefetch(rf_query_at(job->q, a, row + ROWS_AHEAD, head * n_queries), n_queries * head_bytes << a->gated);
+        rf_prefetch(rf_cpu_row(job->k, row + ROWS_AHEAD) + head * head_dim, head_bytes);
+        rf_prefetch(rf_cpu_row(job->v, row + ROWS_AHEAD) + head * head_dim, head_bytes);
+    }
     for (int h = head * n_queries; h < (head + 1) * n_queries; h++)
         prepare(job, rf_query_at(job->q, a, row, h), a->q_norm, 1 / sqrtf((float)head_dim), by);
     float *key = rf_cpu_row(job->k, row) + head * head_dim;

@@ -2,7 +2,6 @@
 
 #include <assert.h>
 
-#include "backend/cpu/cpu.h"
 #include "base/memory.h"
 #include "format/blocks.h"
 
@@ -82,7 +81,7 @@ static void pack_strips(void *context, int item, int thread)
     for (int i = item * job->strips_per_item; i < RF_MIN(job->n_strips, (item + 1) * job->strips_per_item); i++) {
         int first = i % w->n_strips * RF_STRIP;
         const uint8_t *rows = job->data + ((size_t)(i / w->n_strips) * w->shape.n_rows + first) * row_bytes;
-        uint8_t *strip = w->strips + i * w->strip_bytes;
+        uint8_t *strip = w->strips.bytes + i * w->strip_bytes;
         pack_strip(strip, rows, w->shape.n_rows - first, row_bytes, w->fields);
         if (w->scales)
             job->isa->fixed->measure(&w->scales[i], strip, RF_CEIL_DIV(w->shape.n_cols, RF_SPAN), w->shape.type);
@@ -96,23 +95,23 @@ static rf_weight *weight_load(rf_backend *be, const rf_matrix *matrix, rf_error 
         return NULL;
     rf_cpu *cpu = (rf_cpu *)be;
     *w = lay_out(cpu->isa, matrix);
-    if (!(w->strips = rf_cpu_alloc(weight_bytes(be, matrix), err))) {
+    w->strips = rf_cpu_lot_new(cpu, weight_bytes(be, matrix), err);
+    if (!w->strips.bytes) {
         free(w);
         return NULL;
     }
     pack_job job = {cpu->isa, w, matrix->data, w->n_strips * matrix->n_stack,
                     (int)(PACKED_PER_ITEM / (w->strip_bytes + 1) + 1)};
     if (w->form == RF_FORM_SPANS)
-        w->scales = (rf_row_scales *)(w->strips + job.n_strips * w->strip_bytes);
+        w->scales = (rf_row_scales *)(w->strips.bytes + job.n_strips * w->strip_bytes);
     rf_pool_run(cpu->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
     return &w->shape;
 }
 
 static void weight_free(rf_backend *be, rf_weight *weight)
 {
-    (void)be;
     if (weight)
-        rf_cpu_free(rf_cpu_weight_of(weight)->strips);
+        rf_cpu_lot_free((rf_cpu *)be, rf_cpu_weight_of(weight)->strips);
     free(weight);
 }
 

@@ -1,6 +1,7 @@
 /* weights.h: matrices as the CPU back end keeps them: the file's own blocks, interleaved into strips. */
 #pragma once
 
+#include "backend/cpu/cpu.h"
 #include "backend/cpu/strip.h"
 
 /* The forms in which weights want their input, as bits. */
@@ -14,7 +15,7 @@ typedef struct {
     int n_blocks;                    /* in a row */
     int n_strips;                    /* in one matrix of the stack; spare rows and columns are zero */
     size_t strip_bytes, chunk_bytes; /* the second for RF_CHUNK columns of a strip */
-    uint8_t *strips;
+    rf_cpu_lot strips;
     rf_row_scales *scales; /* with RF_FORM_SPANS, for each strip; they follow the strips */
 } rf_cpu_weight;
 
@@ -31,6 +32,6 @@ static inline rf_form rf_form_of(const rf_weight *weight)
 /* Where a strip of a matrix holds the block that begins at `column`. */
 static inline const uint8_t *rf_strip_at(const rf_cpu_weight *w, int matrix, int strip, int column)
 {
-    return w->strips + ((size_t)matrix * w->n_strips + strip) * w->strip_bytes +
+    return w->strips.bytes + ((size_t)matrix * w->n_strips + strip) * w->strip_bytes +
            (size_t)(column / w->block_values) * w->fields.n_bytes * RF_STRIP;
 }

@@ -129,7 +129,8 @@ static void convolve(rf_tensor x, size_t stride, float *past, const float *taps,
 
     for (unsigned t = 0; t < (unsigned)x.n_rows; t++) {
         float *row = x.data + t * stride;
-        rf_prefetch(row + 4 * stride, n * sizeof *row);
+        if (t + 4 < (unsigned)x.n_rows)
+            rf_prefetch(row + 4 * stride, n * sizeof *row);
         for (int c = 0; c < n; c += LANES) {
             floats sum = {0};
             store(&recent[(t + n_past) % RING][c], load_some(row + c, n - c));
@@ -186,10 +187,12 @@ static void delta_rule(const rf_delta_job *job)
             }
         }
         for (int t = 0; t < job->n_tokens; t++) {
-            size_t later = (t + 2) * job->in_stride;
-            rf_prefetch(job->q + later, job->key_dim * sizeof(float));
-            rf_prefetch(job->k + later, job->key_dim * sizeof(float));
-            rf_prefetch(job->v + later + first, STATE_VECTORS * sizeof(floats));
+            if (t + 2 < job->n_tokens) {
+                size_t later = (t + 2) * job->in_stride;
+                rf_prefetch(job->q + later, job->key_dim * sizeof(float));
+                rf_prefetch(job->k + later, job->key_dim * sizeof(float));
+                rf_prefetch(job->v + later + first, STATE_VECTORS * sizeof(floats));
+            }
             delta_token(job, t, first, recalled);
         }
     }

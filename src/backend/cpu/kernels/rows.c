@@ -122,7 +122,8 @@ static void emit(rf_tensor out, size_t stride, const float *sums, const float *b
     for (int row = 0; row < out.n_rows; row++)
         for (int i = 0, n = out.n_cols; i < n; i += LANES) {
             float *to = out.data + row * stride + i;
-            __builtin_prefetch(to + EMIT_AHEAD * stride, 1);
+            if (row + EMIT_AHEAD < out.n_rows)
+                __builtin_prefetch(to + EMIT_AHEAD * stride, 1);
             floats values = load(sums + row * RF_STRIP + i);
             if (bias)
                 values += load_some(bias + i, n - i);

@@ -112,7 +112,7 @@ static double measure(operation *call, operands with, step shape)
 
 static void report(const char *what, const model *m, step shape, double ms, double bytes, double flop)
 {
-    printf("%-5s %-24s %3d x %5d rows to %6d  %9.1f us  ", m->name, what, shape.n_runs, shape.n_rows, shape.n_tokens,
+    printf("%-5s %-28s %3d x %5d rows to %6d  %9.1f us  ", m->name, what, shape.n_runs, shape.n_rows, shape.n_tokens,
            ms * 1e3);
     if (flop)
         printf("%6.0f TFLOP/s  %3.0f%%\n", flop / ms / 1e9, 100 * flop / ms / bench.flop_per_ms);
@@ -179,13 +179,18 @@ static operands fill_layers(const model *m, rf_kv_type type, step shape)
     return with;
 }
 
+static double attention_flop(const model *m, step shape)
+{
+    double n_pairs = (double)shape.n_runs * shape.n_rows * (shape.n_tokens - (shape.n_rows - 1) / 2.0);
+    return 4 * n_pairs * m->n_heads * HEAD_DIM;
+}
+
 static void time_attention(const char *kernel, const model *m, rf_kv_type type, step shape)
 {
     char what[64];
     snprintf(what, sizeof what, "%s, %s", kernel, rf_kv_type_name(type));
     operands with = fill_layers(m, type, shape);
-    double n_pairs = (double)shape.n_runs * shape.n_rows * (shape.n_tokens - (shape.n_rows - 1) / 2.0);
-    double flop = shape.n_rows > RF_EXACT_ROWS ? 4 * n_pairs * m->n_heads * HEAD_DIM : 0;
+    double flop = shape.n_rows > RF_EXACT_ROWS ? attention_flop(m, shape) : 0;
     report(what, m, shape, measure(attend, with, shape), (double)with.layer_bytes, flop);
 }
 
@@ -197,12 +202,40 @@ static void time_store(const model *m, step shape)
     report("rope_and_store", m, shape, measure(store, with, shape), bytes, 0);
 }
 
+#ifdef RF_HAVE_CUDA
+/* Random keys make all pages weigh nearly the same, so the share that gives each density is found by bisection. The
+ * rate counts the work of dense attention. */
+static void time_sparse(const char *kernel)
+{
+    static const double densities[] = {0.1, 0.15, 0.25};
+    step shape = {1, 4096, 131072};
+    operands with = fill_layers(&target, RF_KV_F16, shape);
+    for (size_t i = 0; i < RF_COUNT(densities); i++) {
+        double low = 0.75, high = 1, density = 1;
+        for (int round = 0; round < 11; round++) {
+            bench.be->shortcuts.sparse = (low + high) / 2;
+            run_step(attend, with, shape, 1);
+            density = rf_cuda_sparse_density(rf_card_of(bench.be));
+            *(density > densities[i] ? &low : &high) = bench.be->shortcuts.sparse;
+        }
+        char what[64];
+        snprintf(what, sizeof what, "%s, %.0f%% kept", kernel, 100 * density);
+        report(what, &target, shape, measure(attend, with, shape), 0, attention_flop(&target, shape));
+        rf_cuda_sparse_density(rf_card_of(bench.be));
+    }
+    bench.be->shortcuts.sparse = 0;
+}
+#endif
+
 static void time_prefill_kernel(const char *kernel)
 {
     time_attention(kernel, &target, RF_KV_F16, (step){1, 8192, 8192});
     for (rf_kv_type type = 0; type < RF_KV_TYPE_LIMIT; type++)
         time_attention(kernel, &target, type, (step){1, 4096, 32768});
     time_attention(kernel, &target, RF_KV_F16, (step){1, 4096, 131072});
+#ifdef RF_HAVE_CUDA
+    time_sparse(kernel);
+#endif
     time_attention(kernel, &target, RF_KV_F16, (step){1, 40, 131072});
     time_attention(kernel, &drafter, RF_KV_F16, (step){16, 1024, 1024});
 }

@@ -73,16 +73,19 @@ int decode_parts(const rf_card *card, int n_kv_heads)
     return RF_MAX(1, RF_MIN(2 * card->n_sms / n_kv_heads, MAX_PARTS));
 }
 
+int count_prefill_blocks(const rf_attention_job &job)
+{
+    int n_blocks = 0;
+    for (const rf_run *run = job.step.host_runs; run < job.step.host_runs + job.step.n_runs; run++)
+        n_blocks += job.kv.n_heads * RF_CEIL_DIV(run->n_rows * job.group, RF_PREFILL_QUERIES);
+    return n_blocks;
+}
+
 /* A short step late in a long sequence has too few slices to fill the card. */
 int prefill_parts(const rf_card *card, const rf_attention_job &job)
 {
-    int n_blocks = 0, n_tokens = 0;
-    for (const rf_run *run = job.step.host_runs; run < job.step.host_runs + job.step.n_runs; run++) {
-        n_blocks += job.kv.n_heads * RF_CEIL_DIV(run->n_rows * job.group, RF_PREFILL_QUERIES);
-        n_tokens = RF_MAX(n_tokens, run->position + run->n_rows);
-    }
-    int n_useful = RF_MIN(n_tokens / (RF_PAGE_TOKENS * MIN_PREFILL_PAGES), MAX_PARTS);
-    return RF_MAX(1, RF_MIN(card->n_sms / n_blocks, n_useful));
+    int n_useful = RF_MIN(job.max_pages / MIN_PREFILL_PAGES, MAX_PARTS);
+    return RF_MAX(1, RF_MIN(card->n_sms / count_prefill_blocks(job), n_useful));
 }
 
 } // namespace
@@ -95,6 +98,7 @@ size_t rf_cuda_attention_workspace(const rf_card *card, const rf_extent *extent)
     size_t n_slots = RF_MAX(decode, (size_t)card->n_sms * RF_PREFILL_QUERIES), bytes = 0;
     rf_card_carve(&bytes, RF_MAX(n_slots, (size_t)extent->n_rows * extent->n_heads) * sizeof(float));
     rf_card_carve(&bytes, n_slots * extent->head_dim * sizeof(float));
+    rf_card_carve(&bytes, card->be.shortcuts.sparse ? rf_sparse_workspace(extent) : 0);
     return bytes;
 }
 
@@ -107,25 +111,27 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
     bool decoding = job.step.n_rows <= RF_EXACT_ROWS;
     int n_queries = job.step.n_rows * job.n_heads;
     job.n_parts = decoding ? decode_parts(card, job.kv.n_heads) : prefill_parts(card, job);
-    job.out = out.data;
+    bool merges = decoding || job.n_parts > 1 || job.kv.v_type != RF_KV_F16;
+    /* With a block or less to each multiprocessor, the rows that stay dense would decide the time anyway. */
+    bool may_skip = be->shortcuts.sparse && job.causal && !decoding && count_prefill_blocks(job) > card->n_sms;
 
-    if (decoding || job.n_parts > 1 || job.kv.v_type != RF_KV_F16) {
-        size_t n_slots = (size_t)n_queries * job.n_parts, bytes = 0;
-        rf_card_carve(&bytes, n_slots * sizeof(float));
-        size_t parts_at = rf_card_carve(&bytes, job.n_parts > 1 ? n_slots * job.kv.head_dim * sizeof(float) : 0);
-        char *workspace = (char *)rf_card_workspace(card, bytes);
-        if (!workspace)
-            return;
-        job.log_sums = (float *)workspace;
-        if (job.n_parts > 1)
-            job.out = (float *)(workspace + parts_at);
-    }
+    size_t n_slots = (size_t)n_queries * job.n_parts, sparse_bytes = may_skip ? rf_sparse_bytes(job) : 0, bytes = 0;
+    rf_card_carve(&bytes, merges ? n_slots * sizeof(float) : 0);
+    size_t parts_at = rf_card_carve(&bytes, job.n_parts > 1 ? n_slots * job.kv.head_dim * sizeof(float) : 0);
+    size_t sparse_at = rf_card_carve(&bytes, sparse_bytes);
+    char *workspace = (char *)rf_card_workspace(card, bytes);
+    if (!workspace)
+        return;
+    job.log_sums = merges ? (float *)workspace : NULL;
+    job.out = job.n_parts > 1 ? (float *)(workspace + parts_at) : out.data;
 
+    if (sparse_bytes)
+        rf_choose_pages(card, job, workspace + sparse_at, (float)be->shortcuts.sparse);
     if (decoding)
         rf_attend_decode(card, job);
     else if (!rf_attend_hopper(card, job))
         rf_attend_prefill(card, job);
-    if (job.log_sums)
+    if (merges)
         rf_launch(card, merge_parts, dim3(n_queries, RF_CEIL_DIV(job.kv.head_dim, MERGE_COLS)),
                   dim3(32, RF_MIN(job.n_parts, MERGE_WARPS)), 0, out.data, job);
 }

@@ -19,11 +19,15 @@ struct rf_attention_job {
     const float *q; /* [T H, q_stride]: halves, then at head_dim the gate */
     int q_stride, n_heads, group;
     bool causal, gated;
-    float scale; /* of scores, for powers of two */
+    int max_pages; /* of any run */
+    float scale;   /* of scores, for powers of two */
 
     int n_parts;
     float *out;      /* [T H, n_parts, head_dim] */
     float *log_sums; /* [T H, n_parts], log2 of each part's softmax denominator; NULL if `out` is the final result */
+
+    /* Sparse attention, in one part. Block b reads the page ids kept[b][first_kept[b]..] in place of its run's. */
+    int32_t *kept, *first_kept; /* [blocks, max_pages] and [blocks]; NULL when dense */
 };
 
 static inline rf_attention_job rf_attention_job_of(const rf_card *card, rf_tensor q, const rf_attention *a)
@@ -34,12 +38,21 @@ static inline rf_attention_job rf_attention_job_of(const rf_card *card, rf_tenso
     job.gated = a->gated;
     job.scale = (float)(M_LOG2E / sqrt((double)job.kv.head_dim));
     job.n_parts = 1;
+    for (const rf_run *run = job.step.host_runs; run < job.step.host_runs + job.step.n_runs; run++)
+        job.max_pages = RF_MAX(job.max_pages, RF_CEIL_DIV(run->position + run->n_rows, RF_PAGE_TOKENS));
     return job;
 }
 
 void rf_attend_decode(rf_card *card, const rf_attention_job &job);
 void rf_attend_prefill(rf_card *card, const rf_attention_job &job);
 bool rf_attend_hopper(rf_card *card, const rf_attention_job &job); /* false if the card or the shape does not suit */
+
+/* The scratch that rf_choose_pages needs for this job; 0 if no run is long enough to gain. */
+size_t rf_sparse_bytes(const rf_attention_job &job);
+size_t rf_sparse_workspace(const rf_extent *extent);
+
+/* Makes the job sparse, keeping the pages that weigh at least `share` of the heaviest. */
+void rf_choose_pages(rf_card *card, rf_attention_job &job, char *scratch, float share);
 
 static inline dim3 rf_attention_grid(const rf_attention_job &job, int slice_size)
 {
@@ -56,6 +69,16 @@ RF_DEVICE rf_attention_share rf_find_share(const rf_attention_job &job, int slic
     int block = gridDim.x - 1 - blockIdx.x;
     return {rf_find_slice(job.step, block / job.kv.n_heads, job.group, slice_size), block % job.kv.n_heads,
             (int)blockIdx.y};
+}
+
+/* After rf_await_inputs. The kept pages stand at the end of the list, and all that need a mask are among them, so a
+ * kernel can treat them as the last pages of the run. */
+RF_DEVICE void rf_skip_light_pages(rf_attention_share &share, const rf_attention_job &job)
+{
+    if (job.kept && share.n > 0) {
+        share.run.pages = job.kept + (size_t)blockIdx.x * job.max_pages;
+        share.part = job.first_kept[blockIdx.x];
+    }
 }
 
 struct rf_query {

@@ -185,7 +185,6 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const rf_attention_job job)
     extern __shared__ __align__(1024) char memory[];
     auto &shared = *(tiles *)memory;
     rf_attention_share share = rf_find_share(job, RF_PREFILL_QUERIES);
-    int n_turns = RF_CEIL_DIV(rf_pages_seen(job, share) - share.part, job.n_parts);
     if (threadIdx.x == 0) {
         shared.keys().init(job.kv.k_type);
         shared.values().init(job.kv.v_type);
@@ -193,6 +192,8 @@ __global__ void __launch_bounds__(THREADS, 1) attend(const rf_attention_job job)
     }
     __syncthreads();
     rf_await_inputs();
+    rf_skip_light_pages(share, job);
+    int n_turns = RF_CEIL_DIV(rf_pages_seen(job, share) - share.part, job.n_parts);
     if (n_turns <= 0)
         return;
     /* The shuffle tells the compiler that a warp's lanes agree, which keeps addresses in its uniform registers. */

@@ -33,6 +33,7 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, WIDTH == 64 ? 2 
     rf_attention_share share = rf_find_share(job, RF_PREFILL_QUERIES);
     int n_pages = rf_pages_seen(job, share), warp = threadIdx.x / 32;
     rf_await_inputs();
+    rf_skip_light_pages(share, job);
     if (share.part >= n_pages)
         return;
     const char *sheet = rf_keys_of(job, share, share.part);

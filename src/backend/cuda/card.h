@@ -104,6 +104,9 @@ void rf_cuda_attention_mass(rf_backend *be, rf_tensor out, rf_tensor q, const rf
                             const int *heads);
 void rf_cuda_delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net);
 
+/* The share of pages that the sparse steps have kept since the last call; 1 if there were none. Between steps. */
+double rf_cuda_sparse_density(rf_card *card);
+
 /* The most that each asks of rf_card_workspace. */
 size_t rf_cuda_attention_workspace(const rf_card *card, const rf_extent *extent);
 size_t rf_cuda_delta_workspace(const rf_card *card, const rf_extent *extent);

@@ -73,7 +73,9 @@ static bool make_frame(frame *f, const rf_model *model, rf_error *err)
     f->header.n = RF_MIN(f->header.n, MAX_HEADER_TOKENS);
     int room = model->config.n_context - (int)(f->opening.n + f->label.n + f->header.n);
     f->max_question = RF_MIN(room / 3, MAX_QUESTION_TOKENS);
-    f->max_window = RF_MIN(room - f->max_question, MAX_WINDOW_TOKENS);
+    /* A hybrid has a large state for each window, and little attention to pay for in a longer one. */
+    int longest = model->config.attention_interval > 1 ? 2 * MAX_WINDOW_TOKENS : MAX_WINDOW_TOKENS;
+    f->max_window = RF_MIN(room - f->max_question, longest);
     return f->max_window >= MIN_WINDOW_TOKENS ||
            rf_fail(err, RF_ERR_UNSUPPORTED,
                    "%s reads only %d tokens at once, too few to score with; name another --drafter", model->name,
@@ -102,7 +104,8 @@ rf_drafter *rf_drafter_open(const char *path, rf_backend *be, rf_error *err)
     }
     d->step_rows = RF_MAX(be->prefill_rows, longest_question(&d->frame));
     d->group_rows = RF_MAX(d->step_rows, MIN_GROUP_ROWS);
-    d->group_windows = RF_MAX(d->group_rows * 3 / (2 * MAX_WINDOW_TOKENS), MIN_GROUP_WINDOWS);
+    d->group_windows =
+        RF_MAX(d->group_rows * 3 / (2 * RF_MAX(d->frame.max_window, MAX_WINDOW_TOKENS)), MIN_GROUP_WINDOWS);
     return d;
 }
 
@@ -196,7 +199,8 @@ typedef struct {
     rf_feed *feeds;     /* [group_windows] */
     float *mass;        /* [group_windows, heads, the longest chat] */
     size_t mass_stride;
-    int unit; /* the one that the next window starts in */
+    bool at_once; /* a group is read and asked in one step: it fits, and no state is to be kept in between */
+    int unit;     /* the one that the next window starts in */
 } pass;
 
 static bool put_tokens(rf_tokens *to, const rf_token *tokens, size_t n_tokens, rf_error *err)
@@ -256,7 +260,8 @@ static bool begin_group(pass *p, window *first, int *n_windows, rf_error *err)
     p->rows.n = 0;
     for (window *w = first; w < p->windows.items + p->windows.n && *n_windows < d->group_windows; w++) {
         const rf_seq *cached = rf_window_cache_find(&d->cache, w->key);
-        if ((w->fresh = !cached) && (int)p->rows.n + framed_length(f, w) > d->group_rows)
+        size_t n_asked = p->at_once ? p->question.n : 0;
+        if ((w->fresh = !cached) && (int)(p->rows.n + n_asked) + framed_length(f, w) > d->group_rows)
             break;
         if (!(w->seq = cached ? rf_seq_fork(cached, cached->n_tokens, err) : rf_seq_new(d->store, err)))
             return false;
@@ -265,7 +270,8 @@ static bool begin_group(pass *p, window *first, int *n_windows, rf_error *err)
             p->job->n_cached += w->end - w->start;
         else if (!put_tokens(&p->rows, f->opening.items, f->opening.n, err) ||
                  !put_tokens(&p->rows, p->job->reading->tokens.items + w->start, w->end - w->start, err) ||
-                 !put_tokens(&p->rows, f->label.items, f->label.n, err))
+                 !put_tokens(&p->rows, f->label.items, f->label.n, err) ||
+                 !put_tokens(&p->rows, p->question.items, n_asked, err))
             return false;
     }
     return true;
@@ -318,12 +324,15 @@ static void add_to_units(pass *p, const window *w, const float *mass)
 
 static bool ask_windows(pass *p, window *group, int n_windows, rf_error *err)
 {
-    int n_tokens = (int)p->question.n, per_step = p->d->step_rows / n_tokens;
+    int n_asked = (int)p->question.n, per_step = p->d->step_rows / n_asked;
+    const rf_token *tokens = p->at_once ? p->rows.items : p->question.items;
     for (int i = 0; i < n_windows; i++) {
-        if (group[i].fresh)
+        if (group[i].fresh && !p->at_once)
             rf_window_cache_put(&p->d->cache, group[i].key, group[i].seq);
-        p->feeds[i] = (rf_feed){group[i].seq, p->question.items, n_tokens, .n_probe = n_tokens,
-                                .mass = p->mass + i * p->mass_stride};
+        int n_tokens = n_asked + (p->at_once ? framed_length(&p->d->frame, &group[i]) : 0);
+        p->feeds[i] =
+            (rf_feed){group[i].seq, tokens, n_tokens, .n_probe = n_asked, .mass = p->mass + i * p->mass_stride};
+        tokens += p->at_once ? n_tokens : 0;
     }
     for (int i = 0; i < n_windows; i += per_step)
         if (!rf_forward(p->d->runner, p->feeds + i, RF_MIN(per_step, n_windows - i), &p->job->probe, err))
@@ -353,13 +362,14 @@ bool rf_drafter_listen(rf_drafter *d, rf_listening *job, rf_error *err)
     pass p = {d, job, .mass_stride = n_heads * (longest_window(&d->frame) + longest_question(&d->frame))};
     memset(job->shares, 0, n_heads * n_units * sizeof *job->shares);
     job->n_cached = 0;
+    p.at_once = d->group_rows == d->step_rows && d->store->n_pages == group_pages(d);
     bool ok = (p.feeds = rf_alloc(d->group_windows, sizeof *p.feeds, err)) &&
               (p.mass = rf_alloc(d->group_windows * p.mass_stride, sizeof *p.mass, err)) && make_question(&p, err) &&
               cut_windows(&p, err);
     for (size_t first = 0; ok && first < p.windows.n;) {
         window *group = p.windows.items + first;
         int n_windows = 0;
-        ok = begin_group(&p, group, &n_windows, err) && read_windows(&p, group, n_windows, err) &&
+        ok = begin_group(&p, group, &n_windows, err) && (p.at_once || read_windows(&p, group, n_windows, err)) &&
              ask_windows(&p, group, n_windows, err);
         for (int i = 0; i < n_windows; i++)
             rf_seq_free(group[i].seq);

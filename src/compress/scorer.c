@@ -1,5 +1,7 @@
 #include "compress/scorer.h"
 
+#include <pthread.h>
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
@@ -241,23 +243,33 @@ bool rf_scorer_find(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, 
     return ok;
 }
 
-/* The target reads the text as it was given, so that is what is counted. */
-static bool recount_tokens(rf_scores *scores, const rf_tokenizer *counter, rf_error *err)
+/* The text as it was given, in the target's tokens. A thread of its own counts them while the signals run. */
+typedef struct {
+    const rf_score_job *job;
+    rf_offsets ends;
+    bool ok;
+    rf_error err;
+} count;
+
+static void *count_target_tokens(void *context)
 {
+    count *c = context;
     rf_tokens tokens = {0};
-    rf_offsets ends = {0};
-    bool ok = rf_tokenize_offsets(counter, scores->text, &tokens, &ends, err);
-    scores->n_tokens = 0;
-    for (rf_unit *unit = scores->units; ok && unit < scores->units + scores->n_units; unit++)
-        for (unit->n_tokens = 0; scores->n_tokens < (int)ends.n && ends.items[scores->n_tokens] <= unit->span.end;
-             unit->n_tokens++)
-            scores->n_tokens++;
+    c->ok = rf_tokenize_offsets(c->job->counter, c->job->text, &tokens, &c->ends, &c->err);
     free(tokens.items);
-    free(ends.items);
-    return ok;
+    return NULL;
 }
 
-rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+static void recount_units(rf_scores *scores, const rf_offsets *ends)
+{
+    size_t token = 0;
+    for (rf_unit *unit = scores->units; unit < scores->units + scores->n_units; unit++)
+        for (unit->n_tokens = 0; token < ends->n && ends->items[token] <= unit->span.end; token++)
+            unit->n_tokens++;
+    scores->n_tokens = (int)token;
+}
+
+static rf_scores *find_and_fuse(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 {
     const rf_heads *heads = &scorer->profile.heads;
     int rows[RF_MAX_HEADS];
@@ -269,10 +281,30 @@ rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
     if (rf_scorer_find(scorer, job, chosen_heads(scorer), &findings, err))
         scores = rf_fuse(&findings, &fusion, NULL, err);
     rf_findings_free(&findings);
-    if (scores && job->counter && !recount_tokens(scores, job->counter, err)) {
+    return scores;
+}
+
+rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+{
+    if (!job->counter)
+        return find_and_fuse(scorer, job, err);
+    count c = {.job = job};
+    pthread_t thread;
+    bool beside = pthread_create(&thread, NULL, count_target_tokens, &c) == 0;
+    rf_scores *scores = find_and_fuse(scorer, job, err);
+    if (beside)
+        pthread_join(thread, NULL);
+    else
+        count_target_tokens(&c);
+
+    if (scores && c.ok) {
+        recount_units(scores, &c.ends);
+    } else if (scores) {
+        *err = c.err;
         rf_scores_free(scores);
-        return NULL;
+        scores = NULL;
     }
+    free(c.ends.items);
     return scores;
 }
 

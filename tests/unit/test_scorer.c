@@ -7,6 +7,7 @@
 #include "base/macros.h"
 #include "compress/sample.h"
 #include "compress/scorer.h"
+#include "model/model.h"
 
 static const char *const DRAFTERS[] = {RF_TINY_MODELS "/llama", RF_TINY_MODELS "/qwen35"};
 
@@ -211,12 +212,39 @@ static void test_a_failure_does_no_lasting_harm(void **state)
     rf_buf_free(&text);
 }
 
+static void test_units_count_the_text_as_given(void **state)
+{
+    (void)state;
+    rf_error err;
+    rf_model *target = rf_model_open(DRAFTERS[1], &err);
+    rf_expect_ok(target, &err);
+    assert(target);
+    fixture f = open_fixture(DRAFTERS[0], 256, (rf_scorer_room){0});
+    rf_str text = RF_STR("\uFEFFThe ferry leaves at six.\r\n\r\nIt is back by noon.\r\n");
+    rf_scores *scores =
+        rf_score(f.scorer, &(rf_score_job){text, RF_STR("When?"), RF_ALL_SIGNALS, .counter = target->tokenizer}, &err);
+    rf_expect_ok(scores, &err);
+    assert(scores);
+    assert_int_equal(scores->n_units, 2);
+    for (const rf_unit *unit = scores->units; unit < scores->units + 2; unit++) {
+        rf_tokens tokens = {0};
+        rf_str own = rf_str_slice(text, unit->span.start, unit->span.end);
+        rf_expect_ok(rf_tokenize(target->tokenizer, own, RF_PLAIN, &tokens, &err), &err);
+        assert_int_equal(unit->n_tokens, tokens.n);
+        free(tokens.items);
+    }
+    rf_scores_free(scores);
+    close_fixture(f);
+    rf_model_close(target);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_scores_do_not_depend_on_steps_or_cache),
         cmocka_unit_test(test_an_edit_costs_a_few_windows),
         cmocka_unit_test(test_a_failure_does_no_lasting_harm),
+        cmocka_unit_test(test_units_count_the_text_as_given),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -30,7 +30,7 @@ enum { CHAINS = 12, ROUNDS = 1 << 21, PASSES = 8, READ_BYTES = 1 << 30, PIECE_BY
             _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++)                       \
             {                                                                               \
                 type sum = sums[i];                                                         \
-                __asm__ volatile(step : "+" VECTOR(sum) : VECTOR(x));                       \
+                __asm__ volatile("" step : "+" VECTOR(sum) : VECTOR(x));                    \
                 sums[i] = sum;                                                              \
             }                                                                               \
         }                                                                                   \

@@ -123,62 +123,107 @@ static void take_logits(rf_batch *batch, rf_job *job, const rf_feed *feed)
         rf_inbox_count(batch->inbox, job);
 }
 
-/* The prompt with the least left to read, so that a short request is not stuck behind a long one. One that has not
- * begun counts for what its plan found uncached. */
+/* Jobs whose pages are reserved, and what each reads. They join oldest first, so none that has joined must give way. */
+typedef struct {
+    rf_job *jobs[RF_EXACT_ROWS];
+    rf_feed feeds[RF_EXACT_ROWS];
+    int n_jobs, n_rows, n_logits;
+} step;
+
+static void join(rf_batch *batch, step *s, rf_job *job, int max_rows)
+{
+    rf_feed feed = rf_job_feed(job, max_rows);
+    if (!reserve(batch, job, feed.n_tokens))
+        return;
+    feed.logits = batch->logits + (size_t)s->n_logits * batch->model->config.n_vocab;
+    s->jobs[s->n_jobs] = job;
+    s->feeds[s->n_jobs++] = feed;
+    s->n_rows += feed.n_tokens;
+    s->n_logits += feed.n_logits;
+}
+
+static void note_prefill(rf_batch *batch, rf_job *job, double start_ms)
+{
+    int n_read = job->cursor.seq->n_tokens;
+    rf_cache_note(batch->cache, &job->cursor);
+    job->plan.report.prefill_ms += rf_now_ms() - start_ms;
+    if (n_read < job->cursor.n_prompt)
+        rf_job_progress(job, false, (double)n_read / job->cursor.n_prompt);
+}
+
+static void run_step(rf_batch *batch, const step *s, bool is_prefill)
+{
+    rf_error err;
+    double start_ms = rf_now_ms();
+    bool ok = s->n_jobs && rf_forward(batch->runner, s->feeds, s->n_jobs, NULL, &err);
+    if (ok && s->n_logits <= 1)
+        rf_pace_note(&batch->pace, s->n_rows, rf_now_ms() - start_ms);
+    for (int i = 0; i < s->n_jobs; i++) {
+        if (ok && is_prefill)
+            note_prefill(batch, s->jobs[i], start_ms);
+        if (ok)
+            take_logits(batch, s->jobs[i], &s->feeds[i]);
+        else
+            rf_batch_retire(batch, s->jobs[i], &err);
+    }
+}
+
+static bool is_reading(const rf_job *job)
+{
+    return job->state == RF_JOB_RUNNING && !rf_job_is_decoding(job);
+}
+
+/* A prompt that has not begun counts for what its plan found uncached. */
+static int count_left(const rf_job *job)
+{
+    return RF_MIN(rf_job_unread(job), (int)job->cursor.tokens->n - job->n_found_cached);
+}
+
+/* The prompt with the least left to read, so that a short request is not stuck behind a long one. */
 static rf_job *choose_prompt(rf_batch *batch)
 {
     rf_job *oldest = NULL, *shortest = NULL;
-    int least = INT32_MAX;
-    for (rf_job *job = batch->jobs; job; job = job->next) {
-        if (job->state != RF_JOB_RUNNING || rf_job_is_decoding(job))
-            continue;
-        int n_left = RF_MIN(rf_job_unread(job), (int)job->cursor.tokens->n - job->n_found_cached);
-        if (n_left < least) {
-            shortest = job;
-            least = n_left;
+    for (rf_job *job = batch->jobs; job; job = job->next)
+        if (is_reading(job)) {
+            oldest = oldest ? oldest : job;
+            shortest = shortest && count_left(shortest) <= count_left(job) ? shortest : job;
         }
-        oldest = oldest ? oldest : job;
-    }
     bool overtakes = shortest != oldest && batch->n_overtakes < MAX_OVERTAKES;
     batch->n_overtakes = overtakes ? batch->n_overtakes + 1 : 0;
     return overtakes ? shortest : oldest;
 }
 
-static void read_chunk(rf_batch *batch, rf_job *job, int max_rows)
+/* Takes what the cache has for the job, and says whether the job can now be stepped. */
+static bool resume(rf_batch *batch, rf_job *job)
 {
-    rf_feed feed = rf_job_feed(job, job->n_unechoed ? RF_MIN(max_rows, RF_LOGIT_ROWS) : max_rows);
-    feed.logits = batch->logits;
-    if (!reserve(batch, job, feed.n_tokens))
-        return;
-    rf_error err;
-    double start_ms = rf_now_ms();
-    if (!rf_forward(batch->runner, &feed, 1, NULL, &err)) {
-        rf_batch_retire(batch, job, &err);
-        return;
-    }
-    if (!job->n_unechoed)
-        rf_pace_note(&batch->pace, feed.n_tokens, rf_now_ms() - start_ms);
-    rf_cache_note(batch->cache, &job->cursor);
-    job->plan.report.prefill_ms += rf_now_ms() - start_ms;
-    if (feed.seq->n_tokens < job->cursor.n_prompt)
-        rf_job_progress(job, false, (double)feed.seq->n_tokens / job->cursor.n_prompt);
-    take_logits(batch, job, &feed);
-}
-
-bool rf_batch_prefill(rf_batch *batch, int max_rows)
-{
-    rf_job *job = choose_prompt(batch);
-    if (!job)
-        return false;
     rf_error err;
     bool ready;
     double start_ms = rf_now_ms();
     while (!rf_cache_resume(batch->cache, &job->cursor, rf_job_skippable(job), &ready, &err))
         if (!give_way(batch, job, &err))
-            return true;
+            return false;
     job->plan.report.prefill_ms += rf_now_ms() - start_ms;
-    if (ready)
-        read_chunk(batch, job, max_rows);
+    return ready;
+}
+
+/* Prompts with only a few tokens left share a step, which is exact as long as it is no larger than a decode step. */
+bool rf_batch_prefill(rf_batch *batch, int max_rows)
+{
+    step s = {0};
+    rf_job *job = choose_prompt(batch);
+    if (!job)
+        return false;
+    if (!resume(batch, job))
+        return true;
+    rf_job *next = job->next;
+    join(batch, &s, job, job->n_unechoed ? RF_MIN(max_rows, RF_LOGIT_ROWS) : max_rows);
+    for (job = next; job && s.n_rows < RF_EXACT_ROWS; job = next) {
+        next = job->next;
+        int n_room = RF_EXACT_ROWS - s.n_rows;
+        if (is_reading(job) && count_left(job) <= n_room && resume(batch, job) && rf_job_unread(job) <= n_room)
+            join(batch, &s, job, n_room);
+    }
+    run_step(batch, &s, true);
     return true;
 }
 
@@ -190,38 +235,25 @@ bool rf_batch_is_decoding(const rf_batch *batch)
     return false;
 }
 
-static void decode_group(rf_batch *batch, rf_job **jobs, int n_jobs)
+bool rf_batch_only_decodes(const rf_batch *batch)
 {
-    rf_feed feeds[RF_EXACT_ROWS] = {0};
-    for (int i = 0; i < n_jobs; i++) {
-        feeds[i] = rf_job_feed(jobs[i], 1);
-        feeds[i].logits = batch->logits + (size_t)i * batch->model->config.n_vocab;
-    }
-    rf_error err;
-    bool ok = rf_forward(batch->runner, feeds, n_jobs, NULL, &err);
-    for (int i = 0; i < n_jobs; i++) {
-        if (ok)
-            take_logits(batch, jobs[i], &feeds[i]);
-        else
-            rf_batch_retire(batch, jobs[i], &err);
-    }
+    for (const rf_job *job = batch->jobs; job; job = job->next)
+        if (job->state != RF_JOB_WAITING && !rf_job_is_decoding(job))
+            return false;
+    return true;
 }
 
-/* Only a younger job ever gives way, so those already in the group stay as they are. */
 bool rf_batch_decode(rf_batch *batch)
 {
-    bool any = false;
+    bool any = rf_batch_is_decoding(batch);
     for (rf_job *job = batch->jobs, *next; job;) {
-        rf_job *group[RF_EXACT_ROWS];
-        int n = 0;
-        for (; job && n < RF_EXACT_ROWS; job = next) {
+        step s = {0};
+        for (; job && s.n_rows < RF_EXACT_ROWS; job = next) {
             next = job->next;
-            any |= rf_job_is_decoding(job);
-            if (rf_job_is_decoding(job) && reserve(batch, job, 1))
-                group[n++] = job;
+            if (rf_job_is_decoding(job))
+                join(batch, &s, job, 1);
         }
-        if (n)
-            decode_group(batch, group, n);
+        run_step(batch, &s, false);
     }
     return any;
 }

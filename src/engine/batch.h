@@ -3,8 +3,8 @@
  * Pages.  A job is admitted with a claim for its prompt and the start of its reply. If replies then outgrow the store,
  *         the youngest job gives its sequence to the cache and waits again. The store holds a full context, so the
  *         oldest can always finish.
- * Steps.  A step is either one chunk of one prompt, or one token each of up to RF_EXACT_ROWS replies. So on a card too
- *         a reply does not depend on who else is there. */
+ * Steps.  A step of more than RF_EXACT_ROWS rows is one chunk of one prompt, and replies have steps of their own. So on
+ *         a card too a reply does not depend on who else is there. */
 #pragma once
 
 #include "engine/inbox.h"
@@ -37,6 +37,7 @@ void rf_batch_retire(rf_batch *batch, rf_job *job, const rf_error *error);
 void rf_batch_admit(rf_batch *batch);
 
 bool rf_batch_is_decoding(const rf_batch *batch);
+bool rf_batch_only_decodes(const rf_batch *batch); /* no prompt is being scored or read */
 
 /* Each does one step, for a prompt or for every reply, and says whether there was any to do. */
 bool rf_batch_prefill(rf_batch *batch, int max_rows);

@@ -8,6 +8,7 @@ enum {
     SLICE_MS = 250,       /* the pause that prefill may put into other people's replies */
     LONE_CHUNK_MS = 2000, /* with nobody else there: how long a newcomer or a hang-up may go unnoticed */
     SAVE_REST = 20,       /* among requests, saving rests this many times as long as it works */
+    SAVE_DELAY_MS = 1000, /* and this much longer while someone waits for a first token */
     DISK_WAIT_MS = 5,
 };
 
@@ -169,12 +170,17 @@ void rf_scheduler_run(rf_scheduler *s)
         score_next(s);
 
         double start_ms = rf_now_ms();
-        if (batch->jobs && start_ms < save_due_ms)
+        if (!batch->jobs)
+            save_due_ms = start_ms;
+        if (start_ms < save_due_ms + (rf_batch_only_decodes(batch) ? 0 : SAVE_DELAY_MS))
             continue;
         rf_move_status saving = rf_cache_save(batch->cache);
         save_due_ms = start_ms + (rf_now_ms() - start_ms) * SAVE_REST;
         double patience_ms = saving == RF_MOVE_DONE ? -1 : saving == RF_MOVE_BLOCKED ? DISK_WAIT_MS : 0;
-        if (!batch->jobs && !rf_inbox_wait(batch->inbox, patience_ms))
+        if (batch->jobs)
+            continue;
+        if (!rf_inbox_wait(batch->inbox, patience_ms))
             return;
+        save_due_ms = rf_now_ms();
     }
 }

@@ -40,12 +40,14 @@ static parcel **find(rf_shelf *shelf, const rf_slab *slab)
     return link;
 }
 
-static void discard(rf_shelf *shelf, parcel *item)
+/* Frees the parcel and returns its bytes. */
+static void *take_out(rf_shelf *shelf, parcel *item)
 {
+    void *bytes = item->bytes;
     *find(shelf, &item->slab) = item->next_in_bucket;
     *(item->to.keep ? &shelf->kept_bytes : &shelf->backlog_bytes) -= item->n_bytes;
-    free(item->bytes);
     free(item);
+    return bytes;
 }
 
 static void *write_parcels(void *context)
@@ -66,9 +68,13 @@ static void *write_parcels(void *context)
             rf_disk_set_rank(shelf->disk, &item->slab, item->rank);
         shelf->first_to_write = item->next_to_write;
         item->to.write = false;
-        if (!item->to.keep)
-            discard(shelf, item);
         pthread_cond_broadcast(&shelf->changed);
+        if (!item->to.keep) {
+            void *bytes = take_out(shelf, item);
+            pthread_mutex_unlock(&shelf->lock); /* unmapping a state takes milliseconds */
+            free(bytes);
+            pthread_mutex_lock(&shelf->lock);
+        }
     }
     pthread_mutex_unlock(&shelf->lock);
     return NULL;
@@ -103,7 +109,7 @@ void rf_shelf_free(rf_shelf *shelf)
         pthread_join(shelf->writer, NULL);
     for (int i = 0; i < N_BUCKETS; i++)
         while (shelf->buckets[i])
-            discard(shelf, shelf->buckets[i]);
+            free(take_out(shelf, shelf->buckets[i]));
     pthread_cond_destroy(&shelf->changed);
     pthread_mutex_destroy(&shelf->lock);
     free(shelf);
@@ -150,7 +156,7 @@ bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size
     pthread_mutex_lock(&shelf->lock);
     size_t most = shelf->budget_bytes - n_bytes;
     for (parcel *victim; shelf->kept_bytes > most && (victim = find_victim(shelf, rank, slab->n_tokens));)
-        discard(shelf, victim);
+        free(take_out(shelf, victim));
     bool fits = shelf->kept_bytes <= most;
     pthread_mutex_unlock(&shelf->lock);
     return fits;

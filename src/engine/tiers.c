@@ -8,7 +8,8 @@
 #include "engine/shelf.h"
 
 #define LOAD_BYTES (128 * RF_MIB) /* moved in one call */
-#define SAVE_BYTES (16 * RF_MIB)
+#define SAVE_BYTES (4 * RF_MIB)   /* far fewer, since a request that comes meanwhile waits for them */
+#define LOOK_BYTES (RF_MIB / 8)   /* what looking for a slab on the disk counts as */
 
 enum { MIN_TOKENS = 2 * RF_PAGE_TOKENS }; /* fewer are quicker to read again than to store */
 
@@ -18,6 +19,11 @@ struct rf_tiers {
     rf_store_layout layout;
     rf_disk *disk; /* or NULL */
     rf_shelf *shelf;
+    struct {
+        rf_slab slab;
+        char *bytes; /* or NULL */
+        size_t n_done;
+    } fetching; /* a state is far more than one call may save */
 };
 
 /* Whatever would change the bytes of a slab. */
@@ -48,6 +54,7 @@ void rf_tiers_free(rf_tiers *tiers)
 {
     if (!tiers)
         return;
+    free(tiers->fetching.bytes);
     rf_shelf_free(tiers->shelf);
     rf_disk_close(tiers->disk);
     free(tiers);
@@ -216,22 +223,35 @@ rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const 
     return status;
 }
 
-static bool store_slab(rf_tiers *tiers, place from, const rf_slab *slab, rf_rank rank, rf_destination to)
+/* Downloads more of the slab, taking it from `*allowance`, and hands it to the shelf once it is whole. */
+static rf_move_status store_slab(rf_tiers *tiers, place from, const rf_slab *slab, rf_rank rank, rf_destination to,
+                                 size_t *allowance)
 {
     rf_backend *be = tiers->be;
-    size_t n_bytes = from.state_bytes + from.page_bytes;
-    char *bytes = malloc(RF_MAX(n_bytes, 1));
-    if (bytes && from.state_bytes)
-        be->download(be, bytes, from.state, from.state_bytes);
-    if (bytes && from.page_bytes)
-        be->download(be, bytes + from.state_bytes, from.page, from.page_bytes);
-    rf_error ignored;
-    if (!bytes || !be->finish(be, &ignored)) {
-        free(bytes);
-        return false;
+    size_t n_bytes = from.state_bytes + from.page_bytes, *n_done = &tiers->fetching.n_done;
+    if (!tiers->fetching.bytes || !rf_slab_equal(&tiers->fetching.slab, slab)) {
+        free(tiers->fetching.bytes);
+        tiers->fetching.slab = *slab;
+        *n_done = 0;
+        if (!(tiers->fetching.bytes = malloc(RF_MAX(n_bytes, 1))))
+            return RF_MOVE_FAILED;
     }
-    rf_shelf_put(tiers->shelf, slab, rank, bytes, n_bytes, to);
-    return true;
+    for (size_t n; *n_done < n_bytes && *allowance; *n_done += n, *allowance -= n) {
+        bool in_state = *n_done < from.state_bytes;
+        n = RF_MIN((in_state ? from.state_bytes : n_bytes) - *n_done, *allowance);
+        be->download(be, tiers->fetching.bytes + *n_done,
+                     in_state ? (char *)from.state + *n_done : (char *)from.page + (*n_done - from.state_bytes), n);
+    }
+    rf_error ignored;
+    if (!be->finish(be, &ignored)) {
+        *n_done = 0;
+        return RF_MOVE_FAILED;
+    }
+    if (*n_done < n_bytes)
+        return RF_MOVE_MORE;
+    rf_shelf_put(tiers->shelf, slab, rank, tiers->fetching.bytes, n_bytes, to);
+    tiers->fetching.bytes = NULL;
+    return RF_MOVE_DONE;
 }
 
 /* Whether a tier should have this slab of a sequence. Pages are of use alone, but a state needs all before it. */
@@ -246,26 +266,27 @@ static rf_move_status save(rf_tiers *tiers, rf_move *move, const rf_seq *seq, co
 {
     if (move->n_tokens < MIN_TOKENS || !(tiers->disk || (spilling && tiers->config.host_bytes)))
         return RF_MOVE_DONE;
-    size_t moved = 0;
+    size_t allowance = spilling ? SIZE_MAX : SAVE_BYTES;
     for (rf_slab slab; next_slab(tiers, move, tokens, &slab); move->last = slab) {
-        if (!spilling && moved >= SAVE_BYTES)
+        if (allowance <= LOOK_BYTES)
             return RF_MOVE_MORE;
-        place from = place_of(tiers, seq, &slab);
-        size_t n_bytes = from.state_bytes + from.page_bytes;
+        allowance -= LOOK_BYTES;
         rf_destination has = rf_shelf_raise(tiers->shelf, &slab, rank);
+        if (has.write || (tiers->disk && rf_disk_raise(tiers->disk, &slab, rank)))
+            continue;
+        place from = place_of(tiers, seq, &slab);
         rf_destination to = {
-            .write = tiers->disk && !has.write && belongs(tiers, tiers->config.disk_bytes, &slab, move->n_tokens) &&
-                     !rf_disk_raise(tiers->disk, &slab, rank),
+            .write = belongs(tiers, tiers->config.disk_bytes, &slab, move->n_tokens),
             .keep = spilling && !has.keep && belongs(tiers, tiers->config.host_bytes, &slab, move->n_tokens) &&
-                    rf_shelf_make_room(tiers->shelf, &slab, rank, n_bytes),
+                    rf_shelf_make_room(tiers->shelf, &slab, rank, from.state_bytes + from.page_bytes),
         };
         if (!to.keep && !to.write)
             continue;
         if (!to.keep && !rf_shelf_await_writer(tiers->shelf, spilling))
             return RF_MOVE_BLOCKED;
-        if (!store_slab(tiers, from, &slab, rank, to))
-            return RF_MOVE_FAILED;
-        moved += n_bytes;
+        rf_move_status status = store_slab(tiers, from, &slab, rank, to, &allowance);
+        if (status != RF_MOVE_DONE)
+            return status;
     }
     return RF_MOVE_DONE;
 }

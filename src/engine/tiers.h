@@ -44,7 +44,7 @@ rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const 
 /* Copies what the disk lacks of `seq`, and raises the rank of the rest. */
 rf_move_status rf_tiers_save(rf_tiers *tiers, rf_move *move, const rf_seq *seq, const rf_token *tokens, rf_rank rank);
 
-/* All of that at once, and to host memory too, for a sequence that is about to be freed. */
+/* All of that at once, for a sequence that is about to be freed. What the disk lacks is kept in host memory too. */
 void rf_tiers_spill(rf_tiers *tiers, const rf_seq *seq, const rf_token *tokens, rf_rank rank);
 
 /* Lowers the rank of the recurrent state after these tokens. */

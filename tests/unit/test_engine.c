@@ -23,7 +23,7 @@ static rf_path model_path;
 
 static struct {
     rf_backend plain;
-    atomic_int n_steps, most_runs, n_mixed; /* mixed: several sequences, and not just one row of each */
+    atomic_int n_steps, most_runs, n_mixed; /* mixed: several sequences in a step too large to be exact */
     atomic_int held_step, failing_step, poisoned_step, chunk_us;
 } spy;
 
@@ -31,7 +31,7 @@ static void spy_begin(rf_backend *be, const rf_run *runs, int n_runs)
 {
     int step = ++spy.n_steps, n_rows = runs[n_runs - 1].first_row + runs[n_runs - 1].n_rows;
     spy.most_runs = RF_MAX(spy.most_runs, n_runs);
-    spy.n_mixed += n_runs > 1 && n_rows > n_runs;
+    spy.n_mixed += n_runs > 1 && n_rows > RF_EXACT_ROWS;
     while (step == spy.held_step)
         usleep(200);
     if (n_rows > RF_EXACT_ROWS)
@@ -188,6 +188,28 @@ static void users_together_get_what_they_would_alone(void **state)
     config.n_parallel = MAX_USERS, config.n_context = 8192;
     compare_with_alone(MAX_USERS, 24);
     assert_in_range(spy.most_runs, 4, RF_EXACT_ROWS);
+}
+
+static void short_prompts_share_a_step(void **state)
+{
+    (void)state;
+    rf_stream *streams[4];
+    start();
+    hold(1);
+    rf_stream *first = submit(new_request(9, 1, 1));
+    await_hold();
+    int n_steps = spy.n_steps;
+    for (int i = 0; i < 4; i++)
+        streams[i] = submit(new_request(i, 4, 1));
+    go_on();
+    good_reply(first);
+    reply together[4];
+    for (int i = 0; i < 4; i++)
+        together[i] = good_reply(streams[i]);
+    assert_in_range(spy.n_steps - n_steps, 1, 2); /* a hybrid stops for a snapshot */
+    start();
+    for (int i = 0; i < 4; i++)
+        assert_int_equal(good_reply(submit(new_request(i, 4, 1))).hash, together[i].hash);
 }
 
 static void replies_that_outgrow_the_store_take_turns(void **state)
@@ -479,6 +501,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST_ON_BOTH(users_together_get_what_they_would_alone),
+        TEST_ON_BOTH(short_prompts_share_a_step),
         TEST_ON_BOTH(replies_that_outgrow_the_store_take_turns),
         TEST_ON(a_long_prompt_holds_nobody_up, "llama"),
         TEST_ON(scoring_holds_nobody_up_and_stops_at_a_hang_up, "llama"),

@@ -17,12 +17,17 @@ typedef enum {
     RF_ERR_DEVICE, /* the card, or arithmetic that left the finite numbers */
     RF_ERR_BUSY,   /* try again later */
     RF_ERR_CANCELLED,
+    RF_ERR_UPSTREAM, /* another server refused; the message is its own, and may quote the request */
 } rf_status;
 
 typedef struct {
     rf_status code;
     char message[768];
     int n_tokens, max_tokens; /* RF_ERR_OVERFLOW only: each API words this error in its own way */
+    struct {
+        int status;                                          /* 0 unless another server is the cause */
+        char retry_after[32], type[40], code[40], param[40]; /* as it gave them, or empty */
+    } http;
 } rf_error;
 
 void rf_error_set(rf_error *err, rf_status code, const char *format, ...) RF_PRINTF(3, 4);

@@ -119,3 +119,26 @@ void rf_json_dump(rf_buf *out, const json_t *value)
     if (json_dump_callback(value, append_chunk, out, JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) != 0)
         out->failure = RF_ERR_MEMORY;
 }
+
+static json_t *unless_failed(json_t *value, int failed)
+{
+    if (!failed)
+        return value;
+    json_decref(value);
+    return NULL;
+}
+
+json_t *rf_json_with(json_t *object, const char *key, json_t *value)
+{
+    return unless_failed(object, json_object_set_new(object, key, value));
+}
+
+json_t *rf_json_push(json_t *array, json_t *value)
+{
+    return unless_failed(array, json_array_append_new(array, value));
+}
+
+json_t *rf_json_merge(json_t *object, json_t *more)
+{
+    return unless_failed(object, json_object_update_new(object, more));
+}

@@ -15,3 +15,9 @@ json_t *rf_json_string(rf_str text);     /* mends bad UTF-8 */
 
 /* Appends the value on one line. */
 void rf_json_dump(rf_buf *out, const json_t *value);
+
+/* These take over their json_t parameters, which may be NULL for "out of memory"; that then spreads to the result. So a
+ * value is built in one expression and checked once, as with json_pack. */
+json_t *rf_json_with(json_t *object, const char *key, json_t *value); /* yields the object */
+json_t *rf_json_push(json_t *array, json_t *value);                   /* yields the array */
+json_t *rf_json_merge(json_t *object, json_t *more);                  /* yields the object */

@@ -26,5 +26,8 @@ typedef struct {
     int n_prompt, n_generate, n_repeats; /* bench */
 
     rf_words api_keys, origins; /* what `server` points to */
+    rf_words upstreams;         /* what `engine.upstream` points to */
+    const char *upstream_key_file;
+    bool names_scorer; /* --drafter or --reranker was given */
     rf_arena arena;
 } rf_config;

@@ -27,7 +27,8 @@ const rf_option rf_options[] = {
      .help = "The model that answers: a GGUF file, a folder of safetensors, or OWNER/REPO[:QUANT] on huggingface.co."},
     {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.drafter),
      .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
-     .help = "The small model that scores long prompts, or none. Unless you name one, it runs only where it pays."},
+     .help = "The small model that scores long prompts, another riffle's URL, or none. Unless you name one, it runs "
+             "only where it pays."},
     {"--reranker", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.reranker), .initial = "cross-encoder/ms-marco-MiniLM-L6-v2",
      .help = "The BERT cross-encoder that scores them too, or none."},
     {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
@@ -47,6 +48,16 @@ const rf_option rf_options[] = {
      .help = "Requests that run at once."},
     {"--queue", "N", RF_SERVE, RF_OPT_INT, AT(engine.n_queued), .initial = "64", .max = 4096,
      .help = "Further requests that may wait; the next gets 429."},
+
+    {"--upstream --prefill-upstream-base", "URL", RF_SERVE, RF_OPT_LIST, AT(upstreams),
+     .help = "The /v1 of another server that answers in place of a model; repeat it for replicas."},
+    {"--upstream-key --prefill-upstream-key", "KEY", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.key),
+     .help = "Its API key; $RIFFLE_UPSTREAM_KEY unless given."},
+    {"--upstream-key-file", "FILE", RF_SERVE, RF_OPT_TEXT, AT(upstream_key_file), .help = "A file that holds that key."},
+    {"--upstream-model --prefill-upstream-model", "NAME", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.model),
+     .help = "The model to ask it for, whatever a client names."},
+    {"--upstream-timeout", "SECONDS", RF_SERVE, RF_OPT_REAL, AT(engine.upstream.patience_s), .initial = "600",
+     .min = 0.1, .max = 1e6, .help = "How long it may stay silent."},
 
     {"--system", "TEXT", RF_ASK, RF_OPT_TEXT, AT(system), .help = "A system prompt."},
     {"--max-tokens", "N", RF_ASK, RF_OPT_INT, AT(max_tokens), .initial = "4096", .min = 1, .max = MOST_TOKENS,

@@ -192,6 +192,7 @@ static bool read_option(parser *p, const char *word, rf_error *err)
     if (option->kind == RF_OPT_CURVE && !(text = join_points(p, text, err)))
         return false;
     p->config->engine.plan.chosen |= option->offset == offsetof(rf_config, engine.drafter);
+    p->config->names_scorer |= option->kind == RF_OPT_MODEL;
     return read_value(p->config, option, text, err) || rf_fail_in(err, "%.*s", RF_STR_ARG(name));
 }
 
@@ -207,6 +208,32 @@ static bool choose_cache_dir(rf_config *config, rf_error *err)
            (config->engine.cache_dir = rf_arena_copy(&config->arena, rf_cstr(path.text), err).p);
 }
 
+static bool find_upstream_key(rf_config *config, rf_error *err)
+{
+    const char **key = &config->engine.upstream.key;
+    if (*key)
+        return true;
+    rf_buf file = {.max_bytes = RF_MIB};
+    bool ok = !config->upstream_key_file || rf_file_read(config->upstream_key_file, &file, err);
+    rf_str text = config->upstream_key_file ? rf_buf_str(&file) : rf_cstr(getenv("RIFFLE_UPSTREAM_KEY"));
+    ok = ok && (*key = rf_arena_copy(&config->arena, rf_str_trim(text), err).p);
+    rf_buf_free(&file);
+    return ok;
+}
+
+/* `serve` does without a model if it has an upstream, or if it is to be a scorer only. */
+static bool drop_model(rf_config *config)
+{
+    const char **model = &config->engine.model;
+    bool is_none = *model && strcmp(*model, "none") == 0;
+    if (!config->upstreams.n && !is_none && (*model || !config->names_scorer))
+        return false;
+    if (*model && !is_none)
+        rf_log("--model has no effect with --upstream; --upstream-model names the upstream's");
+    *model = NULL;
+    return true;
+}
+
 /* What is known only when all the words are in. */
 static bool conclude(rf_config *config, unsigned command, rf_error *err)
 {
@@ -214,10 +241,15 @@ static bool conclude(rf_config *config, unsigned command, rf_error *err)
     config->server.n_api_keys = (int)config->api_keys.n;
     config->server.origins = config->origins.items;
     config->server.n_origins = (int)config->origins.n;
+    config->engine.upstream.urls = config->upstreams.items;
+    config->engine.upstream.n_urls = (int)config->upstreams.n;
+    if (config->upstreams.n && !find_upstream_key(config, err))
+        return false;
+    bool needs_model = command != RF_SERVE || !drop_model(config);
     for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
         if (!(option->commands & command) || option->kind != RF_OPT_TEXT || *(char **)((char *)config + option->offset))
             continue;
-        if (option->required)
+        if (option->required && needs_model)
             return rf_fail(err, RF_ERR_INPUT, "%.*s is missing; add %.*s %s", RF_STR_ARG(name_of(option)),
                            RF_STR_ARG(name_of(option)), option->value);
         if (option->offset == offsetof(rf_config, engine.cache_dir) && !choose_cache_dir(config, err))

@@ -17,8 +17,7 @@ bool rf_scoring_open(rf_scoring *scoring, const rf_config *config, bool many, rf
     if (!(scoring->scorer = rf_engine_open_scorer(engine, scoring->be, scoring->missing, err)))
         return false;
 
-    size_t spare_bytes = many ? scoring->be->available_bytes(scoring->be) / 8 : 0;
-    rf_scorer_start(scoring->scorer, (rf_scorer_room){.window_bytes = RF_MIN(spare_bytes, 512 * RF_MIB)});
+    rf_scorer_start(scoring->scorer, many ? rf_scorer_room_alone(scoring->be) : (rf_scorer_room){0});
     for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
         if (rf_scorer_problem(scoring->scorer, signal))
             scoring->missing[signal] = *rf_scorer_problem(scoring->scorer, signal);

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/clock.h"
+#include "base/fetch.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "compress/question.h"
@@ -43,7 +44,9 @@ rf_scorer *rf_scorer_open(const rf_scorer_config *config, rf_backend *be, rf_err
         return NULL;
     }
     rf_error problem;
-    if (config->drafter && open_drafter(scorer, config->drafter, &problem))
+    if (config->drafter && rf_is_url(config->drafter))
+        scorer->remote = rf_remote_new(config->drafter, &scorer->problems[RF_DRAFTER]);
+    else if (config->drafter && open_drafter(scorer, config->drafter, &problem))
         scorer->signals |= RF_SIGNAL(RF_DRAFTER);
     else if (config->drafter)
         scorer->problems[RF_DRAFTER] = problem;
@@ -61,6 +64,7 @@ void rf_scorer_close(rf_scorer *scorer)
         return;
     rf_drafter_close(scorer->drafter);
     rf_encoder_close(scorer->reranker);
+    free(scorer->remote);
     free(scorer->cache_dir);
     free(scorer);
 }
@@ -77,7 +81,7 @@ const rf_error *rf_scorer_problem(const rf_scorer *scorer, rf_signal signal)
 
 rf_signals rf_scorer_signals(const rf_scorer *scorer)
 {
-    return scorer->signals;
+    return scorer->signals | (scorer->remote ? RF_SIGNAL(RF_DRAFTER) : 0);
 }
 
 static rf_probe chosen_heads(const rf_scorer *scorer)
@@ -185,6 +189,14 @@ static double count_tokens(const rf_findings *findings)
                                        : (double)findings->text.n / BYTES_PER_TOKEN;
 }
 
+static void update_pace(rf_pace *pace, double ms, double n_tokens, double placing_ms)
+{
+    pace->ms = pace->ms / 2 + ms;
+    pace->n_tokens = pace->n_tokens / 2 + n_tokens;
+    pace->ms_per_token = pace->ms / RF_MAX(pace->n_tokens, 1);
+    pace->placing_ms = placing_ms;
+}
+
 static bool run_signal(search *s, rf_signal signal, rf_error *err)
 {
     rf_scorer *scorer = s->scorer;
@@ -197,8 +209,8 @@ static bool run_signal(search *s, rf_signal signal, rf_error *err)
     s->fresh_share = 1;
     bool ok = ask_signal(s, signal, err);
     if (ok && s->fresh_share > 0.5)
-        *pace = (rf_pace){pace->ms / 2 + rf_now_ms() - placed - s->paused_ms,
-                          pace->n_tokens / 2 + count_tokens(s->findings) * s->fresh_share, placed - start};
+        update_pace(pace, rf_now_ms() - placed - s->paused_ms, count_tokens(s->findings) * s->fresh_share,
+                    placed - start);
     if (scorer->room.visiting)
         park(scorer, signal);
     return ok;
@@ -269,7 +281,7 @@ static void recount_units(rf_scores *scores, const rf_offsets *ends)
     scores->n_tokens = (int)token;
 }
 
-static rf_scores *find_and_fuse(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+static rf_scores *score_here(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 {
     const rf_heads *heads = &scorer->profile.heads;
     int rows[RF_MAX_HEADS];
@@ -284,14 +296,42 @@ static rf_scores *find_and_fuse(rf_scorer *scorer, const rf_score_job *job, rf_e
     return scores;
 }
 
+static bool goes_remote(const rf_scorer *scorer, rf_signals signals)
+{
+    return scorer->remote && has(signals, RF_DRAFTER);
+}
+
+/* If the remote is lost, the drafter has failed, and the signals that are here do without it. */
+static rf_scores *score_remotely(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+{
+    int n_tokens = (int)(job->text.n / BYTES_PER_TOKEN);
+    double start = rf_now_ms();
+    rf_error problem;
+    rf_scores *scores =
+        rf_remote_score(scorer->remote, job, rf_scorer_cost_ms(scorer, job->signals, n_tokens), &problem);
+    if (scores)
+        update_pace(&scorer->paces[RF_DRAFTER], rf_now_ms() - start, n_tokens, 0);
+    else if (problem.code == RF_ERR_CANCELLED)
+        *err = problem;
+    else if ((scores = score_here(scorer, job, err)))
+        scores->problems[RF_DRAFTER] = problem;
+    return scores;
+}
+
+static rf_scores *score_anywhere(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
+{
+    bool remotely = goes_remote(scorer, job->signals) && rf_str_trim(job->question).n;
+    return remotely ? score_remotely(scorer, job, err) : score_here(scorer, job, err);
+}
+
 rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 {
     if (!job->counter)
-        return find_and_fuse(scorer, job, err);
+        return score_anywhere(scorer, job, err);
     count c = {.job = job};
     pthread_t thread;
     bool beside = pthread_create(&thread, NULL, count_target_tokens, &c) == 0;
-    rf_scores *scores = find_and_fuse(scorer, job, err);
+    rf_scores *scores = score_anywhere(scorer, job, err);
     if (beside)
         pthread_join(thread, NULL);
     else
@@ -311,11 +351,10 @@ rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_tokens)
 {
     double ms = 0;
-    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
-        rf_pace pace = scorer->paces[signal];
-        if (has(signals & scorer->signals, signal) && pace.n_tokens > 0)
-            ms += pace.placing_ms + pace.ms / pace.n_tokens * n_tokens;
-    }
+    signals = goes_remote(scorer, signals) ? RF_SIGNAL(RF_DRAFTER) : signals & scorer->signals;
+    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
+        if (has(signals, signal))
+            ms += scorer->paces[signal].placing_ms + scorer->paces[signal].ms_per_token * n_tokens;
     return ms;
 }
 
@@ -339,10 +378,28 @@ static void time_signals(rf_scorer *scorer)
         for (int n = 0; n < n_notes; n += RF_SAMPLE_NOTES)
             rf_sample_text(&text, round << 32 | (uint64_t)n, RF_MIN(n_notes - n, RF_SAMPLE_NOTES));
         memset(scorer->paces, 0, sizeof scorer->paces);
-        rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = RF_ALL_SIGNALS};
+        rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = scorer->signals};
         rf_scores_free(rf_score(scorer, &job, &(rf_error){0}));
         rf_buf_free(&text);
     }
+}
+
+static void time_remote(rf_scorer *scorer)
+{
+    rf_buf text = {0};
+    rf_sample_text(&text, 0, RF_SAMPLE_NOTES);
+    rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = RF_SIGNAL(RF_DRAFTER)};
+    rf_scores *scores = rf_score(scorer, &job, &(rf_error){0});
+    if (scores && scores->problems[RF_DRAFTER].code)
+        rf_warn("the remote drafter is of no use so far: %s", scores->problems[RF_DRAFTER].message);
+    rf_scores_free(scores);
+    rf_buf_free(&text);
+}
+
+rf_scorer_room rf_scorer_room_alone(rf_backend *be)
+{
+    size_t spare_bytes = be->available_bytes(be) / 8;
+    return (rf_scorer_room){.window_bytes = RF_MIN(spare_bytes, 512 * RF_MIB)};
 }
 
 void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room)
@@ -356,4 +413,6 @@ void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room)
                 drafter->name);
     place_for_good(scorer, layers_for(chosen_heads(scorer)));
     time_signals(scorer);
+    if (scorer->remote)
+        time_remote(scorer);
 }

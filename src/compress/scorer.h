@@ -16,7 +16,7 @@ typedef unsigned rf_signals; /* a bit for each */
 const char *rf_signal_name(rf_signal signal); /* "words", "drafter", "reranker" */
 
 typedef struct {
-    const char *drafter, *reranker; /* local paths, or NULL */
+    const char *drafter, *reranker; /* local paths, or NULL; the drafter may be the URL of another riffle */
     const char *cache_dir;          /* where calibrations are kept */
 } rf_scorer_config;
 
@@ -34,6 +34,9 @@ typedef struct {
     size_t window_bytes; /* further memory for the drafter's window states, kept by content between calls */
 } rf_scorer_room;
 
+/* For a scorer that has the back end to itself, and many texts ahead. */
+rf_scorer_room rf_scorer_room_alone(rf_backend *be);
+
 /* Places the models, finds the drafter's heads unless they are known, and times the signals. */
 void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room);
 
@@ -41,7 +44,7 @@ void rf_scorer_start(rf_scorer *scorer, rf_scorer_room room);
 const rf_error *rf_scorer_problem(const rf_scorer *scorer, rf_signal signal);
 rf_signals rf_scorer_signals(const rf_scorer *scorer); /* those that can */
 
-/* What scoring `n_tokens` afresh is expected to take on this machine. */
+/* What scoring `n_tokens` afresh is expected to take. Any thread. */
 double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_tokens);
 
 typedef struct {

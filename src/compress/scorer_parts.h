@@ -2,22 +2,24 @@
 #pragma once
 
 #include "compress/profile.h"
+#include "compress/remote.h"
 #include "model/encoder.h"
 
 /* Recent scorings count for more than old ones. */
 typedef struct {
     double ms, n_tokens;
-    double placing_ms; /* for each visit */
+    _Atomic double ms_per_token, placing_ms; /* the second for each visit */
 } rf_pace;
 
 struct rf_scorer {
     rf_backend *be;
     char *cache_dir;
     rf_drafter *drafter;
+    rf_remote *remote; /* or this stands in for the drafter, and then for all the signals */
     rf_encoder *reranker;
     rf_profile profile;
     rf_scorer_room room;
-    rf_signals signals; /* that can be had */
+    rf_signals signals; /* that can be had here */
     rf_error problems[RF_N_SIGNALS];
     rf_pace paces[RF_N_SIGNALS];
 };

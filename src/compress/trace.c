@@ -71,6 +71,14 @@ bool rf_trace_append(const char *path, const rf_scores *scores, rf_str question,
     return ok;
 }
 
+json_t *rf_trace_json(const rf_scores *scores, rf_str question, rf_error *err)
+{
+    rf_buf line = {0};
+    json_t *value = make_line(&line, scores, question, err) ? rf_json_parse(rf_buf_str(&line), err) : NULL;
+    rf_buf_free(&line);
+    return value;
+}
+
 static bool parse_unit(rf_scores *scores, rf_unit *unit, json_t *row)
 {
     json_int_t end;

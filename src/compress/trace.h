@@ -10,6 +10,9 @@
 /* Adds a line to the file, which only its user may read, since it holds the text. */
 bool rf_trace_append(const char *path, const rf_scores *scores, rf_str question, rf_error *err);
 
+/* The same line, as a value. On failure: NULL, with `err` set. */
+json_t *rf_trace_json(const rf_scores *scores, rf_str question, rf_error *err);
+
 /* The scores borrow their text from `line`, as `question` does. On failure: NULL, with `err` set. */
 rf_scores *rf_trace_parse(json_t *line, rf_str *question, rf_error *err);
 

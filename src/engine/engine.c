@@ -1,11 +1,15 @@
 /* engine.c: the choice among the kinds of engine, and what they have in common. */
+#include "base/fetch.h"
 #include "base/log.h"
 #include "engine/disk.h"
 #include "engine/kind.h"
+#include "engine/upstream/upstream.h"
 #include "hub/hub.h"
 
 rf_engine *rf_engine_open(const rf_engine_config *config, rf_error *err)
 {
+    if (!config->model)
+        return rf_upstream_open(config, err);
     rf_backend *be = rf_backend_open(config->device, config->n_threads, err);
     return be ? rf_engine_open_on(be, config, err) : NULL;
 }
@@ -36,8 +40,10 @@ rf_engine_status rf_engine_status_get(rf_engine *engine)
 static const char *locate(const char *name, rf_path *path, rf_error *missing)
 {
     rf_error problem;
-    if (!name || rf_hub_resolve(name, path, &problem))
-        return name ? path->text : NULL;
+    if (!name || rf_is_url(name))
+        return name;
+    if (rf_hub_resolve(name, path, &problem))
+        return path->text;
     *missing = problem;
     return NULL;
 }

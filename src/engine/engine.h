@@ -4,8 +4,17 @@
 #include "engine/plan.h"
 #include "engine/stream.h"
 
+/* Another server that answers in place of a model here. */
 typedef struct {
-    const char *model, *drafter, *reranker; /* as the user named them; the last two may be NULL */
+    const char *const *urls; /* of its replicas */
+    int n_urls;
+    const char *key, *model; /* each may be NULL; the second replaces the name that a client gives */
+    double patience_s;       /* for its next byte */
+} rf_upstream_config;
+
+typedef struct {
+    const char *model, *drafter, *reranker; /* as the user named them; each may be NULL */
+    rf_upstream_config upstream;            /* used if there is no model. With neither, the engine only scores. */
     const char *template_file;              /* or NULL */
     rf_device device;
     int n_threads; /* 0: as many as suit this machine */
@@ -26,7 +35,7 @@ typedef struct rf_engine rf_engine;
 /* Downloads, plans memory, loads and calibrates, and returns when ready. Borrows `config`. On failure: NULL. */
 rf_engine *rf_engine_open(const rf_engine_config *config, rf_error *err);
 
-/* The same on a back end of the caller's choosing, which it takes ownership of, even on failure. */
+/* The same for a model, on a back end of the caller's choosing, which it takes ownership of, even on failure. */
 rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_error *err);
 
 /* Saves the cache and stops. Close every stream first. Accepts NULL. */
@@ -42,7 +51,9 @@ rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, bool
                            void *context, rf_error *err);
 
 typedef struct {
-    const rf_model *model; /* its name, config, tokenizer and template are for any thread */
+    const rf_model *model; /* NULL unless it runs here; its config, tokenizer and template are for any thread */
+    const char *name;
+    const json_t *upstream_names; /* all the models that an upstream offers, or NULL */
     const rf_planner *planner;
     const char *backend, *device;
     int n_context;

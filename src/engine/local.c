@@ -138,6 +138,7 @@ static bool start_thread(local *engine, rf_error *err)
 {
     rf_engine_status status = {
         .model = engine->model,
+        .name = engine->model->name,
         .planner = engine->scheduler.planner,
         .backend = engine->be->name,
         .device = engine->be->device,

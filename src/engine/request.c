@@ -29,3 +29,17 @@ void rf_request_free(rf_request *request)
     rf_arena_free(&request->arena);
     free(request);
 }
+
+bool rf_is_content(const json_t *content)
+{
+    const json_t *first = json_array_get(content, 0);
+    if (json_is_array(content))
+        return !first || json_is_string(json_object_get(first, "type"));
+    return !content || json_is_string(content);
+}
+
+bool rf_part_is_text(const json_t *part)
+{
+    rf_str type = rf_json_str(json_object_get(part, "type"));
+    return !type.p || rf_str_is(type, "text") || rf_str_is(type, "input_text") || rf_str_is(type, "output_text");
+}

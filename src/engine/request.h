@@ -61,8 +61,16 @@ typedef struct {
     json_t *schema;   /* the content must be JSON that fits it; or NULL */
 
     rf_compress_wish compress;
+
+    /* For an upstream. */
+    json_t *passed;  /* the client's fields that it gets as they came, sampling among them; or NULL */
+    bool is_relayed; /* the client speaks its API: `passed` is the whole body, and only the prompt is filled in above */
 } rf_request;
 
 /* With the defaults, and stamped with the time. On failure: NULL, with `err` set. */
 rf_request *rf_request_new(rf_error *err);
 void rf_request_free(rf_request *request); /* accepts NULL */
+
+/* Whether a message's content is a string or a list of parts, and not just any JSON that a tool gave. */
+bool rf_is_content(const json_t *content);
+bool rf_part_is_text(const json_t *part);

@@ -10,6 +10,8 @@ typedef enum {
     RF_EVENT_CALL,      /* a tool call begins; `text` is the tool's name */
     RF_EVENT_ARGUMENTS, /* `text` is more of that call's arguments, which add up to a JSON object */
     RF_EVENT_LOGPROB,   /* one token's; it comes before any text that the token brings */
+    RF_EVENT_RELAYED,   /* in place of those five, for a relayed request: `text` is a chunk, or the whole reply, in JSON
+                         */
     RF_EVENT_DONE,      /* the last event, */
     RF_EVENT_ERROR,     /* or this is */
 } rf_event_kind;
@@ -48,7 +50,7 @@ typedef struct rf_stream rf_stream;
 /* Waits up to `timeout_ms` (negative: for ever) and says whether an event came. It is borrowed until the next call. */
 bool rf_stream_next(rf_stream *stream, rf_event *event, int timeout_ms);
 
-/* The prompt's length as sent, which is known from the start. */
+/* The prompt's length as sent, which is known from the start. For an upstream it is a guess until the report. */
 int rf_stream_prompt_tokens(const rf_stream *stream);
 
 /* Frees the stream. Work on a request that is not done stops within a step. Accepts NULL. */

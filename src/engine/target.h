@@ -10,6 +10,7 @@ typedef struct {
     const void *context;
     int n_context;
     double margin;   /* the share of the context that is left free, because the counts may be too low */
+    int max_prompt;  /* a further limit on the prompt, or 0 */
     char caveat[80]; /* what every report should add, or empty */
 } rf_target;
 

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <unistd.h>
 
+#include "base/fetch.h"
 #include "base/json.h"
 #include "base/macros.h"
 
@@ -31,16 +32,6 @@ typedef struct {
     rf_path next_page; /* its query, or empty */
     rf_error *err;
 } transfer;
-
-static const char *first_variable(const char *const *names)
-{
-    for (; *names; names++) {
-        const char *value = getenv(*names);
-        if (value && *value)
-            return value;
-    }
-    return NULL;
-}
 
 static long status_of(const rf_hub_client *client)
 {
@@ -92,20 +83,12 @@ static void configure(rf_hub_client *client)
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
-
-    /* libcurl reads the proxy variables itself, but not these. */
-    const char *bundle =
-        first_variable((const char *[]){"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", NULL});
-    const char *folder = first_variable((const char *[]){"SSL_CERT_DIR", NULL});
-    if (bundle)
-        curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
-    if (folder)
-        curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
+    rf_curl_trust(curl);
 }
 
 static bool set_up(rf_hub_client *client, rf_str token, rf_error *err)
 {
-    rf_str endpoint = rf_cstr(first_variable((const char *[]){"HF_ENDPOINT", NULL}));
+    rf_str endpoint = rf_cstr(getenv("HF_ENDPOINT"));
     endpoint = endpoint.n ? endpoint : RF_STR("https://huggingface.co");
     if (!rf_str_starts(endpoint, "https://") && !rf_str_starts(endpoint, "http://"))
         return rf_fail(err, RF_ERR_INPUT, "HF_ENDPOINT must begin with https:// or http://; correct or unset it");

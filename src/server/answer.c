@@ -9,8 +9,8 @@
 #include "server/respond.h"
 
 enum {
-    WATCH_MS = 50,  /* between looks at whether the client is still there */
-    SETTLE_MS = 200 /* that a stream's headers wait for a first event, so that a prompt refusal has its own status */
+    WATCH_MS = 50, /* between looks at whether the client is still there */
+    SETTLE_MS = 200,
 };
 
 typedef struct {
@@ -175,8 +175,9 @@ static bool begin_choice(driver *d, int index)
 {
     rf_answer *answer = &d->answer;
     const rf_service *service = d->call.service;
-    rf_request *request = rf_read_request(d->dialect->read, answer->body, service->model->tokenizer, index,
-                                          &answer->form, &answer->error);
+    bool relays = !service->model && d->dialect->read_relayed;
+    rf_request *request = rf_read_request(relays ? d->dialect->read_relayed : d->dialect->read, answer->body,
+                                          service->tokenizer, index, &answer->form, &answer->error);
     if (!request)
         return false;
     answer->choice = &answer->choices[index];
@@ -188,7 +189,7 @@ static bool begin_choice(driver *d, int index)
     }
     if (!answer->form.shares_prompt)
         answer->usage.prompt += rf_stream_prompt_tokens(d->stream);
-    if (answer->form.streamed && d->dialect->begin)
+    if (answer->form.streamed && !relays && d->dialect->begin)
         d->dialect->begin(answer);
     take_text(d, RF_ANSWER_TEXT, answer->form.echo);
     return true;
@@ -210,8 +211,10 @@ static void end_choice(driver *d, const rf_event *event)
     answer->report = *report;
     choice->finish = event->finish;
     choice->stop = (rf_str){keep(d, event->text), event->text.n};
-    if (!answer->form.shares_prompt)
+    if (!answer->form.shares_prompt) {
+        answer->usage.prompt += report->prompt_tokens - rf_stream_prompt_tokens(d->stream);
         answer->usage.cached += RF_MIN(report->cached_tokens, report->prompt_tokens);
+    }
     answer->usage.reply += report->reply_tokens;
     answer->usage.reasoning += report->reasoning_tokens;
     log_report(d);
@@ -222,7 +225,9 @@ static void end_choice(driver *d, const rf_event *event)
     if (answer->error.code)
         return;
     answer->done = choice->index + 1 == answer->form.n_choices;
-    if (answer->form.streamed)
+    if (answer->form.streamed && answer->is_relayed)
+        rf_buf_puts(&answer->out, "data: [DONE]\n\n");
+    else if (answer->form.streamed)
         d->dialect->end(answer);
     if (!answer->done)
         begin_choice(d, choice->index + 1);
@@ -248,6 +253,10 @@ static void take(driver *d, const rf_event *event)
     case RF_EVENT_LOGPROB:
         take_logprob(d, event);
         break;
+    case RF_EVENT_RELAYED:
+        d->answer.is_relayed = true;
+        rf_buf_printf(&d->answer.out, d->answer.form.streamed ? "data: %s\n\n" : "%s\n", event->text.p);
+        break;
     case RF_EVENT_DONE:
         end_choice(d, event);
         break;
@@ -262,12 +271,28 @@ static bool is_running(const driver *d)
     return !d->answer.done && !d->answer.error.code;
 }
 
-static void step(driver *d, int timeout_ms)
+/* Says whether an event came. */
+static bool step(driver *d, int timeout_ms)
 {
     rf_event event;
-    if (rf_exchange_wanted(d->call.exchange, &d->answer.error) && rf_stream_next(d->stream, &event, timeout_ms))
+    bool came = rf_exchange_wanted(d->call.exchange, &d->answer.error) && rf_stream_next(d->stream, &event, timeout_ms);
+    if (came)
         take(d, &event);
     rf_buf_check(&d->answer.out, &d->answer.error);
+    return came;
+}
+
+/* A stream's headers wait for a first event, so that a refusal has its own status. An upstream's may be slow to come.
+ */
+static void settle(driver *d)
+{
+    double until_ms = rf_now_ms() + (d->call.service->model ? SETTLE_MS : RF_HEARTBEAT_MS - WATCH_MS);
+    while (is_running(d) && !step(d, WATCH_MS))
+        if (rf_now_ms() >= until_ms) {
+            if (d->answer.form.streamed && !d->answer.out.n && !d->call.service->model)
+                d->dialect->heartbeat(&d->answer);
+            return;
+        }
 }
 
 static void close_driver(void *state)
@@ -328,7 +353,7 @@ bool rf_answer_serve(const rf_call *call, const rf_dialect *dialect, rf_error *e
     answer->created = time(NULL);
 
     if (begin_choice(d, 0))
-        step(d, SETTLE_MS);
+        settle(d);
     if (answer->form.streamed && !answer->error.code) {
         rf_exchange_stream(call->exchange, (rf_http_source){next_bytes, close_driver, d});
         return true;
@@ -336,7 +361,9 @@ bool rf_answer_serve(const rf_call *call, const rf_dialect *dialect, rf_error *e
     while (is_running(d))
         step(d, WATCH_MS);
     *err = answer->error;
-    if (!err->code)
+    if (!err->code && answer->is_relayed)
+        rf_exchange_send(call->exchange, 200, "application/json", &answer->out);
+    else if (!err->code)
         rf_respond(call->exchange, rf_answer_with_report(answer, dialect->whole(answer)));
     close_driver(d);
     return !err->code;

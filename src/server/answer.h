@@ -63,6 +63,7 @@ typedef struct {
     rf_choice *choice; /* the one under way, or the last */
     rf_usage usage;
     rf_report report; /* of the last choice that ended */
+    bool is_relayed;  /* the upstream's own words are going out, and not the dialect's */
     bool done;
     rf_error error; /* RF_OK unless it failed */
 
@@ -73,6 +74,7 @@ typedef struct {
 /* `read` and `whole` serve every reply. The others write a stream; begin, open_part and close_part may be NULL. */
 typedef struct {
     void (*read)(rf_reader *reader);
+    void (*read_relayed)(rf_reader *reader); /* used in its place in front of an upstream, if that speaks this API */
     json_t *(*whole)(const rf_answer *answer);
 
     void (*begin)(rf_answer *answer); /* of each choice */

@@ -33,13 +33,25 @@ static void read_message(rf_reader *reader, rf_field message)
     }
 }
 
-static void read_chat(rf_reader *reader)
+static void read_messages(rf_reader *reader)
 {
     rf_field body = reader->body, messages = rf_field_need(body, "messages");
     for (size_t i = 0; i < rf_field_count(messages); i++)
         read_message(reader, rf_field_at(messages, i));
     rf_history_end(reader, messages, rf_field_flag(rf_field_get(body, "continue_final_message"), false));
+}
 
+static void read_relayed(rf_reader *reader)
+{
+    reader->request->is_relayed = true;
+    read_messages(reader);
+    rf_read_relayed(reader);
+}
+
+static void read_chat(rf_reader *reader)
+{
+    rf_field body = reader->body;
+    read_messages(reader);
     rf_field_refuse(rf_field_get(body, "functions"), "send them as `tools`");
     rf_field_refuse(rf_field_get(body, "audio"), "riffle writes only text");
     rf_field_refuse(rf_field_get(body, "web_search_options"), "define a search function in `tools`");
@@ -155,6 +167,7 @@ static void heartbeat(rf_answer *answer)
 
 const rf_dialect rf_chat_dialect = {
     .read = read_chat,
+    .read_relayed = read_relayed,
     .whole = whole,
     .begin = begin,
     .open_part = open_part,

@@ -70,6 +70,14 @@ static void read_completion(rf_reader *reader)
     request->prompt_logprobs = echo && request->top_logprobs >= 0;
 }
 
+static void read_relayed(rf_reader *reader)
+{
+    reader->request->is_relayed = true;
+    reader->request->input = RF_INPUT_TEXT;
+    reader->request->text = rf_json_str(rf_field_need(reader->body, "prompt").value);
+    rf_read_relayed(reader);
+}
+
 /* Tokens are keys here, so those that are not whole characters must stay distinct: OpenAI spells out their bytes. */
 static const char *spell(rf_buf *out, rf_str token)
 {
@@ -148,6 +156,7 @@ static void heartbeat(rf_answer *answer)
 
 const rf_dialect rf_completions_dialect = {
     .read = read_completion,
+    .read_relayed = read_relayed,
     .whole = whole,
     .grow_part = grow_part,
     .end = end,

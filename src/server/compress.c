@@ -8,12 +8,13 @@
 #include "server/reader.h"
 #include "server/respond.h"
 #include "server/routes.h"
+#include "text/guess.h"
 
 static bool count_tokens(const rf_service *service, rf_str text, int *count, rf_error *err)
 {
     rf_tokens tokens = {0};
-    bool ok = rf_tokenize(service->model->tokenizer, text, RF_PLAIN, &tokens, err);
-    *count = (int)tokens.n;
+    bool ok = !service->tokenizer || rf_tokenize(service->tokenizer, text, RF_PLAIN, &tokens, err);
+    *count = service->tokenizer ? (int)tokens.n : rf_guess_tokens(text);
     free(tokens.items);
     return ok;
 }
@@ -60,6 +61,7 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     rf_field document = rf_field_need(body, "document"), question = rf_field_need(body, "question");
     const rf_plan_config *plan = &service->engine_config->plan;
     double keep = rf_field_number(rf_field_get(body, "keep"), RF_MIN_KEEP, 1, plan->keep);
+    bool with_trace = rf_field_flag(rf_field_get(body, "trace"), false);
     if (!rf_str_trim(rf_field_text(question)).n)
         rf_field_fail(question, RF_ERR_INPUT, "is empty; say what the kept text should answer");
     int n_document, n_question, n_kept;
@@ -82,12 +84,14 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     if (ok)
         rf_splice(&kept, text, (rf_span){0, text.n}, &spans);
     ok = ok && rf_buf_check(&kept, err) && count_tokens(service, rf_buf_str(&kept), &n_kept, err);
+    json_t *trace = NULL;
+    ok = ok && (!with_trace || (trace = rf_trace_json(scores, rf_field_text(question), err)));
     if (ok)
         rf_respond(call->exchange,
-                   json_pack("{s:o, s:o, s:i, s:i, s:o, s:o, s:f}", "text", rf_json_string(rf_buf_str(&kept)), "spans",
-                             spans_json(&spans), "document_tokens", n_document, "kept_tokens", n_kept, "signals",
-                             rf_signals_json(scores->signals), "problems", problems_json(scores), "score_ms",
-                             score_ms));
+                   json_pack("{s:o, s:o, s:i, s:i, s:o, s:o, s:f, s:o*}", "text", rf_json_string(rf_buf_str(&kept)),
+                             "spans", spans_json(&spans), "document_tokens", n_document, "kept_tokens", n_kept,
+                             "signals", rf_signals_json(scores->signals), "problems", problems_json(scores), "score_ms",
+                             score_ms, "trace", trace));
     rf_buf_free(&kept);
     free(spans.items);
     rf_scores_free(scores);

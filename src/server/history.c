@@ -101,10 +101,12 @@ void rf_history_part(rf_reader *reader, rf_field part)
         add_text(reader, rf_field_text(part));
         return;
     }
+    if (reader->request->is_relayed && !rf_part_is_text(part.value))
+        return;
     rf_str type = rf_field_text(rf_field_get(part, "type"));
     rf_field title = rf_field_get(part, "title"), source = rf_field_get(part, "source");
     bool document = rf_str_is(type, "document");
-    if (!type.p || rf_str_is(type, "text") || rf_str_is(type, "input_text") || rf_str_is(type, "output_text"))
+    if (rf_part_is_text(part.value))
         add_text(reader, rf_field_text(rf_field_need(part, "text")));
     else if (rf_str_is(type, "refusal"))
         add_text(reader, rf_field_text(rf_field_get(part, "refusal")));
@@ -149,20 +151,11 @@ void rf_history_system(rf_reader *reader, rf_field content)
         reader->messages.n--;
 }
 
-/* A tool may give any JSON, and clients pass it on as it is. */
-static bool is_content(const json_t *value)
-{
-    const json_t *first = json_array_get(value, 0);
-    if (json_is_array(value))
-        return !first || json_is_string(json_object_get(first, "type"));
-    return !value || json_is_string(value);
-}
-
 void rf_history_result(rf_reader *reader, rf_field call_id, rf_field content)
 {
     reader->unreadable.code = RF_OK;
     add_message(reader, RF_TOOL, rf_field_text(call_id));
-    if (is_content(content.value))
+    if (rf_is_content(content.value))
         rf_history_content(reader, content);
     else
         rf_json_dump(&reader->content, content.value);

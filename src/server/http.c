@@ -43,7 +43,8 @@ struct rf_exchange {
         const char *name, *value;
     } headers[MAX_HEADERS];
     int n_headers;
-    int status; /* 0 until it has responded */
+    rf_arena arena; /* for their values */
+    int status;     /* 0 until it has responded */
     struct MHD_Response *response;
     rf_http_source source;
     rf_str unsent;
@@ -90,7 +91,8 @@ void rf_exchange_add_header(rf_exchange *exchange, const char *name, const char 
 {
     assert(exchange->n_headers < MAX_HEADERS);
     exchange->headers[exchange->n_headers].name = name;
-    exchange->headers[exchange->n_headers++].value = value;
+    exchange->headers[exchange->n_headers].value = rf_arena_copy(&exchange->arena, rf_cstr(value), &(rf_error){0}).p;
+    exchange->n_headers += exchange->headers[exchange->n_headers].value != NULL;
 }
 
 void rf_exchange_send(rf_exchange *exchange, int status, const char *content_type, rf_buf *content)
@@ -210,6 +212,7 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     if (exchange->response)
         MHD_destroy_response(exchange->response);
     drop_body(exchange, RF_OK);
+    rf_arena_free(&exchange->arena);
     free(exchange);
     *slot = NULL;
     http->n_exchanges--;

@@ -41,7 +41,7 @@ bool rf_exchange_body(const rf_exchange *exchange, rf_str *body, rf_error *err);
 /* Fails with RF_ERR_CANCELLED once the client has hung up or the server was interrupted. */
 bool rf_exchange_wanted(const rf_exchange *exchange, rf_error *err);
 
-/* Adds a header to the response that follows. Both strings must outlive the exchange. */
+/* Adds a header to the response that follows. The name must outlive the exchange. */
 void rf_exchange_add_header(rf_exchange *exchange, const char *name, const char *value);
 
 /* Responds, taking the bytes out of `content`. If it ran out of memory, the connection is closed instead. */

@@ -57,6 +57,8 @@ static void read_messages(rf_reader *reader)
     rf_read_max_tokens(reader, rf_field_need(body, "max_tokens"));
     rf_read_stops(reader, rf_field_get(body, "stop_sequences"));
     rf_read_format(reader, format.value ? format : rf_field_get(body, "output_format"));
+    rf_read_rest(reader, "messages system max_tokens stop_sequences output_format metadata mcp_servers container "
+                         "service_tier context_management cache_control");
 }
 
 /* A call that was cut short has no input to speak of. */

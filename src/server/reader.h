@@ -21,8 +21,8 @@ typedef struct {
 
 typedef struct {
     rf_field body;
-    const rf_tokenizer *tokenizer;
-    int choice; /* which of the form's choices to read */
+    const rf_tokenizer *tokenizer; /* NULL in front of an upstream */
+    int choice;                    /* which of the form's choices to read */
 
     rf_request *request;
     rf_form form;
@@ -49,12 +49,21 @@ rf_str rf_reader_keep(rf_reader *reader, rf_buf *text);
 /* settings.c */
 
 void rf_read_settings(rf_reader *reader); /* those that every dialect spells alike */
+void rf_read_riffle(rf_reader *reader);   /* which is among them */
 void rf_read_max_tokens(rf_reader *reader, rf_field limit);
 void rf_read_stops(rf_reader *reader, rf_field stops);
 int rf_read_choices(rf_reader *reader, size_t n_prompts); /* `n` for each prompt; yields this choice's prompt */
 void rf_read_thinking(rf_reader *reader, bool by_default_off);
 void rf_read_format(rf_reader *reader, rf_field format);
 void rf_read_tokens(rf_field list, const rf_tokenizer *tokenizer, rf_token *out); /* out[rf_field_count(list)] */
+
+/* relay.c */
+
+/* All but the prompt, of a request that is relayed. */
+void rf_read_relayed(rf_reader *reader);
+
+/* Leaves for an upstream the fields that are not the API's own, which are separated by spaces. */
+void rf_read_rest(rf_reader *reader, const char *own_fields);
 
 /* history.c */
 

@@ -2,31 +2,10 @@
 
 #include "server/field.h"
 
-static json_t *unless_failed(json_t *value, int failed)
-{
-    if (!failed)
-        return value;
-    json_decref(value);
-    return NULL;
-}
-
-json_t *rf_json_with(json_t *object, const char *key, json_t *value)
-{
-    return unless_failed(object, json_object_set_new(object, key, value));
-}
-
-json_t *rf_json_push(json_t *array, json_t *value)
-{
-    return unless_failed(array, json_array_append_new(array, value));
-}
-
-json_t *rf_json_merge(json_t *object, json_t *more)
-{
-    return unless_failed(object, json_object_update_new(object, more));
-}
-
 int rf_error_status(const rf_error *err)
 {
+    if (err->http.status)
+        return err->http.status;
     switch (err->code) {
     case RF_ERR_INPUT:
     case RF_ERR_UNSUPPORTED:
@@ -59,6 +38,7 @@ static const error_names *names_for(int status)
         {0, "invalid_request_error", NULL, "invalid_request_error"},
     };
     const error_names *found = names;
+    status = status > 500 && status != 503 ? 500 : status;
     while (found->status && found->status != status)
         found++;
     return found;
@@ -69,15 +49,17 @@ static const error_names *names_for(int status)
 json_t *rf_openai_error(int status, const rf_error *err)
 {
     const error_names *names = names_for(status);
-    rf_str param = rf_field_in_error(err);
+    rf_str param = err->http.status ? rf_cstr(err->http.param) : rf_field_in_error(err);
     bool overflow = err->code == RF_ERR_OVERFLOW;
     json_t *message = overflow ? json_sprintf("This model's maximum context length is %d tokens. However, your "
                                               "messages resulted in %d tokens (%s).",
                                               err->max_tokens, err->n_tokens, err->message)
                                : json_string(err->message);
-    return json_pack("{s:{s:o, s:s, s:o, s:s?}}", "error", "message", message, "type", names->openai_type, "param",
-                     param.p ? rf_json_string(param) : json_null(), "code",
-                     overflow ? "context_length_exceeded" : names->openai_code);
+    const char *type = *err->http.type ? err->http.type : names->openai_type;
+    const char *code = err->code == RF_ERR_UPSTREAM && *err->http.code ? err->http.code : names->openai_code;
+    return json_pack("{s:{s:o, s:s, s:o, s:s?}}", "error", "message", message, "type", type, "param",
+                     param.n ? rf_json_string(param) : json_null(), "code",
+                     overflow ? "context_length_exceeded" : code);
 }
 
 json_t *rf_anthropic_error(int status, const rf_error *err)
@@ -111,8 +93,8 @@ void rf_respond_error(rf_exchange *exchange, int status, const rf_error *err)
 {
     bool anthropic =
         strstr(rf_exchange_path(exchange), "/messages") || rf_exchange_header(exchange, "anthropic-version");
-    if (status == 429 || status == 503)
-        rf_exchange_add_header(exchange, "Retry-After", "1");
+    if (*err->http.retry_after || status == 429 || status == 503)
+        rf_exchange_add_header(exchange, "Retry-After", *err->http.retry_after ? err->http.retry_after : "1");
     if (status == 401)
         rf_exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
     send_json(exchange, status, anthropic ? rf_anthropic_error(status, err) : rf_openai_error(status, err));

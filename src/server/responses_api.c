@@ -76,6 +76,8 @@ static void read_response(rf_reader *reader)
     rf_read_tools(reader);
     rf_read_format(reader, rf_field_get(rf_field_get(body, "text"), "format"));
     read_logprobs(reader);
+    rf_read_rest(reader, "input instructions max_output_tokens max_tool_calls text include top_logprobs store "
+                         "metadata truncation previous_response_id conversation prompt background");
 }
 
 typedef struct {

@@ -8,7 +8,8 @@ typedef struct {
     const rf_server_config *config;
     const rf_engine_config *engine_config;
     rf_engine *engine;
-    const rf_model *model;
+    const rf_model *model; /* these two are NULL unless it runs here */
+    const rf_tokenizer *tokenizer;
     const char *model_name;
     long long started_s; /* Unix time */
 } rf_service;

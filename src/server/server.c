@@ -150,7 +150,10 @@ static void screen(void *context, rf_exchange *exchange)
 void rf_call_log_failure(const rf_call *call, const rf_error *err)
 {
     bool may_quote = err->code == RF_ERR_INPUT || err->code == RF_ERR_UNSUPPORTED;
-    if (may_quote && !call->service->config->log_prompts)
+    if (err->code == RF_ERR_UPSTREAM && !call->service->config->log_prompts)
+        rf_log("%s: the upstream answered %d; the client was told why, and --log-prompts shows it here", call->route,
+               err->http.status);
+    else if (may_quote && !call->service->config->log_prompts)
         rf_log("%s: refused a request; the client was told why, and --log-prompts shows it here", call->route);
     else
         rf_log("%s: %s", call->route, err->message);
@@ -244,8 +247,10 @@ bool rf_serve(const rf_server_config *config, const rf_engine_config *engine_con
     bool ok = rf_http_start(s.http, (rf_http_handler){screen, answer, &s}, err) &&
               (service->engine = rf_engine_open(engine_config, err));
     if (ok) {
-        service->model = rf_engine_status_get(service->engine).model;
-        service->model_name = config->alias ? config->alias : service->model->name;
+        rf_engine_status status = rf_engine_status_get(service->engine);
+        service->model = status.model;
+        service->tokenizer = status.model ? status.model->tokenizer : NULL;
+        service->model_name = config->alias ? config->alias : status.name;
         serve_until_stopped(&s);
     }
     rf_http_close(s.http);

@@ -85,17 +85,19 @@ static void read_sampling(rf_reader *reader)
     s->seeded = seed != -1;
     s->seed = (uint64_t)seed;
 
-    read_biases(reader, rf_field_get(body, "logit_bias"));
+    if (reader->tokenizer)
+        read_biases(reader, rf_field_get(body, "logit_bias"));
     reader->request->ignore_eos = rf_field_flag(rf_field_get(body, "ignore_eos"), false);
 }
 
 /* This object is ours alone, so a key that we do not know is a mistake and not another server's extension. */
-static void read_riffle(rf_reader *reader, rf_field riffle)
+void rf_read_riffle(rf_reader *reader)
 {
     enum { MAX_PINS = 256 };
     static const rf_compress_mode modes[] = {RF_COMPRESS_AUTO, RF_COMPRESS_ON, RF_COMPRESS_OFF, RF_COMPRESS_DEFAULT};
     static const char *const known[] = {"compress", "keep", "query", "pins", "speculate"};
 
+    rf_field riffle = rf_field_get(reader->body, "riffle");
     rf_compress_wish *wish = &reader->request->compress;
     wish->mode = modes[rf_field_word(rf_field_get(riffle, "compress"), "auto, on, off", RF_COUNT(modes) - 1)];
     wish->keep = rf_field_number(rf_field_get(riffle, "keep"), RF_MIN_KEEP, 1, 0);
@@ -128,7 +130,7 @@ void rf_read_settings(rf_reader *reader)
     reader->form.streamed = rf_field_flag(rf_field_get(body, "stream"), false);
     reader->form.with_usage = rf_field_flag(rf_field_get(rf_field_get(body, "stream_options"), "include_usage"), false);
     read_sampling(reader);
-    read_riffle(reader, rf_field_get(body, "riffle"));
+    rf_read_riffle(reader);
 }
 
 int rf_read_choices(rf_reader *reader, size_t n_prompts)

@@ -15,37 +15,41 @@ bool rf_route_health(const rf_call *call, rf_error *err)
 }
 
 /* With the fields of OpenAI's listing and of Anthropic's, which do not clash. */
-static json_t *model_json(const rf_service *service)
+static json_t *model_json(const rf_service *service, rf_str name)
 {
     time_t started = service->started_s;
     struct tm utc;
     char date[32];
     strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&started, &utc));
-    rf_str name = rf_cstr(service->model_name);
     int n_context = rf_engine_status_get(service->engine).n_context;
     json_t *openai = json_pack("{s:o, s:s, s:I, s:s, s:i}", "id", rf_json_string(name), "object", "model", "created",
                                (json_int_t)started, "owned_by", "riffle", "max_model_len", n_context);
     json_t *anthropic = json_pack("{s:s, s:o, s:s, s:s, s:i}", "type", "model", "display_name", rf_json_string(name),
                                   "created_at", date, "lifecycle", "active", "max_input_tokens", n_context);
-    json_t *meta = json_pack("{s:i, s:i, s:i}", "n_ctx", n_context, "n_ctx_train", service->model->config.n_context,
-                             "n_vocab", rf_tokenizer_size(service->model->tokenizer));
+    json_t *meta = json_pack("{s:i}", "n_ctx", n_context);
+    if (service->model)
+        meta = rf_json_merge(meta, json_pack("{s:i, s:i}", "n_ctx_train", service->model->config.n_context, "n_vocab",
+                                             rf_tokenizer_size(service->tokenizer)));
     return rf_json_with(rf_json_merge(openai, anthropic), "meta", meta);
 }
 
 bool rf_route_models(const rf_call *call, rf_error *err)
 {
     (void)err;
-    rf_str name = rf_cstr(call->service->model_name);
-    rf_respond(call->exchange,
-               json_pack("{s:s, s:[o], s:b, s:o, s:o}", "object", "list", "data", model_json(call->service), "has_more",
-                         false, "first_id", rf_json_string(name), "last_id", rf_json_string(name)));
+    const json_t *others = rf_engine_status_get(call->service->engine).upstream_names;
+    rf_str first = rf_cstr(call->service->model_name), last = first;
+    json_t *list = json_pack("[o]", model_json(call->service, first));
+    for (size_t i = 1; i < json_array_size(others); i++)
+        list = rf_json_push(list, model_json(call->service, last = rf_json_str(json_array_get(others, i))));
+    rf_respond(call->exchange, json_pack("{s:s, s:o, s:b, s:o, s:o}", "object", "list", "data", list, "has_more", false,
+                                         "first_id", rf_json_string(first), "last_id", rf_json_string(last)));
     return true;
 }
 
 bool rf_route_model(const rf_call *call, rf_error *err)
 {
     (void)err;
-    rf_respond(call->exchange, model_json(call->service));
+    rf_respond(call->exchange, model_json(call->service, rf_cstr(call->service->model_name)));
     return true;
 }
 
@@ -75,8 +79,8 @@ bool rf_route_props(const rf_call *call, rf_error *err)
                json_pack("{s:o, s:i, s:o, s:o, s:o, s:{s:b, s:b}, s:s, s:o}", "default_generation_settings", settings,
                          "total_slots", config->n_parallel, "model_alias", rf_json_string(rf_cstr(service->model_name)),
                          "model_path", rf_json_string(rf_cstr(config->model)), "chat_template",
-                         rf_json_string(service->model->template_source), "modalities", "vision", false, "audio", false,
-                         "build_info", "riffle " RF_VERSION, "riffle", riffle));
+                         rf_json_string(service->model ? service->model->template_source : RF_STR("")), "modalities",
+                         "vision", false, "audio", false, "build_info", "riffle " RF_VERSION, "riffle", riffle));
     return true;
 }
 

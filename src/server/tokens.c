@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "server/openai.h"
 #include "server/respond.h"
+#include "text/guess.h"
 
 static json_t *token_json(const rf_tokenizer *tokenizer, rf_token token, bool with_piece)
 {
@@ -13,9 +14,18 @@ static json_t *token_json(const rf_tokenizer *tokenizer, rf_token token, bool wi
                      rf_utf8_valid_prefix(piece) == piece.n ? rf_json_string(piece) : rf_openai_bytes(piece));
 }
 
+static bool has_model(const rf_call *call, rf_error *err)
+{
+    return call->service->model ||
+           rf_fail(err, RF_ERR_UNSUPPORTED,
+                   "%s needs a model in this server; ask the upstream itself, or serve with --model", call->route);
+}
+
 bool rf_route_tokenize(const rf_call *call, rf_error *err)
 {
-    const rf_tokenizer *tokenizer = call->service->model->tokenizer;
+    if (!has_model(call, err))
+        return false;
+    const rf_tokenizer *tokenizer = call->service->tokenizer;
     rf_field body = rf_field_root(call->body, err), content = rf_field_need(body, "content");
     rf_str text = rf_field_text(content);
     rf_token bos = rf_field_flag(rf_field_get(body, "add_special"), false) ? rf_tokenizer_bos(tokenizer) : RF_NO_TOKEN;
@@ -39,7 +49,9 @@ bool rf_route_tokenize(const rf_call *call, rf_error *err)
 
 bool rf_route_detokenize(const rf_call *call, rf_error *err)
 {
-    const rf_tokenizer *tokenizer = call->service->model->tokenizer;
+    if (!has_model(call, err))
+        return false;
+    const rf_tokenizer *tokenizer = call->service->tokenizer;
     rf_field list = rf_field_need(rf_field_root(call->body, err), "tokens");
     size_t n = rf_field_count(list);
     rf_token *tokens = rf_alloc(n + 1, sizeof *tokens, err);
@@ -59,13 +71,14 @@ bool rf_route_detokenize(const rf_call *call, rf_error *err)
 static bool render(const rf_call *call, void (*read)(rf_reader *reader), rf_prompt *prompt, rf_error *err)
 {
     const rf_model *model = call->service->model;
-    if (!model->tpl) {
+    if (model && !model->tpl) {
         *err = model->template_problem;
         return false;
     }
     rf_form form = {0};
-    rf_request *request = rf_read_request(read, call->body, model->tokenizer, 0, &form, err);
-    bool ok = request && rf_template_apply(model->tpl, &request->chat, prompt, err);
+    rf_request *request = rf_read_request(read, call->body, call->service->tokenizer, 0, &form, err);
+    bool ok = request && (model ? rf_template_apply(model->tpl, &request->chat, prompt, err)
+                                : rf_guess_prompt(&request->chat, prompt, err));
     rf_request_free(request);
     json_decref(form.tools);
     return ok;
@@ -74,7 +87,7 @@ static bool render(const rf_call *call, void (*read)(rf_reader *reader), rf_prom
 bool rf_route_apply_template(const rf_call *call, rf_error *err)
 {
     rf_prompt prompt = {0};
-    bool ok = render(call, rf_chat_dialect.read, &prompt, err);
+    bool ok = has_model(call, err) && render(call, rf_chat_dialect.read, &prompt, err);
     if (ok)
         rf_respond(call->exchange, json_pack("{s:o}", "prompt", rf_json_string(rf_buf_str(&prompt.text))));
     rf_prompt_free(&prompt);
@@ -86,7 +99,7 @@ bool rf_route_count_tokens(const rf_call *call, rf_error *err)
     rf_prompt prompt = {0};
     bool ok = render(call, rf_messages_read_prompt, &prompt, err);
     if (ok)
-        rf_respond(call->exchange, json_pack("{s:i}", "input_tokens", (int)prompt.tokens.n));
+        rf_respond(call->exchange, json_pack("{s:i}", "input_tokens", rf_prompt_length(&prompt)));
     rf_prompt_free(&prompt);
     return ok;
 }

@@ -15,6 +15,13 @@ struct rf_template {
     rf_adaptation needs;
 };
 
+const char *rf_role_name(rf_role role)
+{
+    static const char *const roles[] = {
+        [RF_SYSTEM] = "system", [RF_USER] = "user", [RF_ASSISTANT] = "assistant", [RF_TOOL] = "tool"};
+    return roles[role];
+}
+
 void rf_prompt_free(rf_prompt *prompt)
 {
     rf_buf_free(&prompt->text);

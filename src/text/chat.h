@@ -7,6 +7,8 @@
 /* Developer messages are system messages. */
 typedef enum { RF_SYSTEM, RF_USER, RF_ASSISTANT, RF_TOOL } rf_role;
 
+const char *rf_role_name(rf_role role);
+
 typedef struct {
     rf_str id, name;
     rf_str arguments; /* JSON text as a rule, though a history may hold anything */

@@ -75,10 +75,8 @@ static bool only_mentions_reasoning(rf_str content)
 
 static void append_message(writer *w, rf_role role, rfj_value content, const rf_message *m)
 {
-    static const char *const roles[] = {
-        [RF_SYSTEM] = "system", [RF_USER] = "user", [RF_ASSISTANT] = "assistant", [RF_TOOL] = "tool"};
     rfj_value message = rfj_collection(w->run, RFJ_DICT, 4);
-    set_field(w->run, &message, "role", rfj_own(rf_cstr(roles[role])));
+    set_field(w->run, &message, "role", rfj_own(rf_cstr(rf_role_name(role))));
     set_field(w->run, &message, "content", content);
     if (role == RF_ASSISTANT && (m->reasoning.n || only_mentions_reasoning(m->content)))
         set_field(w->run, &message, "reasoning_content", rfj_foreign(w->run, m->reasoning));

@@ -48,6 +48,40 @@ void rf_json_put_real(rf_buf *out, double value)
         rf_buf_printf(out, "%.*f", RF_MAX(decimals - exponent, 1), value);
 }
 
+static void put_members(rf_buf *out, const json_t *object)
+{
+    const char *joint = "";
+    for (void *at = json_object_iter((json_t *)object); at;
+         at = json_object_iter_next((json_t *)object, at), joint = ",") {
+        rf_buf_puts(out, joint);
+        rf_json_quote(out, (rf_str){json_object_iter_key(at), json_object_iter_key_len(at)});
+        rf_buf_putc(out, ':');
+        rf_json_put(out, json_object_iter_value(at));
+    }
+}
+
+void rf_json_put(rf_buf *out, const json_t *value)
+{
+    if (json_is_object(value)) {
+        rf_buf_putc(out, '{');
+        put_members(out, value);
+        rf_buf_putc(out, '}');
+    } else if (json_is_array(value)) {
+        rf_buf_putc(out, '[');
+        for (size_t i = 0; i < json_array_size(value); i++) {
+            rf_buf_puts(out, i ? "," : "");
+            rf_json_put(out, json_array_get(value, i));
+        }
+        rf_buf_putc(out, ']');
+    } else if (json_is_string(value)) {
+        rf_json_quote(out, rf_json_str(value));
+    } else if (json_is_real(value)) {
+        rf_json_put_real(out, json_real_value(value));
+    } else {
+        rf_json_dump(out, value);
+    }
+}
+
 unsigned rf_json_put_value(rf_buf *out, rf_str text)
 {
     static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};

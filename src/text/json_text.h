@@ -10,6 +10,9 @@ void rf_json_quote(rf_buf *out, rf_str text); /* the same, in quotes */
 /* Appends a number as Python prints it: the fewest digits that read back the same, and ".0" on a whole one. */
 void rf_json_put_real(rf_buf *out, double value);
 
+/* Appends the value on one line, such that every number reads back the same. NULL counts as lack of memory. */
+void rf_json_put(rf_buf *out, const json_t *value);
+
 /* Appends `text` if it is one JSON value, or JSON's word for Python's True, False or None. Returns the value's type
  * (see schema.h), or 0 if there is none. `out` may be NULL. */
 unsigned rf_json_put_value(rf_buf *out, rf_str text);

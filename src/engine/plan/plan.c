@@ -31,6 +31,7 @@ static rf_draft start_draft(const rf_planner *planner, const rf_request *request
     int n_reply = RF_MIN(REPLY_TOKENS, plan->target.n_context / 2);
     if (request->max_tokens >= 0)
         n_reply = RF_MIN(n_reply, request->max_tokens);
+    int n_room = (int)((plan->target.n_context - n_reply) * (1 - plan->target.margin));
     return (rf_draft){
         .planner = (rf_planner *)planner,
         .target = &plan->target,
@@ -40,7 +41,7 @@ static rf_draft start_draft(const rf_planner *planner, const rf_request *request
         .question = plan->question,
         .forced = mode_of(planner, request) == RF_COMPRESS_ON,
         .keep = request->compress.keep ? request->compress.keep : planner->config.keep,
-        .max_prompt = (int)((plan->target.n_context - n_reply) * (1 - plan->target.margin)),
+        .max_prompt = plan->target.max_prompt ? RF_MIN(plan->target.max_prompt, n_room) : n_room,
         .report = plan->report,
     };
 }

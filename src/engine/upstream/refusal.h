@@ -1,0 +1,18 @@
+/* refusal.h: an upstream's errors as riffle's, with their status and their meaning. */
+#pragma once
+
+#include "base/fetch.h"
+#include "base/json.h"
+
+/* These two fill in `err` and yield false. It is RF_ERR_OVERFLOW, with 0 for a number that was not told, or else
+ * RF_ERR_UPSTREAM. The first is for a response that is no success, the second for an error within one that is. */
+bool rf_refusal_of_response(const rf_peer *peer, const rf_fetch *fetch, rf_error *err);
+bool rf_refusal_of_object(const rf_peer *peer, const json_t *object, rf_error *err);
+
+bool rf_is_refusal(const json_t *object);
+
+/* Whether it says that there is no such model. `model` is NULL if none was named. */
+bool rf_refusal_blames_model(const rf_error *err, const char *model);
+
+/* For an upstream that answers, but not as it should. */
+#define rf_fail_gateway(err, ...) (rf_error_set((err), RF_ERR_IO, __VA_ARGS__), (err)->http.status = 502, rf_false())

@@ -36,7 +36,8 @@
 #define COMPOSE "write|draft|create|generate|produce|compose|prepare|build|design|draw|suggest|propose|come up|brainstorm"
 #define FETCH "find|tell|give|show|name|explain|quote|look (?:up|for)|locate|identify|describe|state|define|extract|" \
     "get|pull|search|provide|report|remind|point|cite|determine|calculate|compute|work out|figure out|retrieve|" \
-    "print|output|copy|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for"
+    "print|output|copy|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for|remember|" \
+    "recall|see (?:if|whether|wh\\w+)|let me know|dig (?:up|out)|track down|spell out"
 
 static rf_pattern label = {.source =
     "^[\\s#*>_-]*(?:<(?:question|query|task|instructions?)>|(?:(?:my|the|user|your|final) )?"
@@ -54,14 +55,20 @@ static rf_pattern preamble = {.source =
 static rf_pattern courtesy = {.source =
     "\\b(?:please|pls|plz|kindly|(?:can|could|would) (?:you|u)|i(?:['’]d| would)? (?:need|want|like)(?! to (?!know|find))|help me|"
     "(?:tell|give|show) me|your (?:task|job)|bitte|por favor|s['’]il (?:te|vous) pla[iî]t|пожалуйста)\\b|请|ください"};
+static rf_pattern asks_a_favour = {.source = "^\\W*(?:please|pls|(?:can|could|would) (?:you|u)|i(?:['’]d like| need| want) you to) \\w"};
 static rf_pattern question_word = {.source =
-    "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:what|whats|which|who|whom|whose|why|how)\\b|"
+    "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:wh?at|wh?ats|wht|which|who|whom|whose|why|how)\\b|"
     "(?:when|where)(?:['’]s| " AUXILIARY ")\\b)"};
 static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
 static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
 static rf_pattern command = {.source =
     "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
-static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:need|want|like) (?:an?|the|some)\\b"};
+static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:need|want|like) (?:an?|the|some)\\b|"
+    "^(?:just|only) (?:need |want )?the\\b|\\b(?:trying to|can['’]?t|cannot|couldn['’]t|don['’]t) (?:seem to )?(?:find|remember|recall|see|locate)\\b|"
+    "^i forg[eo]t\\b|^(?:looking|searching) for\\b|^(?:curious|not sure|no idea) (?:about|if|wh|how)"};
+static rf_pattern fetches = {.source = "^(?:" FETCH "|answer|check|verify|use|read|respond|reply|be|keep)(?:ing)?\\b"};
+static rf_pattern disowned = {.source =
+    "^.{0,60}?\\b(?:no need (?:for|to)|don['’]t|do not|not asking for|skip|without|instead of) (?:\\w+ ){0,3}?(?:summar|translat|recap|overview)\\w*\\W*"};
 static rf_pattern plain_task = {.source = "^(?:tl;? ?dr|su+m+[ae]r+[iy][sz]e|translate|proof-?read|rewrite)\\b"};
 static rf_pattern points_at_material = {.source =
     "\\b(?:(?:(?:this|these|my) (?:\\w+ ){0,2}?|the (?:whole |entire |attached |given |provided )?)" MATERIAL "\\b|"
@@ -128,17 +135,27 @@ static struct {
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
         "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS "|"
+        "altogether|median|average|the mean\\b|correlat\\w+|distribution|what (?:percent\\w*|share|fraction|proportion)|"
         "(?:the|grand) total(?! (?:population|area|length))|in total|add(?:s|ed)? up|on average|counting)"}},
-    {"a survey", TELLING, {.source = "^(?:" SURVEY ")\\b"}},
+    {"a count", ASKING, {.source =
+        "\\b(?:ha[sd]|have|gets?|got|appears?|with|in|makes?|made|uses?|used|sent|sold|took|spent|causes?d?|saw) "
+        "(?:the )?(?:most|fewest|least|highest|lowest|more|fewer|biggest|largest)\\b"}},
+    {"a survey", TELLING, {.source = "^(?!list the (?:two|three|four|five)\\b)(?:" SURVEY ")\\b"}},
     {"a survey", ANY, {.source =
         "\\b(?:(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|every(?:one|thing|body|where)|"
         "all (?:the|of|(?:\\w+ ){0,2}\\w+s)|an? (?:\\w+ )?(?:list|table|breakdown|inventory|index) of|any ?where|"
-        "(?:evolve|develop|change|progress|shift)s?(?= (?:over|across|through|during|from the)|\\W*$)|across (?=the|all|th)|(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
+        "(?:evolve|develop|change|progress|shift)s?(?= (?:over|across|through|during|from the)|\\W*$)|across (?=the|all|th)|(?<!read the )(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
         "(?:line|section|paragraph|chapter)[- ]by[- ]\\w+|start to finish|beginning to end|over the course of|"
         "(?:are|were|get) (?:mentioned|discussed|covered|cited|referenced|listed|named))\\b"}},
     {"a judgement", TELLING, {.source = "^(?!(?:check|verify) (?:if|whether|wh|how))(?:" JUDGE ")\\b"}},
     {"a judgement", ANY, {.source =
-        "\\b(?:overall|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
+        "\\b(?:(?:un)?biased|consistent(?:ly)?|coherent|convincing|persuasive|readable|repetitive|rambling|wordy|well[- ]\\w+ed|"
+        "well[- ]written|genre|mood|pacing|reading level|comes? across|take away|taken together|taking .* together|what did i miss|"
+        "would you say|in your (?:view|opinion)|your (?:honest )?(?:assessment|view)|hold (?:up|together)|worth (?:reading|my)|"
+        "any good|how (?:good|well|strong|clear|readable)|should i (?:know|worry|be (?:worried|concerned|aware)|sign|change|cut)|"
+        "my (?:draft|essay|english|writing|prose|manuscript|story|paper|thesis|grammar|novel|argument|cv|r[ée]sum[ée])|"
+        "als geheel|insgesamt|en general|dans l['’]ensemble|qu['’]en penses|qu[ée] (?:opinas|te parece)|was h[äa]ltst|"
+        "overall|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
         "strengths|weaknesses|what do you (?:think|make)|your (?:opinion|thoughts|take|impression)|red flags?|typos|"
         "inconsisten\\w+|contradict\\w*|anomal\\w+|outliers|duplicates|trends|patterns|stands? out|"
         "anything (?:wrong|unusual|odd|suspicious|missing|concerning|important|interesting|i should)|"
@@ -188,13 +205,14 @@ static const char *find_task(rf_str core, bool asking)
 /* Adds one sentence to `w`. Returns whether the rest of the text is quoted matter: "Which function does this: ...". */
 static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
 {
-    rf_str unlabelled = after(&label, sentence), core = rf_str_trim(after(&preamble, unlabelled));
+    rf_str unlabelled = after(&label, sentence), wanted = after(&disowned, unlabelled);
+    rf_str core = rf_str_trim(after(&preamble, wanted));
     bool labelled = unlabelled.n < sentence.n, marked = rf_pattern_in(&final_mark, core);
     bool worded = rf_pattern_in(&question_word, core), inverted = rf_pattern_in(&inversion, core);
-    bool commands = rf_pattern_in(&command, core) || rf_pattern_in(&need, core);
+    bool commands = rf_pattern_in(&command, core) || rf_pattern_in(&need, wanted);
     bool polite = rf_pattern_in(&courtesy, sentence);
-    double strength =
-        4 * labelled + 4.75 * marked + 2.5 * worded + (inverted && marked) + 2.5 * commands + 1.5 * polite;
+    double strength = 4 * labelled + 4.75 * marked + 2.5 * worded +
+                      2 * (inverted && (marked || core.p[core.n - 1] != '.')) + 2.5 * commands + 1.5 * polite;
     if (strength == 0 && core.n > 80)
         return false;
 
@@ -204,6 +222,8 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
     strength += 1.5 * (quotes && worded);
     bool asking = worded || inverted || (marked && !commands && !polite);
     const char *task = follow_up && rf_pattern_in(&about_the_answer, lead) ? NULL : find_task(lead, asking);
+    if (!task && !follow_up && !asking && rf_pattern_in(&asks_a_favour, unlabelled) && !rf_pattern_in(&fetches, core))
+        task = "work on all of it";
     if (!w->whole)
         w->whole = task;
 

@@ -18,6 +18,10 @@
     "section|part|character|people|plot|quality|problem|issue|result|finding|recommendation|step|decision|" \
     "organi[sz]e|contain|include|talk|try|good|bad|better|best|worst|worth|wrong|missing|understand|sense|" \
     "anything|something|else|really|actually|basically|other|they)(?:s|es|d|ed|ing)?"
+#define TEXT_PART "(?:chapter|section|paragraph|sentence|passage|part|scene|line|quote|word|phrase|function|method|" \
+    "class|file|row|column|entry|entrie|record|message|comment|review|clause|topic|theme|idea|argument|point|character|speaker)s?"
+#define MENTIONS "(?:say|mention|state|allow|cover|includ|specif|requir|support|permit|ha[sv]|contain|list|defin|appl|" \
+    "giv|tell|let|provid|offer|nam|us[ei]|expir|renew|valid|sign|dat|refer|cit|explain|show|accept|call|need|work with)\\w*"
 #define AUXILIARY "(?:is|are|was|were|do|does|did|can|could|should|would|will|has|have|had|may|must|am)"
 
 /* Verbs that work on all of a text, and verbs that fetch from it. */
@@ -63,9 +67,9 @@ static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
 static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
 static rf_pattern command = {.source =
     "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
-static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:need|want|like) (?:an?|the|some)\\b|"
+static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:only |just )?(?:need|want|like) (?:an?|the|some)\\b|"
     "^(?:just|only) (?:need |want )?the\\b|\\b(?:trying to|can['’]?t|cannot|couldn['’]t|don['’]t) (?:seem to )?(?:find|remember|recall|see|locate)\\b|"
-    "^i forg[eo]t\\b|^(?:looking|searching) for\\b|^(?:curious|not sure|no idea) (?:about|if|wh|how)"};
+    "^i forg[eo]t\\b|^read (?:me|out)\\b|, (?:please )?(?:" FETCH ") (?:it|me|the|that)\\b|^(?:looking|searching) for\\b|^(?:curious|not sure|no idea) (?:about|if|wh|how)"};
 static rf_pattern fetches = {.source = "^(?:" FETCH "|answer|check|verify|use|read|respond|reply|be|keep)(?:ing)?\\b"};
 static rf_pattern disowned = {.source =
     "^.{0,60}?\\b(?:no need (?:for|to)|don['’]t|do not|not asking for|skip|without|instead of) (?:\\w+ ){0,3}?(?:summar|translat|recap|overview)\\w*\\W*"};
@@ -135,8 +139,8 @@ static struct {
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
         "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS "|"
-        "altogether|median|average|the mean\\b|correlat\\w+|distribution|what (?:percent\\w*|share|fraction|proportion)|"
-        "(?:the|grand) total(?! (?:population|area|length))|in total|add(?:s|ed)? up|on average|counting)"}},
+        "altogether|median|average|the mean\\b|correlat\\w+|distribution|what (?:percent\\w*|share|fraction|proportion) (?:of|is|are|were)|"
+        "(?:the|grand) total(?! (?:population|area|length|due))|in total|add(?:s|ed)? up|on average|counting)"}},
     {"a count", ASKING, {.source =
         "\\b(?:ha[sd]|have|gets?|got|appears?|with|in|makes?|made|uses?|used|sent|sold|took|spent|causes?d?|saw) "
         "(?:the )?(?:most|fewest|least|highest|lowest|more|fewer|biggest|largest)\\b"}},
@@ -163,6 +167,31 @@ static struct {
         "(?:wrong with|missing from|improve|title for|audience (?:of|for)) " THIS ")\\b|"
         "^(?:is|are|does) " THIS " (?:\\w+ )?(?:good|well|correct|clear|ready|safe|secure|consistent|convincing|"
         "biased|accurate|fair|ok|make sense|flow|read|look|sound)"}},
+    {"a judgement", ASKING, {.source =
+        "^" AUXILIARY "(?:n['’]t)? (?:any of |all of )?(?:this\\b|these\\b|" THE_MATERIAL "|the (?:author|writer|writing|"
+        "argument|narrat\\w+|plot|ending|prose)\\b)(?!.*\\b" MENTIONS ")|^how \\w+ (?:is|are|was) (?:this|these|my|" THE_MATERIAL ")\\b|"
+        "^(?:how|what|where) (?:\\w+ ){0,2}(?:c(?:an|ould)|should|would) (?:i|we|you|this|it) (?:be )?(?:\\w+ )?"
+        "(?:improv|simplif|shorten|tighten|strengthen|restructur|refactor|cut|trim|describ|characteri|rate|grade|title)|"
+        "^what (?:kind|sort|type) of (?:" MATERIAL "|person|audience|reader)|^who is " THIS " (?:\\w+ )?(?:for|aimed)|"
+        "^how (?:does|did|do|has) .*\\b(?:evolve|develop|change|progress|grow|shift|unfold|var(?:y|ie))"}},
+    {"a survey", ANY, {.source =
+        "\\b(?:(?:\\w{3,}est|best|worst|most \\w+) (?:\\w+ )?" TEXT_PART "|(?:which|what) (?:\\w+ )?(?:topics|themes|parts|"
+        "ideas|arguments|patterns|functions|rows|entries|words|characters|names|sections|chapters|kinds|types)|"
+        "any of th(?:is|ese)|again and again|keeps? (?:com|appear|recurr|happen|show)\\w+|recur\\w*|repeated(?:ly)?|"
+        "over time|(?:per|by) (?:category|type|user|customer|region|speaker|author|endpoint|status|department)|"
+        "unused|dead code|unique|distinct|majority|consensus|top (?:\\d+|three|five|ten)|busiest|"
+        "on balance|high[- ]level|bird['’]?s[- ]eye|broad(?:ly| strokes)|in short|in essence|bottom line|essentials|"
+        "(?:important|relevant|essential|good|best|salient) (?:bits|parts|stuff|things|points)|scale of|out of (?:5|10|ten|five)|"
+        "analysis|assessment|evaluation|(?:cheat|fact) ?sheet|study guide|flash ?cards|quiz|mind ?map|change ?log|release notes|"
+        "architecture|data ?flow|narrative arc|character arc|suitable for|appropriate for|too (?:long|formal|harsh|technical))\\b|"
+        "^how often (?:does|do|did)\\b|^(?:pick|choose|select)\\b|^(?:give|make|get|show) (?:me|us) (?:an?|some|\\d+|three|five|ten) "
+        "(?!(?:\\w+ )?(?:link|number|date|definition|example|name|quote|contact|reference|figure|price|page)\\b)"}},
+    {"work on all of it", ANY, {.source =
+        "\\b(?:alle[nsr]?|jede[nrs]?|ganzen?|gesamten?|tous|toutes|chaque|todos|todas|cada|tutt[ie]|ogni|wszystki\\w+|все|всех|"
+        "кажд\\w+|wie oft|combien de fois|[cq]u[aá]ntas ve[cz]es|quante volte|сколько раз|[ck]orrig\\w+|corrij\\w+|исправ\\w+|"
+        "re+scri\\w+|r[ée]+cri\\w+|umschreib\\w+|überarbeit\\w+|перепиш\\w+|worum geht|de qu[ée] (?:se )?trata|de quoi (?:parle|s)|"
+        "di cosa parla|о ч[её]м|principa(?:les|is|ux)|wichtigsten|haupt(?:punkte|aussage\\w*)|основные)\\b|"
+        "所有|全部|全文|整体|主要|大意|多少次|改写|润色|校对|すべて|全て|全体|校正|모든|전체"}},
     {"new writing", TELLING, {.source = "^(?:" COMPOSE ")\\b(?! down\\b)|^(?:i|we)\\b.* an? .*\\b(?:of|from|for|on) " THIS}},
     {"a survey", TELLING, {.source = "^(?:extract|pull|get|grab|identify|find|name) (?:out )?(?:the|any) (?:\\w+ )?\\w+[^s\\W]s\\b"}},
     {"work on all of it", TELLING, {.source = "^(?!answer|use|read|consider|search|" AUXILIARY "\\b)\\w+ (?:this|these|it)\\b(?! \\w+:)|"

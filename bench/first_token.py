@@ -64,7 +64,8 @@ class Client:
         """A keep of 1 turns compression off."""
         steering = {"compress": "on", "keep": keep} if keep < 1 else {"compress": "off"}
         body = {"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True, "riffle": steering}
-        started, seconds, text, report = time.perf_counter(), math.inf, "", {}
+        report: dict[str, Any] = {}
+        started, seconds, text = time.perf_counter(), math.inf, ""
         with self.post("/v1/chat/completions", body | {"ignore_eos": True}) as response:
             for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
                 if "error" in event:

@@ -196,10 +196,12 @@ static void test_fp8(void **state)
 {
     (void)state;
     rf_backend_take_shortcuts(cuda, (rf_shortcuts){.fp8 = true});
+    if (!cuda->shortcuts.fp8)
+        skip();
     static const shape shapes[] = {{RF_Q4_K, 131, 256, 768, .scale = 1},
                                    {RF_BF16, 200, 144, 200, .scale = 1e5f},
                                    {RF_Q8_0, 16, 256, 256, .scale = 1}};
-    for (size_t i = 0; cuda->shortcuts.fp8 && i < RF_COUNT(shapes); i++) {
+    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
         rf_values want = play(reference, feed_forward, &shapes[i]), got = play(cuda, feed_forward, &shapes[i]);
         cuda->shortcuts.fp8 = false;
         rf_values plain = play(cuda, feed_forward, &shapes[i]);

@@ -3,7 +3,7 @@
 
 #include "backend/cuda/route.h"
 
-/* Expanding weights for cuBLASLt moves eight times their bytes, so short steps multiply straight from the tiles. */
+/* Expanding weights for cuBLASLt costs four bytes of traffic each, so short steps multiply straight from the tiles. */
 enum {
     FEW_ROWS = 64,       /* 16 rows at a time */
     MIDDLING_ROWS = 128, /* a group at a time, where the matrices are tall enough */

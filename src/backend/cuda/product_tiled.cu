@@ -16,14 +16,9 @@ struct staging {
 /* A warp asks for a tile to be brought into the second-level cache. */
 RF_DEVICE void prefetch_tile(const uint8_t *tile, int bytes, int lane)
 {
-#if __CUDA_ARCH__ >= 900
-    if (lane == 0)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(tile), "r"(bytes));
-#else
 #pragma unroll 1
     for (int at = 64 * lane; at < bytes; at += 64 * 32)
         rf_prefetch(tile + at);
-#endif
 }
 
 /* Bound:  shared memory, which each warp reads all of for each tile; on cards other than Hopper, the tensor cores.

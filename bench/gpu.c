@@ -267,9 +267,8 @@ static void make_model(model *m, const shape *s)
     m->run = (rf_run){.pages = m->pages, .recurrent = take(s->n_layers * m->state_bytes)};
     m->x = take(sizeof(float) * MAX_ROWS * s->width);
     for (int j = 0; j < RF_MAX_PROJECTIONS; j++)
-        m->in[j] =
-            take(sizeof(float) * MAX_ROWS * RF_MAX(m->layers[0].in[j]->n_rows, j < 3 ? m->layers[3].in[j]->n_rows : 0));
-    m->mixed = noise(RF_F32, MAX_ROWS * m->layers[0].out->n_cols);
+        m->in[j] = take(sizeof(float) * MAX_ROWS * RF_MAX(channels, 2 * s->n_heads * HEAD));
+    m->mixed = noise(RF_F32, MAX_ROWS * Hv * STATE);
     m->logits = take(sizeof(float) * RF_EXACT_ROWS * VOCAB);
     m->caches = take(RF_GIB);
     for (int t = 0; t < MAX_ROWS; t++)

@@ -33,13 +33,12 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   endif()
 endif()
 
-set(CMAKE_CUDA_STANDARD 17)
-set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 enable_language(CUDA)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2") # assertions stay on
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.c ${CMAKE_CURRENT_LIST_DIR}/*.cu)
 target_sources(core PRIVATE ${cuda_sources})
+set_target_properties(core PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 17)
 target_compile_definitions(core PUBLIC RF_HAVE_CUDA)
 get_filename_component(cuda_libraries ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib64 ABSOLUTE)
 set_property(SOURCE ${CMAKE_CURRENT_LIST_DIR}/blas.c PROPERTY COMPILE_DEFINITIONS RF_CUDA_LIBRARIES="${cuda_libraries}")

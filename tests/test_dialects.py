@@ -334,9 +334,7 @@ def test_chat_logprobs_spell_the_text(server):
     body = MINIMAL[CHAT] | {"max_tokens": 12, "temperature": 0, "logprobs": True, "top_logprobs": 3}
     (choice,) = server.post(CHAT, body)["choices"]
     tokens = choice["logprobs"]["content"]
-    assert bytes(b for t in tokens for b in t["bytes"]).decode(errors="ignore") == choice["message"]["content"].replace(
-        "\ufffd", ""
-    )
+    assert bytes(b for t in tokens for b in t["bytes"]).decode(errors="ignore") == choice["message"]["content"]
     assert all(len(t["top_logprobs"]) == 3 and t["top_logprobs"][0]["logprob"] == t["logprob"] < 0 for t in tokens)
     streamed = [event["choices"][0]["logprobs"] for event in server.stream(CHAT, body)[:-1]]
     assert [t for logprobs in streamed if logprobs for t in logprobs["content"]] == tokens

@@ -428,11 +428,16 @@ static void drain(rf_reply *r)
     }
 }
 
+/* A model can write bytes that are part of no character. They are left out. */
 static void feed(rf_reply *r, size_t n_bytes)
 {
     rf_str text = rf_str_slice(rf_buf_str(&r->unfinished), 0, n_bytes);
     for (size_t at = 0; at < text.n && r->state != OVER;) {
-        rf_utf8_put(&r->held, rf_utf8_next(text, &at));
+        size_t start = at;
+        int32_t c = rf_utf8_next(text, &at);
+        if (c == RF_REPLACEMENT_CHARACTER && at == start + 1)
+            continue;
+        rf_utf8_put(&r->held, c);
         drain(r);
     }
     rf_buf_consume(&r->unfinished, n_bytes);
@@ -458,10 +463,6 @@ bool rf_reply_end(rf_reply *r, bool cut_short, rf_error *err)
 {
     if (r->ended)
         return true;
-    if (r->unfinished.n) { /* half a character is one bad character, however many bytes it has */
-        rf_buf_truncate(&r->unfinished, 1);
-        feed(r, 1);
-    }
     r->ended = true;
     drain(r);
     if (r->state == ODD_CALL)

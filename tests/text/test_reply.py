@@ -73,7 +73,7 @@ EDIT = ("edit", {"n": 1})
     ("reply", "rules", "want"),
     [
         (f"\n <think>é😀</think>{CALL} ", {}, [f"\n <think>é😀</think>{CALL} "]),
-        (b"a\xffb\xe4\xb8 \xf0\x9f\x98", {}, ["a\ufffdb\ufffd\ufffd \ufffd"]),
+        (b"a\xffb\xe4\xb8 \xef\xbf\xbd\xf0\x9f\x98", {}, ["ab \ufffd"]),
         ("a\n\nb\n</think>\n\n  c</think>", {"reasoning": "open"}, [["a\n\nb"], "  c</think>"]),
         ("<think>\na\n</think>\n\nb", {"reasoning": "possible"}, [["a"], "b"]),
         ("<think>\n\n</think>\n\nb", {"reasoning": "possible"}, ["b"]),

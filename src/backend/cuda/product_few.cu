@@ -58,13 +58,13 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, WARPS_PER_SM / MAX_WARPS)
     }
 }
 
-/* As many warps as let all blocks run at once; if they cannot, enough that the last ones are short. The number of rows
- * has no say in this, since it would change their sums. */
+/* As many warps as let all blocks run at once, unless so few would leave much of the card idle. The number of rows has
+ * no say in this, since it would change their sums. */
 int choose_warps(const rf_card *card, const rf_product *product)
 {
     int n_blocks = rf_count_parts(product, 1) * (product->routing.n_pairs ? USUAL_EXPERTS : 1);
     int n_fitting = card->n_sms * WARPS_PER_SM / n_blocks, n_tiles = product->targets[0].weight.n_tile_cols;
-    int wanted = n_fitting >= 2 ? RF_MIN(n_fitting, MAX_WARPS) : MAX_WARPS / 2;
+    int wanted = n_fitting >= 3 ? RF_MIN(n_fitting, MAX_WARPS) : MAX_WARPS / 2;
     return RF_CEIL_DIV(n_tiles, RF_CEIL_DIV(n_tiles, wanted));
 }
 

@@ -44,6 +44,7 @@ PLACES = {
     "with CRLF": [["user", f"{A}\n\n{QUESTION}\n\n{B}".replace("\n", "\r\n")]],
     "in the system prompt": [["system", f"You are a helpful assistant.\n\n{QUESTION}"], ["user", A]],
     "in an earlier turn": [["user", QUESTION], ["assistant", "Paste the text."], ["user", A]],
+    "in the system prompt, with no user": [["system", QUESTION], ["tool", A]],
     "in a later turn": [["user", A], ["user", QUESTION]],
     "before a go-ahead": [["user", f"{QUESTION}\n\n{A}"], ["user", "Go ahead."]],
     "after other questions": [["user", f"{A}\n\nQ: Who built the mill?\nA: A monk.\n\n{B}\n\n{QUESTION}"]],
@@ -64,6 +65,20 @@ def test_a_long_request_is_pinned_whole(find):
     request = f"{QUESTION} {filler(3, 1)}\n\n(a) in 1901\n(b) in 1950\n\n{filler(4, 1)}"
     (found,) = find([["user", f"{A}\n\n{request}"]])
     assert any(request in pin for pin in found["pins"])
+
+
+@pytest.mark.parametrize("form", ["{A}\n\n{request}", "{request}\n\n{A}", "{A}\n\n{request}\n\n{B}"])
+@pytest.mark.parametrize("between", ["\n", "\n\n", "\r\n"])
+def test_a_request_of_several_lines_is_taken_whole(find, form, between):
+    asked = [f"{i + 1}. Who built the {noun}?" for i, noun in enumerate(["wall", "pier", "barn", "gate", "well"])]
+    several = between.join(["It is for my thesis.", *asked, "In French."])
+    choice = between.join(["One letter only.", QUESTION, "(a) in 1901", "(b) in 1950"])
+    mixed = "\n".join([*asked, "6. Summarise the text."])
+    found = find(*([["user", form.format(A=A, B=B, request=request)]] for request in (several, choice, mixed)))
+    assert all(found[0]["query"].count(question) == 1 for question in asked) and not found[0]["whole"]
+    assert any(several in pin for pin in found[0]["pins"])
+    assert any(choice in pin for pin in found[1]["pins"])
+    assert found[2]["whole"]
 
 
 def test_a_paste_alone_has_no_question(find):

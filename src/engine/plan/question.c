@@ -9,9 +9,11 @@
 enum {
     MAX_CANDIDATES = 2, /* from the edges, and as many from the middle */
     LONG_LINE_BYTES = 250,
-    EDGE_BYTES = 300,   /* so near an end, a line is at the edge */
-    EARLIER_TURNS = 3,  /* how many are searched */
-    WRAP_COLUMNS = 120, /* hard-wrapped lines are no longer */
+    EDGE_BYTES = 300,      /* so near an end, a line is at the edge */
+    EARLIER_TURNS = 3,     /* how many are searched */
+    NEARBY_BYTES = 200,    /* so much on either side of a request stays with it, */
+    PARAGRAPH_BYTES = 600, /* and so much of its own paragraph */
+    WRAP_COLUMNS = 120,    /* hard-wrapped lines are no longer */
 };
 
 static const double least_strength = 2, plain_strength = 4;
@@ -181,13 +183,80 @@ static void add_query(rf_question *q, rf_str text)
     rf_buf_put(&q->query, text);
 }
 
-/* A request near an end is kept with all that lies between them: its options, or how to answer. */
+/* The nearest row of text before `span` or after it, without the space around it. Empty if there is none. */
+static rf_span row_beside(rf_str text, rf_span span, int direction)
+{
+    rf_str rest = rf_str_trim(direction < 0 ? rf_str_slice(text, 0, span.start) : rf_str_from(text, span.end));
+    if (!rest.n)
+        return (rf_span){0};
+    rf_span row = {rest.p - text.p, rest.p - text.p + rest.n};
+    const char *line_break = direction < 0 ? memrchr(rest.p, '\n', rest.n) : memchr(rest.p, '\n', rest.n);
+    if (line_break && direction < 0)
+        row.start = line_break - text.p + 1;
+    else if (line_break)
+        row.end = line_break - text.p;
+    return row;
+}
+
+static rf_span joined(rf_span a, rf_span b)
+{
+    return (rf_span){RF_MIN(a.start, b.start), RF_MAX(a.end, b.end)};
+}
+
+static bool shares_paragraph(rf_str text, rf_span row, int direction)
+{
+    return !is_set_off(text, direction < 0 ? row.end : row.start - 1, -direction);
+}
+
+/* Several requests in a row are one. If any in its paragraph needs the whole text, `c` now does. */
+static void gather_requests(candidate *c, rf_str text)
+{
+    rf_span *run = &c->passage.span;
+    if (run->start > c->line.start || run->end < c->line.end)
+        return;
+    for (int direction = -1; direction <= 1; direction += 2)
+        for (rf_span row; (row = row_beside(text, *run, direction)).end; *run = joined(*run, row)) {
+            rf_span wider = joined(*run, row);
+            if (row.end - row.start > LONG_LINE_BYTES || wider.end - wider.start > RF_QUESTION_BYTES)
+                break;
+            size_t at = row.start;
+            while (at < row.end && strchr("0123456789.) ", text.p[at])) /* a list's numbering */
+                at++;
+            rf_wording wording = rf_wording_read(rf_str_slice(text, at, row.end), false);
+            bool is_look_up = wording.specific && !wording.whole;
+            if (wording.strength < plain_strength || !(is_look_up || shares_paragraph(text, row, direction)))
+                break;
+            c->wording.whole = c->wording.whole ? c->wording.whole : wording.whole;
+        }
+    c->line = *run;
+}
+
+/* `span` with the rows on either side that may belong to it: the rest of a short paragraph, and a few more. */
+static rf_span with_surroundings(rf_str text, rf_span span)
+{
+    rf_span all = span;
+    for (int direction = -1; direction <= 1; direction += 2) {
+        bool together = true;
+        for (rf_span row, side = span; (row = row_beside(text, side, direction)).end; all = joined(all, side)) {
+            together &= shares_paragraph(text, row, direction);
+            size_t reach = direction < 0 ? span.start - row.start : row.end - span.end;
+            if (reach > (together && row.end - row.start <= EDGE_BYTES ? PARAGRAPH_BYTES : NEARBY_BYTES))
+                break;
+            side = joined(side, row);
+        }
+    }
+    return all;
+}
+
+/* A request is kept with what stands beside it, and near an end with all that lies between them: its options, or how to
+ * answer. */
 static bool pin(rf_question *q, const rf_chat *chat, const candidate *c, rf_error *err)
 {
-    size_t length = chat->messages[c->passage.message].content.n;
+    rf_str text = chat->messages[c->passage.message].content;
     rf_span span = c->line.end - c->line.start <= RF_QUESTION_BYTES ? c->line : c->passage.span;
-    return rf_passages_add(&q->pins, c->passage.message, span.start < EDGE_BYTES ? 0 : span.start,
-                           length - span.start <= RF_QUESTION_BYTES ? length : span.end, err);
+    rf_span around = with_surroundings(text, span);
+    return rf_passages_add(&q->pins, c->passage.message, span.start < EDGE_BYTES ? 0 : around.start,
+                           text.n - span.start <= RF_QUESTION_BYTES ? text.n : around.end, err);
 }
 
 /* The most plainly worded of the best says what the task is, unless they only `lend` their words to another text. */
@@ -196,17 +265,20 @@ static bool take_best(rf_question *q, const search *s, bool lend, rf_error *err)
     double top = RF_MAX(top_score(&s->edges), top_score(&s->middle)), plainest = 0;
     for (int i = 0; i < s->edges.n + s->middle.n; i++) {
         bool at_edge = i < s->edges.n;
-        const candidate *c = at_edge ? &s->edges.best[i] : &s->middle.best[i - s->edges.n];
-        if (c->score <= top - margin)
+        candidate c = at_edge ? s->edges.best[i] : s->middle.best[i - s->edges.n];
+        if (c.score <= top - margin)
             continue;
-        add_query(q, rf_passage_text(s->chat, c->passage));
+        gather_requests(&c, s->chat->messages[c.passage.message].content);
+        rf_str request = rf_str_trim(rf_passage_text(s->chat, c.passage));
+        if (rf_str_find(rf_buf_str(&q->query), request, 0) == RF_NOT_FOUND)
+            add_query(q, request);
         q->found = true;
-        double plainness = c->wording.strength + (c->wording.whole && at_edge ? 1.25 : 0);
+        double plainness = c.wording.strength + (c.wording.whole && at_edge ? 1.25 : 0);
         if (!lend && plainness > plainest) {
             plainest = plainness;
-            q->whole = c->wording.whole;
+            q->whole = c.wording.whole;
         }
-        if (!pin(q, s->chat, c, err))
+        if (!pin(q, s->chat, &c, err))
             return false;
     }
     return true;
@@ -283,14 +355,20 @@ static void add_calls(rf_question *q, const rf_chat *chat, int newest)
     }
 }
 
-rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err)
+int rf_chat_newest_user(const rf_chat *chat)
 {
-    rf_question *q = rf_alloc(1, sizeof *q, err);
     int newest = chat->n_messages - 1;
     while (newest >= 0 && chat->messages[newest].role != RF_USER)
         newest--;
-    if (!q || newest < 0)
+    return newest;
+}
+
+rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err)
+{
+    rf_question *q = rf_alloc(1, sizeof *q, err);
+    if (!q || !chat->n_messages)
         return q;
+    int newest = RF_MAX(rf_chat_newest_user(chat), 0); /* with no user, the first message sets the task */
 
     search s = {.chat = chat};
     size_t length = chat->messages[newest].content.n, longest_earlier = 0;

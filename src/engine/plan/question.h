@@ -16,6 +16,9 @@ typedef struct rf_question {
     const char *whole; /* if it needs the whole document, what it asks for: "a summary" */
 } rf_question;
 
+/* The index of the last user message, or -1. */
+int rf_chat_newest_user(const rf_chat *chat);
+
 /* `named` is the client's own query, or empty. On failure: NULL, with `err` set. */
 rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err);
 void rf_question_free(rf_question *question); /* accepts NULL */

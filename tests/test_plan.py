@@ -8,6 +8,7 @@ import random
 import shutil
 
 import pytest
+from mock_upstream import Upstream, front
 from serving import serve
 
 NOUNS = ["mill", "ferry", "orchard", "bridge", "market", "chapel", "quarry", "school"]
@@ -137,6 +138,37 @@ def test_pinned_text_is_kept_beyond_the_budget(server):
     plain = report(server, paste(11), compress="on", keep=0.05)
     pinned = report(server, paste(11), compress="on", keep=0.05, pins=[document(11)[1000:2500]])
     assert served(pinned) > served(plain) + 500
+
+
+@pytest.fixture(scope="module")
+def read(build):
+    """What the model gets to read of a chat."""
+    with Upstream() as upstream, front(build, upstream, flags=EAGER) as server:
+
+        def run(messages, **wish):
+            assert report(server, messages, keep=0.03, **wish)["path"] == "compressed"
+            return "\n".join(message["content"] for message in upstream.last["messages"])
+
+        yield run
+
+
+def test_a_pin_may_reach_into_the_question_and_may_come_later(read):
+    text = document(30)
+    pin = f"{text[-900:]}\n\n{FIRST}"
+    assert pin in read(paste(30), pins=[pin])
+    pin = text[1000:1500]
+    assert pin not in read(paste(30))
+    later = then(paste(30), SECOND)
+    served = read(later, pins=[pin])
+    assert pin in served and read(then(later, THIRD), pins=[pin]).startswith(served)
+
+
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_recall_is_verbatim_and_works_whatever_follows_the_question(read, role):
+    fact = FACTS[THIRD].replace(" under", " \0 under")
+    first = [user(f"{role}\n\n{document(31).replace(FACTS[THIRD], fact)}\n\n{FIRST}")]
+    assert fact not in read(first)
+    assert fact in read([*then(first, THIRD), {"role": role, "content": "In short:"}])
 
 
 def test_a_follow_up_hits_the_cache_and_recalls_only_what_is_missing(server):

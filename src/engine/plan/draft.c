@@ -94,13 +94,38 @@ bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *
     return true;
 }
 
-static bool find_pins(rf_spans *pins, rf_str text, const rf_compress_wish *wish, rf_error *err)
+/* Appends each place in the chat that spells one of the client's pins, and tidies. */
+static bool find_pins(rf_passages *pins, const rf_draft *d, rf_error *err)
 {
-    for (const rf_str *pin = wish->pins; pin && pin < wish->pins + wish->n_pins; pin++)
-        for (size_t at = 0; pin->n && (at = rf_str_find(text, *pin, at)) != RF_NOT_FOUND; at += pin->n)
-            if (!rf_array_push(pins, ((rf_span){at, at + pin->n}), err))
-                return false;
+    const rf_compress_wish *wish = &d->request->compress;
+    for (int p = 0; p < wish->n_pins; p++) {
+        for (int i = 0; i < d->chat->n_messages; i++) {
+            rf_str text = d->chat->messages[i].content, pin = wish->pins[p];
+            for (size_t at = 0; pin.n && (at = rf_str_find(text, pin, at)) != RF_NOT_FOUND; at += pin.n)
+                if (!rf_passages_add(pins, i, at, at + pin.n, err))
+                    return false;
+        }
+        rf_passages_tidy(pins);
+    }
     return true;
+}
+
+/* The spans of the round's text that are pinned. A pin may reach beyond the parts, so it is sought in the messages. */
+static bool find_pinned_spans(rf_spans *spans, const rf_round *round, const rf_draft *d, rf_error *err)
+{
+    rf_passages pins = {0};
+    bool ok = find_pins(&pins, d, err) && rf_passages_to_spans(spans, &round->parts, &pins, err);
+    free(pins.items);
+    return ok;
+}
+
+bool rf_draft_lacks_pins(const rf_draft *d, bool *lacks, rf_error *err)
+{
+    rf_passages pins = {0};
+    bool ok = find_pins(&pins, d, err);
+    *lacks = ok && !rf_view_holds(&d->view, &pins);
+    free(pins.items);
+    return ok;
 }
 
 /* The scorer counts in the drafter's tokens, so the budget is converted, and lowered if the prompt comes out too long.
@@ -110,7 +135,7 @@ bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most,
     enum { TRIES = 6 };
     double budget = (double)n_kept * round->scores->n_tokens / RF_MAX(round->n_droppable, 1);
     rf_spans pins = {0}, kept = {0};
-    bool ok = find_pins(&pins, round->scores->text, &d->request->compress, err);
+    bool ok = find_pinned_spans(&pins, round, d, err);
     for (int try = 1; ok && try <= TRIES; try++) {
         d->view.passages.n = 0;
         ok = rf_select(round->scores, try < TRIES ? (int)budget : 0, &pins, &kept, err) &&
@@ -141,7 +166,7 @@ static bool find_served(rf_spans *served, const rf_round *round, const rf_view *
 
 static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
 {
-    int n_before = rf_prompt_length(&d->prompt), newest = d->chat->n_messages - 1;
+    int n_before = rf_prompt_length(&d->prompt), newest = rf_chat_newest_user(d->chat);
     rf_spans served = {0}, missing = {0};
     rf_passages with = {0};
     rf_prompt prompt = {0};
@@ -173,11 +198,14 @@ bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
     rf_error failure;
     bool ok = rf_passages_append(&round.parts, messages, err) &&
               rf_round_score(&round, d, rf_draft_signals(d, rf_prompt_length(d->raw)), &failure, err);
-    if (ok && failure.code && d->planner->config.strict) {
+    if (!ok && err->code != RF_ERR_BUSY && err->code != RF_ERR_CANCELLED && !d->planner->config.strict) {
+        d->notes[RF_WORDS] = *err;
+        ok = true;
+    } else if (ok && failure.code && d->planner->config.strict) {
         *err = failure;
         ok = false;
     }
-    ok = ok && add_excerpts(d, &round, err);
+    ok = ok && (!round.scores || add_excerpts(d, &round, err));
     rf_round_free(&round);
     return ok;
 }

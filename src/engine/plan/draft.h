@@ -84,5 +84,8 @@ bool rf_round_score(rf_round *round, rf_draft *draft, rf_signals signals, rf_err
 /* Makes the draft's view the round's best `n_kept` tokens or so, in a prompt of at most `n_most` if that can be. */
 bool rf_round_select(const rf_round *round, rf_draft *draft, int n_kept, int n_most, rf_error *err);
 
-/* Adds to the newest turn the evidence that the compressed `messages` lack. A failure to score only leaves a note. */
+/* Whether the draft's view leaves out text that the client now pins. */
+bool rf_draft_lacks_pins(const rf_draft *draft, bool *lacks, rf_error *err);
+
+/* Adds to the newest user turn the evidence that the compressed `messages` lack. A failure to score only leaves a note. */
 bool rf_draft_recall(rf_draft *draft, const rf_passages *messages, rf_error *err);

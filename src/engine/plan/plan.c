@@ -184,7 +184,11 @@ static bool resume(rf_draft *d, rf_error *err)
 {
     rf_history_find(d->planner->history, d->chat, &d->view);
     double keep = d->request->compress.keep;
-    if ((keep && keep != d->view.keep) || (d->view.n_messages == d->chat->n_messages && d->view.wish != hash_wish(d)))
+    bool lacks_pins;
+    if (!rf_draft_lacks_pins(d, &lacks_pins, err))
+        return false;
+    if (lacks_pins || (keep && keep != d->view.keep) ||
+        (d->view.n_messages == d->chat->n_messages && d->view.wish != hash_wish(d)))
         drop_view(d);
     if (!d->view.passages.n)
         return true;
@@ -320,7 +324,7 @@ static bool decide(rf_draft *d, rf_error *err)
         return because(d, "served as it was before");
 
     int n_settled = d->view.n_messages;
-    bool asks_anew = d->chat->messages[d->chat->n_messages - 1].role == RF_USER && d->question->found, rebuilt;
+    bool asks_anew = rf_chat_newest_user(d->chat) >= n_settled && d->question->found, rebuilt;
     rf_passages earlier = {0};
     bool ok = rf_view_compressed(&d->view, d->chat, &earlier, err) && shrink(d, asks_anew, &rebuilt, err);
     if (ok && !rebuilt) {

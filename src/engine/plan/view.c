@@ -20,6 +20,24 @@ bool rf_view_suits(const rf_view *view, const rf_chat *chat)
     return view->passages.n > 0;
 }
 
+bool rf_view_holds(const rf_view *view, const rf_passages *wanted)
+{
+    for (size_t w = 0; w < wanted->n; w++) {
+        rf_passage want = wanted->items[w];
+        bool is_cut = false, is_held = false;
+        for (size_t i = 0; i < view->passages.n && !is_held; i++) {
+            rf_passage p = view->passages.items[i];
+            if (p.host != want.message || p.message != want.message)
+                continue;
+            is_cut = true;
+            is_held = p.span.start <= want.span.start && want.span.end <= p.span.end;
+        }
+        if (is_cut && !is_held)
+            return false;
+    }
+    return true;
+}
+
 bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *messages, rf_error *err)
 {
     int last = -1;
@@ -42,8 +60,10 @@ static bool serve_message(rf_buf *out, const rf_chat *chat, const rf_passage *pa
     rf_str content = chat->messages[host].content;
     if (passage->message != host) {
         rf_buf_puts(out, EXCERPTS_OPEN);
-        for (; passage < end && passage->message != host; passage++)
-            rf_buf_printf(out, "%.*s\n\n", RF_STR_ARG(rf_str_trim(rf_passage_text(chat, *passage))));
+        for (; passage < end && passage->message != host; passage++) {
+            rf_buf_put(out, rf_str_trim(rf_passage_text(chat, *passage)));
+            rf_buf_puts(out, "\n\n");
+        }
         rf_buf_puts(out, EXCERPTS_CLOSE);
     }
     if (passage == end) {

@@ -17,6 +17,9 @@ typedef struct {
 /* Whether it could have been made from this chat. */
 bool rf_view_suits(const rf_view *view, const rf_chat *chat);
 
+/* Whether each of the tidy `wanted` is served where it stands. */
+bool rf_view_holds(const rf_view *view, const rf_passages *wanted);
+
 /* Appends, as whole messages, those that it compresses. */
 bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *messages, rf_error *err);
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -300,6 +301,15 @@ def test_too_large_for_the_disk(build, hub, env):
 def test_a_listing_cannot_write_outside_the_cache(build, hub, env, ggufs):
     hub.files = {"../../../m-Q4_K_M.gguf": ggufs["m-Q4_K_M.gguf"]}
     assert "no safetensors or GGUF" in refusal(build, REPO, env)
+
+
+def test_a_silent_hub_does_not_hold_up_the_default_scorers(riffle, env):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        started = time.monotonic()
+        done = riffle("compress", "--keep", 1, "Who signed?", stdin="The mayor signed.", env=env)
+    assert time.monotonic() - started < 25 and "mayor" in done.stdout
+    assert "without the drafter" in done.stderr and "without the reranker" in done.stderr
 
 
 def test_offline(build, hub, env):

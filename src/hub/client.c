@@ -10,13 +10,15 @@
 #include "base/macros.h"
 
 /* Tries in a row that bring nothing new, with a pause that doubles. A download under way deserves more of them. */
-enum { LISTING_TRIES = 3, DOWNLOAD_TRIES = 7, FIRST_PAUSE_MS = 250, PATIENCE_S = 30, MAX_PAGES = 100 };
+enum { LISTING_TRIES = 3, DOWNLOAD_TRIES = 7, FIRST_PAUSE_MS = 250, MAX_PAGES = 100 };
+enum { PATIENCE_S = 30, HURRIED_MS = 3000 };
 
 struct rf_hub_client {
     CURL *curl;
     struct curl_slist *headers;
     const char *repository;
     rf_path endpoint; /* without a final slash */
+    bool is_hurried;  /* a request gets HURRIED_MS in all */
     char problem[CURL_ERROR_SIZE];
 };
 
@@ -27,7 +29,7 @@ typedef struct {
     void *context;
     uint64_t offset, end; /* `end` is UINT64_MAX where the size is unknown, and each try then starts over */
     int max_fruitless_tries;
-    bool in_body, sink_failed;
+    bool in_body, sink_failed, timed_out;
     bool gated;        /* said a response's headers */
     rf_path next_page; /* its query, or empty */
     rf_error *err;
@@ -83,6 +85,9 @@ static void configure(rf_hub_client *client)
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+#if CURL_AT_LEAST_VERSION(7, 87, 0)
+    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); /* or a timeout would still wait for a silent name server */
+#endif
     rf_curl_trust(curl);
 }
 
@@ -164,11 +169,13 @@ static bool try_once(transfer *t, const char *url)
     snprintf(range, sizeof range, "%" PRIu64 "-", t->offset);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_RANGE, sized && t->offset ? range : NULL);
+    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, t->client->is_hurried ? (long)HURRIED_MS : 0L);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, t);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, t);
     t->in_body = t->gated = false;
     t->client->problem[0] = '\0';
     CURLcode result = curl_easy_perform(curl);
+    t->timed_out = result == CURLE_OPERATION_TIMEDOUT;
     if (t->sink_failed)
         return false;
     return (sized ? t->offset == t->end : result == CURLE_OK && t->in_body) || explain(t, result);
@@ -180,7 +187,8 @@ static bool perform(transfer *t, const char *url)
     for (int n_fruitless = 0; !try_once(t, url);) {
         n_fruitless = t->offset > furthest ? 0 : n_fruitless + 1;
         furthest = RF_MAX(furthest, t->offset);
-        if (t->err->code != RF_ERR_BUSY || n_fruitless == t->max_fruitless_tries)
+        if (t->err->code != RF_ERR_BUSY || n_fruitless == t->max_fruitless_tries ||
+            (t->timed_out && t->client->is_hurried))
             return false;
         if (n_fruitless)
             usleep((FIRST_PAUSE_MS << (n_fruitless - 1)) * 1000);
@@ -247,10 +255,12 @@ static bool add_entry(rf_hub_client *client, rf_listing *listing, const json_t *
     return rf_listing_add(listing, (rf_hub_file){path, (uint64_t)n_bytes, hash}, err);
 }
 
-bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err)
+bool rf_hub_list(rf_hub_client *client, bool hurry, rf_commit *commit, rf_listing *listing, rf_error *err)
 {
     rf_path query = {""};
+    client->is_hurried = hurry;
     json_t *reply = get_json(client, "revision", "main", &query, err);
+    client->is_hurried = false;
     const char *sha = json_string_value(json_object_get(reply, "sha"));
     bool ok = reply && (is_hex(sha, RF_COMMIT_DIGITS) || fail_odd_reply(client, err));
     if (ok)

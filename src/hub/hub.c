@@ -13,6 +13,7 @@
 typedef struct {
     char repository[200]; /* OWNER/REPO */
     const char *quant;    /* or NULL */
+    bool is_optional;
     rf_path home;
     rf_hub_place place;
 } request;
@@ -164,7 +165,7 @@ static bool download(const request *r, rf_path *path, rf_error *err)
     rf_commit commit;
     rf_listing listing = {0};
     const char *gguf_path;
-    bool ok = client && rf_hub_list(client, &commit, &listing, err);
+    bool ok = client && rf_hub_list(client, r->is_optional, &commit, &listing, err);
     if (ok)
         ok = rf_listing_choose(&listing, r->quant, true, &gguf_path, err) &&
              rf_hub_download(client, &r->place, &commit, &listing, err) &&
@@ -179,9 +180,9 @@ static bool download(const request *r, rf_path *path, rf_error *err)
     return ok;
 }
 
-static bool resolve_repository(const char *name, rf_path *path, rf_error *err)
+static bool resolve_repository(const char *name, bool is_optional, rf_path *path, rf_error *err)
 {
-    request r = {.place.name = name};
+    request r = {.is_optional = is_optional, .place.name = name};
     if (!parse_name(&r, name, err) || !locate(&r, err))
         return false;
     if (find_in_main(&r, false, path))
@@ -193,11 +194,21 @@ static bool resolve_repository(const char *name, rf_path *path, rf_error *err)
                    r.place.folder.text);
 }
 
-bool rf_hub_resolve(const char *name, rf_path *path, rf_error *err)
+static bool resolve(const char *name, bool is_optional, rf_path *path, rf_error *err)
 {
     if (!expand(path, name, "", err))
         return false;
     if (rf_is_file(path->text) || rf_is_folder(path->text))
         return true;
-    return resolve_repository(name, path, err) || rf_fail_in(err, "%s", name);
+    return resolve_repository(name, is_optional, path, err) || rf_fail_in(err, "%s", name);
+}
+
+bool rf_hub_resolve(const char *name, rf_path *path, rf_error *err)
+{
+    return resolve(name, false, path, err);
+}
+
+bool rf_hub_resolve_optional(const char *name, rf_path *path, rf_error *err)
+{
+    return resolve(name, true, path, err);
 }

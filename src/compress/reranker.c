@@ -34,8 +34,31 @@ static bool encode_passages(const rf_wordpiece *vocab, const rf_outline *outline
     return true;
 }
 
-bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, const rf_stage *stage, float *logits,
-               rf_error *err)
+static bool is_read(const bool *shortlist, int passage)
+{
+    enum { SAMPLE_STRIDE = 16 };
+    return !shortlist || shortlist[passage] || passage % SAMPLE_STRIDE == 0;
+}
+
+/* Moves the `n_read` logits from the front of the array to their passages' places, and fills in the others. */
+static void spread_logits(float *logits, int n_read, const bool *shortlist, int n_passages)
+{
+    float sum = 0, lowest = logits[0];
+    int n_sampled = 0;
+    for (int p = n_passages - 1; p >= 0; p--)
+        if (is_read(shortlist, p)) {
+            logits[p] = logits[--n_read];
+            lowest = fminf(lowest, logits[p]);
+            sum += shortlist[p] ? 0 : logits[p];
+            n_sampled += !shortlist[p];
+        }
+    for (int p = 0; p < n_passages; p++)
+        if (!is_read(shortlist, p))
+            logits[p] = n_sampled ? sum / (float)n_sampled : lowest;
+}
+
+bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, const bool *shortlist,
+               const rf_stage *stage, float *logits, rf_error *err)
 {
     const rf_wordpiece *vocab = rf_encoder_vocab(encoder);
     int n_passages = (int)outline->passages.n;
@@ -44,12 +67,18 @@ bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, 
     bool ok = passages && rf_wordpiece_encode(vocab, question, &asked, err) &&
               check_legible(vocab, &asked, "question", err) &&
               encode_passages(vocab, outline, &tokens, passages, err) && check_legible(vocab, &tokens, "text", err);
-    for (int done = 0; ok && done < n_passages;) {
+    int n_wanted = 0;
+    for (int p = 0; ok && p < n_passages; p++)
+        if (is_read(shortlist, p))
+            passages[n_wanted++] = passages[p];
+    for (int done = 0; ok && done < n_wanted;) {
         int n_read = rf_encoder_step(encoder, (rf_encoder_text){asked.items, (int)asked.n}, passages + done,
-                                     n_passages - done, logits + done, err);
+                                     n_wanted - done, logits + done, err);
         done += n_read;
-        ok = n_read && rf_stage_reach(stage, (double)done / n_passages, err);
+        ok = n_read && rf_stage_reach(stage, (double)done / n_wanted, err);
     }
+    if (ok && shortlist)
+        spread_logits(logits, n_wanted, shortlist, n_passages);
     for (int p = 0; ok && p < n_passages; p++)
         ok = isfinite(logits[p]) || rf_fail(err, RF_ERR_DEVICE, "its scores are not finite; name another --reranker");
     free(passages);

@@ -6,6 +6,7 @@
 #include "model/encoder.h"
 
 /* Fills logits[passages]. Fails with RF_ERR_UNSUPPORTED if the encoder's vocabulary cannot read the text or question.
- */
-bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, const rf_stage *stage, float *logits,
-               rf_error *err);
+ *
+ * With a `shortlist` [passages], it reads only those on it and a sample of the rest, whose mean stands for them all. */
+bool rf_rerank(rf_encoder *encoder, const rf_outline *outline, rf_str question, const bool *shortlist,
+               const rf_stage *stage, float *logits, rf_error *err);

@@ -10,8 +10,9 @@
 #include "compress/reranker.h"
 #include "compress/sample.h"
 #include "compress/scorer_parts.h"
+#include "compress/select.h"
 
-enum { BYTES_PER_TOKEN = 4, SAMPLE_NOTE_TOKENS = 24, CPU_SAMPLE_NOTES = 10 };
+enum { BYTES_PER_TOKEN = 4, SAMPLE_NOTE_TOKENS = 24, CPU_SAMPLE_NOTES = 10, SHORTLIST_TOKENS = 3500 };
 
 const char *rf_signal_name(rf_signal signal)
 {
@@ -170,6 +171,43 @@ static bool ask_drafter(search *s, rf_error *err)
     return true;
 }
 
+static rf_scores *fuse(const rf_scorer *scorer, const rf_findings *findings, rf_error *err)
+{
+    const rf_heads *heads = &scorer->profile.heads;
+    int rows[RF_MAX_HEADS];
+    for (int i = 0; i < RF_MAX_HEADS; i++)
+        rows[i] = i;
+    return rf_fuse(findings, &(rf_fusion){scorer->profile.weights, rows, heads->n_heads, rf_heads_trust(heads)}, NULL,
+                   err);
+}
+
+/* Marks the passages that the signals so far would keep some of, in SHORTLIST_TOKENS. */
+static bool make_shortlist(bool *shortlist, const search *s, rf_error *err)
+{
+    rf_scores *scores = fuse(s->scorer, s->findings, err);
+    rf_spans kept = {0};
+    bool ok = scores && rf_select(scores, SHORTLIST_TOKENS, NULL, &kept, err);
+    for (size_t i = 0, span = 0; ok && i < (size_t)scores->n_units; i++)
+        shortlist[s->findings->outline.units.items[i].passage] |= rf_unit_kept(&scores->units[i], &kept, &span);
+    free(kept.items);
+    rf_scores_free(scores);
+    return ok;
+}
+
+static bool ask_reranker(search *s, rf_error *err)
+{
+    rf_findings *f = s->findings;
+    size_t n_passages = f->outline.passages.n;
+    bool *shortlist = NULL, ok = (f->logits = rf_alloc(n_passages, sizeof *f->logits, err));
+    if (ok && s->job->hasty && has(f->signals, RF_DRAFTER)) { /* words alone would miss a reworded question */
+        s->fresh_share = 0;
+        ok = (shortlist = rf_alloc(n_passages, sizeof *shortlist, err)) && make_shortlist(shortlist, s, err);
+    }
+    ok = ok && rf_rerank(s->scorer->reranker, &f->outline, s->short_question, shortlist, &s->stage, f->logits, err);
+    free(shortlist);
+    return ok;
+}
+
 static bool ask_signal(search *s, rf_signal signal, rf_error *err)
 {
     rf_findings *f = s->findings;
@@ -179,8 +217,7 @@ static bool ask_signal(search *s, rf_signal signal, rf_error *err)
         return rf_words_score(&f->words, &f->outline, s->job->question, err);
     if (signal == RF_DRAFTER)
         return ask_drafter(s, err);
-    return (f->logits = rf_alloc(f->outline.passages.n, sizeof *f->logits, err)) &&
-           rf_rerank(s->scorer->reranker, &f->outline, s->short_question, &s->stage, f->logits, err);
+    return ask_reranker(s, err);
 }
 
 static double count_tokens(const rf_findings *findings)
@@ -283,15 +320,10 @@ static void recount_units(rf_scores *scores, const rf_offsets *ends)
 
 static rf_scores *score_here(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 {
-    const rf_heads *heads = &scorer->profile.heads;
-    int rows[RF_MAX_HEADS];
-    for (int i = 0; i < RF_MAX_HEADS; i++)
-        rows[i] = i;
-    rf_fusion fusion = {scorer->profile.weights, rows, heads->n_heads, rf_heads_trust(heads)};
     rf_findings findings = {0};
     rf_scores *scores = NULL;
     if (rf_scorer_find(scorer, job, chosen_heads(scorer), &findings, err))
-        scores = rf_fuse(&findings, &fusion, NULL, err);
+        scores = fuse(scorer, &findings, err);
     rf_findings_free(&findings);
     return scores;
 }

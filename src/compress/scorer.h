@@ -73,6 +73,8 @@ typedef struct {
     /* If not NULL, called between steps, when the back end is free for other work. Returning false cancels. */
     bool (*progress)(void *context, double share_done);
     void *context;
+
+    bool hasty; /* only the few best units will be used, so the reranker may pass over the unlikely passages */
 } rf_score_job;
 
 /* On failure: NULL, with `err` set. */

@@ -8,13 +8,12 @@
 
 enum {
     MARKER_TOKENS = 3,     /* with the space or line end after it */
-    EVIDENCE_TOKENS = 560, /* a question's evidence is looked for among its best so many */
+    EVIDENCE_TOKENS = 500, /* a question's evidence is looked for among its best so many */
 };
 
-/* Token for token, a unit is e times likelier to be evidence with each 1 / sharpness of score. Whether evidence is
- * lacking is judged by the few best units; what is then brought back is chosen more broadly, to catch a second hop. */
-static const double SHARP = 1.8, LACKING_SHARE = 0.15;
-static const double BROAD = 1.2, EVIDENCE_SHARE = 0.95;
+/* Token for token, a unit is e times likelier to be evidence with each 1 / SHARPNESS of score. That judges whether
+ * evidence is lacking. What is then brought back does not stop at the few best, since a second hop scores far lower. */
+static const double SHARPNESS = 1.2, LACKING_SHARE = 0.15;
 
 typedef struct {
     float score;
@@ -127,28 +126,17 @@ static bool is_served(const rf_scores *scores, const rf_spans *served, int unit)
     return words.n == 0;
 }
 
-static double likelihood(const selection *s, int rank, double sharpness)
+static double likelihood(const selection *s, int rank)
 {
-    return s->units[s->order[rank].unit].n_tokens * exp(sharpness * (s->order[rank].score - s->order[0].score));
-}
-
-static double whole_likelihood(const selection *s, double sharpness)
-{
-    double whole = 0;
-    for (int rank = 0; rank < s->n_units; rank++)
-        whole += likelihood(s, rank, sharpness);
-    return whole;
+    return s->units[s->order[rank].unit].n_tokens * exp(SHARPNESS * (s->order[rank].score - s->order[0].score));
 }
 
 /* How many of the best units make up the evidence. */
 static int count_evidence(const selection *s)
 {
-    double wanted = EVIDENCE_SHARE * whole_likelihood(s, BROAD);
     int rank = 0;
-    for (int n_tokens = 0; rank < s->n_units && wanted > 0 && n_tokens < EVIDENCE_TOKENS; rank++) {
+    for (int n_tokens = 0; rank < s->n_units && n_tokens < EVIDENCE_TOKENS; rank++)
         n_tokens += s->units[s->order[rank].unit].n_tokens;
-        wanted -= likelihood(s, rank, BROAD);
-    }
     return rank;
 }
 
@@ -158,10 +146,12 @@ bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int budg
     selection s;
     bool ok = begin_selection(&s, scores, err);
     int n_evidence = ok && !scores->flat ? count_evidence(&s) : 0;
-    double lacking = 0;
-    for (int rank = 0; rank < n_evidence; rank++)
-        lacking += is_served(scores, served, s.order[rank].unit) ? 0 : likelihood(&s, rank, SHARP);
-    if (lacking > 0 && lacking >= LACKING_SHARE * whole_likelihood(&s, SHARP))
+    double lacking = 0, whole = 0;
+    for (int rank = 0; n_evidence && rank < s.n_units; rank++) {
+        whole += likelihood(&s, rank);
+        lacking += rank < n_evidence && !is_served(scores, served, s.order[rank].unit) ? likelihood(&s, rank) : 0;
+    }
+    if (lacking > 0 && lacking >= LACKING_SHARE * whole)
         for (int rank = 0; rank < n_evidence; rank++)
             if (!is_served(scores, served, s.order[rank].unit))
                 try_unit(&s, s.order[rank].unit, budget_tokens);

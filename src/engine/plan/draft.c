@@ -80,7 +80,8 @@ bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *
 {
     double start_ms = rf_now_ms();
     rf_passages_join(&round->text, d->chat, &round->parts);
-    rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), .signals = signals};
+    rf_score_job job = {rf_buf_str(&round->text), rf_buf_str(&d->question->query), .signals = signals,
+                        .hasty = round->recalls};
     if (rf_buf_check(&round->text, err))
         round->scores = d->host->score(d->host->context, job, err);
     d->report.score_ms += rf_now_ms() - start_ms;
@@ -194,7 +195,7 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
 
 bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
 {
-    rf_round round = {0};
+    rf_round round = {.recalls = true};
     rf_error failure;
     bool ok = rf_passages_append(&round.parts, messages, err) &&
               rf_round_score(&round, d, rf_draft_signals(d, rf_prompt_length(d->raw)), &failure, err);

@@ -65,6 +65,7 @@ typedef struct {
     int n_droppable;   /* and how many more with them all there */
     double keep;
     bool rebuilds; /* it starts again from the conversation as sent */
+    bool recalls;  /* it looks only for what a follow-up lacks */
 
     rf_buf text; /* the parts, joined */
     rf_scores *scores;

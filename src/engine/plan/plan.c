@@ -79,7 +79,9 @@ static bar find_bar(const rf_draft *d)
     else if (!d->forced && !d->planner->config.tool_results && rf_chat_uses_tools(d->chat))
         b = (bar){"conversations with tools are read whole", RF_FALLBACK_TOOLS};
     else if (!d->forced && d->question && d->question->whole) {
-        snprintf(b.why, sizeof b.why, "the request asks for %s, which needs the whole text", d->question->whole);
+        snprintf(b.why, sizeof b.why,
+                 "the request asks for %s, which needs the whole text (\"compress\": \"on\" overrides that)",
+                 d->question->whole);
         b.counts_as = RF_FALLBACK_WHOLE_TASK;
     }
     return b;

@@ -2,6 +2,10 @@
 
 #include "base/macros.h"
 #include "base/pattern.h"
+#include "engine/plan/breadth.h"
+
+/* With no rule to say so, this much breadth makes a whole-document task. */
+static const double broad = 0.6;
 
 /* clang-format off */
 
@@ -40,7 +44,7 @@
 #define COMPOSE "write|draft|create|generate|produce|compose|prepare|build|design|draw|suggest|propose|come up|brainstorm"
 #define FETCH "find|tell|give|show|name|explain|quote|look (?:up|for)|locate|identify|describe|state|define|extract|" \
     "get|pull|search|provide|report|remind|point|cite|determine|calculate|compute|work out|figure out|retrieve|" \
-    "print|output|copy|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for|remember|" \
+    "print|output|copy|paste|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for|remember|" \
     "recall|see (?:if|whether|wh\\w+)|let me know|dig (?:up|out)|track down|spell out"
 
 static rf_pattern label = {.source =
@@ -62,14 +66,15 @@ static rf_pattern courtesy = {.source =
 static rf_pattern asks_a_favour = {.source = "^\\W*(?:please|pls|(?:can|could|would) (?:you|u)|i(?:['’]d like| need| want) you to) \\w"};
 static rf_pattern question_word = {.source =
     "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:wh?at|wh?ats|wht|which|who|whom|whose|why|how)\\b|"
-    "(?:when|where)(?:['’]s| " AUXILIARY ")\\b)"};
+    "(?:when|where)(?:['’]?s| " AUXILIARY ")\\b)"};
 static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
 static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
 static rf_pattern command = {.source =
     "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
 static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:only |just )?(?:need|want|like) (?:an?|the|some)\\b|"
     "^(?:just|only) (?:need |want )?the\\b|\\b(?:trying to|can['’]?t|cannot|couldn['’]t|don['’]t) (?:seem to )?(?:find|remember|recall|see|locate)\\b|"
-    "^i forg[eo]t\\b|^read (?:me|out)\\b|, (?:please )?(?:" FETCH ") (?:it|me|the|that)\\b|^(?:looking|searching) for\\b|^(?:curious|not sure|no idea) (?:about|if|wh|how)"};
+    "^i forg[eo]t\\b|^need the\\b|^true or false|\\bsomewhere\\b|\\bi need the\\b|(?:,| and) (?:just )?(?:tell|show) me\\b|, (?:what|where|when|who)|"
+    "^read (?:me|out)\\b|, (?:please )?(?:" FETCH ") (?:it|me|the|that)\\b|^(?:looking|searching) for\\b|^(?:curious|not sure|no idea) (?:about|if|wh|how)"};
 static rf_pattern fetches = {.source = "^(?:" FETCH "|answer|check|verify|use|read|respond|reply|be|keep)(?:ing)?\\b"};
 static rf_pattern disowned = {.source =
     "^.{0,60}?\\b(?:no need (?:for|to)|don['’]t|do not|not asking for|skip|without|instead of) (?:\\w+ ){0,3}?(?:summar|translat|recap|overview)\\w*\\W*"};
@@ -123,10 +128,10 @@ static struct {
         "^what(?:['’]s| is)? (?:happen\\w+|going on|went on|changed?|was (?:discussed|decided|agreed)) (?:in |at )?" THIS "|"
         "^how does " THIS " work|\\b(?:plot|storyline|moral|purpose|thesis|structure|point) of " THIS}},
     {"a translation", ANY, {.source =
-        "\\b(?:übersetz\\w+|tradu[cizk]\\w*|vertaal|переве[дс]\\w+)\\b|翻译|翻譯|翻訳|번역|"
+        "\\b(?:übersetz\\w+|tradu[cizk]\\w*|vertaa?l\\w*|переве[дс]\\w+)\\b|翻译|翻譯|翻訳|번역|"
         "\\b(?:english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean) "
         "(?:version|translation)\\b"}},
-    {"a translation", TELLING, {.source = "\\btranslat|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
+    {"a translation", TELLING, {.source = "\\btranslat(?!ed)|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
     {"a rewrite", TELLING, {.source = "^(?:" REWRITE ")\\b"}},
     {"a count", ASKING, {.source =
         "^how (?:many times|often|frequently)\\b.*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
@@ -140,13 +145,13 @@ static struct {
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
         "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS "|"
         "altogether|median|average|the mean\\b|correlat\\w+|distribution|what (?:percent\\w*|share|fraction|proportion) (?:of|is|are|were)|"
-        "(?:the|grand) total(?! (?:population|area|length|due))|in total|add(?:s|ed)? up|on average|counting)"}},
+        "(?:the|grand) total(?! (?:population|area|length|due|price|purchase))|in total|add(?:s|ed)? up|on average|counting)"}},
     {"a count", ASKING, {.source =
         "\\b(?:ha[sd]|have|gets?|got|appears?|with|in|makes?|made|uses?|used|sent|sold|took|spent|causes?d?|saw) "
         "(?:the )?(?:most|fewest|least|highest|lowest|more|fewer|biggest|largest)\\b"}},
     {"a survey", TELLING, {.source = "^(?!list the (?:two|three|four|five)\\b)(?:" SURVEY ")\\b"}},
     {"a survey", ANY, {.source =
-        "\\b(?:(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|every(?:one|thing|body|where)|"
+        "\\b(?:(?<!does |do |is )(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|(?<!^)every(?:one|body)|every(?:thing|where)|"
         "all (?:the|of|(?:\\w+ ){0,2}\\w+s)|an? (?:\\w+ )?(?:list|table|breakdown|inventory|index) of|any ?where|"
         "(?:evolve|develop|change|progress|shift)s?(?= (?:over|across|through|during|from the)|\\W*$)|across (?=the|all|th)|(?<!read the )(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
         "(?:line|section|paragraph|chapter)[- ]by[- ]\\w+|start to finish|beginning to end|over the course of|"
@@ -159,7 +164,7 @@ static struct {
         "any good|how (?:good|well|strong|clear|readable)|should i (?:know|worry|be (?:worried|concerned|aware)|sign|change|cut)|"
         "my (?:draft|essay|english|writing|prose|manuscript|story|paper|thesis|grammar|novel|argument|cv|r[ée]sum[ée])|"
         "als geheel|insgesamt|en general|dans l['’]ensemble|qu['’]en penses|qu[ée] (?:opinas|te parece)|was h[äa]ltst|"
-        "overall|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
+        "overall(?! (?:length|width|height|weight))|in general|as a whole|tone|sentiment|writing style|feedback|critique|pros and cons|"
         "strengths|weaknesses|what do you (?:think|make)|your (?:opinion|thoughts|take|impression)|red flags?|typos|"
         "inconsisten\\w+|contradict\\w*|anomal\\w+|outliers|duplicates|trends|patterns|stands? out|"
         "anything (?:wrong|unusual|odd|suspicious|missing|concerning|important|interesting|i should)|"
@@ -176,8 +181,9 @@ static struct {
         "^how (?:does|did|do|has) .*\\b(?:evolve|develop|change|progress|grow|shift|unfold|var(?:y|ie))"}},
     {"a survey", ANY, {.source =
         "\\b(?:(?:\\w{3,}est|best|worst|most \\w+) (?:\\w+ )?" TEXT_PART "|(?:which|what) (?:\\w+ )?(?:topics|themes|parts|"
-        "ideas|arguments|patterns|functions|rows|entries|words|characters|names|sections|chapters|kinds|types)|"
-        "any of th(?:is|ese)|again and again|keeps? (?:com|appear|recurr|happen|show)\\w+|recur\\w*|repeated(?:ly)?|"
+        "ideas|patterns|functions|rows|entries|words|characters|names|sections|chapters|kinds|types)|"
+        "(?:but|and|are|is) never|never (?:get|actually|used)|but not (?:in )?the|generally|on the whole|standard deviation|vibe|"
+        "is the (?:most \\w+|\\w{3,}est)\\W*$|could be (?:cut|removed|reworded|shared|simplified|improved)|any of th(?:is|ese)|again and again|keeps? (?:com|appear|recurr|happen|show)\\w+|recur(?:s|ring)?|repeated(?:ly)?|"
         "over time|(?:per|by) (?:category|type|user|customer|region|speaker|author|endpoint|status|department)|"
         "unused|dead code|unique|distinct|majority|consensus|top (?:\\d+|three|five|ten)|busiest|"
         "on balance|high[- ]level|bird['’]?s[- ]eye|broad(?:ly| strokes)|in short|in essence|bottom line|essentials|"
@@ -267,14 +273,18 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
 rf_wording rf_wording_read(rf_str text, bool follow_up)
 {
     rf_wording w = {0};
-    for (size_t at = 0, end; at < text.n; at = end)
-        if (read_sentence(&w, rf_str_slice(text, at, end = rf_sentence_end(text, at)), follow_up))
-            break;
+    bool quotes = false;
+    for (size_t at = 0, end; at < text.n && !quotes; at = end) {
+        end = rf_sentence_end(text, at);
+        quotes = read_sentence(&w, rf_str_slice(text, at, end), follow_up);
+    }
     if (w.strength && rf_pattern_in(&code_like, text))
         w.strength = RF_MAX(w.strength - 2, 0);
     w.specific = rf_pattern_in(&content_word, text);
     w.leans = !w.specific || (text.n < 60 && rf_pattern_in(&leaning, rf_str_trim(text)));
     if (!w.whole && !w.specific && !follow_up && w.strength && !rf_pattern_in(&points_elsewhere, text))
         w.whole = "an account of all of it";
+    if (!w.whole && w.specific && w.strength && !quotes && !follow_up && rf_breadth(text) > broad)
+        w.whole = "something broad";
     return w;
 }

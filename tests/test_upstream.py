@@ -404,6 +404,12 @@ def test_an_overflow_is_tried_again_only_once(upstream, server):
     assert error["message"].startswith("prompt is too long") and len(upstream.calls) == 3
 
 
+def test_an_error_that_quotes_an_overflow_teaches_nothing(upstream, server):
+    upstream.script += [fail(400, "Bad input: 'maximum context length is 900 tokens'")] * 2
+    server.chat(paste(16), 400)
+    assert server.chat(paste(16), riffle={"compress": "off"})["riffle"]["prompt_tokens"] > 900
+
+
 def test_a_length_that_overflows_is_trimmed(build):
     with Upstream() as upstream, front(build, upstream) as server:
         upstream.script.append(fail(400, OVERFLOWS[2].format(n=12)))

@@ -18,7 +18,8 @@ typedef struct {
 } command;
 
 static const command commands[] = {
-    {"serve", "--model MODEL [OPTIONS]", RF_SERVE, rf_command_serve, 0, 0, "Answer OpenAI and Anthropic clients."},
+    {"serve", "--model MODEL | --upstream URL [OPTIONS]", RF_SERVE, rf_command_serve, 0, 0,
+     "Answer OpenAI and Anthropic clients."},
     {"ask", "--model MODEL [--file FILE]... [OPTIONS] QUESTION", RF_ASK, rf_command_ask, 1, INT_MAX,
      "Answer one question, about files or a pipe."},
     {"compress", "[--file FILE]... [OPTIONS] QUESTION", RF_COMPRESS, rf_command_compress, 0, INT_MAX,

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "engine/kind.h"
 
 enum { MAX_LINE_BYTES = 512 << 20 };
 

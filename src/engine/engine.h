@@ -50,6 +50,10 @@ rf_stream *rf_engine_submit(rf_engine *engine, rf_request *request, rf_error *er
 rf_scores *rf_engine_score(rf_engine *engine, rf_str text, rf_str question, bool (*wanted)(void *context),
                            void *context, rf_error *err);
 
+/* The scorer that `config` names, not yet started. A model that cannot be fetched leaves its reason in
+ * missing[RF_N_SIGNALS]. On failure: NULL, with `err` set. */
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_error *missing, rf_error *err);
+
 typedef struct {
     const rf_model *model; /* NULL unless it runs here; its config, tokenizer and template are for any thread */
     const char *name;

@@ -12,10 +12,6 @@ struct rf_engine {
     rf_engine_status (*status)(rf_engine *engine);
 };
 
-/* The scorer that `config` names, not yet started. A model that cannot be fetched leaves its reason in
- * missing[RF_N_SIGNALS]. On failure: NULL, with `err` set. */
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_error *missing, rf_error *err);
-
 /* The planner over a scorer that has started; it logs what that has to do without. On failure: NULL, with `err` set. */
 rf_planner *rf_engine_open_planner(const rf_engine_config *config, uint64_t fingerprint, rf_scorer *scorer,
                                    const rf_error *missing, rf_error *err);

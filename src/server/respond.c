@@ -56,7 +56,7 @@ json_t *rf_openai_error(int status, const rf_error *err)
                                               err->max_tokens, err->n_tokens, err->message)
                                : json_string(err->message);
     const char *type = *err->http.type ? err->http.type : names->openai_type;
-    const char *code = err->code == RF_ERR_UPSTREAM && *err->http.code ? err->http.code : names->openai_code;
+    const char *code = err->code != RF_ERR_UPSTREAM ? names->openai_code : *err->http.code ? err->http.code : NULL;
     return json_pack("{s:{s:o, s:s, s:o, s:s?}}", "error", "message", message, "type", type, "param",
                      param.n ? rf_json_string(param) : json_null(), "code",
                      overflow ? "context_length_exceeded" : code);

@@ -150,7 +150,7 @@ static void screen(void *context, rf_exchange *exchange)
 void rf_call_log_failure(const rf_call *call, const rf_error *err)
 {
     bool may_quote = err->code == RF_ERR_INPUT || err->code == RF_ERR_UNSUPPORTED;
-    if (err->code == RF_ERR_UPSTREAM && !call->service->config->log_prompts)
+    if (err->http.status && err->code != RF_ERR_IO && !call->service->config->log_prompts)
         rf_log("%s: the upstream answered %d; the client was told why, and --log-prompts shows it here", call->route,
                err->http.status);
     else if (may_quote && !call->service->config->log_prompts)

@@ -2,7 +2,6 @@
 
 #include <stdatomic.h>
 
-#include "engine/kind.h"
 #include "engine/wait.h"
 
 enum { ASK_AGAIN_MS = 50 };

@@ -69,7 +69,7 @@ static void read_error(const rf_peer *peer, int status, const json_t *error, rf_
     rf_str words = {0};
     for (size_t i = 0; i < RF_COUNT(keys) && !words.n; i++)
         words = rf_json_str(json_object_get(error, keys[i]));
-    char message[sizeof err->message / 2];
+    char message[sizeof err->message - 64];
     quote(message, sizeof message, peer, words.n ? words : rf_str_trim(otherwise));
 
     if (status == 401 || status == 403) /* or the client would doubt its own key */

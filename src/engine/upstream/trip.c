@@ -152,13 +152,10 @@ static void tighten(trip *t, const rf_error *overflow)
 {
     rf_target *target = &t->target;
     int n_served = rf_prompt_length(&t->plan.prompt), n_told = overflow->n_tokens, n_context = overflow->max_tokens;
-    if (n_context) {
-        rf_fleet_overflowed(t->depot->fleet, t->replica.index, model_hash(t), n_context);
+    if (n_context)
         target->n_context = RF_MIN(target->n_context, n_context);
-    }
     target->margin = n_told ? guessed_margin : refuted_margin;
     if (n_told > n_served) { /* less may be only a lower bound */
-        rf_fleet_counted(t->depot->fleet, t->replica.index, (int)(n_served / t->token_scale), n_told);
         t->token_scale *= (double)n_told / RF_MAX(n_served, 1);
         n_served = n_told;
     }
@@ -263,11 +260,17 @@ static bool retry_shorter(trip *t, rf_error *err)
         return false;
     t->has_overflowed = true;
     tighten(t, &told);
-    if (plan(t, &problem))
-        return send_plan(t, err) || retry_shorter(t, err);
-    if (problem.code != RF_ERR_OVERFLOW) /* otherwise nothing can be dropped, and the upstream's word stands */
-        *err = problem;
-    return false;
+    if (!plan(t, &problem)) {
+        if (problem.code != RF_ERR_OVERFLOW) /* otherwise nothing can be dropped, and the upstream's word stands */
+            *err = problem;
+        return false;
+    }
+    if (!send_plan(t, err))
+        return retry_shorter(t, err);
+    /* Only now is the number believed: an error may merely have quoted a prompt that speaks of overflows. */
+    if (told.max_tokens)
+        rf_fleet_overflowed(t->depot->fleet, t->replica.index, model_hash(t), told.max_tokens);
+    return true;
 }
 
 /* The replicas are alike, so a plan that was made for one serves the next. */

@@ -180,6 +180,10 @@ static bool begin_choice(driver *d, int index)
                                           service->tokenizer, index, &answer->form, &answer->error);
     if (!request)
         return false;
+    if (relays) { /* the request has its own copy, and nothing else will read this one */
+        json_decref(answer->body);
+        answer->body = NULL;
+    }
     answer->choice = &answer->choices[index];
     *answer->choice = (rf_choice){.index = index, .scored = request->top_logprobs >= 0};
     rf_error refusal;

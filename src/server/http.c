@@ -35,7 +35,8 @@ struct rf_exchange {
     struct MHD_Connection *connection;
     const char *method, *path;
 
-    rf_buf body; /* counted in the server's body_bytes */
+    rf_buf body;
+    size_t counted_bytes; /* in the server's body_bytes, until the end: what was made of the body lasts that long */
     rf_status body_problem;
     size_t received_bytes;
 
@@ -134,7 +135,8 @@ void rf_exchange_stream(rf_exchange *exchange, rf_http_source source)
 
 static void drop_body(rf_exchange *exchange, rf_status problem)
 {
-    exchange->http->body_bytes -= exchange->body.n;
+    exchange->http->body_bytes -= exchange->counted_bytes;
+    exchange->counted_bytes = 0;
     rf_buf_free(&exchange->body);
     exchange->body_problem = problem;
 }
@@ -144,9 +146,9 @@ static void receive(rf_exchange *exchange, const char *bytes, size_t n)
     exchange->received_bytes += n;
     if (exchange->status || exchange->body_problem)
         return;
-    size_t before = exchange->body.n;
     rf_buf_append(&exchange->body, bytes, n);
-    exchange->http->body_bytes += exchange->body.n - before;
+    exchange->http->body_bytes += exchange->body.n - exchange->counted_bytes;
+    exchange->counted_bytes = exchange->body.n;
     if (exchange->received_bytes > RF_HTTP_MAX_BODY_MIB * RF_MIB)
         drop_body(exchange, RF_ERR_INPUT);
     else if (exchange->http->body_bytes > RF_HTTP_MAX_BODIES_MIB * RF_MIB)
@@ -158,6 +160,7 @@ static enum MHD_Result respond(rf_exchange *exchange)
     const rf_http_handler *handler = &exchange->http->handler;
     if (!exchange->status)
         handler->answer(handler->context, exchange);
+    rf_buf_free(&exchange->body);
     if (!exchange->response)
         return MHD_NO;
     for (int i = 0; i < exchange->n_headers; i++)

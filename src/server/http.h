@@ -35,7 +35,8 @@ const char *rf_exchange_method(const rf_exchange *exchange);
 const char *rf_exchange_path(const rf_exchange *exchange);                     /* without the query */
 const char *rf_exchange_header(const rf_exchange *exchange, const char *name); /* or NULL */
 
-/* Fails with RF_ERR_INPUT if the body is over its limit, and with RF_ERR_BUSY if all together are. */
+/* It lasts until `answer` returns. Fails with RF_ERR_INPUT if the body is over its limit, and with RF_ERR_BUSY if all
+ * together are. */
 bool rf_exchange_body(const rf_exchange *exchange, rf_str *body, rf_error *err);
 
 /* Fails with RF_ERR_CANCELLED once the client has hung up or the server was interrupted. */

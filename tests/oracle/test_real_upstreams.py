@@ -94,7 +94,7 @@ def test_llama_server_through_the_other_dialects(build, llama_server):
     with front(build, llama_server) as server:
         body = {"messages": [user("What is the capital of France?")], "max_tokens": 12, "temperature": 0}
         assert "Paris" in server.post("/v1/messages", body)["content"][0]["text"]
-        assert server.stream("/v1/chat/completions", body)[-2]["riffle"]["reply_tokens"] > 0
+        assert server.stream("/v1/chat/completions", body)[-2]["riffle"]["prefilled_tokens"] > 0
         assert "Paris" in server.complete("The capital of France is", max_tokens=12)["choices"][0]["text"]
         assert server.post("/v1/chat/completions", body | {"grammar": "oops"}, 400)["error"]["message"]
 

@@ -172,10 +172,15 @@ static bool take_object(void *context, json_t *object, bool is_whole, rf_error *
     trip *t = context;
     if (rf_is_refusal(object))
         return rf_refusal_of_object(t->replica.peer, object, err);
-    if (!t->response.has_begun)
-        rf_fleet_accepted(t->depot->fleet, t->replica.index, model_hash(t), t->conversation,
-                          rf_buf_str(&t->plan.prompt.text));
-    return rf_response_take(&t->response, object, is_whole, err);
+    bool is_first = !t->response.has_begun;
+    if (!rf_response_take(&t->response, object, is_whole, err))
+        return false;
+    if (is_first) {
+        rf_buf *text = &t->plan.prompt.text;
+        rf_fleet_accepted(t->depot->fleet, t->replica.index, model_hash(t), t->conversation, rf_buf_str(text));
+        rf_buf_free(text); /* there will be no other try */
+    }
+    return true;
 }
 
 static bool take_bytes(void *context, rf_str bytes, rf_error *err)

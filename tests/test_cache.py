@@ -216,3 +216,15 @@ def test_a_drafter_that_is_missing_or_broken_stops_nothing(build, tiny, tmp_path
     with serve(build, tiny / "llama", *flags) as server:
         assert "without the drafter" in server.log and "without the reranker" in server.log
         assert ask(server, "Hello.")["path"] == "full"
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen35"])
+def test_small_chats_stay_warm_in_a_cache_full_of_larger_ones(build, tiny, model):
+    with serve(build, tiny / model, "--cache-disk", 0) as server:
+        for i in range(135):
+            server.chat(f"{i:03} " * 40, max_tokens=1)
+        chats = [[{"role": "user", "content": f"{name} " * 12}] for name in ("ferry", "mill")]
+        sizes = [server.chat(chat, max_tokens=2)["riffle"]["prompt_tokens"] for chat in chats]
+        for chat, size in zip(chats, sizes, strict=True):
+            chat += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
+            assert server.chat(chat, max_tokens=1)["riffle"]["cached_tokens"] > size - 25

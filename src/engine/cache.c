@@ -9,6 +9,7 @@ enum {
     LARGE_TOKENS = 4096,      /* conversations of this size and more rank by age alone, */
     LARGE_BONUS_MS = 3600000, /* and as if they were used this much later than the smallest */
     SPARE_SLOTS = 2,
+    ENTRIES_PER_NEWCOMER = 5, /* one place in so many goes to the latest anchors, however small */
 };
 
 typedef struct {
@@ -84,6 +85,26 @@ static void drop(rf_cache *cache, entry *e)
     *e = cache->entries[--cache->n_entries];
 }
 
+static int count_newcomers(const rf_cache *cache)
+{
+    return cache->n_entries / ENTRIES_PER_NEWCOMER;
+}
+
+/* Without this share, a cache full of idle large conversations would shut out a small live one for an hour. */
+static bool is_newcomer(const rf_cache *cache, const entry *e)
+{
+    int n_later = 0;
+    for (const entry *other = cache->entries; other < cache->entries + cache->n_entries; other++)
+        n_later += other->is_anchor && (other->used > e->used || (other->used == e->used && other > e));
+    return e->is_anchor && n_later < count_newcomers(cache);
+}
+
+/* The rank under which entries give their place to a new anchor. */
+static rf_rank reach_of_anchor(const rf_cache *cache, rf_rank rank)
+{
+    return count_newcomers(cache) ? INT64_MAX : rank;
+}
+
 /* The first to go of those ranked under `limit`, or NULL. A snapshot in the middle of a live conversation frees a slot
  * but hardly a page, so it goes early for the one and late for the other. */
 static entry *find_victim(rf_cache *cache, need what, rf_rank limit, const rf_seq *spared)
@@ -92,7 +113,8 @@ static entry *find_victim(rf_cache *cache, need what, rf_rank limit, const rf_se
     int n_tokens = INT32_MAX;
     for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++) {
         rf_rank rank = what == FOR_SLOT && !e->is_anchor ? e->used : e->rank;
-        if (e->seq != spared && rf_goes_before(rank, e->seq->n_tokens, limit, n_tokens)) {
+        if (e->seq != spared && rf_goes_before(rank, e->seq->n_tokens, limit, n_tokens) &&
+            !(what == FOR_SLOT && is_newcomer(cache, e))) {
             victim = e;
             limit = rank;
             n_tokens = e->seq->n_tokens;
@@ -183,7 +205,8 @@ int rf_cache_peek(rf_cache *cache, const rf_token *tokens, int n_tokens)
 static entry *add(rf_cache *cache, rf_seq *seq, const rf_token *tokens, rf_rank rank, bool is_anchor)
 {
     size_t n_bytes = seq->n_tokens * sizeof *tokens;
-    rf_token *copy = cache->n_entries < MAX_ENTRIES || evict(cache, 0, rank, NULL) ? malloc(n_bytes) : NULL;
+    rf_rank reach = is_anchor ? reach_of_anchor(cache, rank) : rank;
+    rf_token *copy = cache->n_entries < MAX_ENTRIES || evict(cache, 0, reach, NULL) ? malloc(n_bytes) : NULL;
     if (!copy) {
         rf_seq_free(seq);
         return NULL;
@@ -205,7 +228,8 @@ static void snapshot(rf_cache *cache, const rf_cursor *cursor, bool is_anchor)
 {
     rf_backend *be = cache->store->be;
     rf_rank rank = rank_now(cache, cursor);
-    if (find_twin(cache, cursor) || !free_slots(cache, 1, is_anchor ? rank : cache->clock, NULL))
+    if (find_twin(cache, cursor) ||
+        !free_slots(cache, 1, is_anchor ? reach_of_anchor(cache, rank) : cache->clock, NULL))
         return;
     rf_error ignored;
     rf_seq *fork = rf_seq_fork(cursor->seq, cursor->seq->n_tokens, &ignored);

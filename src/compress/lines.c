@@ -311,11 +311,16 @@ rf_table rf_table_at(rf_str text, size_t at)
         return table;
     if (rf_line_is_rule(below))
         return (rf_table){.found = memchr(names.p, '|', names.n) || memchr(below.p, ' ', below.n)};
-    if (rf_is_one_of(names.p[0], "{[") || rf_is_one_of(names.p[names.n - 1], "{:;") || rf_line_ends_sentence(names) ||
+    if (rf_is_one_of(names.p[0], "{[") || rf_is_one_of(names.p[names.n - 1], "{:") || rf_line_ends_sentence(names) ||
         rf_line_is_log(header))
         return table;
+    /* Spreadsheets end a row with a separator where the last column is empty; code does so after most lines. */
+    char last = names.p[names.n - 1];
+    bool trails = rf_is_one_of(last, ",;");
+    bool exported = trails && count_separators(names, last, true) > 2 && !rf_line_indent(header) &&
+                    !has_operator(names) && count_separators(names, last, true) == count_separators(names, last, false);
     for (const char *separator = "\t|,;"; *separator && !table.found; separator++)
-        if (names.p[names.n - 1] != *separator || *separator == '|')
+        if (*separator == last ? !trails || exported : last != ';')
             table = try_separator(text, at + header.n, names, *separator);
     return table;
 }

@@ -84,6 +84,10 @@ static void test_a_row_keeps_its_header(void **state)
     EXPECT_UNIT(&text, "pin", "pin;;2", "part;note;price");
     rf_buf_puts(&text, "part,note\nbolt,\"two\nlines, really\"\nnut,\npin,x\n");
     EXPECT_UNIT(&text, "really", "bolt,\"two\nlines, really\"", "part,note");
+    rf_buf_puts(&text, "part,size,price,\nbolt,4,3,\nnut,2,1,\npin,1,2,\nrod,7,9,\n");
+    EXPECT_UNIT(&text, "pin", "pin,1,2,", "part,size,price,");
+    rf_buf_puts(&text, "part;size;;\nbolt;4;;\nnut;2;;\npin;1;;\nrod;7;;\n");
+    EXPECT_UNIT(&text, "pin", "pin;1;;", "part;size;;");
 }
 
 static void test_records_stay_whole(void **state)

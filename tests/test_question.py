@@ -81,6 +81,18 @@ def test_a_request_of_several_lines_is_taken_whole(find, form, between):
     assert found[2]["whole"]
 
 
+@pytest.mark.parametrize("role", ["system", "user"])
+def test_the_questions_of_a_transcript_do_not_hide_an_earlier_request(find, role):
+    talk = "\n".join(f"Ann: Did you send invoice {i}?\nBob: Yes, on day {i}." for i in range(99))
+    summary, look_up, own = find(
+        [[role, "Summarise the call."], ["user", talk]],
+        [[role, QUESTION], ["user", talk]],
+        [[role, "Please rewrite what I send."], ["user", f"{talk}\n{QUESTION}"]],
+    )
+    assert summary["whole"] and QUESTION in look_up["query"]
+    assert QUESTION in own["query"] and not own["whole"]
+
+
 def test_a_paste_alone_has_no_question(find):
     (found,) = find([["user", A]])
     assert not found["found"] and found["query"]

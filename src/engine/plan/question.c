@@ -10,6 +10,7 @@ enum {
     MAX_CANDIDATES = 2, /* from the edges, and as many from the middle */
     LONG_LINE_BYTES = 250,
     EDGE_BYTES = 300,      /* so near an end, a line is at the edge */
+    MANY_REQUESTS = 4,     /* so many deep inside a paste are its subject matter */
     EARLIER_TURNS = 3,     /* how many are searched */
     NEARBY_BYTES = 200,    /* so much on either side of a request stays with it, */
     PARAGRAPH_BYTES = 600, /* and so much of its own paragraph */
@@ -34,6 +35,8 @@ typedef struct {
 typedef struct {
     const rf_chat *chat;
     bool follow_up;
+    bool first_paste;      /* no earlier message is long, so an earlier request still waits for its text */
+    int n_inside;          /* plainly worded candidates far from the edges */
     ranking edges, middle; /* apart, so that a page of FAQs cannot crowd out a modest request beside it */
 } search;
 
@@ -115,6 +118,7 @@ static void consider(search *s, int message, rf_span body, rf_span line, rf_span
     double score = strength_weight * wording.strength + place + setting + bonus;
     if (embedded && wording.leans) /* "... Is it covered?" */
         span.start = RF_MAX(line.start, rf_utf8_floor(m->content, span.start - RF_MIN(span.start, LONG_LINE_BYTES)));
+    s->n_inside += place == 0 && wording.strength >= plain_strength;
     offer(place > 0 ? &s->edges : &s->middle, (candidate){{message, span, message}, line, wording, score});
 }
 
@@ -164,14 +168,14 @@ static void search_message(search *s, int message, double bonus)
 }
 
 /* The system prompt and the turns before `newest`, the later the likelier. */
-static void search_earlier(search *s, int newest)
+static void search_earlier(search *s, int newest, double bonus)
 {
     for (int i = s->chat->n_messages - 1, n_turns = 0; i >= 0; i--) {
         rf_role role = s->chat->messages[i].role;
         if (role == RF_SYSTEM)
-            search_message(s, i, -2.5);
+            search_message(s, i, bonus - 2.5);
         else if (role == RF_USER && i < newest && n_turns < EARLIER_TURNS)
-            search_message(s, i, -2 - 1.5 * n_turns++);
+            search_message(s, i, bonus - 2 - 1.5 * n_turns++);
     }
 }
 
@@ -301,19 +305,30 @@ static bool read_short_turn(rf_question *q, search *s, int newest, rf_error *err
     q->whole = wording.whole;
     q->found = wording.specific || wording.whole;
     if (wording.leans && !wording.whole)
-        search_earlier(s, newest);
+        search_earlier(s, newest, 0);
     if (!take_best(q, s, q->found || s->follow_up, err))
         return false;
     add_query(q, text);
     return rf_passages_add(&q->pins, newest, 0, text.n, err);
 }
 
+/* Whether a likely request ends the text or has a paragraph to itself, as the questions of a dialogue do not. */
+static bool has_request_apart(const search *s, rf_str text)
+{
+    for (const candidate *c = s->edges.best; c < s->edges.best + s->edges.n; c++)
+        if (c->score >= sure_score && (c->passage.span.end >= body_of(text).end || stands_alone(text, c->line)))
+            return true;
+    return false;
+}
+
 static bool read_long_turn(rf_question *q, search *s, int newest, rf_error *err)
 {
     rf_str text = s->chat->messages[newest].content;
     search_message(s, newest, 0);
-    if (top_score(&s->edges) < sure_score)
-        search_earlier(s, newest);
+    if (s->first_paste && s->n_inside >= MANY_REQUESTS && !has_request_apart(s, text))
+        search_earlier(s, newest, 2);
+    else if (top_score(&s->edges) < sure_score)
+        search_earlier(s, newest, 0);
     if (!take_best(q, s, false, err))
         return false;
     if (!q->found) {
@@ -378,6 +393,7 @@ rf_question *rf_question_find(const rf_chat *chat, rf_str named, rf_error *err)
     }
     bool is_short = length <= RF_SHORT_TURN_BYTES || (length <= RF_QUESTION_BYTES && longest_earlier > 2 * length);
     s.follow_up &= is_short;
+    s.first_paste = longest_earlier <= RF_SHORT_TURN_BYTES;
     named = rf_str_trim(named);
     bool ok = named.n    ? take_named(q, chat, newest, named, s.follow_up, err)
               : is_short ? read_short_turn(q, &s, newest, err)

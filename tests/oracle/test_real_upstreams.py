@@ -96,7 +96,7 @@ def test_llama_server_through_the_other_dialects(build, llama_server):
         assert "Paris" in server.post("/v1/messages", body)["content"][0]["text"]
         assert server.stream("/v1/chat/completions", body)[-2]["riffle"]["prefilled_tokens"] > 0
         assert "Paris" in server.complete("The capital of France is", max_tokens=12)["choices"][0]["text"]
-        assert server.post("/v1/chat/completions", body | {"grammar": "oops"}, 400)["error"]["message"]
+        assert text_of(server.post("/v1/chat/completions", body | {"grammar": 'root ::= "Lyon"'})) == "Lyon"
 
 
 def test_the_overflow_of_llama_server_is_understood(build, llama_server):

@@ -14,6 +14,9 @@
 
 enum { BYTES_PER_TOKEN = 4, SAMPLE_NOTE_TOKENS = 24, CPU_SAMPLE_NOTES = 10, SHORTLIST_TOKENS = 3500 };
 
+/* The smaller the budget, the more a short passage is worth beside a long one. */
+static const float HASTY_BREVITY = 1.2f;
+
 const char *rf_signal_name(rf_signal signal)
 {
     static const char *const names[RF_N_SIGNALS] = {"words", "drafter", "reranker"};
@@ -171,20 +174,21 @@ static bool ask_drafter(search *s, rf_error *err)
     return true;
 }
 
-static rf_scores *fuse(const rf_scorer *scorer, const rf_findings *findings, rf_error *err)
+static rf_scores *fuse(const rf_scorer *scorer, const rf_score_job *job, const rf_findings *findings, rf_error *err)
 {
     const rf_heads *heads = &scorer->profile.heads;
     int rows[RF_MAX_HEADS];
     for (int i = 0; i < RF_MAX_HEADS; i++)
         rows[i] = i;
-    return rf_fuse(findings, &(rf_fusion){scorer->profile.weights, rows, heads->n_heads, rf_heads_trust(heads)}, NULL,
-                   err);
+    rf_fusion fusion = {scorer->profile.weights, rows, heads->n_heads, rf_heads_trust(heads)};
+    fusion.weights.of[RF_BREVITY] += job->hasty ? HASTY_BREVITY : 0;
+    return rf_fuse(findings, &fusion, NULL, err);
 }
 
 /* Marks the passages that the signals so far would keep some of, in SHORTLIST_TOKENS. */
 static bool make_shortlist(bool *shortlist, const search *s, rf_error *err)
 {
-    rf_scores *scores = fuse(s->scorer, s->findings, err);
+    rf_scores *scores = fuse(s->scorer, s->job, s->findings, err);
     rf_spans kept = {0};
     bool ok = scores && rf_select(scores, SHORTLIST_TOKENS, NULL, &kept, err);
     for (size_t i = 0, span = 0; ok && i < (size_t)scores->n_units; i++)
@@ -323,7 +327,7 @@ static rf_scores *score_here(rf_scorer *scorer, const rf_score_job *job, rf_erro
     rf_findings findings = {0};
     rf_scores *scores = NULL;
     if (rf_scorer_find(scorer, job, chosen_heads(scorer), &findings, err))
-        scores = fuse(scorer, &findings, err);
+        scores = fuse(scorer, job, &findings, err);
     rf_findings_free(&findings);
     return scores;
 }

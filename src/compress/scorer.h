@@ -74,7 +74,7 @@ typedef struct {
     bool (*progress)(void *context, double share_done);
     void *context;
 
-    bool hasty; /* only the few best units will be used, so the reranker may pass over the unlikely passages */
+    bool hasty; /* only the few best units will be used, so the reranker reads a shortlist, and brevity counts more */
 } rf_score_job;
 
 /* On failure: NULL, with `err` set. */

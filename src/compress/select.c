@@ -8,12 +8,12 @@
 
 enum {
     MARKER_TOKENS = 3,     /* with the space or line end after it */
-    EVIDENCE_TOKENS = 500, /* a question's evidence is looked for among its best so many */
+    EVIDENCE_TOKENS = 480, /* a question's evidence is looked for among its best so many */
 };
 
 /* Token for token, a unit is e times likelier to be evidence with each 1 / SHARPNESS of score. That judges whether
  * evidence is lacking. What is then brought back does not stop at the few best, since a second hop scores far lower. */
-static const double SHARPNESS = 1.2, LACKING_SHARE = 0.15;
+static const double SHARPNESS = 1.2, LACKING_SHARE = 0.12;
 
 typedef struct {
     float score;

@@ -201,7 +201,11 @@ static void test_a_failure_does_no_lasting_harm(void **state)
     expect_dropped(f, &text, RF_ERR_MEMORY);
     spy.out_of_memory = false;
     spy.n_rows = 0;
-    rf_score_job job = {rf_buf_str(&text), RF_STR("Who?"), RF_ALL_SIGNALS, NULL, cancel_halfway, &(double){0}};
+    rf_score_job job = {.text = rf_buf_str(&text),
+                        .question = RF_STR("Who?"),
+                        .signals = RF_ALL_SIGNALS,
+                        .progress = cancel_halfway,
+                        .context = &(double){0}};
     rf_expect_error(rf_score(f.scorer, &job, &err), &err, "cancelled");
     assert_true(spy.n_rows < n_whole_rows * 3 / 4);
     assert_int_equal(spy.n_held, 0);

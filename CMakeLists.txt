@@ -34,6 +34,19 @@ target_link_libraries(core PUBLIC PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_
 include(src/backend/cpu/cpu.cmake OPTIONAL)
 include(src/backend/cuda/cuda.cmake OPTIONAL)
 
+# Makes a file part of the program, as `const rf_str SYMBOL`. A NUL follows its bytes.
+function(embed_file symbol path)
+  file(READ ${path} hex HEX)
+  string(REGEX REPLACE ".." "0x\\0," bytes "${hex}")
+  file(CONFIGURE OUTPUT embedded/${symbol}.c CONTENT [[
+#include "base/str.h"
+static const unsigned char bytes[] = {${bytes} 0};
+const rf_str ${symbol} = {(const char *)bytes, sizeof bytes - 1};
+]])
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
+  target_sources(core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded/${symbol}.c)
+endfunction()
+
 if(cli_sources)
   add_executable(riffle ${cli_sources})
   target_link_libraries(riffle PRIVATE core)

@@ -127,3 +127,8 @@ size_t rf_machine_free_bytes(void)
 {
     return rf_machine_free_bytes_at("");
 }
+
+size_t rf_machine_resident_bytes(void)
+{
+    return (size_t)fmax(0, read_number("", "proc/self/status", "VmRSS:", 0) * 1024);
+}

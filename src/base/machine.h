@@ -9,6 +9,9 @@ int rf_machine_cores(void);
 /* The memory that could be written without swapping or reaching a limit. Cached files count as free. */
 size_t rf_machine_free_bytes(void);
 
-/* The same two, reading /proc and /sys under the folder `root`. */
+/* What this process holds of it now, or 0 if that cannot be read. */
+size_t rf_machine_resident_bytes(void);
+
+/* The first two, reading /proc and /sys under the folder `root`. */
 int rf_machine_cores_at(const char *root);
 size_t rf_machine_free_bytes_at(const char *root);

@@ -405,3 +405,8 @@ rf_move_status rf_cache_save(rf_cache *cache)
         next->saving = (rf_move){0};
     return status == RF_MOVE_BLOCKED ? status : RF_MOVE_MORE;
 }
+
+bool rf_cache_disk_fails(const rf_cache *cache)
+{
+    return rf_tiers_disk_fails(cache->tiers);
+}

@@ -45,3 +45,5 @@ void rf_cache_release(rf_cache *cache, rf_cursor *cursor);
 
 /* Does a little of the saving to disk that released sequences are due. Never RF_MOVE_FAILED. */
 rf_move_status rf_cache_save(rf_cache *cache);
+
+bool rf_cache_disk_fails(const rf_cache *cache); /* whether its last write did; any thread */

@@ -33,7 +33,7 @@ struct rf_disk {
     /* The writer's own. */
     size_t counted_bytes, written_bytes; /* at the last count, and since */
     rf_rank refused_rank;                /* the last count found no room for it */
-    bool failing;                        /* and the log says so */
+    _Atomic bool failing;                /* and the log says so */
 };
 
 bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err)
@@ -261,6 +261,11 @@ void rf_disk_write(rf_disk *disk, const rf_slab *slab, rf_rank rank, const void 
         rf_warn("new conversations will not survive a restart: %s", err.message);
     }
     disk->failing = !ok;
+}
+
+bool rf_disk_fails(const rf_disk *disk)
+{
+    return disk->failing;
 }
 
 bool rf_disk_has(const rf_disk *disk, const rf_slab *slab)

@@ -26,6 +26,7 @@ void rf_disk_write(rf_disk *disk, const rf_slab *slab, rf_rank rank, const void 
 
 /* The rest is for any thread. */
 
+bool rf_disk_fails(const rf_disk *disk); /* whether the last write did */
 bool rf_disk_has(const rf_disk *disk, const rf_slab *slab);
 
 /* Each says whether the slab is there. The first never lowers a rank. */

@@ -62,6 +62,11 @@ typedef struct {
     const char *backend, *device;
     int n_context;
     rf_signals signals;
+    const struct rf_memory_plan *memory; /* NULL unless the model runs here; */
+    size_t scorer_bytes;                 /* then this is all that is planned, */
+    struct rf_fleet *fleet;              /* and these answer, if any do */
+    rf_shortcuts shortcuts;              /* in force */
+    bool disk_fails;                     /* the cache's last write did */
 
     int n_running, n_waiting;
     uint64_t n_requests, n_failed, n_compressed; /* these and the rest: since the start */

@@ -50,6 +50,8 @@ bool rf_job_start(rf_job *job, bool is_recurrent, int chunk_rows, rf_error *err)
     if (is_recurrent)
         job->cursor.marks = rf_marks_choose(&job->plan.prompt, chunk_rows);
     rf_generation_start(job->generation, job->stream, job->plan.max_tokens);
+    if (!rf_plan_tell(&job->plan, job->request, job->stream, err))
+        return false;
     if (!job->request->prompt_logprobs)
         return true;
     job->n_unechoed = tokens->n - 1;

@@ -144,6 +144,8 @@ static bool start_thread(local *engine, rf_error *err)
         .device = engine->be->device,
         .n_context = engine->memory.n_context,
         .signals = rf_scorer_signals(engine->scheduler.scorer),
+        .memory = &engine->memory,
+        .shortcuts = engine->be->shortcuts,
     };
     rf_inbox_init(&engine->inbox, engine->scheduler.batch.n_parallel + engine->config->n_queued, &status);
     engine->is_running = pthread_create(&engine->thread, NULL, run, &engine->scheduler) == 0;
@@ -217,7 +219,10 @@ static rf_scores *score(rf_engine *calls, rf_str text, rf_str question, bool (*w
 
 static rf_engine_status get_status(rf_engine *calls)
 {
-    return rf_inbox_status(&((local *)calls)->inbox);
+    local *engine = (local *)calls;
+    rf_engine_status status = rf_inbox_status(&engine->inbox);
+    status.disk_fails = rf_cache_disk_fails(engine->scheduler.batch.cache);
+    return status;
 }
 
 rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_error *err)

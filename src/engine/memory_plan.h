@@ -23,7 +23,7 @@ typedef struct {
     bool skip_park;
 } rf_memory_needs;
 
-typedef struct {
+typedef struct rf_memory_plan {
     int n_context, prefill_rows;
     int n_pages;       /* always enough for one full context, */
     int n_spare_pages; /* and this many more, which the cache keeps for small requests */

@@ -1,7 +1,7 @@
 /* plan.h: from a request to the prompt that the target reads: whole, or compressed, and why. */
 #pragma once
 
-#include "engine/report.h"
+#include "engine/stream.h"
 #include "engine/target.h"
 
 typedef struct {
@@ -32,6 +32,7 @@ typedef struct {
     rf_prompt prompt; /* as sent; after rf_plan_make, as served */
     rf_chat chat;     /* after rf_plan_make: as served. A message that is whole has the request's own text. */
     int max_tokens;   /* after rf_plan_make: trimmed to the room that is left */
+    rf_spans kept;    /* after rf_plan_make, if the request asks: what is served of the last message */
     rf_report report; /* the path, its reason, prompt_tokens and the scoring */
     struct rf_question *question; /* what the chat asks, if it is long enough for that to matter */
     rf_arena arena;
@@ -61,6 +62,15 @@ typedef struct {
 /* Decides the path of an admitted request, and compresses it if need be. Any thread, and from within `score` too. */
 bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_host *host, rf_plan *plan,
                   rf_error *err);
+
+/* Writes RF_EVENT_KEPT for a plan that is made, if the request asks for that. */
+bool rf_plan_tell(const rf_plan *plan, const rf_request *request, rf_stream *stream, rf_error *err);
+
+/* Why a signal that was configured cannot be had, or NULL. Any thread. */
+const rf_error *rf_planner_problem(const rf_planner *planner, rf_signal signal);
+
+/* The signals that could be had, but cost too much beside the prefill when they were last weighed. Any thread. */
+rf_signals rf_planner_idle_signals(const rf_planner *planner);
 
 /* How often compression fell back to a full prefill, as an object of counts by reason. Any thread. */
 json_t *rf_planner_fallbacks(const rf_planner *planner);

@@ -29,6 +29,7 @@ typedef struct {
     rf_str query;          /* empty: found in the chat */
     const rf_str *pins;    /* text that is never dropped */
     int n_pins;
+    bool tells_kept; /* the stream says what the target reads of the last message */
 } rf_compress_wish;
 
 typedef enum { RF_TOOLS_AUTO, RF_TOOLS_NONE, RF_TOOLS_REQUIRED, RF_TOOLS_NAMED } rf_tool_choice;

@@ -2,7 +2,7 @@
 
 #include "engine/wait.h"
 
-/* An event, followed by what it points to: its alternatives, then its text. */
+/* An event, followed by what it points to: its alternatives, its spans, then its text. */
 typedef struct queued {
     struct queued *next;
     rf_event event;
@@ -51,17 +51,21 @@ static void destroy(rf_stream *stream)
 
 static queued *copy_event(const rf_event *event, rf_error *err)
 {
-    size_t top_bytes = event->n_top * sizeof *event->top;
-    queued *item = rf_alloc(1, sizeof *item + top_bytes + event->text.n + 1, err);
+    size_t top_bytes = event->n_top * sizeof *event->top, span_bytes = event->n_spans * sizeof *event->spans;
+    queued *item = rf_alloc(1, sizeof *item + top_bytes + span_bytes + event->text.n + 1, err);
     if (!item)
         return NULL;
-    char *text = (char *)item->top + top_bytes;
+    rf_span *spans = (rf_span *)(item->top + event->n_top);
+    char *text = (char *)(spans + event->n_spans);
     if (top_bytes)
         memcpy(item->top, event->top, top_bytes);
+    if (span_bytes)
+        memcpy(spans, event->spans, span_bytes);
     if (event->text.n)
         memcpy(text, event->text.p, event->text.n);
     item->event = *event;
     item->event.top = item->top;
+    item->event.spans = spans;
     item->event.text.p = text;
     return item;
 }

@@ -5,6 +5,7 @@
 
 typedef enum {
     RF_EVENT_PROGRESS,  /* while the prompt is scored or read */
+    RF_EVENT_KEPT,      /* if the request asks for it, each time that its prompt is settled */
     RF_EVENT_TEXT,      /* `text`: whole characters, and never part of a stop string */
     RF_EVENT_REASONING, /* `text` */
     RF_EVENT_CALL,      /* a tool call begins; `text` is the tool's name */
@@ -33,6 +34,9 @@ typedef struct {
 
     bool scoring; /* PROGRESS: otherwise prefilling */
     double share_done;
+
+    const rf_span *spans; /* KEPT: of the last message, ascending */
+    size_t n_spans;
 
     bool in_prompt; /* LOGPROB */
     rf_logprob chosen;

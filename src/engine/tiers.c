@@ -312,3 +312,8 @@ void rf_tiers_demote(rf_tiers *tiers, const rf_token *tokens, int n_tokens, rf_r
     if (tiers->disk)
         rf_disk_set_rank(tiers->disk, &state, rank);
 }
+
+bool rf_tiers_disk_fails(const rf_tiers *tiers)
+{
+    return tiers->disk && rf_disk_fails(tiers->disk);
+}

@@ -49,3 +49,5 @@ void rf_tiers_spill(rf_tiers *tiers, const rf_seq *seq, const rf_token *tokens, 
 
 /* Lowers the rank of the recurrent state after these tokens. */
 void rf_tiers_demote(rf_tiers *tiers, const rf_token *tokens, int n_tokens, rf_rank rank);
+
+bool rf_tiers_disk_fails(const rf_tiers *tiers); /* whether its last write did; any thread */

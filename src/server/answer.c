@@ -241,6 +241,7 @@ static void take(driver *d, const rf_event *event)
 {
     switch (event->kind) {
     case RF_EVENT_PROGRESS:
+    case RF_EVENT_KEPT:
         break;
     case RF_EVENT_TEXT:
         take_text(d, RF_ANSWER_TEXT, event->text);

@@ -56,6 +56,8 @@ rf_signals rf_draft_signals(const rf_draft *d, int n_tokens)
         if (rf_scorer_cost_ms(scorer, more, n_tokens) <= budget_ms)
             signals = more;
     }
+    if (n_tokens)
+        d->planner->idle_signals = rf_scorer_signals(scorer) & ~signals;
     return signals;
 }
 
@@ -64,8 +66,7 @@ static void note_problems(rf_draft *d, const rf_scores *scores, rf_signals tried
 {
     *failure = (rf_error){RF_OK};
     for (rf_signal s = 0; s < RF_N_SIGNALS; s++) {
-        const rf_error *at_start =
-            d->planner->missing[s].code ? &d->planner->missing[s] : rf_scorer_problem(d->planner->scorer, s);
+        const rf_error *at_start = rf_planner_problem(d->planner, s);
         bool ran = !at_start && tried & RF_SIGNAL(s);
         if (at_start || (ran && scores->problems[s].code))
             d->notes[s] = at_start ? *at_start : scores->problems[s];

@@ -28,6 +28,7 @@ struct rf_planner {
     rf_scorer *scorer;
     rf_error missing[RF_N_SIGNALS];
     rf_history *history;
+    atomic_uint idle_signals;
     atomic_llong fallbacks[RF_N_FALLBACKS];
 };
 
@@ -88,5 +89,6 @@ bool rf_round_select(const rf_round *round, rf_draft *draft, int n_kept, int n_m
 /* Whether the draft's view leaves out text that the client now pins. */
 bool rf_draft_lacks_pins(const rf_draft *draft, bool *lacks, rf_error *err);
 
-/* Adds to the newest user turn the evidence that the compressed `messages` lack. A failure to score only leaves a note. */
+/* Adds to the newest user turn the evidence that the compressed `messages` lack. A failure to score only leaves a note.
+ */
 bool rf_draft_recall(rf_draft *draft, const rf_passages *messages, rf_error *err);

@@ -7,6 +7,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "engine/plan/draft.h"
+#include "engine/stream_writer.h"
 
 enum { REPLY_TOKENS = 1024, TINY_TURN_BYTES = 64 };
 
@@ -357,7 +358,9 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
 {
     rf_draft d = start_draft(planner, request, plan);
     d.host = host;
-    bool ok = decide(&d, err) && rf_view_apply(&d.view.passages, d.chat, &plan->chat, &plan->arena, err);
+    bool ok =
+        decide(&d, err) && rf_view_apply(&d.view.passages, d.chat, &plan->chat, &plan->arena, err) &&
+        (!request->compress.tells_kept || rf_view_kept(&d.view, d.chat, d.chat->n_messages - 1, &plan->kept, err));
     if (ok) {
         add_notes(&d);
         d.report.compressed = !rf_str_equal(rf_buf_str(&rf_draft_prompt(&d)->text), rf_buf_str(&d.raw->text));
@@ -372,8 +375,15 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
     return ok;
 }
 
+bool rf_plan_tell(const rf_plan *plan, const rf_request *request, rf_stream *stream, rf_error *err)
+{
+    rf_event kept = {RF_EVENT_KEPT, .spans = plan->kept.items, .n_spans = plan->kept.n};
+    return !request->compress.tells_kept || rf_stream_write(stream, &kept, err);
+}
+
 void rf_plan_free(rf_plan *plan)
 {
+    free(plan->kept.items);
     rf_prompt_free(&plan->prompt);
     rf_question_free(plan->question);
     rf_arena_free(&plan->arena);
@@ -402,6 +412,16 @@ void rf_planner_free(rf_planner *planner)
     if (planner)
         rf_history_free(planner->history);
     free(planner);
+}
+
+const rf_error *rf_planner_problem(const rf_planner *planner, rf_signal signal)
+{
+    return planner->missing[signal].code ? &planner->missing[signal] : rf_scorer_problem(planner->scorer, signal);
+}
+
+rf_signals rf_planner_idle_signals(const rf_planner *planner)
+{
+    return planner->idle_signals;
 }
 
 json_t *rf_planner_fallbacks(const rf_planner *planner)

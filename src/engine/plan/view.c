@@ -52,6 +52,17 @@ bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *m
     return true;
 }
 
+bool rf_view_kept(const rf_view *view, const rf_chat *chat, int message, rf_spans *kept, rf_error *err)
+{
+    for (size_t i = 0; i < view->passages.n; i++) {
+        rf_passage p = view->passages.items[i];
+        if (p.message == message && p.host == message && !rf_array_push(kept, p.span, err))
+            return false;
+    }
+    rf_span whole = {0, chat->messages[message].content.n};
+    return kept->n || rf_array_push(kept, whole, err);
+}
+
 /* Writes the message that hosts the passages [passage, end): first what it recalls, then itself. */
 static bool serve_message(rf_buf *out, const rf_chat *chat, const rf_passage *passage, const rf_passage *end,
                           rf_error *err)

@@ -23,5 +23,8 @@ bool rf_view_holds(const rf_view *view, const rf_passages *wanted);
 /* Appends, as whole messages, those that it compresses. */
 bool rf_view_compressed(const rf_view *view, const rf_chat *chat, rf_passages *messages, rf_error *err);
 
+/* Fills the empty `kept` with what is served of a message where it stands. */
+bool rf_view_kept(const rf_view *view, const rf_chat *chat, int message, rf_spans *kept, rf_error *err);
+
 /* Makes `served` the chat as the tidy `passages` say. What differs from the chat is put in `arena`. */
 bool rf_view_apply(const rf_passages *passages, const rf_chat *chat, rf_chat *served, rf_arena *arena, rf_error *err);

@@ -190,8 +190,9 @@ rf_replica rf_fleet_replica(rf_fleet *fleet, int index, uint64_t model)
 {
     const member *m = &fleet->members[index];
     pthread_mutex_lock(&fleet->lock);
-    rf_replica replica = {index, &m->peer, m->traits, ratio_or(m->tokens_per_guess, 1),
-                          ratio_or(m->tokens_per_s, UNTIMED_TOK_S)};
+    rf_replica replica = {
+        index,     &m->peer, m->traits, ratio_or(m->tokens_per_guess, 1), ratio_or(m->tokens_per_s, UNTIMED_TOK_S),
+        m->is_down};
     int shown =
         m->overflow.model == model && rf_now_ms() < m->overflow.until_ms ? m->overflow.n_context : RF_ANY_CONTEXT;
     pthread_mutex_unlock(&fleet->lock);

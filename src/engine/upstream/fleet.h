@@ -27,6 +27,7 @@ typedef struct {
     rf_traits traits;   /* its context is within --context and what overflows have shown, and never 0 */
     double token_scale; /* its tokens for each one that is guessed */
     double prefill_tok_s;
+    bool is_down;
 } rf_replica;
 
 /* `model`, here and below, is a hash of the name that is sent. */

@@ -144,7 +144,8 @@ static bool plan(trip *t, rf_error *err)
     rf_plan_free(&t->plan);
     t->plan.report = (rf_report){.backend = "upstream", .score_ms = earlier.score_ms, .signals = earlier.signals};
     return t->is_planned = rf_plan_admit(t->depot->planner, &t->target, t->request, &t->plan, err) &&
-                           rf_plan_make(t->depot->planner, t->request, &host, &t->plan, err);
+                           rf_plan_make(t->depot->planner, t->request, &host, &t->plan, err) &&
+                           rf_plan_tell(&t->plan, t->request, t->stream, err);
 }
 
 /* Corrects the target by what an overflow told, or else by enough that the next prompt is much shorter. */

@@ -164,6 +164,8 @@ rf_engine *rf_upstream_open(const rf_engine_config *config, rf_error *err)
         .backend = config->upstream.n_urls ? "upstream" : be->name,
         .device = be->device,
         .signals = rf_scorer_signals(rf_desk_scorer(depot->desk)),
+        .scorer_bytes = rf_scorer_bytes(rf_desk_scorer(depot->desk)),
+        .fleet = depot->fleet,
     };
     return &engine->calls;
 }

@@ -91,9 +91,8 @@ class Trial:
             afresh += holds_evidence(document, self.post("/v1/compress", body)["spans"], case)
         later = seconds[1:]
         print(f"evidence served, of {len(self.cases)} questions: {in_turn} in one conversation, {afresh} afresh")
-        print(
-            f"first token: {seconds[0]:.1f} s, then {statistics.median(later):.1f} ({min(later):.1f} to {max(later):.1f})"
-        )
+        spread = f"{min(later):.1f} to {max(later):.1f}"
+        print(f"first token: {seconds[0]:.1f} s, then {statistics.median(later):.1f} ({spread})")
 
 
 def main() -> None:

@@ -20,7 +20,8 @@ def make(riffle: Path) -> str:
     users: dict[tuple[str, str], list[str]] = {}
     for name, summary in re.findall(r"^  (\S+) +(.+)$", help_for(), re.MULTILINE):
         page = help_for(name)
-        lines.append(f"| `{page.splitlines()[0].removeprefix('usage: ')}` | {summary} |")
+        usage = page.splitlines()[0].removeprefix("usage: ").replace("|", r"\|")
+        lines.append(f"| `{usage}` | {summary} |")
         for spellings, meaning in re.findall(r"^  (-.*)\n((?: {6}.*\n)+)", page, re.MULTILINE):
             users.setdefault((spellings.replace("|", r"\|"), " ".join(meaning.split())), []).append(name)
     lines += ["", "| option | for | meaning |", "|---|---|---|"]

@@ -48,7 +48,7 @@ typedef struct {
     const rf_findings *findings;
     const rf_fusion *fusion;
     const rf_piece *pieces;
-    const rf_passage *passages;
+    const rf_unit_range *passages;
     int n_units, n_passages;
     rf_features *features;
     float *unit_values;           /* scratch, [units] */
@@ -178,7 +178,7 @@ static void share_out_weight(fuser *f)
 static void set_place_features(fuser *f)
 {
     for (int p = 0; p < f->n_passages; p++) {
-        rf_passage passage = f->passages[p];
+        rf_unit_range passage = f->passages[p];
         size_t n_bytes = rf_outline_text(&f->findings->outline, passage.first, passage.end).n;
         f->best[p] = -INFINITY;
         for (int i = passage.first; i < passage.end; i++) {

@@ -45,7 +45,7 @@ int rf_cut(rf_cutter *cutter, size_t end, int needs)
     end = skip_blank_lines(cutter->text, end);
     int index = (int)outline->units.n;
     if (!cutter->failed && opens_passage(cutter, end))
-        cutter->failed = !rf_array_push(&outline->passages, ((rf_passage){index, index}), cutter->err);
+        cutter->failed = !rf_array_push(&outline->passages, ((rf_unit_range){index, index}), cutter->err);
     rf_piece unit = {
         .span = {index ? cutter->at : 0, end},
         .passage = (int)outline->passages.n - 1,

@@ -20,13 +20,13 @@ typedef struct {
 
 typedef struct {
     int first, end; /* its units */
-} rf_passage;
+} rf_unit_range;
 
 /* Start from {0}. */
 typedef struct {
     rf_clean clean;
     RF_ARRAY(rf_piece) units;
-    RF_ARRAY(rf_passage) passages;
+    RF_ARRAY(rf_unit_range) passages;
 } rf_outline;
 
 bool rf_outline_make(rf_outline *outline, rf_str text, rf_error *err);
@@ -40,7 +40,7 @@ static inline rf_str rf_outline_text(const rf_outline *outline, int first, int e
 }
 
 /* The unit before a passage that says what it is about, or RF_NO_UNIT. */
-static inline int rf_outline_heading(const rf_outline *outline, rf_passage passage)
+static inline int rf_outline_heading(const rf_outline *outline, rf_unit_range passage)
 {
     int needs = outline->units.items[passage.first].needs;
     return needs < passage.first ? needs : RF_NO_UNIT;

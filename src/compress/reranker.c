@@ -20,7 +20,7 @@ static bool encode_passages(const rf_wordpiece *vocab, const rf_outline *outline
                             rf_encoder_text *passages, rf_error *err)
 {
     for (size_t p = 0; p < outline->passages.n; p++) {
-        rf_passage passage = outline->passages.items[p];
+        rf_unit_range passage = outline->passages.items[p];
         int heading = rf_outline_heading(outline, passage);
         size_t start = tokens->n;
         if ((heading != RF_NO_UNIT &&

@@ -230,18 +230,18 @@ static double count_tokens(const rf_findings *findings)
                                        : (double)findings->text.n / BYTES_PER_TOKEN;
 }
 
-static void update_pace(rf_pace *pace, double ms, double n_tokens, double placing_ms)
+static void update_cost(rf_signal_cost *cost, double ms, double n_tokens, double placing_ms)
 {
-    pace->ms = pace->ms / 2 + ms;
-    pace->n_tokens = pace->n_tokens / 2 + n_tokens;
-    pace->ms_per_token = pace->ms / RF_MAX(pace->n_tokens, 1);
-    pace->placing_ms = placing_ms;
+    cost->ms = cost->ms / 2 + ms;
+    cost->n_tokens = cost->n_tokens / 2 + n_tokens;
+    cost->ms_per_token = cost->ms / RF_MAX(cost->n_tokens, 1);
+    cost->placing_ms = placing_ms;
 }
 
 static bool run_signal(search *s, rf_signal signal, rf_error *err)
 {
     rf_scorer *scorer = s->scorer;
-    rf_pace *pace = &scorer->paces[signal];
+    rf_signal_cost *cost = &scorer->costs[signal];
     double start = rf_now_ms();
     if (scorer->room.visiting && !place(scorer, signal, layers_for(s->probe), err))
         return false;
@@ -250,7 +250,7 @@ static bool run_signal(search *s, rf_signal signal, rf_error *err)
     s->fresh_share = 1;
     bool ok = ask_signal(s, signal, err);
     if (ok && s->fresh_share > 0.5)
-        update_pace(pace, rf_now_ms() - placed - s->paused_ms, count_tokens(s->findings) * s->fresh_share,
+        update_cost(cost, rf_now_ms() - placed - s->paused_ms, count_tokens(s->findings) * s->fresh_share,
                     placed - start);
     if (scorer->room.visiting)
         park(scorer, signal);
@@ -346,7 +346,7 @@ static rf_scores *score_remotely(rf_scorer *scorer, const rf_score_job *job, rf_
     rf_scores *scores =
         rf_remote_score(scorer->remote, job, rf_scorer_cost_ms(scorer, job->signals, n_tokens), &problem);
     if (scores)
-        update_pace(&scorer->paces[RF_DRAFTER], rf_now_ms() - start, n_tokens, 0);
+        update_cost(&scorer->costs[RF_DRAFTER], rf_now_ms() - start, n_tokens, 0);
     else if (problem.code == RF_ERR_CANCELLED)
         *err = problem;
     else if ((scores = score_here(scorer, job, err)))
@@ -390,7 +390,7 @@ double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_toke
     signals = goes_remote(scorer, signals) ? RF_SIGNAL(RF_DRAFTER) : signals & scorer->signals;
     for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
         if (has(signals, signal))
-            ms += scorer->paces[signal].placing_ms + scorer->paces[signal].ms_per_token * n_tokens;
+            ms += scorer->costs[signal].placing_ms + scorer->costs[signal].ms_per_token * n_tokens;
     return ms;
 }
 
@@ -413,7 +413,7 @@ static void time_signals(rf_scorer *scorer)
         rf_buf text = {0};
         for (int n = 0; n < n_notes; n += RF_SAMPLE_NOTES)
             rf_sample_text(&text, round << 32 | (uint64_t)n, RF_MIN(n_notes - n, RF_SAMPLE_NOTES));
-        memset(scorer->paces, 0, sizeof scorer->paces);
+        memset(scorer->costs, 0, sizeof scorer->costs);
         rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = scorer->signals};
         rf_scores_free(rf_score(scorer, &job, &(rf_error){0}));
         rf_buf_free(&text);

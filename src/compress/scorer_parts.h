@@ -9,7 +9,7 @@
 typedef struct {
     double ms, n_tokens;
     _Atomic double ms_per_token, placing_ms; /* the second for each visit */
-} rf_pace;
+} rf_signal_cost;
 
 struct rf_scorer {
     rf_backend *be;
@@ -21,7 +21,7 @@ struct rf_scorer {
     rf_scorer_room room;
     rf_signals signals; /* that can be had here */
     rf_error problems[RF_N_SIGNALS];
-    rf_pace paces[RF_N_SIGNALS];
+    rf_signal_cost costs[RF_N_SIGNALS];
 };
 
 /* Runs the job's signals, with the drafter listening to `probe`. Free the findings even on failure. */

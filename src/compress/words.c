@@ -137,7 +137,7 @@ static void score_all(rf_word_scores *words, int *counts)
         words->units[unit] = bm25(words, &own, 1, n_terms / (float)outline->units.n, counts);
     }
     for (size_t p = 0; p < outline->passages.n; p++) {
-        rf_passage passage = outline->passages.items[p];
+        rf_unit_range passage = outline->passages.items[p];
         int heading = rf_outline_heading(outline, passage);
         rf_span parts[2] = {ids_of(words, passage.first, passage.end)};
         if (heading != RF_NO_UNIT)
@@ -180,7 +180,7 @@ void rf_words_free(rf_word_scores *words)
 
 bool rf_words_link(const rf_word_scores *words, int from, float *links, rf_error *err)
 {
-    const rf_passage *passages = words->outline->passages.items;
+    const rf_unit_range *passages = words->outline->passages.items;
     bool *named = rf_alloc(words->entries.n, sizeof *named, err);
     if (!named)
         return false;

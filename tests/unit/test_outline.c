@@ -150,7 +150,7 @@ static void expect_sound(const rf_outline *outline, rf_str text)
         rf_piece unit = outline->units.items[i];
         assert_int_equal(unit.span.start, at);
         assert_true((at = unit.span.end) > unit.span.start);
-        rf_passage passage = outline->passages.items[unit.passage];
+        rf_unit_range passage = outline->passages.items[unit.passage];
         assert_in_range(i, passage.first, passage.end - 1);
 
         size_t cut = rf_clean_source_offset(&outline->clean, at);

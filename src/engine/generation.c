@@ -4,8 +4,8 @@
 #include <pthread.h>
 
 #include "base/macros.h"
-#include "engine/logits.h"
 #include "engine/stream_writer.h"
+#include "model/logits.h"
 #include "text/grammar.h"
 
 struct rf_generator {

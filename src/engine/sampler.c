@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
-#include "engine/logits.h"
+#include "model/logits.h"
 
 #define COLDEST 1e-6 /* any temperature below is greedy, */
 #define HOTTEST 1e6  /* and any above is as good as uniform */

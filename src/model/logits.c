@@ -1,6 +1,6 @@
 /* The loops over one block have a fixed length and compare floats as integers, so that a compiler vectorises them
  * without being allowed to reorder arithmetic: every instruction set gives the same bits. */
-#include "engine/logits.h"
+#include "model/logits.h"
 
 #include <math.h>
 

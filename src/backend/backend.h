@@ -94,6 +94,10 @@ struct rf_backend {
     /* out [T, Hv dv]. Advances each run's state; the input holds anything afterwards. */
     void (*delta_net)(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net);
 
+    /* Advances each run's state to the same bits as that would, for many layers (host) of one shape, none tentative.
+     * It has a step to itself, whose runs may leave rows out. So a state takes in only the guesses that were right. */
+    void (*delta_replay)(rf_backend *be, const rf_delta_record *layers, int n_layers);
+
     /* For encoders, in place: x += y;  x = (x - mean) / sqrt(variance + eps) * gain + bias;  x = x Phi(x). */
     void (*add)(rf_backend *be, rf_tensor x, rf_tensor y);
     void (*layer_norm)(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);

@@ -133,6 +133,7 @@ typedef struct {
     const float *decay, *dt_bias; /* [Hv]; decay is negative */
     rf_norm norm;                 /* [dv] */
     size_t state_offset;
+    bool tentative; /* the states and the input are left as they were; only in a step of up to RF_EXACT_ROWS */
 } rf_delta_net;
 
 typedef struct {
@@ -140,6 +141,12 @@ typedef struct {
     rf_tensor z;     /* [T, Hv dv] */
     rf_tensor a, b;  /* [T, Hv] */
 } rf_delta_input;
+
+/* What one layer was given in a tentative step. */
+typedef struct {
+    rf_delta_net net;
+    rf_delta_input in; /* z is not read */
+} rf_delta_record;
 
 /* The largest operands that a model will bring, from which a back end sizes its workspace. 0 where there are none. */
 typedef struct {

@@ -13,6 +13,7 @@ typedef struct {
     rf_tensor heard;   /* [T, H head_dim] */
     rf_delta_input delta;
     rf_tensor recalled; /* [T, Hv dv] */
+    float *records;     /* in a tentative step: each delta net's own mixed, a and b, which outlive it */
     rf_tensor last;     /* [HEAD_ROWS, D], the rows whose logits are wanted */
     rf_tensor logits;   /* [HEAD_ROWS, vocabulary] */
     rf_tensor mass;     /* [the probe's heads, the sequences' lengths added up] */
@@ -27,11 +28,13 @@ struct rf_runner {
     RF_ARRAY(rf_token) tokens;
     RF_ARRAY(int) heads;
     RF_ARRAY(float) mass;
+    RF_ARRAY(rf_delta_record) records; /* of the latest step, if it was tentative */
 };
 
 /* The sizes of a step. */
 typedef struct {
     int n_rows, n_logits, n_probe_heads, n_seen;
+    bool tentative;
 } step_size;
 
 typedef struct {
@@ -46,6 +49,14 @@ static rf_tensor carve(carver *from, int n_rows, int n_cols)
     return tensor;
 }
 
+/* Gives `in` the next delta net's place among the records. */
+static void carve_record(rf_delta_input *in, carver *records, const rf_model_config *c, int n_rows)
+{
+    in->mixed = carve(records, n_rows, rf_delta_channels(c));
+    in->a = carve(records, n_rows, c->n_value_heads);
+    in->b = carve(records, n_rows, c->n_value_heads);
+}
+
 /* Lays the activations out in `memory`, and returns how many floats they take. */
 static size_t lay_out(activations *a, float *memory, const rf_model_config *c, step_size size)
 {
@@ -54,6 +65,10 @@ static size_t lay_out(activations *a, float *memory, const rf_model_config *c, s
     a->x = carve(&attention, T, c->width);
     a->last = carve(&attention, n_logits, c->width);
     a->mass = carve(&attention, size.n_probe_heads, size.n_seen);
+    a->records = carve(&attention, 0, 0).data;
+    for (int layer = 0; size.tentative && layer < c->n_layers; layer++)
+        if (!rf_layer_attends(c, layer))
+            carve_record(&a->delta, &attention, c, T);
     carver delta = attention, head = attention;
 
     a->q = carve(&attention, T, c->n_heads * c->head_dim * (c->gated_attention ? 2 : 1));
@@ -61,10 +76,8 @@ static size_t lay_out(activations *a, float *memory, const rf_model_config *c, s
     a->v = carve(&attention, T, c->n_kv_heads * c->head_dim);
     a->heard = carve(&attention, T, c->n_heads * c->head_dim);
 
-    a->delta.mixed = carve(&delta, T, rf_delta_channels(c));
+    carve_record(&a->delta, &delta, c, T);
     a->delta.z = carve(&delta, T, c->n_value_heads * c->value_dim);
-    a->delta.a = carve(&delta, T, c->n_value_heads);
-    a->delta.b = carve(&delta, T, c->n_value_heads);
     a->recalled = carve(&delta, T, c->n_value_heads * c->value_dim);
 
     a->logits = carve(&head, n_logits, c->n_vocab);
@@ -133,23 +146,29 @@ static void attention_block(const step *s, int layer, bool needed)
 }
 
 /* x += W_out delta_net(W_mixed h, W_z h, W_a h, W_b h), where h = norm(x). */
-static void delta_block(const step *s, int layer)
+static void delta_block(const step *s, int layer, carver *records)
 {
     rf_backend *be = s->be;
     const rf_layer *w = &s->weights->layers[layer];
-    const rf_delta_input *in = &s->a.delta;
+    rf_delta_input in = s->a.delta;
     rf_delta_net net = w->delta;
     net.state_offset = (layer - layer / s->config->attention_interval) * s->store->layout.layer_state_bytes;
+    if (s->size.tentative) {
+        carve_record(&in, records, s->config, s->size.n_rows);
+        s->runner->records.items[s->runner->records.n++] = (rf_delta_record){net, in};
+        net.tentative = true;
+    }
 
-    rf_projection inputs[] = {{in->mixed, w->mixed}, {in->z, w->z}, {in->a, w->a}, {in->b, w->b}};
+    rf_projection inputs[] = {{in.mixed, w->mixed}, {in.z, w->z}, {in.a, w->a}, {in.b, w->b}};
     be->project(be, inputs, RF_COUNT(inputs), s->a.x, w->mixer_norm);
-    be->delta_net(be, s->a.recalled, in, &net);
+    be->delta_net(be, s->a.recalled, &in, &net);
     be->project_add(be, s->a.x, s->a.recalled, w->out);
 }
 
 static void run_layers(const step *s)
 {
     rf_backend *be = s->be;
+    carver records = {s->a.records, 0};
     be->embed(be, s->a.x, s->weights->embedding, s->runner->tokens.items);
     for (int layer = 0; layer < s->weights->n_layers; layer++) {
         const rf_layer *w = &s->weights->layers[layer];
@@ -157,7 +176,7 @@ static void run_layers(const step *s)
         if (rf_layer_attends(s->config, layer))
             attention_block(s, layer, needed);
         else
-            delta_block(s, layer);
+            delta_block(s, layer, &records);
         if (needed && s->config->n_experts)
             be->experts(be, s->a.x, w->ffn_norm, &w->moe);
         else if (needed)
@@ -220,7 +239,7 @@ static void give_mass(const step *s, const rf_feed *feeds, int n_feeds)
 static bool gather_feeds(step *s, const rf_feed *feeds, int n_feeds, rf_error *err)
 {
     rf_runner *runner = s->runner;
-    runner->runs.n = runner->tokens.n = 0;
+    runner->runs.n = runner->tokens.n = runner->records.n = 0;
     for (const rf_feed *feed = feeds; feed < feeds + n_feeds; feed++) {
         rf_seq *seq = feed->seq;
         assert(seq->store == s->store && feed->n_tokens > 0);
@@ -281,7 +300,8 @@ static bool place_activations(step *s, rf_error *err)
     return true;
 }
 
-bool rf_forward(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, rf_error *err)
+static bool run_step(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, bool tentative,
+                     rf_error *err)
 {
     const rf_model *model = runner->model;
     assert(n_feeds > 0 && model->weights.be);
@@ -291,22 +311,47 @@ bool rf_forward(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_p
               &model->weights,
               feeds[0].seq->store,
               probe,
-              .size.n_probe_heads = probe ? probe->n_heads : 0};
-    if (!gather_feeds(&s, feeds, n_feeds, err) || !gather_probe(&s, err) || !place_activations(&s, err))
+              .size = {.n_probe_heads = probe ? probe->n_heads : 0, .tentative = tentative}};
+    if (!gather_feeds(&s, feeds, n_feeds, err) || !gather_probe(&s, err) || !place_activations(&s, err) ||
+        !rf_array_reserve(&runner->records, s.config->n_layers, err))
         return false;
     assert(s.weights->head || !s.size.n_logits);
+    assert(!tentative || s.size.n_rows <= RF_EXACT_ROWS);
 
     s.be->begin(s.be, runner->runs.items, n_feeds);
     run_layers(&s);
     give_logits(&s, feeds, n_feeds);
     if (s.size.n_probe_heads)
         give_mass(&s, feeds, n_feeds);
-    if (!s.be->finish(s.be, err))
-        return false;
+    return s.be->finish(s.be, err);
+}
 
+bool rf_forward(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, rf_error *err)
+{
+    if (!run_step(runner, feeds, n_feeds, probe, false, err))
+        return false;
     for (int i = 0; i < n_feeds; i++)
         feeds[i].seq->n_tokens += feeds[i].n_tokens;
     return true;
+}
+
+bool rf_forward_try(rf_runner *runner, const rf_feed *feeds, int n_feeds, rf_error *err)
+{
+    return run_step(runner, feeds, n_feeds, NULL, true, err);
+}
+
+/* Keys and values need nothing: those of the rest lie past the end of their sequence. */
+bool rf_forward_keep(rf_runner *runner, const rf_feed *feeds, const int *n_kept, int n_feeds, rf_error *err)
+{
+    for (int i = 0; i < n_feeds; i++) {
+        assert(n_kept[i] > 0 && n_kept[i] <= feeds[i].n_tokens);
+        feeds[i].seq->n_tokens += runner->runs.items[i].n_rows = n_kept[i];
+    }
+    if (!runner->records.n)
+        return true;
+    runner->be->begin(runner->be, runner->runs.items, n_feeds);
+    runner->be->delta_replay(runner->be, runner->records.items, runner->records.n);
+    return runner->be->finish(runner->be, err);
 }
 
 rf_runner *rf_runner_new(const rf_model *model, rf_error *err)
@@ -333,12 +378,14 @@ void rf_runner_free(rf_runner *runner)
     free(runner->tokens.items);
     free(runner->heads.items);
     free(runner->mass.items);
+    free(runner->records.items);
     free(runner);
 }
 
 size_t rf_runner_bytes(const rf_model_config *c, rf_backend *be, int n_rows, int n_context)
 {
     activations a;
+    size_t n_tried = lay_out(&a, NULL, c, (step_size){RF_EXACT_ROWS, RF_EXACT_ROWS, .tentative = true});
     size_t n_floats = lay_out(&a, NULL, c, (step_size){.n_rows = n_rows, .n_logits = HEAD_ROWS});
     int most_rows =
         RF_MAX(RF_MAX(a.q.n_cols, a.delta.mixed.n_cols), RF_MAX(c->ffn_width, c->n_experts * c->expert_width));
@@ -359,5 +406,5 @@ size_t rf_runner_bytes(const rf_model_config *c, rf_backend *be, int n_rows, int
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
     };
-    return n_floats * sizeof(float) + be->workspace_bytes(be, &extent);
+    return RF_MAX(n_floats, n_tried) * sizeof(float) + be->workspace_bytes(be, &extent);
 }

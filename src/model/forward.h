@@ -43,3 +43,10 @@ size_t rf_runner_bytes(const rf_model_config *config, rf_backend *be, int n_rows
 /* Runs one step over the placed layers and advances the sequences, which are distinct and share a store. `probe` may be
  * NULL. If the store has too few pages, no sequence advances; after any other failure they can only be freed. */
 bool rf_forward(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, rf_error *err);
+
+/* The same for tokens that may be wrong guesses, at most RF_EXACT_ROWS in all: no sequence advances. Before the
+ * runner's next step, rf_forward_keep advances each by the first n_kept[i] tokens of its feed, at least 1, to the same
+ * bits as if only those had been fed. That reads no weight matrix. After a failure of either, they can only be freed.
+ */
+bool rf_forward_try(rf_runner *runner, const rf_feed *feeds, int n_feeds, rf_error *err);
+bool rf_forward_keep(rf_runner *runner, const rf_feed *feeds, const int *n_kept, int n_feeds, rf_error *err);

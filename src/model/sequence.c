@@ -169,12 +169,24 @@ bool rf_seq_reserve(rf_seq *seq, int n_more, rf_error *err)
     return true;
 }
 
+static void keep_pages(rf_seq *seq, size_t n_pages)
+{
+    while (seq->pages.n > n_pages)
+        drop_page(seq->store, seq->pages.items[--seq->pages.n]);
+}
+
+void rf_seq_truncate(rf_seq *seq, int n_tokens)
+{
+    assert(seq->slot >= 0 ? n_tokens == seq->n_tokens : n_tokens <= seq->n_tokens);
+    seq->n_tokens = n_tokens;
+    keep_pages(seq, RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS));
+}
+
 void rf_seq_free(rf_seq *seq)
 {
     if (!seq)
         return;
-    while (seq->pages.n)
-        drop_page(seq->store, seq->pages.items[--seq->pages.n]);
+    keep_pages(seq, 0);
     if (seq->slot >= 0)
         seq->store->free_slots[seq->store->n_free_slots++] = seq->slot;
     free(seq->pages.items);

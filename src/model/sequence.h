@@ -2,7 +2,7 @@
  *
  * Keys and values live in pages of RF_PAGE_TOKENS, which sequences share by reference count; a shared page is copied
  * before it is written. The delta nets' state lives in a slot of its own. It cannot be rewound, so a recurrent
- * sequence can be forked only at its end. One thread at a time. */
+ * sequence can be forked only at its end, and reads guesses by rf_forward_try. One thread at a time. */
 #pragma once
 
 #include "backend/backend.h"
@@ -53,6 +53,9 @@ bool rf_seq_reserve(rf_seq *seq, int n_more, rf_error *err);
 
 /* How many free pages that would take. */
 int rf_seq_pages_needed(const rf_seq *seq, int n_more);
+
+/* Forgets all after the first `n_tokens`, and gives up the pages beyond them. A recurrent one must keep all tokens. */
+void rf_seq_truncate(rf_seq *seq, int n_tokens);
 
 void rf_seq_free(rf_seq *seq); /* accepts NULL */
 

@@ -453,6 +453,17 @@ typedef struct {
     int lengths[RF_RIG_MAX_SEQS];
 } delta_shape;
 
+static rf_delta_net make_delta_net(rf_rig *rig, const delta_shape *s)
+{
+    int C = 2 * s->Hk * s->dk + s->Hv * s->dv;
+    rf_delta_net net = {s->Hk, s->Hv, s->dk, s->dv, s->conv_kernel, s->tiled, .state_offset = 512};
+    net.conv = rf_rig_vector(rig, (size_t)C * s->conv_kernel, 0, 0.6f);
+    net.decay = rf_rig_vector(rig, s->Hv, s->decay, s->decay / 2);
+    net.dt_bias = rf_rig_vector(rig, s->Hv, 0, 1);
+    net.norm = (rf_norm){rf_rig_vector(rig, s->dv, 1, 0.3f), 1e-4f};
+    return net;
+}
+
 static rf_values run_delta_net(rf_rig *rig, const void *shape, cut how)
 {
     const delta_shape *s = shape;
@@ -461,11 +472,7 @@ static rf_values run_delta_net(rf_rig *rig, const void *shape, cut how)
     int T = rf_steps_total(&steps), inner = s->Hv * s->dv, C = 2 * s->Hk * s->dk + inner;
     int pages_each = RF_CEIL_DIV(s->lengths[0], RF_PAGE_TOKENS), widths[] = {C, inner, s->Hv, s->Hv, inner};
     int32_t *pages = deal_pages(rig, &steps, pages_each);
-    rf_delta_net net = {s->Hk, s->Hv, s->dk, s->dv, s->conv_kernel, s->tiled, .state_offset = 512};
-    net.conv = rf_rig_vector(rig, (size_t)C * s->conv_kernel, 0, 0.6f);
-    net.decay = rf_rig_vector(rig, s->Hv, s->decay, s->decay / 2);
-    net.dt_bias = rf_rig_vector(rig, s->Hv, 0, 1);
-    net.norm = (rf_norm){rf_rig_vector(rig, s->dv, 1, 0.3f), 1e-4f};
+    rf_delta_net net = make_delta_net(rig, s);
 
     char *states[RF_RIG_MAX_SEQS];
     size_t state_bytes = sizeof(float) * (inner * s->dk + (s->conv_kernel - 1) * C);
@@ -515,6 +522,63 @@ static void test_delta_net(void **state)
     for (size_t i = 0; i < RF_COUNT(shapes); i++)
         check_delta_net(&shapes[i]);
     conclude();
+}
+
+/* Two sequences with any past read 16 rows in many layers, and should end with the states that 3 and 4 of them leave.
+ * Returns the output of those rows, then the states. */
+static rf_values run_guesses(rf_backend *be, const delta_shape *s, bool tentative)
+{
+    enum { N_LAYERS = 25, T = RF_EXACT_ROWS, SECOND = 12 };
+    rf_rig rig = rf_rig_start(be, 1);
+    int inner = s->Hv * s->dv, C = 2 * s->Hk * s->dk + inner;
+    int n_floats = RF_ROUND_UP(inner * s->dk + (s->conv_kernel - 1) * C, 64);
+    rf_tensor states[] = {rf_rig_input(&rig, N_LAYERS, n_floats), rf_rig_input(&rig, N_LAYERS, n_floats)};
+    rf_run tried[] = {{0, SECOND, .recurrent = states[0].data}, {SECOND, T - SECOND, .recurrent = states[1].data}};
+    rf_run kept[] = {{0, 3, .recurrent = states[0].data}, tried[1]};
+    rf_delta_record layers[N_LAYERS];
+    rf_values values = {0};
+    for (int i = 0; i < N_LAYERS; i++) {
+        rf_delta_net net = make_delta_net(&rig, s);
+        rf_tensor in[4], out = rf_rig_output(&rig, T, inner);
+        for (int j = 0; j < 4; j++)
+            in[j] = rf_rig_input(&rig, T, j == 0 ? C : j == 1 ? inner : s->Hv);
+        net.state_offset = (size_t)i * n_floats * sizeof(float);
+        layers[i] = (rf_delta_record){net, {in[0], in[1], in[2], in[3]}};
+        net.tentative = tentative;
+        be->begin(be, tentative ? tried : kept, 2);
+        be->delta_net(be, out, &layers[i].in, &net);
+        rf_rig_finish(&rig);
+        for (int j = 0; j < 2; j++)
+            rf_rig_collect(&rig, &values, rf_rig_rows(out, kept[j].first_row, kept[j].n_rows));
+    }
+    if (tentative) {
+        be->begin(be, kept, 2);
+        be->delta_replay(be, layers, N_LAYERS);
+        rf_rig_finish(&rig);
+    }
+    for (int j = 0; j < 2; j++)
+        rf_rig_collect(&rig, &values, states[j]);
+    rf_rig_end(&rig);
+    return values;
+}
+
+static void test_rejected_guesses_leave_no_trace_in_a_delta_net(void **state)
+{
+    (void)state;
+    static const delta_shape shapes[] = {
+        {1, 1, 4, 3, 2, .decay = -0.5f},
+        {2, 6, 16, 24, 8, true, .decay = -0.1f},
+        {1, 2, 128, 128, 4, .decay = -0.1f},
+        {1, 1, 130, 201, 1, .decay = -0.1f},
+    };
+    for (int b = -1; b < n_backends; b++)
+        for (const delta_shape *s = shapes; s < shapes + RF_COUNT(shapes); s++) {
+            rf_backend *be = b < 0 ? reference : backends[b].be;
+            rf_values got = run_guesses(be, s, true), want = run_guesses(be, s, false);
+            assert_true(rf_values_agree(&got, &want, 0, be->device));
+            free(got.items);
+            free(want.items);
+        }
 }
 
 /* The card's kernels take other paths at sizes for which the reference is too slow to run everywhere. */
@@ -630,6 +694,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_quantised_kv),
         cmocka_unit_test(test_bidirectional_attention_and_mass),
         cmocka_unit_test(test_delta_net),
+        cmocka_unit_test(test_rejected_guesses_leave_no_trace_in_a_delta_net),
         cmocka_unit_test(test_long_attention_on_a_card),
         cmocka_unit_test(test_long_attention_on_a_small_card),
         cmocka_unit_test(test_delta_net_on_a_card),

@@ -14,6 +14,7 @@ typedef struct {
     rf_tensor out;
     const rf_delta_input *in;
     const rf_delta_net *net;
+    float *spare_past; /* if tentative: [runs, conv_kernel - 1, C], to stand in for the states' rows */
 } delta_job;
 
 static float *state_of(const delta_job *job, const rf_run *run, int value_head)
@@ -35,8 +36,14 @@ static void mix_head(void *context, int item, int thread)
     size_t stride = job->in->mixed.n_cols;
     rf_tensor x = {rf_cpu_row(job->in->mixed, run->first_row) + channel, run->n_rows,
                    head < n_keyed ? net->key_dim : net->value_dim};
-    isa->heads->convolve(x, stride, state_of(job, run, net->n_value_heads) + channel,
-                         net->conv + (size_t)channel * net->conv_kernel, net->conv_kernel);
+    float *past = state_of(job, run, net->n_value_heads) + channel;
+    if (net->tentative) {
+        float *spare = job->spare_past + (size_t)(item / n_heads) * (net->conv_kernel - 1) * stride + channel;
+        for (int j = 0; j < net->conv_kernel - 1; j++)
+            memcpy(spare + j * stride, past + j * stride, x.n_cols * sizeof *past);
+        past = spare;
+    }
+    isa->heads->convolve(x, stride, past, net->conv + (size_t)channel * net->conv_kernel, net->conv_kernel);
 
     float length = head < net->n_key_heads ? 1 / sqrtf((float)net->key_dim) : 1;
     for (int t = 0; head < n_keyed && t < x.n_rows; t++) {
@@ -50,8 +57,8 @@ static float softplus(float x)
     return x > 20 ? x : log1pf(expf(x));
 }
 
-/* The kernel takes whole blocks, so a narrow one goes through `padded`. */
-static void advance_block(const rf_isa *isa, rf_delta_job rule, float *padded)
+/* The kernel takes whole blocks, so a narrow one goes through `padded`. So does one that must stay as it is. */
+static void advance_block(const rf_isa *isa, rf_delta_job rule, bool tentative, float *padded)
 {
     float *narrow = rule.state;
     size_t row_bytes = rule.n_cols * sizeof(float);
@@ -59,9 +66,11 @@ static void advance_block(const rf_isa *isa, rf_delta_job rule, float *padded)
         rule.state = memset(padded, 0, sizeof(float) * rule.key_dim * RF_STATE_COLUMNS);
         for (int i = 0; i < rule.key_dim; i++)
             memcpy(padded + i * RF_STATE_COLUMNS, narrow + i * rule.n_cols, row_bytes);
+    } else if (tentative) {
+        rule.state = memcpy(padded, narrow, rule.key_dim * row_bytes);
     }
     isa->heads->delta_rule(&rule);
-    for (int i = 0; rule.state == padded && i < rule.key_dim; i++)
+    for (int i = 0; !tentative && rule.state == padded && i < rule.key_dim; i++)
         memcpy(narrow + i * rule.n_cols, padded + i * RF_STATE_COLUMNS, row_bytes);
 }
 
@@ -92,7 +101,7 @@ static void advance(const delta_job *job, float *state, int head, int first_row,
             .in_stride = job->in->mixed.n_cols,
             .out_stride = job->out.n_cols,
         };
-        advance_block(job->cpu->isa, rule, scratch);
+        advance_block(job->cpu->isa, rule, net->tentative, scratch);
     }
 }
 
@@ -105,7 +114,7 @@ static void run_head(void *context, int item, int thread)
     for (int first = run->first_row, end = first + run->n_rows; first < end; first += STRETCH) {
         int n_rows = RF_MIN(STRETCH, end - first);
         advance(job, state_of(job, run, head), head, first, n_rows, rf_cpu_scratch(job->cpu, thread));
-        for (int row = first; row < first + n_rows; row++) {
+        for (int row = first; job->in->z.data && row < first + n_rows; row++) {
             float *y = rf_cpu_row(job->out, row) + head * dv;
             kernels->normalise(y, dv, job->net->norm, 1);
             kernels->gate(y, rf_cpu_row(job->in->z, row) + head * dv, dv, true);
@@ -113,17 +122,44 @@ static void run_head(void *context, int item, int thread)
     }
 }
 
+static void run_job(delta_job *job)
+{
+    const rf_cpu *cpu = job->cpu;
+    rf_pool_run(cpu->pool, cpu->n_runs * (2 * job->net->n_key_heads + job->net->n_value_heads), mix_head, job);
+    rf_pool_run(cpu->pool, cpu->n_runs * job->net->n_value_heads, run_head, job);
+}
+
 static void delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net)
 {
     rf_cpu *cpu = rf_cpu_start(be);
     if (!cpu)
         return;
-    delta_job job = {cpu, out, in, net};
-    rf_pool_run(cpu->pool, cpu->n_runs * (2 * net->n_key_heads + net->n_value_heads), mix_head, &job);
-    rf_pool_run(cpu->pool, cpu->n_runs * net->n_value_heads, run_head, &job);
+    rf_delta_input own = *in;
+    delta_job job = {cpu, out, &own, .net = net};
+    if (net->tentative) {
+        size_t n_rows = in->mixed.n_rows, row_bytes = in->mixed.n_cols * sizeof(float);
+        if (!(own.mixed.data = rf_cpu_take(cpu, n_rows + (size_t)cpu->n_runs * (net->conv_kernel - 1), row_bytes)))
+            return;
+        memcpy(own.mixed.data, in->mixed.data, n_rows * row_bytes);
+        job.spare_past = rf_cpu_row(own.mixed, in->mixed.n_rows);
+    }
+    run_job(&job);
+}
+
+static void delta_replay(rf_backend *be, const rf_delta_record *layers, int n_layers)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    rf_tensor unwanted = {NULL, layers->in.mixed.n_rows, layers->net.n_value_heads * layers->net.value_dim};
+    if (!cpu || !(unwanted.data = rf_cpu_take(cpu, unwanted.n_rows, unwanted.n_cols * sizeof(float))))
+        return;
+    for (const rf_delta_record *layer = layers; layer < layers + n_layers; layer++) {
+        rf_delta_input ungated = {layer->in.mixed, .a = layer->in.a, .b = layer->in.b};
+        run_job(&(delta_job){cpu, unwanted, &ungated, .net = &layer->net});
+    }
 }
 
 void rf_cpu_add_delta_net(rf_backend *be)
 {
     be->delta_net = delta_net;
+    be->delta_replay = delta_replay;
 }

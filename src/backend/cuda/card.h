@@ -103,6 +103,7 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
 void rf_cuda_attention_mass(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attention *attention,
                             const int *heads);
 void rf_cuda_delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net);
+void rf_cuda_delta_replay(rf_backend *be, const rf_delta_record *layers, int n_layers);
 
 /* The share of pages that the sparse steps have kept since the last call; 1 if there were none. Between steps. */
 double rf_cuda_sparse_density(rf_card *card);

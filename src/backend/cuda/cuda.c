@@ -177,6 +177,7 @@ static const rf_backend table = {
     .attend = rf_cuda_attend,
     .attention_mass = rf_cuda_attention_mass,
     .delta_net = rf_cuda_delta_net,
+    .delta_replay = rf_cuda_delta_replay,
     .add = rf_cuda_add,
     .layer_norm = rf_cuda_layer_norm,
     .gelu = rf_cuda_gelu,

@@ -196,7 +196,7 @@ RF_DEVICE void emit(float *out, const float *x, const float *gate, const rf_delt
 /* Bound:  latency. S is read and written once, 128 KB a head, and a token costs four operations on each value of it.
  * Layout: a block for each value head and run, with S in its registers; a head too large for them takes several passes.
  *         The blocks of one key head all read its old rows, so the last to have done so writes the new ones. */
-template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_delta_job job, unsigned *counters)
+template <int KEYS, bool EMITS> RF_DEVICE void advance_head(const rf_delta_job &job, unsigned *counters)
 {
     extern __shared__ __align__(128) char memory[];
     auto &shared = *(batch<KEYS> *)memory;
@@ -221,7 +221,7 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
             shared.keep[t] = expf(gates.log_keep);
             shared.beta[t] = gates.beta;
         }
-        if (t < dv)
+        if (EMITS && t < dv)
             open_gates(shared.gate[0] + t, job.in.z.data + at + t, job.in.z.n_cols, rf_delta_gain(net, t), n);
         for (int i = threadIdx.x; i < dv + 2 * dk; i += THREADS) {
             float *to = i < dv ? shared.v[0] + i : i < dv + dk ? shared.q[0] + i - dv : shared.k[0] + i - dv - dk;
@@ -241,19 +241,55 @@ template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_de
 #pragma unroll 1
             for (int token = 0; token < n; token++)
                 S.advance(shared, token, pass + own_col, dv);
-            S.template move<true>(state, pass + own_col, net);
+            if (!net.tentative)
+                S.template move<true>(state, pass + own_col, net);
         }
         if (first == 0 && t == 0)
             shared.last_reader = n_earlier_readers == n_other_readers;
         __syncthreads();
-        if (warp < n)
+        if (EMITS && warp < n)
             emit(job.out + at + warp * job.in.z.n_cols, shared.out[warp], shared.gate[warp], net);
         if (first + BATCH < run.n_rows)
             __syncthreads();
     }
+    if (net.tentative)
+        return;
     /* From the far end, as the first warps may still be busy with their rows. */
     for (int i = THREADS - 1 - threadIdx.x; run.n_rows && i < dv + (shared.last_reader ? 2 * dk : 0); i += THREADS)
         remember(job, run, channel_at(net, head, i));
+}
+
+template <int KEYS> __global__ void __launch_bounds__(THREADS) recur(const rf_delta_job job, unsigned *counters)
+{
+    advance_head<KEYS, true>(job, counters);
+}
+
+/* As many as a kernel's arguments hold. */
+struct layer_jobs {
+    static constexpr int MOST = 4000 / sizeof(rf_delta_job);
+    rf_delta_job of[MOST];
+};
+
+/* A layer alone has too few heads to fill a card, so blockIdx.z goes over layers. */
+template <int KEYS>
+__global__ void __launch_bounds__(THREADS) replay(const __grid_constant__ layer_jobs jobs, unsigned *counters)
+{
+    advance_head<KEYS, false>(jobs.of[blockIdx.z], counters + blockIdx.z * gridDim.y * jobs.of[0].net.n_key_heads);
+}
+
+template <int KEYS> void launch_replay(rf_card *card, const rf_delta_record *layers, int n_layers)
+{
+    const rf_delta_net &net = layers->net;
+    int n_runs = card->step.n_runs, most = RF_MIN(layer_jobs::MOST, RF_CARD_COUNTERS / (n_runs * net.n_key_heads));
+    most = RF_MAX(most, 1);
+    for (int first = 0; first < n_layers; first += most) {
+        int n = RF_MIN(most, n_layers - first);
+        layer_jobs jobs = {};
+        for (int i = 0; i < n; i++)
+            jobs.of[i] = {card->step, layers[first + i].net, layers[first + i].in, nullptr};
+        rf_launch(card, replay<KEYS>, dim3(net.n_value_heads, n_runs, n), THREADS, sizeof(batch<KEYS>), jobs,
+                  card->counters);
+    }
 }
 
 template <int KEYS> void launch(rf_card *card, rf_delta_job job)
@@ -276,4 +312,12 @@ void rf_cuda_delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, 
         launch<128>(card, job);
     else
         launch<256>(card, job);
+}
+
+void rf_cuda_delta_replay(rf_backend *be, const rf_delta_record *layers, int n_layers)
+{
+    if (layers->net.key_dim <= 128)
+        launch_replay<128>(rf_card_of(be), layers, n_layers);
+    else
+        launch_replay<256>(rf_card_of(be), layers, n_layers);
 }

@@ -1,6 +1,7 @@
 /* delta_net.c: the scalar back end's gated delta net, a token at a time.
  * A state is S [Hv, dk, dv], then the last rows of `mixed` [conv_kernel - 1, C], oldest first. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "backend/ref/ref.h"
 
@@ -47,7 +48,8 @@ static void delta_rule(float *out, float *S, const float *q, const float *k, con
     }
 }
 
-static void advance(rf_tensor out, float *state, const rf_delta_input *in, int row, const rf_delta_net *net)
+/* out [Hv dv] = S^T q */
+static void advance(float *out, float *state, const rf_delta_input *in, int row, const rf_delta_net *net)
 {
     int Hk = net->n_key_heads, Hv = net->n_value_heads, dk = net->key_dim, dv = net->value_dim;
     float *q = rf_ref_scratch(in->mixed.n_cols), *k = q + Hk * dk, *v = k + Hk * dk;
@@ -59,24 +61,56 @@ static void advance(rf_tensor out, float *state, const rf_delta_input *in, int r
     for (int h = 0; h < Hv; h++) {
         int key_head = net->tiled ? h % Hk : h / (Hv / Hk);
         float keep = expf(net->decay[h] * softplus(rf_ref_row(in->a, row)[h] + net->dt_bias[h]));
-        float beta = rf_ref_sigmoid(rf_ref_row(in->b, row)[h]), *y = rf_ref_row(out, row) + h * dv;
-        delta_rule(y, state + h * dk * dv, q + key_head * dk, k + key_head * dk, v + h * dv, keep, beta, net);
-        rf_ref_norm(y, y, dv, net->norm);
-        for (int j = 0; j < dv; j++)
-            y[j] *= rf_ref_silu(rf_ref_row(in->z, row)[h * dv + j]);
+        float beta = rf_ref_sigmoid(rf_ref_row(in->b, row)[h]);
+        delta_rule(out + h * dv, state + h * dk * dv, q + key_head * dk, k + key_head * dk, v + h * dv, keep, beta,
+                   net);
     }
     free(q);
+}
+
+/* y = norm(y) * silu(z), for each head */
+static void gate(float *y, const float *z, const rf_delta_net *net)
+{
+    int dv = net->value_dim;
+    for (int h = 0; h < net->n_value_heads; h++)
+        rf_ref_norm(y + h * dv, y + h * dv, dv, net->norm);
+    for (int j = 0; j < net->n_value_heads * dv; j++)
+        y[j] *= rf_ref_silu(z[j]);
+}
+
+static float *state_of(const rf_run *run, const rf_delta_net *net)
+{
+    return (float *)((char *)run->recurrent + net->state_offset);
 }
 
 static void delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, const rf_delta_net *net)
 {
     const rf_ref *ref = (rf_ref *)be;
-    for (const rf_run *run = ref->runs; run < ref->runs + ref->n_runs; run++)
-        for (int row = run->first_row; row < run->first_row + run->n_rows; row++)
-            advance(out, (float *)((char *)run->recurrent + net->state_offset), in, row, net);
+    size_t n_floats = (size_t)out.n_cols * net->key_dim + (size_t)(net->conv_kernel - 1) * in->mixed.n_cols;
+    float *copy = rf_ref_scratch(n_floats);
+    for (const rf_run *run = ref->runs; run < ref->runs + ref->n_runs; run++) {
+        float *state = net->tentative ? memcpy(copy, state_of(run, net), n_floats * sizeof *copy) : state_of(run, net);
+        for (int row = run->first_row; row < run->first_row + run->n_rows; row++) {
+            advance(rf_ref_row(out, row), state, in, row, net);
+            gate(rf_ref_row(out, row), rf_ref_row(in->z, row), net);
+        }
+    }
+    free(copy);
+}
+
+static void delta_replay(rf_backend *be, const rf_delta_record *layers, int n_layers)
+{
+    const rf_ref *ref = (rf_ref *)be;
+    float *unwanted = rf_ref_scratch((size_t)layers->net.n_value_heads * layers->net.value_dim);
+    for (const rf_delta_record *layer = layers; layer < layers + n_layers; layer++)
+        for (const rf_run *run = ref->runs; run < ref->runs + ref->n_runs; run++)
+            for (int row = run->first_row; row < run->first_row + run->n_rows; row++)
+                advance(unwanted, state_of(run, &layer->net), &layer->in, row, &layer->net);
+    free(unwanted);
 }
 
 void rf_ref_add_delta_net(rf_backend *be)
 {
     be->delta_net = delta_net;
+    be->delta_replay = delta_replay;
 }

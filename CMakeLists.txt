@@ -47,6 +47,8 @@ const rf_str ${symbol} = {(const char *)bytes, sizeof bytes - 1};
   target_sources(core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded/${symbol}.c)
 endfunction()
 
+embed_file(rf_catalog_json src/hub/catalog.json)
+
 if(cli_sources)
   add_executable(riffle ${cli_sources})
   target_link_libraries(riffle PRIVATE core)

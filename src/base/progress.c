@@ -33,13 +33,14 @@ static void show(rf_progress *p)
     p->shown_ms = rf_now_ms();
     double total = (double)RF_MAX(p->total_bytes, 1), share = RF_MIN((double)p->done_bytes / total, 1);
     double rate = (double)p->fresh_bytes / RF_MAX(p->shown_ms - p->start_ms, 1) * 1e3;
-    char left[32] = "", line[128];
+    char speed[32] = "", left[32] = "", line[128];
+    if (rate > 0)
+        snprintf(speed, sizeof speed, ", %s/s", rf_size_spell(rate).text);
     if (rate > 0 && share < 1) {
         int n_seconds = (int)RF_MIN((1 - share) * total / rate + 1, 359999);
         snprintf(left, sizeof left, ", %d:%02d left", n_seconds / 60, n_seconds % 60);
     }
-    snprintf(line, sizeof line, "%3d%% of %s, %s/s%s", (int)(100 * share), rf_size_spell(total).text,
-             rf_size_spell(rate).text, left);
+    snprintf(line, sizeof line, "%3d%% of %s%s%s", (int)(100 * share), rf_size_spell(total).text, speed, left);
     if (p->on_terminal)
         fprintf(stderr, "\r[%-*.*s] %s\033[K", BAR_WIDTH, (int)(share * BAR_WIDTH), "====================", line);
     else

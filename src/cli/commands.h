@@ -5,6 +5,8 @@
 
 bool rf_command_serve(const rf_config *config, rf_error *err);
 bool rf_command_ask(const rf_config *config, rf_error *err);
+bool rf_command_models(const rf_config *config, rf_error *err);
+bool rf_command_pull(const rf_config *config, rf_error *err);
 bool rf_command_compress(const rf_config *config, rf_error *err);
 bool rf_command_convert(const rf_config *config, rf_error *err);
 bool rf_command_bench(const rf_config *config, rf_error *err);

@@ -12,6 +12,7 @@ typedef struct {
     rf_words arguments; /* the words that are not options */
     rf_words files;
     bool json;
+    bool yes; /* to a large download */
 
     const char *system; /* ask */
     int max_tokens;
@@ -29,5 +30,6 @@ typedef struct {
     rf_words upstreams;         /* what `engine.upstream` points to */
     const char *upstream_key_file;
     bool names_scorer; /* --drafter or --reranker was given */
+    bool is_modelless; /* `serve` has an upstream, or only scores */
     rf_arena arena;
 } rf_config;

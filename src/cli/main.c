@@ -18,10 +18,13 @@ typedef struct {
 } command;
 
 static const command commands[] = {
-    {"serve", "--model MODEL | --upstream URL [OPTIONS]", RF_SERVE, rf_command_serve, 0, 0,
+    {"serve", "[--model MODEL | --upstream URL] [OPTIONS]", RF_SERVE, rf_command_serve, 0, 0,
      "Answer OpenAI and Anthropic clients."},
     {"ask", "--model MODEL [--file FILE]... [OPTIONS] QUESTION", RF_ASK, rf_command_ask, 1, INT_MAX,
      "Answer one question, about files or a pipe."},
+    {"models", "[OPTIONS]", RF_MODELS, rf_command_models, 0, 0, "List the catalog: what is downloaded, and what fits."},
+    {"pull", "MODEL...", RF_PULL, rf_command_pull, 1, INT_MAX,
+     "Download models, or check and mend those that are here."},
     {"compress", "[--file FILE]... [OPTIONS] QUESTION", RF_COMPRESS, rf_command_compress, 0, INT_MAX,
      "Print the part of a text that matters to a question."},
     {"convert", "MODEL OUT.gguf [OPTIONS]", RF_CONVERT, rf_command_convert, 2, 2, "Write a model as a GGUF file."},

@@ -7,8 +7,9 @@
 
 enum {
     ANSWER = RF_SERVE | RF_ASK,
+    FIT = ANSWER | RF_MODELS,
     SCORE = ANSWER | RF_COMPRESS | RF_TUNE,
-    RUN = SCORE | RF_BENCH | RF_CHECK,
+    RUN = SCORE | RF_BENCH | RF_CHECK | RF_MODELS,
     MOST_TOKENS = 1 << 24,
 };
 
@@ -23,17 +24,21 @@ static const rf_choice llama_words[] = {{"on", 0}, {"off", 0}, {"auto", 0}, {"al
 
 /* clang-format off */
 const rf_option rf_options[] = {
-    {"--model -m -hf --hf-repo", "MODEL", ANSWER | RF_BENCH, RF_OPT_TEXT, AT(engine.model), .required = true,
-     .help = "The model that answers: a GGUF file, a folder of safetensors, or OWNER/REPO[:QUANT] on huggingface.co."},
+    {"--model -m -hf --hf-repo", "MODEL", ANSWER | RF_BENCH, RF_OPT_TEXT, AT(engine.model),
+     .required = RF_ASK | RF_BENCH,
+     .help = "The model that answers: a name from `riffle models`, a GGUF file, a folder of safetensors, or "
+             "OWNER/REPO[:QUANT] on huggingface.co."},
+    {"--yes -y", NULL, RF_SERVE, RF_OPT_SWITCH, AT(yes),
+     .help = "With no --model, download the best one for this machine without asking."},
     {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.drafter),
      .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
      .help = "The small model that scores long prompts, another riffle's URL, or none. Unless you name one, it runs "
-             "only where it pays."},
+             "only where it pays, and a model from the catalog brings its own."},
     {"--reranker", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.reranker), .initial = "cross-encoder/ms-marco-MiniLM-L6-v2",
      .help = "The BERT cross-encoder that scores them too, or none."},
     {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
      .help = "A file to read; may be repeated. With none, a pipe is read."},
-    {"--json", NULL, RF_ASK | RF_BENCH, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
+    {"--json", NULL, RF_ASK | RF_BENCH | RF_MODELS, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
 
     {"--host", "ADDRESS", RF_SERVE, RF_OPT_TEXT, AT(server.host), .initial = "127.0.0.1",
      .help = "The address to listen on."},
@@ -101,9 +106,9 @@ const rf_option rf_options[] = {
 
     {"--context -c --ctx-size --max-ctx", "N", ANSWER, RF_OPT_INT, AT(engine.n_context), .initial = "0",
      .max = MOST_TOKENS, .help = "Tokens that the model reads and writes in a conversation; 0 is the most that fit."},
-    {"--cache-type-k -ctk", "TYPE", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "f16",
+    {"--cache-type-k -ctk", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "f16",
      .choices = kv_types, .help = "How attention's keys are kept."},
-    {"--cache-type-v -ctv", "TYPE", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.v_type), .initial = "f16",
+    {"--cache-type-v -ctv", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.v_type), .initial = "f16",
      .choices = kv_types, .help = "How its values are kept."},
     {"--chat-template-file", "FILE", ANSWER, RF_OPT_TEXT, AT(engine.template_file),
      .help = "A Jinja template to use in place of the model's own."},
@@ -111,7 +116,7 @@ const rf_option rf_options[] = {
      .help = "Where models run."},
     {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0", .max = 1024,
      .help = "CPU threads; 0 is one for each core."},
-    {"--vram", "SIZE", ANSWER, RF_OPT_BYTES, AT(engine.vram_bytes),
+    {"--vram", "SIZE", FIT, RF_OPT_BYTES, AT(engine.vram_bytes),
      .help = "The most of the card's memory to use, such as 22GiB, if less than is free."},
     {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),
      .help = "Keep the drafter on the card even when room is short."},

@@ -16,6 +16,8 @@ enum {
     RF_BENCH = 1 << 5,
     RF_TUNE = 1 << 6,
     RF_CLEAR_CACHE = 1 << 7,
+    RF_MODELS = 1 << 8,
+    RF_PULL = 1 << 9,
 };
 
 /* What the value is, and so the type of its field. */
@@ -47,7 +49,7 @@ typedef struct {
     const char *initial; /* goes through the parser too */
     double min, max;
     const rf_choice *choices;
-    bool required;
+    unsigned required; /* by these commands */
     const char *help;
 } rf_option;
 

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "cli/options.h"
+#include "engine/fit.h"
 #include "engine/plan/curve.h"
 
 typedef struct {
@@ -245,11 +246,12 @@ static bool conclude(rf_config *config, unsigned command, rf_error *err)
     config->engine.upstream.n_urls = (int)config->upstreams.n;
     if (config->upstreams.n && !find_upstream_key(config, err))
         return false;
-    bool needs_model = command != RF_SERVE || !drop_model(config);
+    config->is_modelless = command == RF_SERVE && drop_model(config);
+    rf_fit_complete(&config->engine);
     for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
         if (!(option->commands & command) || option->kind != RF_OPT_TEXT || *(char **)((char *)config + option->offset))
             continue;
-        if (option->required && needs_model)
+        if (option->required & command)
             return rf_fail(err, RF_ERR_INPUT, "%.*s is missing; add %.*s %s", RF_STR_ARG(name_of(option)),
                            RF_STR_ARG(name_of(option)), option->value);
         if (option->offset == offsetof(rf_config, engine.cache_dir) && !choose_cache_dir(config, err))

@@ -9,16 +9,16 @@
 #include "base/json.h"
 #include "base/macros.h"
 
-/* Tries in a row that bring nothing new, with a pause that doubles. A download under way deserves more of them. */
-enum { LISTING_TRIES = 3, DOWNLOAD_TRIES = 7, FIRST_PAUSE_MS = 250, MAX_PAGES = 100 };
-enum { PATIENCE_S = 30, HURRIED_MS = 3000 };
+/* Tries in a row that bring nothing new, with a pause that doubles. A hub that has answered deserves more of them. */
+enum { FIRST_TRIES = 3, LATER_TRIES = 7, FIRST_PAUSE_MS = 250, MAX_PAGES = 100 };
+enum { PATIENCE_S = 30, HURRIED_S = 3 };
 
 struct rf_hub_client {
     CURL *curl;
     struct curl_slist *headers;
     const char *repository;
     rf_path endpoint; /* without a final slash */
-    bool is_hurried;  /* a request gets HURRIED_MS in all */
+    bool is_hurried, has_answered;
     char problem[CURL_ERROR_SIZE];
 };
 
@@ -28,10 +28,10 @@ typedef struct {
     rf_hub_sink *sink;
     void *context;
     uint64_t offset, end; /* `end` is UINT64_MAX where the size is unknown, and each try then starts over */
-    int max_fruitless_tries;
+    const char *hash;     /* the pinned SHA-256, which the hub states too for a large file; or NULL */
     bool in_body, sink_failed, timed_out;
-    bool gated;        /* said a response's headers */
-    rf_path next_page; /* its query, or empty */
+    bool gated, has_other_hash; /* said a response's headers */
+    rf_path next_page;          /* its query, or empty */
     rf_error *err;
 } transfer;
 
@@ -48,6 +48,9 @@ static size_t on_header(char *bytes, size_t size, size_t count, void *context)
     rf_str line = {bytes, size * count};
     if (line.n > 13 && strncasecmp(bytes, "x-error-code:", 13) == 0)
         t->gated = rf_str_is(rf_str_trim(rf_str_from(line, 13)), "GatedRepo");
+    if (t->hash && line.n > 14 + strlen(t->hash) && strncasecmp(bytes, "x-linked-etag:", 14) == 0 &&
+        (t->has_other_hash = rf_str_find(line, rf_cstr(t->hash), 0) == RF_NOT_FOUND))
+        return 0; /* which spares gigabytes that could never pass */
     size_t end = rf_str_find(line, RF_STR(">; rel=\"next\""), 0);
     const char *start = end != RF_NOT_FOUND && strncasecmp(bytes, "link:", 5) == 0 ? memrchr(bytes, '?', end) : NULL;
     if (start) /* only the query, so that the next request goes to the same host */
@@ -63,7 +66,7 @@ static size_t on_body(char *bytes, size_t size, size_t count, void *context)
         return 0;
     if (!t->in_body && status == 200)
         t->offset = 0;
-    t->in_body = true;
+    t->in_body = t->client->has_answered = true;
     rf_str piece = {bytes, RF_MIN(size * count, t->end - t->offset)};
     t->sink_failed = !t->sink(t->context, t->offset, piece, t->err);
     t->offset += piece.n;
@@ -78,9 +81,7 @@ static void configure(rf_hub_client *client)
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)PATIENCE_S);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, (long)PATIENCE_S);
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);
     curl_easy_setopt(curl, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
@@ -110,11 +111,12 @@ static bool set_up(rf_hub_client *client, rf_str token, rf_error *err)
     return true;
 }
 
-rf_hub_client *rf_hub_client_new(const char *repository, rf_str token, rf_error *err)
+rf_hub_client *rf_hub_client_new(const char *repository, rf_str token, bool hurry, rf_error *err)
 {
     rf_hub_client *client = rf_alloc(1, sizeof *client, err);
     if (client && set_up(client, token, err)) {
         client->repository = repository;
+        client->is_hurried = hurry;
         return client;
     }
     rf_hub_client_free(client);
@@ -144,6 +146,16 @@ static bool explain(const transfer *t, CURLcode result)
     long status = status_of(client);
     if (t->gated)
         return fail_gated(client, t->err);
+    if (t->has_other_hash)
+        return rf_fail(t->err, RF_ERR_IO,
+                       "%s has other bytes under this name than were pinned; to take those, name %s:QUANT", hub,
+                       client->repository);
+    if ((status == 401 || status == 403 || status == 404) && t->end != UINT64_MAX)
+        return rf_fail(t->err, RF_ERR_IO,
+                       "%s does not have it for you (HTTP %ld): it was withdrawn from %s, or a mirror lacks it; %s, or "
+                       "choose another model",
+                       hub, status, client->repository,
+                       client->headers ? "check that HF_TOKEN is valid" : "set HF_TOKEN if it is private");
     if (status == 401 || status == 403 || status == 404)
         return rf_fail(t->err, RF_ERR_INPUT,
                        "not a file or folder here, and %s has no such repository for you (HTTP %ld); check the "
@@ -161,15 +173,22 @@ static bool explain(const transfer *t, CURLcode result)
                    hub, result == CURLE_OK ? "it sent nothing" : problem);
 }
 
+static bool is_in_a_hurry(const rf_hub_client *client)
+{
+    return client->is_hurried && !client->has_answered;
+}
+
 static bool try_once(transfer *t, const char *url)
 {
     CURL *curl = t->client->curl;
     bool sized = t->end != UINT64_MAX;
+    long patience_s = is_in_a_hurry(t->client) ? HURRIED_S : PATIENCE_S;
     char range[32];
     snprintf(range, sizeof range, "%" PRIu64 "-", t->offset);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_RANGE, sized && t->offset ? range : NULL);
-    curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, t->client->is_hurried ? (long)HURRIED_MS : 0L);
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, patience_s);
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, patience_s);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, t);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, t);
     t->in_body = t->gated = false;
@@ -187,8 +206,8 @@ static bool perform(transfer *t, const char *url)
     for (int n_fruitless = 0; !try_once(t, url);) {
         n_fruitless = t->offset > furthest ? 0 : n_fruitless + 1;
         furthest = RF_MAX(furthest, t->offset);
-        if (t->err->code != RF_ERR_BUSY || n_fruitless == t->max_fruitless_tries ||
-            (t->timed_out && t->client->is_hurried))
+        if (t->err->code != RF_ERR_BUSY || n_fruitless == (t->client->has_answered ? LATER_TRIES : FIRST_TRIES) ||
+            (t->timed_out && is_in_a_hurry(t->client)))
             return false;
         if (n_fruitless)
             usleep((FIRST_PAUSE_MS << (n_fruitless - 1)) * 1000);
@@ -214,12 +233,7 @@ static json_t *get_json(rf_hub_client *client, const char *kind, const char *rev
 {
     rf_path url;
     rf_buf body = {.max_bytes = 64 * RF_MIB};
-    transfer t = {.client = client,
-                  .sink = append_to_buf,
-                  .context = &body,
-                  .end = UINT64_MAX,
-                  .max_fruitless_tries = LISTING_TRIES,
-                  .err = err};
+    transfer t = {.client = client, .sink = append_to_buf, .context = &body, .end = UINT64_MAX, .err = err};
     json_t *reply = NULL;
     if (rf_path_format(&url, err, "%s/api/models/%s/%s/%s%s", client->endpoint.text, client->repository, kind, revision,
                        query->text) &&
@@ -252,15 +266,13 @@ static bool add_entry(rf_hub_client *client, rf_listing *listing, const json_t *
         return fail_gated(client, err);
     if (!is_hex(hash, source == large ? 64 : 40) || n_bytes < 0)
         return fail_odd_reply(client, err);
-    return rf_listing_add(listing, (rf_hub_file){path, (uint64_t)n_bytes, hash}, err);
+    return rf_listing_add(listing, (rf_hub_file){path, (uint64_t)n_bytes, .hash = hash}, err);
 }
 
-bool rf_hub_list(rf_hub_client *client, bool hurry, rf_commit *commit, rf_listing *listing, rf_error *err)
+bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err)
 {
     rf_path query = {""};
-    client->is_hurried = hurry;
     json_t *reply = get_json(client, "revision", "main", &query, err);
-    client->is_hurried = false;
     const char *sha = json_string_value(json_object_get(reply, "sha"));
     bool ok = reply && (is_hex(sha, RF_COMMIT_DIGITS) || fail_odd_reply(client, err));
     if (ok)
@@ -290,7 +302,7 @@ bool rf_hub_fetch(rf_hub_client *client, const rf_commit *commit, const rf_hub_f
                   .context = context,
                   .offset = offset,
                   .end = file->n_bytes,
-                  .max_fruitless_tries = DOWNLOAD_TRIES,
+                  .hash = file->sha256,
                   .err = err};
     bool ok = rf_buf_check(&url, err) && (offset == file->n_bytes || perform(&t, url.p));
     rf_buf_free(&url);

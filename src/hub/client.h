@@ -12,13 +12,14 @@ typedef struct {
 
 typedef struct rf_hub_client rf_hub_client;
 
-/* Borrows `repository`. `token` may be empty; it never follows a redirect to another host. On failure: NULL. */
-rf_hub_client *rf_hub_client_new(const char *repository, rf_str token, rf_error *err);
+/* Borrows `repository`. `token` may be empty; it never follows a redirect to another host. With `hurry`, a hub
+ * has only a few seconds for its first answer. On failure: NULL. */
+rf_hub_client *rf_hub_client_new(const char *repository, rf_str token, bool hurry, rf_error *err);
 void rf_hub_client_free(rf_hub_client *client); /* accepts NULL */
 
 /* The head of the main branch, and its files. Their paths and hashes are safe to use as names on disk.
- * RF_ERR_BUSY means that the hub cannot be reached at present; with `hurry`, it has a few seconds to show otherwise. */
-bool rf_hub_list(rf_hub_client *client, bool hurry, rf_commit *commit, rf_listing *listing, rf_error *err);
+ * RF_ERR_BUSY means that the hub cannot be reached at present. */
+bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err);
 
 /* Takes the next bytes of a file, which belong at `offset`: 0 if the server has started over. */
 typedef bool rf_hub_sink(void *context, uint64_t offset, rf_str bytes, rf_error *err);

@@ -16,8 +16,7 @@
 
 typedef struct {
     rf_hub_client *client;
-    const rf_hub_place *place;
-    const rf_commit *commit;
+    const rf_snapshot *snapshot;
     rf_progress progress;
 } job;
 
@@ -25,7 +24,7 @@ typedef struct {
 typedef struct {
     job *job;
     const rf_hub_file *file;
-    rf_path path;
+    const char *path;
     int fd;
     uint64_t n_bytes;
     EVP_MD_CTX *digest;
@@ -37,10 +36,16 @@ static bool fail_errno(rf_error *err, const char *path)
                    strerror(errno));
 }
 
-static bool blob_path(rf_path *path, const rf_hub_place *place, const rf_hub_file *file, const char *ending,
-                      rf_error *err)
+typedef struct {
+    rf_path blob, partial, link, lock;
+} file_paths;
+
+static bool paths_of(file_paths *paths, const rf_snapshot *s, const rf_hub_file *file, rf_error *err)
 {
-    return rf_path_format(path, err, "%s/blobs/%s%s", place->folder.text, file->hash, ending);
+    return rf_path_format(&paths->blob, err, "%s/blobs/%s", s->folder.text, file->hash) &&
+           rf_path_format(&paths->partial, err, "%s.incomplete", paths->blob.text) &&
+           rf_path_format(&paths->link, err, "%s/snapshots/%s/%s", s->folder.text, s->commit.text, file->path) &&
+           rf_path_format(&paths->lock, err, "%s/%s.lock", s->locks.text, file->hash);
 }
 
 static int64_t size_on_disk(const char *path) /* or -1 */
@@ -49,9 +54,28 @@ static int64_t size_on_disk(const char *path) /* or -1 */
     return stat(path, &info) == 0 ? info.st_size : -1;
 }
 
+/* Whether the snapshot has the file: as a link to its blob, or as a copy. */
+static bool is_linked(const file_paths *paths, const rf_hub_file *file)
+{
+    rf_path target = {""};
+    bool is_blob = readlink(paths->link.text, target.text, sizeof target.text - 1) > 0 && strstr(target.text, "blobs/");
+    return size_on_disk(paths->link.text) == (int64_t)file->n_bytes &&
+           (!is_blob || strcmp(rf_path_name(target.text), file->hash) == 0);
+}
+
+static bool is_held(const file_paths *paths, const rf_hub_file *file)
+{
+    return is_linked(paths, file) || size_on_disk(paths->blob.text) == (int64_t)file->n_bytes;
+}
+
+static const char *due_hash(const rf_hub_file *file)
+{
+    return file->sha256 ? file->sha256 : file->hash;
+}
+
 static bool reset_digest(draft *d, rf_error *err)
 {
-    bool is_git = strlen(d->file->hash) == 40;
+    bool is_git = strlen(due_hash(d->file)) == 40;
     char header[32];
     int n = snprintf(header, sizeof header, "blob %" PRIu64, d->file->n_bytes);
     d->job->progress.done_bytes -= d->n_bytes;
@@ -63,7 +87,7 @@ static bool reset_digest(draft *d, rf_error *err)
 
 static bool start_over(draft *d, rf_error *err)
 {
-    return (ftruncate(d->fd, 0) == 0 || fail_errno(err, d->path.text)) && reset_digest(d, err);
+    return (ftruncate(d->fd, 0) == 0 || fail_errno(err, d->path)) && reset_digest(d, err);
 }
 
 static void note_bytes(draft *d, rf_str bytes)
@@ -74,18 +98,20 @@ static void note_bytes(draft *d, rf_str bytes)
     rf_progress_update(&d->job->progress);
 }
 
-/* Takes up what an earlier run left. */
-static bool resume(draft *d, rf_error *err)
+static bool digest_all(draft *d)
 {
-    if (size_on_disk(d->path.text) > (int64_t)d->file->n_bytes)
-        return start_over(d, err);
-    if (!reset_digest(d, err))
-        return false;
     char chunk[1 << 16];
     ssize_t n;
     while ((n = read(d->fd, chunk, sizeof chunk)) > 0)
         note_bytes(d, (rf_str){chunk, n});
-    return n == 0 || start_over(d, err);
+    return n == 0;
+}
+
+/* Takes up what an earlier run left. */
+static bool resume(draft *d, rf_error *err)
+{
+    return reset_digest(d, err) &&
+           ((size_on_disk(d->path) <= (int64_t)d->file->n_bytes && digest_all(d)) || start_over(d, err));
 }
 
 static bool receive(void *context, uint64_t offset, rf_str bytes, rf_error *err)
@@ -96,7 +122,7 @@ static bool receive(void *context, uint64_t offset, rf_str bytes, rf_error *err)
     for (size_t at = 0; at < bytes.n;) {
         ssize_t n = write(d->fd, bytes.p + at, bytes.n - at);
         if (n < 0 && errno != EINTR)
-            return fail_errno(err, d->path.text);
+            return fail_errno(err, d->path);
         at += RF_MAX(n, 0);
     }
     d->job->progress.fresh_bytes += bytes.n;
@@ -112,86 +138,147 @@ static bool hash_matches(draft *d)
     EVP_DigestFinal_ex(d->digest, digest, &n_bytes);
     for (size_t i = 0; i < n_bytes; i++)
         snprintf(hex + 2 * i, 3, "%02x", digest[i]);
-    return strcmp(hex, d->file->hash) == 0;
+    return strcmp(hex, due_hash(d->file)) == 0;
 }
 
 /* One wrong hash may be an old fragment's fault, so it earns a fresh start. */
 static bool complete(draft *d, rf_error *err)
 {
     for (int attempt = 0; attempt < 2; attempt++) {
-        if (!rf_hub_fetch(d->job->client, d->job->commit, d->file, d->n_bytes, receive, d, err))
+        if (!rf_hub_fetch(d->job->client, &d->job->snapshot->commit, d->file, d->n_bytes, receive, d, err))
             return false;
         if (hash_matches(d))
             return true;
         if (!start_over(d, err))
             return false;
     }
-    unlink(d->path.text);
+    unlink(d->path);
     return rf_fail(err, RF_ERR_IO,
-                   "the bytes received do not match the hub's hash; check any proxy or mirror, and retry");
+                   "the bytes received do not match the %s's hash; check any proxy or mirror, and retry",
+                   d->file->sha256 ? "catalog" : "hub");
 }
 
-static bool write_blob(job *j, const rf_hub_file *file, const char *final_path, rf_error *err)
+static bool write_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
-    draft d = {.job = j, .file = file};
-    if (!blob_path(&d.path, j->place, file, ".incomplete", err))
-        return false;
-    if ((d.fd = open(d.path.text, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0666)) < 0)
-        return fail_errno(err, d.path.text);
+    draft d = {j, file, .path = paths->partial.text};
+    if ((d.fd = open(d.path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0666)) < 0)
+        return fail_errno(err, d.path);
     bool ok = ((d.digest = EVP_MD_CTX_new()) || rf_fail_memory(err)) && resume(&d, err) && complete(&d, err) &&
-              ((fsync(d.fd) == 0 && rename(d.path.text, final_path) == 0) || fail_errno(err, final_path));
+              ((fsync(d.fd) == 0 && rename(d.path, paths->blob.text) == 0) || fail_errno(err, paths->blob.text));
     EVP_MD_CTX_free(d.digest);
     close(d.fd);
     return ok;
 }
 
-static bool fetch_blob(job *j, const rf_hub_file *file, rf_error *err)
+static bool fetch_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
-    rf_path path, lock_path;
-    if (!blob_path(&path, j->place, file, "", err) ||
-        !rf_path_format(&lock_path, err, "%s/%s.lock", j->place->locks.text, file->hash))
-        return false;
-    int lock = open(lock_path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (lock < 0)
-        return fail_errno(err, lock_path.text);
-    if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        rf_progress_pause(&j->progress);
-        rf_log("waiting for another program that is downloading %s", file->path);
-        while (flock(lock, LOCK_EX) != 0 && errno == EINTR)
-            continue;
+    if (!is_held(paths, file))
+        return write_blob(j, file, paths, err);
+    j->progress.done_bytes += file->n_bytes;
+    return true;
+}
+
+/* Does `work` for each file in turn, holding its lock. */
+static bool for_each_file(job *j, bool (*work)(job *, const rf_hub_file *, const file_paths *, rf_error *),
+                          rf_error *err)
+{
+    const rf_snapshot *s = j->snapshot;
+    bool ok = rf_folder_make(s->locks.text, 0777, err);
+    for (const rf_hub_file *file = s->files; ok && file < s->files + s->n_files; file++) {
+        file_paths paths;
+        int lock = -1;
+        ok = paths_of(&paths, s, file, err) &&
+             ((lock = open(paths.lock.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) >= 0 ||
+              fail_errno(err, paths.lock.text));
+        if (!ok)
+            break;
+        if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+            rf_progress_pause(&j->progress);
+            rf_log("waiting for another program that is downloading %s", file->path);
+            while (flock(lock, LOCK_EX) != 0 && errno == EINTR)
+                continue;
+        }
+        ok = work(j, file, &paths, err) || rf_fail_in(err, "%s", file->path);
+        close(lock);
     }
-    bool present = size_on_disk(path.text) == (int64_t)file->n_bytes;
-    j->progress.done_bytes += present ? file->n_bytes : 0;
-    bool ok = present || write_blob(j, file, path.text, err) || rf_fail_in(err, "%s", file->path);
-    close(lock);
+    rf_progress_pause(&j->progress);
     return ok;
 }
 
-static bool count_missing_bytes(const rf_hub_place *place, const rf_listing *listing, uint64_t *n_missing,
-                                rf_error *err)
+bool rf_snapshot_look(const rf_snapshot *s, rf_holding *holding, rf_error *err)
 {
-    for (size_t i = 0; i < listing->files.n; i++) {
-        const rf_hub_file *file = &listing->files.items[i];
-        rf_path whole, partial;
-        if (!blob_path(&whole, place, file, "", err) || !blob_path(&partial, place, file, ".incomplete", err))
+    *holding = (rf_holding){.is_here = true};
+    for (const rf_hub_file *file = s->files; file < s->files + s->n_files; file++) {
+        file_paths paths;
+        if (!paths_of(&paths, s, file, err))
             return false;
-        int64_t n_partial = size_on_disk(partial.text);
-        if (size_on_disk(whole.text) != (int64_t)file->n_bytes)
-            *n_missing += file->n_bytes - RF_MIN((uint64_t)RF_MAX(n_partial, 0), file->n_bytes);
+        int64_t n_bytes = size_on_disk(paths.link.text), n_partial = size_on_disk(paths.partial.text);
+        holding->is_here &= n_bytes >= 0;
+        holding->differs |= n_bytes >= 0 && !is_linked(&paths, file);
+        holding->n_bytes += RF_MAX(n_bytes, 0);
+        if (!is_held(&paths, file)) /* a fragment of the full size has yet to be checked, so it counts as lacking one */
+            holding->n_missing_bytes += RF_MAX((int64_t)file->n_bytes - RF_MAX(n_partial, 0), 1);
     }
     return true;
 }
 
-static bool check_room(const rf_hub_place *place, uint64_t n_bytes, rf_error *err)
+static bool is_damaged(job *j, const rf_hub_file *file, const char *path)
+{
+    draft d = {j, file, path, .fd = open(path, O_RDONLY | O_CLOEXEC)};
+    if (d.fd < 0)
+        return false;
+    d.digest = EVP_MD_CTX_new();
+    bool damaged = d.digest && reset_digest(&d, &(rf_error){0}) && !(digest_all(&d) && hash_matches(&d));
+    EVP_MD_CTX_free(d.digest);
+    close(d.fd);
+    return damaged;
+}
+
+static bool is_same_file(const char *a, const char *b)
+{
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
+/* A blob's name says what it must hold. But what stands in a snapshot in place of a link may be someone's own work. */
+static bool verify_file(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
+{
+    if (is_damaged(j, file, paths->blob.text)) {
+        rf_progress_pause(&j->progress);
+        rf_warn("%s does not match its hash, and will be downloaded again", file->path);
+        if (unlink(paths->blob.text) != 0)
+            return fail_errno(err, paths->blob.text);
+    }
+    if (is_same_file(paths->link.text, paths->blob.text) || !is_damaged(j, file, paths->link.text))
+        return true;
+    rf_path aside;
+    if (!rf_path_format(&aside, err, "%s.altered", paths->link.text))
+        return false;
+    rf_progress_pause(&j->progress);
+    rf_warn("%s does not match its hash, so it is set aside as %s", file->path, aside.text);
+    return rename(paths->link.text, aside.text) == 0 || fail_errno(err, aside.text);
+}
+
+bool rf_snapshot_verify(const rf_snapshot *s, rf_error *err)
+{
+    rf_holding holding;
+    if (!rf_snapshot_look(s, &holding, err))
+        return false;
+    if (holding.n_bytes)
+        rf_log("checking the %s that is here of %s", rf_size_spell((double)holding.n_bytes).text, s->name);
+    return for_each_file(&(job){NULL, s, rf_progress_start(holding.n_bytes)}, verify_file, err);
+}
+
+static bool check_room(const rf_snapshot *s, uint64_t n_bytes, rf_error *err)
 {
     struct statvfs disk;
-    if (statvfs(place->folder.text, &disk) != 0 || disk.f_blocks == 0)
+    if (statvfs(s->folder.text, &disk) != 0 || disk.f_blocks == 0)
         return true;
     double free_bytes = (double)disk.f_bavail * (double)disk.f_frsize;
     return (double)n_bytes <= free_bytes ||
            rf_fail(err, RF_ERR_IO,
                    "the download needs %s but %s has only %s free; make room, or set HF_HOME to another disk",
-                   rf_size_spell((double)n_bytes).text, place->folder.text, rf_size_spell(free_bytes).text);
+                   rf_size_spell((double)n_bytes).text, s->folder.text, rf_size_spell(free_bytes).text);
 }
 
 static bool make_parent(const rf_path *path, rf_error *err)
@@ -201,58 +288,49 @@ static bool make_parent(const rf_path *path, rf_error *err)
            rf_folder_make(parent.text, 0777, err);
 }
 
-static bool link_blob(const job *j, const rf_hub_file *file, rf_error *err)
+static bool link_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
-    rf_path link, blob;
-    if (!rf_path_format(&link, err, "%s/snapshots/%s/%s", j->place->folder.text, j->commit->text, file->path) ||
-        !blob_path(&blob, j->place, file, "", err) || !make_parent(&link, err))
-        return false;
-    if (size_on_disk(link.text) == (int64_t)file->n_bytes)
+    (void)j;
+    const char *link = paths->link.text;
+    if (is_linked(paths, file))
         return true;
+    if (!make_parent(&paths->link, err))
+        return false;
     rf_buf target = {0};
     for (const char *slash = file->path; (slash = strchr(slash, '/')); slash++)
         rf_buf_puts(&target, "../");
     rf_buf_printf(&target, "../../blobs/%s", file->hash);
-    unlink(link.text);
+    unlink(link);
     /* Where the file system has no links, the blob itself moves in. */
-    bool ok = rf_buf_check(&target, err) && (symlink(target.p, link.text) == 0 || errno == EEXIST ||
-                                             rename(blob.text, link.text) == 0 || fail_errno(err, link.text));
+    bool ok = rf_buf_check(&target, err) && (symlink(target.p, link) == 0 || errno == EEXIST ||
+                                             rename(paths->blob.text, link) == 0 || fail_errno(err, link));
     rf_buf_free(&target);
     return ok;
 }
 
-static bool publish(const job *j, const rf_listing *listing, rf_error *err)
+bool rf_snapshot_download(const rf_snapshot *s, rf_hub_client *client, rf_error *err)
 {
-    for (size_t i = 0; i < listing->files.n; i++)
-        if (!link_blob(j, &listing->files.items[i], err))
-            return false;
+    rf_path blobs;
+    rf_holding holding;
+    if (!rf_path_format(&blobs, err, "%s/blobs", s->folder.text) || !rf_folder_make(blobs.text, 0777, err) ||
+        !rf_snapshot_look(s, &holding, err) || !check_room(s, holding.n_missing_bytes, err))
+        return false;
+    uint64_t n_total = 0;
+    for (size_t i = 0; i < s->n_files; i++)
+        n_total += s->files[i].n_bytes;
+    if (holding.n_missing_bytes)
+        rf_log("downloading %s (%s)", s->name, rf_size_spell((double)holding.n_missing_bytes).text);
+    job j = {client, s, rf_progress_start(n_total)};
+    return for_each_file(&j, fetch_blob, err) && for_each_file(&j, link_blob, err);
+}
+
+bool rf_snapshot_make_main(const rf_snapshot *s, rf_error *err)
+{
     rf_path ref;
-    rf_str commit = rf_cstr(j->commit->text);
-    if (!rf_path_format(&ref, err, "%s/refs/main", j->place->folder.text) || !make_parent(&ref, err) ||
+    rf_str commit = rf_cstr(s->commit.text);
+    if (!rf_path_format(&ref, err, "%s/refs/main", s->folder.text) || !make_parent(&ref, err) ||
         !rf_file_replace(ref.text, &commit, 1, err))
         return false;
     chmod(ref.text, 0644); /* users may share a cache */
     return true;
-}
-
-bool rf_hub_download(rf_hub_client *client, const rf_hub_place *place, const rf_commit *commit,
-                     const rf_listing *listing, rf_error *err)
-{
-    rf_path blobs;
-    uint64_t n_missing = 0, n_total = 0;
-    if (!rf_path_format(&blobs, err, "%s/blobs", place->folder.text) || !rf_folder_make(blobs.text, 0777, err) ||
-        !rf_folder_make(place->locks.text, 0777, err) || !count_missing_bytes(place, listing, &n_missing, err) ||
-        !check_room(place, n_missing, err))
-        return false;
-    for (size_t i = 0; i < listing->files.n; i++)
-        n_total += listing->files.items[i].n_bytes;
-    if (n_missing)
-        rf_log("downloading %s (%s)", place->name, rf_size_spell((double)n_missing).text);
-
-    job j = {client, place, commit, rf_progress_start(n_total)};
-    bool ok = true;
-    for (size_t i = 0; ok && i < listing->files.n; i++)
-        ok = fetch_blob(&j, &listing->files.items[i], err);
-    rf_progress_pause(&j.progress);
-    return ok && publish(&j, listing, err);
 }

@@ -1,21 +1,23 @@
 #include "hub/hub.h"
 
 #include <dirent.h>
+#include <stdio.h>
 #include <strings.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "format/safetensors.h"
-#include "hub/download.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
+
+typedef enum { NEED, WANT, PULL } purpose;
 
 typedef struct {
     char repository[200]; /* OWNER/REPO */
     const char *quant;    /* or NULL */
-    bool is_optional;
+    purpose purpose;
     rf_path home;
-    rf_hub_place place;
+    rf_snapshot snapshot;
 } request;
 
 static const char *variable(const char *name) /* NULL if it is empty */
@@ -41,8 +43,8 @@ static bool parse_name(request *r, const char *name, rf_error *err)
         (*rest && (*rest != ':' || !rest[1])) || rf_str_ends(repository, ".gguf") ||
         rf_str_ends(repository, ".safetensors"))
         return rf_fail(err, RF_ERR_INPUT,
-                       "there is no such file or folder; check the path, or name a repository on huggingface.co as "
-                       "OWNER/REPO or OWNER/REPO:QUANT");
+                       "there is no such file or folder; check the path, or name a model that `riffle models` lists, "
+                       "or a repository on huggingface.co as OWNER/REPO or OWNER/REPO:QUANT");
     memcpy(r->repository, name, repository.n);
     r->quant = *rest ? rest + 1 : NULL;
     return true;
@@ -68,8 +70,8 @@ static bool locate(request *r, rf_error *err)
     const char *repo = rf_path_name(r->repository);
     return (stated ? expand(&cache, stated, "", err) : has_home && expand(&cache, r->home.text, "/hub", err)) &&
            rf_path_format(&folder, err, "models--%.*s--%s", (int)(repo - 1 - r->repository), r->repository, repo) &&
-           rf_path_format(&r->place.folder, err, "%s/%s", cache.text, folder.text) &&
-           rf_path_format(&r->place.locks, err, "%s/.locks/%s", cache.text, folder.text);
+           rf_path_format(&r->snapshot.folder, err, "%s/%s", cache.text, folder.text) &&
+           rf_path_format(&r->snapshot.locks, err, "%s/.locks/%s", cache.text, folder.text);
 }
 
 /* From HF_TOKEN, or from where `hf auth login` left it. */
@@ -109,7 +111,7 @@ static bool list_folder(rf_listing *listing, const char *root, const char *insid
 
 static bool path_of_model(rf_path *path, const request *r, const char *commit, const char *gguf_path, rf_error *err)
 {
-    return rf_path_format(path, err, "%s/snapshots/%s%s%s", r->place.folder.text, commit, gguf_path ? "/" : "",
+    return rf_path_format(path, err, "%s/snapshots/%s%s%s", r->snapshot.folder.text, commit, gguf_path ? "/" : "",
                           gguf_path ? gguf_path : "");
 }
 
@@ -133,7 +135,7 @@ static bool find_in_main(const request *r, bool last_resort, rf_path *path)
 {
     rf_error ignored;
     rf_buf commit = {.max_bytes = 2 * RF_COMMIT_DIGITS};
-    bool found = rf_path_format(path, &ignored, "%s/refs/main", r->place.folder.text) &&
+    bool found = rf_path_format(path, &ignored, "%s/refs/main", r->snapshot.folder.text) &&
                  rf_file_read(path->text, &commit, &ignored) && commit.n >= RF_COMMIT_DIGITS;
     if (found) {
         rf_buf_truncate(&commit, RF_COMMIT_DIGITS);
@@ -157,58 +159,118 @@ static bool find_anywhere(const request *r, rf_path *path)
     return found;
 }
 
-static bool download(const request *r, rf_path *path, rf_error *err)
+static rf_hub_client *connect_to_hub(const request *r, rf_error *err)
 {
     rf_buf token = {.max_bytes = 4096};
     read_token(r, &token);
-    rf_hub_client *client = rf_hub_client_new(r->repository, rf_str_trim(rf_buf_str(&token)), err);
-    rf_commit commit;
+    rf_hub_client *client = rf_hub_client_new(r->repository, rf_str_trim(rf_buf_str(&token)), r->purpose == WANT, err);
+    rf_buf_free(&token);
+    return client;
+}
+
+static bool fail_offline(const request *r, rf_error *err)
+{
+    return rf_fail(err, RF_ERR_IO, "not a file or folder here, nor whole in %s; unset HF_HUB_OFFLINE to download it",
+                   r->snapshot.folder.text);
+}
+
+static bool download_main(request *r, rf_path *path, rf_error *err)
+{
+    rf_snapshot *s = &r->snapshot;
+    rf_hub_client *client = connect_to_hub(r, err);
     rf_listing listing = {0};
     const char *gguf_path;
-    bool ok = client && rf_hub_list(client, r->is_optional, &commit, &listing, err);
-    if (ok)
-        ok = rf_listing_choose(&listing, r->quant, true, &gguf_path, err) &&
-             rf_hub_download(client, &r->place, &commit, &listing, err) &&
-             path_of_model(path, r, commit.text, gguf_path, err);
-    else if (err->code == RF_ERR_BUSY && (ok = find_anywhere(r, path)))
-        rf_warn("the hub cannot be reached, so %s will stand for %s", path->text, r->place.name);
-    if (!ok && err->code == RF_ERR_BUSY)
-        err->code = RF_ERR_IO;
+    bool ok = client && rf_hub_list(client, &s->commit, &listing, err);
+    if (ok) {
+        ok = rf_listing_choose(&listing, r->quant, true, &gguf_path, err);
+        s->files = listing.files.items;
+        s->n_files = listing.files.n;
+        ok = ok && (r->purpose != PULL || rf_snapshot_verify(s, err)) && rf_snapshot_download(s, client, err) &&
+             rf_snapshot_make_main(s, err) && path_of_model(path, r, s->commit.text, gguf_path, err);
+    } else if (err->code == RF_ERR_BUSY && (ok = find_anywhere(r, path))) {
+        rf_warn("the hub cannot be reached, so %s will stand for %s", path->text, s->name);
+    }
     rf_listing_free(&listing);
     rf_hub_client_free(client);
-    rf_buf_free(&token);
     return ok;
 }
 
-static bool resolve_repository(const char *name, bool is_optional, rf_path *path, rf_error *err)
+static bool resolve_repository(request *r, rf_path *path, rf_error *err)
 {
-    request r = {.is_optional = is_optional, .place.name = name};
-    if (!parse_name(&r, name, err) || !locate(&r, err))
+    if (!parse_name(r, r->snapshot.name, err) || !locate(r, err))
         return false;
-    if (find_in_main(&r, false, path))
+    if (r->purpose != PULL && find_in_main(r, false, path))
         return true;
-    if (!is_offline())
-        return download(&r, path, err);
-    return find_anywhere(&r, path) ||
-           rf_fail(err, RF_ERR_IO, "not a file or folder here, nor whole in %s; unset HF_HUB_OFFLINE to download it",
-                   r.place.folder.text);
+    return is_offline() ? find_anywhere(r, path) || fail_offline(r, err) : download_main(r, path, err);
 }
 
-static bool resolve(const char *name, bool is_optional, rf_path *path, rf_error *err)
+static bool locate_pin(request *r, const rf_pin *pin, rf_path *path, rf_error *err)
+{
+    r->snapshot = (rf_snapshot){pin->name, .files = pin->files, .n_files = pin->n_files};
+    snprintf(r->snapshot.commit.text, sizeof r->snapshot.commit.text, "%s", pin->revision);
+    const char *gguf_path = rf_str_ends(rf_cstr(pin->files[0].path), ".gguf") ? pin->files[0].path : NULL;
+    return parse_name(r, pin->repository, err) && locate(r, err) &&
+           path_of_model(path, r, pin->revision, gguf_path, err);
+}
+
+static bool resolve_pin(request *r, const rf_pin *pin, rf_path *path, rf_error *err)
+{
+    rf_holding holding;
+    if (!locate_pin(r, pin, path, err) || (r->purpose == PULL && !rf_snapshot_verify(&r->snapshot, err)) ||
+        !rf_snapshot_look(&r->snapshot, &holding, err))
+        return false;
+    if (holding.is_here && holding.differs && r->purpose != PULL) {
+        rf_warn("%s is not what the catalog has for %s; `riffle pull %s` restores that", path->text, pin->name,
+                pin->name);
+        return true;
+    }
+    if (holding.is_here && !holding.differs)
+        return true;
+    if (holding.n_missing_bytes && is_offline())
+        return fail_offline(r, err);
+    rf_hub_client *client = connect_to_hub(r, err);
+    bool ok = client && rf_snapshot_download(&r->snapshot, client, err);
+    rf_hub_client_free(client);
+    return ok;
+}
+
+static bool resolve(const char *name, purpose why, rf_path *path, rf_error *err)
 {
     if (!expand(path, name, "", err))
         return false;
     if (rf_is_file(path->text) || rf_is_folder(path->text))
         return true;
-    return resolve_repository(name, is_optional, path, err) || rf_fail_in(err, "%s", name);
+    request r = {.purpose = why, .snapshot.name = name};
+    const rf_pin *pin = rf_catalog_pin(name);
+    if (pin ? resolve_pin(&r, pin, path, err) : resolve_repository(&r, path, err))
+        return true;
+    if (err->code == RF_ERR_BUSY)
+        err->code = RF_ERR_IO;
+    return rf_fail_in(err, "%s", name);
 }
 
 bool rf_hub_resolve(const char *name, rf_path *path, rf_error *err)
 {
-    return resolve(name, false, path, err);
+    return resolve(name, NEED, path, err);
 }
 
 bool rf_hub_resolve_optional(const char *name, rf_path *path, rf_error *err)
 {
-    return resolve(name, true, path, err);
+    return resolve(name, WANT, path, err);
+}
+
+bool rf_hub_pull(const char *name, rf_path *path, rf_error *err)
+{
+    return resolve(name, PULL, path, err);
+}
+
+const rf_entry *rf_hub_entry(const char *name)
+{
+    return !name || rf_is_file(name) || rf_is_folder(name) ? NULL : rf_catalog_entry(name);
+}
+
+bool rf_hub_look(const rf_pin *pin, rf_path *path, rf_holding *holding, rf_error *err)
+{
+    request r = {0};
+    return locate_pin(&r, pin, path, err) && rf_snapshot_look(&r.snapshot, holding, err);
 }

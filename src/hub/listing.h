@@ -9,6 +9,7 @@ typedef struct {
     const char *path; /* inside the repository */
     uint64_t n_bytes;
     const char *hash; /* in hex: SHA-256 of a large file, Git's SHA-1 of a small one. NULL in a listing of the cache */
+    const char *sha256; /* from the catalog, and then what the bytes are held to; or NULL. A listing borrows it. */
 } rf_hub_file;
 
 /* Start from {0}. */

@@ -1,0 +1,98 @@
+#include "cli/choose.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/progress.h"
+#include "engine/fit.h"
+
+#define MAX_UNASKED_BYTES 1000000000
+#define OTHER_WAYS "name another with --model; `riffle models` lists them"
+
+static const char *name_of(const rf_fit *fit)
+{
+    return fit->entry->target.name;
+}
+
+static bool user_agrees(const rf_fit *fit)
+{
+    for (char line[64];;) {
+        fprintf(stderr, "Download it (%s, licence %s)? [Y/n] ", rf_size_spell((double)fit->n_missing_bytes).text,
+                fit->entry->licence);
+        if (!fgets(line, sizeof line, stdin)) {
+            clearerr(stdin);
+            fputc('\n', stderr);
+            return false;
+        }
+        rf_str answer = rf_str_trim(rf_cstr(line));
+        int letter = answer.n ? tolower((unsigned char)answer.p[0]) : 'y';
+        if (letter == 'y' || letter == 'n')
+            return letter == 'y';
+    }
+}
+
+static bool download(const rf_fit *fit, rf_error *err)
+{
+    rf_path path;
+    return rf_hub_resolve(name_of(fit), &path, err);
+}
+
+/* On failure: NULL, with `err` set. */
+static const rf_fit *settle(const rf_fit *fits, const rf_fit *best, bool yes, rf_error *err)
+{
+    bool may_download = yes || best->n_missing_bytes <= MAX_UNASKED_BYTES;
+    bool asks = !may_download && isatty(STDIN_FILENO) && isatty(STDERR_FILENO);
+    bool declined = asks && !user_agrees(best);
+    if (may_download || (asks && !declined)) {
+        if (download(best, err))
+            return best;
+    } else {
+        rf_error_set(err, RF_ERR_INPUT, "%s is a download of %s, which needs --yes or `riffle pull %s`", name_of(best),
+                     rf_size_spell((double)best->n_missing_bytes).text, name_of(best));
+    }
+
+    const rf_fit *other = rf_fit_best(fits, 0);
+    if (!other && !declined)
+        other = rf_fit_best(fits, MAX_UNASKED_BYTES);
+    if (!other || other == best) {
+        rf_error why = *err;
+        rf_error_set(err, why.code, "%.600s. Or " OTHER_WAYS, why.message);
+        return NULL;
+    }
+    rf_warn("taking %s instead: %s", name_of(other), err->message);
+    return download(other, err) ? other : NULL;
+}
+
+static const rf_fit *choose(const rf_fit *fits, const char *device, bool yes, rf_error *err)
+{
+    const rf_fit *best = rf_fit_best(fits, UINT64_MAX);
+    if (!best) {
+        rf_error_set(err, RF_ERR_MEMORY,
+                     "none of the catalog's models fits the free memory; close other programs, loosen any --vram or "
+                     "--context, or name a model with --model");
+        return NULL;
+    }
+    rf_log("the best model for this machine (%s) is %s, with room for about %d tokens%s", device, name_of(best),
+           best->n_context,
+           best->entry->was_run ? "" : "; riffle has been tested on its architecture, not its weights");
+    return best->is_downloaded ? best : settle(fits, best, yes, err);
+}
+
+bool rf_choose_model(const rf_config *config, rf_engine_config *engine, rf_error *err)
+{
+    *engine = config->engine;
+    if (engine->model || config->is_modelless)
+        return true;
+    rf_backend *be = rf_backend_open(engine->device, engine->n_threads, err);
+    if (!be)
+        return false;
+    rf_fit *fits = rf_fit_catalog(be, engine, err);
+    const rf_fit *chosen = fits ? choose(fits, be->device, config->yes, err) : NULL;
+    engine->model = chosen ? name_of(chosen) : NULL;
+    rf_fit_complete(engine);
+    free(fits);
+    be->close(be);
+    return chosen != NULL;
+}

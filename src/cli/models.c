@@ -1,0 +1,151 @@
+/* models.c: `riffle models` lists the catalog, with what is downloaded and what would fit. */
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/progress.h"
+#include "cli/commands.h"
+#include "engine/fit.h"
+
+#define ROW "%c %-19s %8s  %-10s  %-9s %8s  %-13s %-11s %s\n"
+
+static bool was_read(const rf_fit *fit)
+{
+    return fit->file.holding.is_here && !fit->file.problem.code;
+}
+
+static const char *download_state(const rf_fit *fit)
+{
+    bool has_some = fit->file.holding.n_missing_bytes < fit->entry->target.n_bytes || fit->file.holding.is_here;
+    return fit->file.problem.code ? "damaged" : fit->is_downloaded ? "yes" : has_some ? "in part" : "no";
+}
+
+/* How the file's replies would be drafted. Without its head, an "mtp" entry still has the drafter. */
+static const char *drafting_of_file(const rf_fit *fit)
+{
+    const char *stated = fit->entry->drafting;
+    return fit->entry->checkpoint.name ? stated : fit->file.has_mtp ? "mtp" : strcmp(stated, "mtp") ? stated : "draft";
+}
+
+static uint64_t size_of(const rf_entry *entry)
+{
+    return entry->target.n_bytes + entry->checkpoint.n_bytes;
+}
+
+static json_t *add_difference(json_t *list, const char *what, json_t *in_catalog, json_t *in_file)
+{
+    bool is_same = json_equal(in_catalog, in_file);
+    json_t *difference = json_pack("{s:s, s:o, s:o}", "what", what, "catalog", in_catalog, "file", in_file);
+    if (!is_same)
+        return rf_json_push(list, difference);
+    json_decref(difference);
+    return list;
+}
+
+/* NULL when out of memory. */
+static json_t *differences(const rf_fit *fit)
+{
+    const rf_entry *entry = fit->entry;
+    const rf_model_config *stated = &entry->shape, *found = &fit->file.shape;
+    json_t *list = json_array();
+    if (!fit->file.holding.is_here)
+        return list;
+    list = add_difference(list, "bytes", json_integer((json_int_t)entry->target.n_bytes),
+                          json_integer((json_int_t)fit->file.holding.n_bytes));
+    if (!was_read(fit))
+        return list;
+    list = add_difference(list, "drafting", json_string(entry->drafting), json_string(drafting_of_file(fit)));
+    list = add_difference(list, "layers", json_integer(stated->n_layers), json_integer(found->n_layers));
+    return add_difference(list, "trained context", json_integer(stated->n_context), json_integer(found->n_context));
+}
+
+static json_t *fit_json(const rf_fit *fit, bool is_best)
+{
+    const rf_entry *e = fit->entry;
+    json_t *file = !fit->file.holding.is_here
+                       ? json_null()
+                       : json_pack("{s:o, s:b, s:o, s:o}", "path", rf_json_string(rf_cstr(fit->file.path.text)),
+                                   "as_pinned", !fit->file.holding.differs, "problem",
+                                   was_read(fit) ? json_null() : rf_json_string(rf_cstr(fit->file.problem.message)),
+                                   "differences", differences(fit));
+    return json_pack("{s:s, s:s, s:s, s:I, s:s, s:b, s:s, s:s, s:s?, s:b, s:I, s:i, s:b, s:o}", "name", e->target.name,
+                     "repository", e->target.repository, "revision", e->target.revision, "bytes",
+                     (json_int_t)size_of(e), "licence", e->licence, "run_on_real_weights", e->was_run, "drafter",
+                     e->drafter, "drafting", e->drafting, "checkpoint", e->checkpoint.name, "downloaded",
+                     fit->is_downloaded, "missing_bytes", (json_int_t)fit->n_missing_bytes, "context", fit->n_context,
+                     "proposed", is_best, "file", file);
+}
+
+static bool print_json(const rf_fit *fits, const rf_fit *best, const rf_backend *be, rf_error *err)
+{
+    json_t *list = json_array();
+    for (const rf_fit *fit = fits; fit < fits + rf_catalog_get()->n; fit++)
+        list = rf_json_push(list, fit_json(fit, fit == best));
+    json_t *all = json_pack("{s:s, s:o}", "device", be->device, "models", list);
+    if (!all)
+        return rf_fail_memory(err);
+    json_dumpf(all, stdout, 0);
+    putchar('\n');
+    json_decref(all);
+    return true;
+}
+
+static void print_value(const char *label, const json_t *value)
+{
+    if (json_is_string(value))
+        printf("%s%s", label, json_string_value(value));
+    else
+        printf("%s%" JSON_INTEGER_FORMAT, label, json_integer_value(value));
+}
+
+static void print_differences(const rf_fit *fit)
+{
+    json_t *list = differences(fit);
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *difference = json_array_get(list, i), *what = json_object_get(difference, "what");
+        print_value("      ", what);
+        print_value(": the catalog says ", json_object_get(difference, "catalog"));
+        print_value(", the file ", json_object_get(difference, "file"));
+        if (rf_str_is(rf_json_str(what), "drafting"))
+            printf(" (it has %s MTP head)", fit->file.has_mtp ? "an" : "no");
+        putchar('\n');
+    }
+    if (fit->file.problem.code)
+        printf("      %s\n", fit->file.problem.message);
+    if (fit->file.problem.code || fit->file.holding.differs)
+        printf("      this is not the pinned file; `riffle pull %s` restores that\n", fit->entry->target.name);
+    json_decref(list);
+}
+
+static void print_table(const rf_fit *fits, const rf_fit *best, const rf_backend *be)
+{
+    printf(ROW, ' ', "name", "size", "downloaded", "drafting", "context", "drafter", "licence", "tested on");
+    for (const rf_fit *fit = fits; fit < fits + rf_catalog_get()->n; fit++) {
+        const rf_entry *e = fit->entry;
+        char context[16] = "no room";
+        if (fit->n_context)
+            snprintf(context, sizeof context, "%d", fit->n_context);
+        printf(ROW, fit == best ? '*' : ' ', e->target.name, rf_size_spell((double)size_of(e)).text,
+               download_state(fit), was_read(fit) ? drafting_of_file(fit) : e->drafting, context, e->drafter,
+               e->licence, e->was_run ? "real weights" : "random weights");
+        print_differences(fit);
+    }
+    printf("\nThe context is about what would fit now on this %s (%s).\n", be->on_card ? "card" : "CPU", be->device);
+    if (best)
+        puts("* is what `riffle serve` proposes here. For another: riffle serve --model NAME");
+}
+
+bool rf_command_models(const rf_config *config, rf_error *err)
+{
+    rf_backend *be = rf_backend_open(config->engine.device, config->engine.n_threads, err);
+    if (!be)
+        return false;
+    rf_fit *fits = rf_fit_catalog(be, &config->engine, err);
+    bool ok = fits != NULL;
+    if (ok && config->json)
+        ok = print_json(fits, rf_fit_best(fits, UINT64_MAX), be, err);
+    else if (ok)
+        print_table(fits, rf_fit_best(fits, UINT64_MAX), be);
+    free(fits);
+    be->close(be);
+    return ok;
+}

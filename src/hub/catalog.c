@@ -1,0 +1,101 @@
+#include "hub/catalog.h"
+
+#include <assert.h>
+#include <pthread.h>
+#include <strings.h>
+
+#include "base/json.h"
+
+extern const rf_str rf_catalog_json;
+
+static rf_catalog catalog;
+static json_t *document; /* holds the strings, for good */
+
+static bool read_pin(rf_pin *pin, json_t *value)
+{
+    json_t *files;
+    if (json_unpack(value, "{s?s, s:s, s:s, s:o !}", "name", &pin->name, "repository", &pin->repository, "revision",
+                    &pin->revision, "files", &files) ||
+        (pin->n_files = json_array_size(files)) > RF_MAX_PINNED_FILES)
+        return false;
+    for (size_t i = 0; i < pin->n_files; i++) {
+        rf_hub_file *file = &pin->files[i];
+        json_int_t n_bytes;
+        if (json_unpack(json_array_get(files, i), "{s:s, s:I, s:s, s?s !}", "path", &file->path, "bytes", &n_bytes,
+                        "sha256", &file->sha256, "git_sha1", &file->hash))
+            return false;
+        file->hash = file->hash ? file->hash : file->sha256;
+        file->n_bytes = n_bytes;
+        pin->n_bytes += n_bytes;
+    }
+    return true;
+}
+
+static bool read_shape(rf_model_config *c, json_t *value)
+{
+    c->attention_interval = 1;
+    if (json_unpack(value, "{s:i, s:i, s:i, s:i, s:i, s:i, s:i, s:i, s?i, s?i, s?i, s?i, s?i, s?i, s?i !}", "layers",
+                    &c->n_layers, "width", &c->width, "ffn_width", &c->ffn_width, "heads", &c->n_heads, "kv_heads",
+                    &c->n_kv_heads, "head_dim", &c->head_dim, "vocab", &c->n_vocab, "context", &c->n_context,
+                    "attention_interval", &c->attention_interval, "key_heads", &c->n_key_heads, "value_heads",
+                    &c->n_value_heads, "state_dim", &c->key_dim, "conv_kernel", &c->conv_kernel, "experts",
+                    &c->n_experts, "experts_used", &c->n_experts_used))
+        return false;
+    c->arch = c->n_experts ? RF_ARCH_QWEN35_MOE : c->key_dim ? RF_ARCH_QWEN35 : RF_ARCH_LLAMA;
+    c->gated_attention = rf_arch_is_hybrid(c->arch);
+    c->value_dim = c->key_dim;
+    c->expert_width = c->n_experts ? c->ffn_width : 0;
+    return true;
+}
+
+static bool read_entry(rf_entry *entry, json_t *value)
+{
+    json_t *target, *checkpoint = NULL, *shape;
+    int was_run;
+    if (json_unpack(value, "{s:s, s:s, s:b, s:F, s:s, s:s, s:o, s?o, s:o !}", "name", &entry->target.name, "licence",
+                    &entry->licence, "run_on_real_weights", &was_run, "active_billions", &entry->active_billions,
+                    "drafter", &entry->drafter, "drafting", &entry->drafting, "target", &target, "checkpoint",
+                    &checkpoint, "shape", &shape))
+        return false;
+    entry->was_run = was_run;
+    return read_pin(&entry->target, target) && (!checkpoint || read_pin(&entry->checkpoint, checkpoint)) &&
+           read_shape(&entry->shape, shape);
+}
+
+static void read_catalog(void)
+{
+    document = rf_json_parse(rf_catalog_json, &(rf_error){0});
+    json_t *models = json_object_get(document, "models");
+    catalog.n = json_array_size(models);
+    assert(catalog.n <= RF_MAX_ENTRIES);
+    for (size_t i = 0; i < catalog.n; i++) {
+        bool is_well_formed = read_entry(&catalog.entries[i], json_array_get(models, i));
+        assert(is_well_formed);
+    }
+}
+
+const rf_catalog *rf_catalog_get(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_catalog);
+    return &catalog;
+}
+
+const rf_entry *rf_catalog_entry(const char *name)
+{
+    const rf_catalog *all = rf_catalog_get();
+    for (const rf_entry *entry = all->entries; entry < all->entries + all->n; entry++)
+        if (strcasecmp(entry->target.name, name) == 0)
+            return entry;
+    return NULL;
+}
+
+const rf_pin *rf_catalog_pin(const char *name)
+{
+    const rf_catalog *all = rf_catalog_get();
+    for (const rf_entry *entry = all->entries; entry < all->entries + all->n; entry++)
+        if (entry->checkpoint.name && strcasecmp(entry->checkpoint.name, name) == 0)
+            return &entry->checkpoint;
+    const rf_entry *entry = rf_catalog_entry(name);
+    return entry ? &entry->target : NULL;
+}

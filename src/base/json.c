@@ -94,6 +94,21 @@ json_t *rf_json_read(const char *path, rf_error *err)
     return value;
 }
 
+bool rf_json_write(const char *path, const json_t *value, rf_error *err)
+{
+    rf_path folder;
+    rf_buf text = {0};
+    if (!value)
+        return rf_fail_memory(err);
+    rf_json_dump(&text, value);
+    rf_buf_putc(&text, '\n');
+    bool ok = rf_buf_check(&text, err) &&
+              rf_path_format(&folder, err, "%.*s", (int)(rf_path_name(path) - path), path) &&
+              rf_folder_make(folder.text, 0700, err) && rf_file_replace(path, (rf_str[]){rf_buf_str(&text)}, 1, err);
+    rf_buf_free(&text);
+    return ok;
+}
+
 rf_str rf_json_str(const json_t *value)
 {
     return (rf_str){json_string_value(value), json_string_length(value)};

@@ -10,6 +10,9 @@
 json_t *rf_json_parse(rf_str text, rf_error *err);
 json_t *rf_json_read(const char *path, rf_error *err);
 
+/* As rf_file_replace does, making any missing folder. `value` may be NULL for "out of memory". */
+bool rf_json_write(const char *path, const json_t *value, rf_error *err);
+
 rf_str rf_json_str(const json_t *value); /* {NULL, 0} unless it is a string */
 json_t *rf_json_string(rf_str text);     /* mends bad UTF-8 */
 

@@ -1,214 +1,53 @@
-/* riffle check: whether a model, as riffle reads it, behaves like a trained one.
- *
- * The model reads a paragraph and then its opening again. Wrong weights or norms show in the first reading. Wrong
- * positions or heads show most in the second, which any trained model copies almost perfectly. Surprise is counted in
- * bits for each byte of text, so that one limit suits every vocabulary. */
-#include <math.h>
-#include <stdarg.h>
+/* check.c: `riffle check` runs a model's self-test, and prints every finding. */
 #include <stdio.h>
 
 #include "base/macros.h"
 #include "cli/commands.h"
 #include "hub/hub.h"
-#include "model/likelihood.h"
+#include "model/exam.h"
 
-#define OPENING                                                                                                        \
-    "A river is never the same from one bend to the next. Where the valley is steep, the water runs fast over stones " \
-    "and gravel, and it picks up oxygen from the air as it goes."
-#define PARAGRAPH                                                                                                   \
-    OPENING " Where the land is flat, the river slows down and drops the sand and mud that it has been carrying. "  \
-            "Fish rest in the deep pools during the day and move into the shallow water in the evening to feed on " \
-            "insects. In the spring, when the snow melts in the mountains, the river rises and floods the fields "  \
-            "on both sides, leaving behind a layer of rich soil that farmers have relied on for thousands of years."
-
-#define MAX_FIRST_BITS 1.3
-#define MAX_SECOND_BITS 0.35
-#define MAX_MEAN_GAP 0.15 /* between log probabilities that differ only by rounding */
-
-enum { STEP_TOKENS = 64, COMPARED_TOKENS = 24 };
-
-typedef enum { PASS, FAIL, SKIP } verdict;
-
-typedef struct {
-    rf_model *model;
-    int n_threads, n_failed;
-    rf_tokens tokens; /* the paragraph, then its opening */
-    int n_first;      /* how many are the paragraph's */
-    float *log_probs; /* [tokens.n - 1] */
-} exam;
-
-static RF_PRINTF(4, 5) void report(exam *e, verdict v, const char *subject, const char *format, ...)
+static void print_finding(void *context, rf_exam_verdict verdict, const char *subject, const char *finding)
 {
-    va_list args;
-    va_start(args, format);
-    printf("%-5s %-10s ", v == PASS ? "ok" : v == FAIL ? "FAIL" : "skip", subject);
-    vprintf(format, args);
-    putchar('\n');
+    (void)context;
+    printf("%-5s %-10s %s\n",
+           verdict == RF_EXAM_PASS   ? "ok"
+           : verdict == RF_EXAM_FAIL ? "FAIL"
+                                     : "skip",
+           subject, finding);
     fflush(stdout);
-    va_end(args);
-    e->n_failed += v == FAIL;
 }
 
-static bool check_tokenizer(exam *e, rf_error *err)
+static bool place(rf_model *model, rf_backend *be, rf_error *err)
 {
-    const rf_str text =
-        RF_STR(OPENING "\n\n\tif (x[12] != 3.50) { return \"don't\"; }  \r\n"
-                       "Größe, naïve, Привет, 你好, こんにちは, مرحبا 🙂 <|im_end|>");
-    rf_tokens tokens = {0};
-    rf_buf back = {0};
-    bool ok = rf_tokenize(e->model->tokenizer, text, RF_PLAIN, &tokens, err);
-    for (size_t i = 0; ok && i < tokens.n; i++)
-        rf_buf_put(&back, rf_token_text(e->model->tokenizer, tokens.items[i]));
-    ok = ok && rf_buf_check(&back, err);
-    bool same = rf_str_equal(rf_buf_str(&back), text);
-    if (ok)
-        report(e, same ? PASS : FAIL, "tokenizer", "prose, code and other scripts come back %s from %zu tokens",
-               same ? "unchanged" : "changed", tokens.n);
-    rf_buf_free(&back);
-    free(tokens.items);
-    return ok;
+    size_t n_bytes = rf_model_bytes(model, be, (rf_placement){0}), free_bytes = be->available_bytes(be);
+    if (n_bytes >= free_bytes)
+        return rf_fail(err, RF_ERR_MEMORY, "%s needs %zu MiB but %zu are free; use a smaller quantisation%s",
+                       model->name, n_bytes / RF_MIB, free_bytes / RF_MIB, be->on_card ? ", or --device cpu" : "");
+    return rf_model_place(model, be, (rf_placement){0}, err);
 }
 
-/* What is wrong with a rendered chat, or NULL. */
-static const char *judge_prompt(const rf_model *model, const rf_chat *chat, const rf_prompt *prompt)
+static bool examine(rf_model *model, rf_backend *be, int n_threads, rf_error *err)
 {
-    size_t at = 0;
-    for (int i = 0; i < chat->n_messages; i++)
-        if ((at = rf_str_find(rf_buf_str(&prompt->text), chat->messages[i].content, at)) == RF_NOT_FOUND)
-            return "it drops a message; give another with --chat-template-file";
-    for (size_t i = 0; i < prompt->tokens.n; i++)
-        for (int j = 0; j < model->n_stop_tokens; j++)
-            if (prompt->tokens.items[i] == model->stop_tokens[j])
-                return NULL;
-    return "no turn ends with a stop token, so replies would run on; give another with --chat-template-file";
-}
-
-static void check_template(exam *e)
-{
-    const rf_model *model = e->model;
-    const rf_message messages[] = {
-        {.role = RF_USER, .content = RF_STR("Where does a river begin?")},
-        {.role = RF_ASSISTANT, .content = RF_STR("At its source.")},
-        {.role = RF_USER, .content = RF_STR("And where does it end?")},
-    };
-    rf_chat chat = {.messages = messages, .n_messages = RF_COUNT(messages)};
-    rf_prompt prompt = {0};
-    rf_error failure = model->template_problem;
-    const char *problem = model->tpl && rf_template_apply(model->tpl, &chat, &prompt, &failure)
-                              ? judge_prompt(model, &chat, &prompt)
-                              : failure.message;
-    if (problem)
-        report(e, model->template_source.n ? FAIL : SKIP, "template", "%s", problem);
-    else
-        report(e, PASS, "template", "a chat of three turns renders as %zu tokens", prompt.tokens.n);
-    rf_prompt_free(&prompt);
-}
-
-static bool read_text(exam *e, rf_error *err)
-{
-    const rf_tokenizer *tokenizer = e->model->tokenizer;
-    rf_token bos = rf_tokenizer_bos(tokenizer);
-    if ((bos != RF_NO_TOKEN && !rf_array_push(&e->tokens, bos, err)) ||
-        !rf_tokenize(tokenizer, RF_STR(PARAGRAPH), RF_PLAIN, &e->tokens, err))
-        return false;
-    e->n_first = (int)e->tokens.n;
-    if (e->n_first < COMPARED_TOKENS)
-        return rf_fail(err, RF_ERR_INPUT, "the tokenizer cannot spell plain English; download the model again");
-    return rf_tokenize(tokenizer, RF_STR("\n\n" OPENING), RF_PLAIN, &e->tokens, err) &&
-           (e->log_probs = rf_alloc(e->tokens.n, sizeof *e->log_probs, err)) &&
-           rf_likelihood(e->model, e->tokens.items, (int)e->tokens.n, (rf_reading){.step_tokens = STEP_TOKENS},
-                         e->log_probs, err);
-}
-
-static void judge_surprise(exam *e, const char *subject, const char *what, int first, int end, double max_bits)
-{
-    double nats = 0, n_bytes = 0;
-    for (int i = first; i < end; i++) {
-        nats -= e->log_probs[i - 1];
-        n_bytes += (double)rf_token_text(e->model->tokenizer, e->tokens.items[i]).n;
-    }
-    double bits = nats / M_LN2 / n_bytes;
-    report(e, bits <= max_bits ? PASS : FAIL, subject, "perplexity %.2f on %s: %.2f bits a byte, of at most %.2f",
-           exp(nats / (end - first)), what, bits, max_bits);
-}
-
-/* Reads the first tokens again, on whichever back end now has the model. */
-static bool compare(exam *e, const char *subject, const char *what, int step_tokens, rf_error *err)
-{
-    float again[COMPARED_TOKENS];
-    if (!rf_likelihood(e->model, e->tokens.items, COMPARED_TOKENS, (rf_reading){.step_tokens = step_tokens}, again,
-                       err))
-        return false;
-    double gap = 0;
-    for (int i = 0; i < COMPARED_TOKENS - 1; i++)
-        gap += fabsf(again[i] - e->log_probs[i]) / (COMPARED_TOKENS - 1.0);
-    report(e, gap <= MAX_MEAN_GAP ? PASS : FAIL, subject, "%s, log probabilities differ by %.3f, of at most %.2f", what,
-           gap, MAX_MEAN_GAP);
-    return true;
-}
-
-static bool fits(const rf_model *model, rf_backend *be)
-{
-    return rf_model_bytes(model, be, (rf_placement){0}) < be->available_bytes(be);
-}
-
-static bool check_against_cpu(exam *e, rf_error *err)
-{
-    if (!e->model->weights.be->on_card) {
-        report(e, SKIP, "card", "none is in use");
-        return true;
-    }
-    rf_backend *cpu = rf_backend_open(RF_DEVICE_CPU, e->n_threads, err);
-    if (!cpu)
-        return false;
-    bool ok = true;
-    if (fits(e->model, cpu))
-        ok = rf_model_place(e->model, cpu, (rf_placement){0}, err) &&
-             compare(e, "card", "against the CPU", STEP_TOKENS, err);
-    else
-        report(e, SKIP, "card", "there is too little memory to compare it with the CPU");
-    rf_model_park(e->model);
-    cpu->close(cpu);
-    return ok;
-}
-
-static bool examine(exam *e, rf_backend *be, rf_error *err)
-{
-    enum { CUE_TOKENS = 6 }; /* of the second reading, before the model can tell that it is one */
-    const rf_model *model = e->model;
     printf("%s: %s, %d layers, on %s\n", model->name, rf_arch_name(model->config.arch), model->config.n_layers,
            be->device);
-    if (!check_tokenizer(e, err))
-        return false;
-    check_template(e);
-    if (!fits(model, be))
-        return rf_fail(err, RF_ERR_MEMORY, "%s needs %zu MiB but %zu are free; use a smaller quantisation%s",
-                       model->name, rf_model_bytes(model, be, (rf_placement){0}) / RF_MIB,
-                       be->available_bytes(be) / RF_MIB, be->on_card ? ", or --device cpu" : "");
-    if (!rf_model_place(e->model, be, (rf_placement){0}, err) || !read_text(e, err))
-        return false;
-    judge_surprise(e, "language", "a paragraph", 2, e->n_first, MAX_FIRST_BITS);
-    judge_surprise(e, "copying", "its repetition", e->n_first + CUE_TOKENS, (int)e->tokens.n, MAX_SECOND_BITS);
-    return compare(e, "decoding", "a token at a time", 1, err) && check_against_cpu(e, err);
+    rf_exam exam = {model, .report = print_finding};
+    bool ok = rf_exam_text(&exam, err) && place(model, be, err) && rf_exam_weights(&exam, err) &&
+              rf_exam_card(&exam, n_threads, err);
+    if (ok && exam.n_failed)
+        ok = rf_fail(err, RF_ERR_INPUT, "%s failed %d check%s: " RF_EXAM_REMEDY, model->name, exam.n_failed,
+                     exam.n_failed == 1 ? "" : "s");
+    rf_exam_free(&exam);
+    return ok;
 }
 
 bool rf_command_check(const rf_config *config, rf_error *err)
 {
     rf_path path;
-    exam e = {.n_threads = config->engine.n_threads};
-    if (!rf_hub_resolve(config->arguments.items[0], &path, err) || !(e.model = rf_model_open(path.text, err)))
-        return false;
-    rf_backend *be = rf_backend_open(config->engine.device, e.n_threads, err);
-    bool ok = be && examine(&e, be, err);
-    if (ok && e.n_failed)
-        ok = rf_fail(err, RF_ERR_INPUT,
-                     "%s failed %d check%s: the file is damaged, or riffle misreads it; download it again, and if it "
-                     "works in another server, put riffle in front of that with --upstream",
-                     e.model->name, e.n_failed, e.n_failed == 1 ? "" : "s");
-    rf_model_close(e.model);
+    rf_model *model = rf_hub_resolve(config->arguments.items[0], &path, err) ? rf_model_open(path.text, err) : NULL;
+    rf_backend *be = model ? rf_backend_open(config->engine.device, config->engine.n_threads, err) : NULL;
+    bool ok = be && examine(model, be, config->engine.n_threads, err);
+    rf_model_close(model);
     if (be)
         be->close(be);
-    free(e.tokens.items);
-    free(e.log_probs);
     return ok;
 }

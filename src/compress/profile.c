@@ -95,18 +95,9 @@ static json_t *profile_json(const rf_profile *profile)
 
 bool rf_profile_save(const rf_profile *profile, const char *cache_dir, const rf_model *drafter, rf_error *err)
 {
-    rf_path path, folder;
-    if (!rf_profile_path(&path, cache_dir, drafter, err) || !rf_path_format(&folder, err, "%s/scoring", cache_dir) ||
-        !rf_folder_make(folder.text, 0700, err))
-        return false;
+    rf_path path;
     json_t *root = profile_json(profile);
-    if (!root)
-        return rf_fail_memory(err);
-    rf_buf text = {0};
-    rf_json_dump(&text, root);
+    bool ok = rf_profile_path(&path, cache_dir, drafter, err) && rf_json_write(path.text, root, err);
     json_decref(root);
-    bool ok =
-        rf_buf_check(&text, err) && rf_file_replace(path.text, (rf_str[]){rf_buf_str(&text), RF_STR("\n")}, 2, err);
-    rf_buf_free(&text);
     return ok;
 }

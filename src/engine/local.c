@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/disk.h"
+#include "engine/first_load.h"
 #include "engine/kind.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
@@ -108,8 +109,10 @@ static bool load_target(local *engine, rf_error *err)
         .cache_dir = config->cache_dir,
     };
     *batch = (rf_batch){engine->model, .inbox = &engine->inbox, .n_parallel = RF_MAX(config->n_parallel, 1)};
-    return rf_model_place(engine->model, engine->be, (rf_placement){0}, err) &&
-           (batch->store = rf_store_new(engine->be, &engine->layout, memory->n_pages, memory->n_slots, err)) &&
+    if (!rf_model_place(engine->model, engine->be, (rf_placement){0}, err))
+        return false;
+    rf_first_load_check(engine->model, config->cache_dir); /* while the store's room is still free */
+    return (batch->store = rf_store_new(engine->be, &engine->layout, memory->n_pages, memory->n_slots, err)) &&
            (batch->cache = rf_cache_new(batch->store, memory->n_spare_pages, &tiers, err)) &&
            (batch->runner = rf_runner_new(engine->model, err)) &&
            (batch->logits = rf_alloc((size_t)RF_LOGIT_ROWS * engine->model->config.n_vocab, sizeof(float), err));

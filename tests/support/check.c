@@ -1,5 +1,7 @@
 #include "support/check.h"
 
+#include <ftw.h>
+#include <stdio.h>
 #include <string.h>
 
 void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line)
@@ -24,4 +26,15 @@ void rf_expect_str_at(rf_str got, const char *want, const char *file, int line)
         return;
     print_error("got \"%.*s\", wanted \"%s\"\n", RF_STR_ARG(got), want);
     _fail(file, line);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+int rf_remove_tree(const char *folder)
+{
+    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }

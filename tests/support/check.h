@@ -22,3 +22,5 @@
 void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line);
 void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const char *file, int line);
 void rf_expect_str_at(rf_str got, const char *want, const char *file, int line);
+
+int rf_remove_tree(const char *folder); /* 0 on success */

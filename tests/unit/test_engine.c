@@ -471,7 +471,10 @@ static void many_threads_come_and_go(void **state)
     size_t n_bytes;
     rf_expect_ok(rf_prompts_clear(folder, &n_bytes, &err), &err);
     assert_in_range(n_bytes, 1, config.cache_disk_bytes);
-    assert_int_equal(rmdir(folder), 0);
+    rf_path prompts;
+    rf_expect_ok(rf_prompts_folder(&prompts, folder, &err), &err);
+    assert_false(rf_is_folder(prompts.text));
+    assert_int_equal(rf_remove_tree(folder), 0);
 }
 
 static double cpu_ms(void)

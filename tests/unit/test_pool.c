@@ -1,5 +1,4 @@
 /* The thread pool, and the limits that size it. */
-#include <ftw.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,15 +86,9 @@ static int make_root(void **state)
     return (*state = mkdtemp(root)) ? 0 : -1;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
 static int remove_root(void **state)
 {
-    return nftw(*state, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    return rf_remove_tree(*state);
 }
 
 static void put(const char *root, const char *folder, const char *name, const char *text)

@@ -1,0 +1,81 @@
+#include "engine/first_load.h"
+
+#include <inttypes.h>
+#include <xxhash.h>
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "model/exam.h"
+
+enum { VERSION = 1 };
+
+/* Named after all that the outcome depends on. */
+static bool record_path(rf_path *path, const rf_model *model, const char *cache_dir, rf_error *err)
+{
+    const rf_str parts[] = {RF_STR(RF_VERSION), rf_cstr(model->weights.be->layout), model->template_source};
+    uint64_t hash = model->fingerprint;
+    for (const rf_str *part = parts; part < parts + RF_COUNT(parts); part++)
+        hash = XXH3_64bits_withSeed(part->p, part->n, hash);
+    return rf_path_format(path, err, "%s/checked/%016" PRIx64 ".json", cache_dir, hash);
+}
+
+static bool recall(const char *path, rf_buf *failures)
+{
+    json_t *record = rf_json_read(path, &(rf_error){0});
+    const char *text;
+    int version;
+    bool found = json_unpack(record, "{s:i, s:s}", "version", &version, "failures", &text) == 0 && version == VERSION;
+    if (found)
+        rf_buf_puts(failures, text);
+    json_decref(record);
+    return found;
+}
+
+static void note_failure(void *failures, rf_exam_verdict verdict, const char *subject, const char *finding)
+{
+    if (verdict == RF_EXAM_FAIL)
+        rf_buf_printf(failures, "%s%s: %s", ((rf_buf *)failures)->n ? "; " : "", subject, finding);
+}
+
+static bool examine(rf_model *model, rf_buf *failures, rf_error *err)
+{
+    rf_log("running the self-test on %s; this is done once", model->name);
+    double start_ms = rf_now_ms();
+    rf_exam exam = {model, note_failure, .context = failures};
+    bool ok = rf_exam_text(&exam, err) && rf_exam_weights(&exam, err) && rf_buf_check(failures, err);
+    if (ok && !exam.n_failed)
+        rf_log("it passed, in %.1f s", (rf_now_ms() - start_ms) / 1e3);
+    rf_exam_free(&exam);
+    model->weights.be->trim(model->weights.be);
+    return ok;
+}
+
+static bool remember(const char *path, const rf_model *model, rf_str failures, rf_error *err)
+{
+    json_t *record = json_pack("{s:i, s:o, s:o}", "version", VERSION, "model", rf_json_string(rf_cstr(model->name)),
+                               "failures", rf_json_string(failures));
+    bool ok = rf_json_write(path, record, err);
+    json_decref(record);
+    return ok;
+}
+
+void rf_first_load_check(rf_model *model, const char *cache_dir)
+{
+    rf_path path;
+    rf_error problem;
+    rf_buf failures = {0};
+    if (!cache_dir || !record_path(&path, model, cache_dir, &problem))
+        return;
+    if (!recall(path.text, &failures)) {
+        if (!examine(model, &failures, &problem))
+            rf_warn("the self-test could not be finished: %s", problem.message);
+        else if (!remember(path.text, model, rf_buf_str(&failures), &problem))
+            rf_warn("the self-test will have to run again at the next start: %s", problem.message);
+    }
+    if (failures.n)
+        rf_warn("%s failed its self-test (%s), so expect poor answers: " RF_EXAM_REMEDY, model->name, failures.p);
+    rf_buf_free(&failures);
+}

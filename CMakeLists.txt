@@ -49,6 +49,13 @@ endfunction()
 
 embed_file(rf_catalog_json src/hub/catalog.json)
 
+file(GLOB page_files CONFIGURE_DEPENDS src/server/dashboard/page/*)
+foreach(path ${page_files})
+  get_filename_component(name ${path} NAME)
+  string(MAKE_C_IDENTIFIER rf_page_${name} symbol)
+  embed_file(${symbol} ${path})
+endforeach()
+
 if(cli_sources)
   add_executable(riffle ${cli_sources})
   target_link_libraries(riffle PRIVATE core)

@@ -33,7 +33,9 @@ test-programs: all $(VENV)/ready
 	@cmake --build $(BUILD) --parallel $(JOBS) --target test_programs
 	@$(VENV)/bin/python tests/tiny_models.py $(BUILD)/tiny
 
+# Without the browser, which Ubuntu has only as a snap, the dashboard's tests are skipped.
 test: test-programs
+	-@tools/install-packages chromium chromium-driver
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(VENV)/bin/pytest --build $(BUILD)
 

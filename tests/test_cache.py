@@ -1,5 +1,6 @@
 """The prefix cache and the memory plan, as a user of `riffle serve` meets them."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -228,3 +229,39 @@ def test_small_chats_stay_warm_in_a_cache_full_of_larger_ones(build, tiny, model
         for chat, size in zip(chats, sizes, strict=True):
             chat += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And?"}]
             assert server.chat(chat, max_tokens=1)["riffle"]["cached_tokens"] > size - 25
+
+
+@pytest.mark.parametrize("model", ["llama", "qwen35"])
+def test_many_cold_prompts_stay_within_the_budgets(build, tiny, tmp_path, model):
+    """The prompts share nothing, and need several times what memory and disk may hold."""
+    disk_bytes = 2**20
+    flags = "--device", "cpu", "--context", 1024, "--cache-ram", "2MiB", "--cache-disk", "1MiB", "--cache-dir", tmp_path
+
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+    def bytes_on_disk():
+        total = 0
+        for path in stored(tmp_path):
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
+
+    with serve(build, tiny / model, *flags) as server:
+        room_bytes = server.get("/dashboard/state")["memory"]["cache"]
+        ask(server, prose(0, 250))
+        start_bytes, most_on_disk = peak_bytes(), 0
+        for seed in range(1, 31):
+            ask(server, f"{seed} {prose(seed, 250)}")
+            most_on_disk = max(most_on_disk, bytes_on_disk())
+        assert peak_bytes() - start_bytes <= room_bytes + 2**21
+        assert 0 < most_on_disk <= disk_bytes * 17 / 16
+        assert ask(server, f"30 {prose(30, 250)}")["prefilled_tokens"] < 20
+        assert ask(server, f"1 {prose(1, 250)}")["cached_tokens"] < 64
+
+
+def test_a_state_larger_than_the_disk_budget_is_not_saved(build, tiny, tmp_path):
+    with serve(build, tiny / "qwen35", "--cache-dir", tmp_path, "--cache-disk", "4KiB") as server:
+        cold = ask(server, prose(1, 300))
+        assert ask(server, prose(1, 300))["reply"] == cold["reply"]
+    assert not stored(tmp_path)

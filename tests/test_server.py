@@ -27,6 +27,12 @@ def server(build, tiny):
 
 
 @pytest.fixture(scope="module")
+def locked(build, tiny):
+    with serve(build, tiny / "llama", "--api-key", "key") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
 def narrow(build, smol):
     """Real weights on one thread: slow enough to be caught in the middle of a prompt."""
     with serve(build, smol, "--device", "cpu", "--parallel", 1, "--queue", 4, "--compress", "off") as server:
@@ -167,6 +173,24 @@ def test_only_known_pages_may_call(server, origin, allowed):
 def test_only_known_names_are_answered(server, host, status):
     """The name is only a header: the request goes to the same loopback port."""
     assert server.request("/props", None, {"Host": host}).status == status
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "status", "status_with_key"),
+    [
+        ("http://192.0.2.7:8080", "192.0.2.7:8080", 200, 200),
+        ("http://192.0.2.7:9090", "192.0.2.7:8080", 403, 403),
+        ("https://proxy.example", "proxy.example", 403, 200),
+        ("http://neighbour.local:8080", "neighbour.local:8080", 403, 200),
+        ("https://other.example", "proxy.example", 403, 403),
+    ],
+)
+def test_the_servers_own_page_may_call(server, locked, origin, host, status, status_with_key):
+    """These too are only headers."""
+    headers = {"Origin": origin, "Host": host}
+    assert server.request(CHAT, HELLO, headers).status == status
+    assert locked.request(CHAT, HELLO, headers | {"x-api-key": "key"}).status == status_with_key
+    assert locked.request(CHAT, HELLO, headers).status in (401, 403)
 
 
 def test_api_keys(build, tiny):

@@ -171,10 +171,18 @@ static void take_logprob(driver *d, const rf_event *event)
     (void)rf_array_push(&choice->tokens, token, &d->answer.error);
 }
 
+static rf_str last_text(const rf_request *request)
+{
+    const rf_chat *chat = &request->chat;
+    return chat->n_messages ? chat->messages[chat->n_messages - 1].content : request->text;
+}
+
 static bool begin_choice(driver *d, int index)
 {
     rf_answer *answer = &d->answer;
     const rf_service *service = d->call.service;
+    if (index)
+        d->call.entry = rf_activity_begin(service->activity, d->call.route);
     bool relays = !service->model && d->dialect->read_relayed;
     rf_request *request = rf_read_request(relays ? d->dialect->read_relayed : d->dialect->read, answer->body,
                                           service->tokenizer, index, &answer->form, &answer->error);
@@ -191,6 +199,7 @@ static bool begin_choice(driver *d, int index)
         answer->error = refusal;
         return false;
     }
+    rf_call_admit(&d->call, rf_stream_prompt_tokens(d->stream), last_text(request));
     if (!answer->form.shares_prompt)
         answer->usage.prompt += rf_stream_prompt_tokens(d->stream);
     if (answer->form.streamed && !relays && d->dialect->begin)
@@ -239,9 +248,12 @@ static void end_choice(driver *d, const rf_event *event)
 
 static void take(driver *d, const rf_event *event)
 {
+    rf_activity_note(d->call.service->activity, d->call.entry, event);
     switch (event->kind) {
     case RF_EVENT_PROGRESS:
     case RF_EVENT_KEPT:
+        if (d->dialect->notice)
+            d->dialect->notice(&d->answer, event);
         break;
     case RF_EVENT_TEXT:
         take_text(d, RF_ANSWER_TEXT, event->text);
@@ -302,7 +314,9 @@ static void settle(driver *d)
 
 static void close_driver(void *state)
 {
+    static const rf_error hung_up = {RF_ERR_CANCELLED, .message = "the client hung up"};
     driver *d = state;
+    rf_call_show_failure(&d->call, d->answer.error.code ? &d->answer.error : &hung_up); /* unless it is done */
     rf_stream_close(d->stream);
     for (int i = 0; i < RF_MAX_CHOICES; i++) {
         rf_choice *choice = &d->answer.choices[i];

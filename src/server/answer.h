@@ -71,13 +71,15 @@ typedef struct {
     int n_events;
 } rf_answer;
 
-/* `read` and `whole` serve every reply. The others write a stream; begin, open_part and close_part may be NULL. */
+/* `read` serves every reply, and `whole` one that is not streamed. The others write a stream; begin, notice, open_part
+ * and close_part may be NULL. */
 typedef struct {
     void (*read)(rf_reader *reader);
     void (*read_relayed)(rf_reader *reader); /* used in its place in front of an upstream, if that speaks this API */
     json_t *(*whole)(const rf_answer *answer);
 
-    void (*begin)(rf_answer *answer); /* of each choice */
+    void (*begin)(rf_answer *answer);                         /* of each choice */
+    void (*notice)(rf_answer *answer, const rf_event *event); /* RF_EVENT_PROGRESS and RF_EVENT_KEPT */
     void (*open_part)(rf_answer *answer, const rf_answer_part *part);
     void (*grow_part)(rf_answer *answer, const rf_answer_part *part, rf_str text, rf_token_range tokens);
     void (*close_part)(rf_answer *answer, const rf_answer_part *part);
@@ -86,7 +88,8 @@ typedef struct {
     void (*heartbeat)(rf_answer *answer); /* must write a real event: some clients' timers ignore comments */
 } rf_dialect;
 
-extern const rf_dialect rf_chat_dialect, rf_completions_dialect, rf_responses_dialect, rf_messages_dialect;
+extern const rf_dialect rf_chat_dialect, rf_completions_dialect, rf_responses_dialect, rf_messages_dialect,
+    rf_playground_dialect;
 
 void rf_messages_read_prompt(rf_reader *reader); /* the part of that dialect's `read` that counting needs */
 

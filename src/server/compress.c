@@ -30,15 +30,6 @@ static bool check_length(const rf_service *service, rf_field field, int *count)
     return !field.err->code;
 }
 
-static json_t *spans_json(const rf_spans *spans)
-{
-    json_t *list = json_array();
-    for (size_t i = 0; i < spans->n; i++)
-        list =
-            rf_json_push(list, json_pack("[I, I]", (json_int_t)spans->items[i].start, (json_int_t)spans->items[i].end));
-    return list;
-}
-
 /* Why each signal that dropped out did. */
 static json_t *problems_json(const rf_scores *scores)
 {
@@ -52,6 +43,18 @@ static json_t *problems_json(const rf_scores *scores)
 static bool still_wanted(void *exchange)
 {
     return rf_exchange_wanted(exchange, &(rf_error){0});
+}
+
+/* The dashboard draws it as a request that has no reply. */
+static void note_result(const rf_call *call, const rf_scores *scores, int n_document, int n_kept, double score_ms)
+{
+    rf_report report = {.compressed = n_kept < n_document,
+                        .prompt_tokens = n_document,
+                        .prefilled_tokens = n_kept,
+                        .score_ms = score_ms,
+                        .ttft_ms = score_ms,
+                        .signals = scores->signals};
+    rf_activity_note(call->service->activity, call->entry, &(rf_event){RF_EVENT_DONE, .report = &report});
 }
 
 bool rf_route_compress(const rf_call *call, rf_error *err)
@@ -73,6 +76,8 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     if (keep == 0)
         keep = rf_curve_keep(&curve, n_document);
 
+    rf_call_admit(call, n_document, rf_field_text(question));
+    rf_activity_note(service->activity, call->entry, &(rf_event){RF_EVENT_PROGRESS, .scoring = true});
     double started_ms = rf_now_ms();
     rf_str text = rf_field_text(document);
     rf_scores *scores =
@@ -86,12 +91,14 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     ok = ok && rf_buf_check(&kept, err) && count_tokens(service, rf_buf_str(&kept), &n_kept, err);
     json_t *trace = NULL;
     ok = ok && (!with_trace || (trace = rf_trace_json(scores, rf_field_text(question), err)));
-    if (ok)
+    if (ok) {
+        note_result(call, scores, n_document, n_kept, score_ms);
         rf_respond(call->exchange,
                    json_pack("{s:o, s:o, s:i, s:i, s:o, s:o, s:f, s:o*}", "text", rf_json_string(rf_buf_str(&kept)),
-                             "spans", spans_json(&spans), "document_tokens", n_document, "kept_tokens", n_kept,
-                             "signals", rf_signals_json(scores->signals), "problems", problems_json(scores), "score_ms",
-                             score_ms, "trace", trace));
+                             "spans", rf_spans_json(spans.items, spans.n), "document_tokens", n_document, "kept_tokens",
+                             n_kept, "signals", rf_signals_json(scores->signals), "problems", problems_json(scores),
+                             "score_ms", score_ms, "trace", trace));
+    }
     rf_buf_free(&kept);
     free(spans.items);
     rf_scores_free(scores);

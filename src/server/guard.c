@@ -85,17 +85,31 @@ bool rf_guard_origin(const rf_server_config *config, const char *origin)
     return is_localhost(rf_cstr(name.text));
 }
 
+static bool is_address(const char *name)
+{
+    struct in6_addr address;
+    return inet_pton(AF_INET, name, &address) == 1 || inet_pton(AF_INET6, name, &address) == 1;
+}
+
+/* A neighbour can point a name under .local at us. That gains it nothing if it could call directly, or needs a key. */
+bool rf_guard_own_page(const rf_server_config *config, bool loopback, const char *origin, const char *host)
+{
+    bool is_web = rf_str_starts(rf_cstr(origin), "http://") || rf_str_starts(rf_cstr(origin), "https://");
+    if (!is_web || !host || strcasecmp(strstr(origin, "://") + strlen("://"), host) != 0)
+        return false;
+    host_name name = name_in(host);
+    return !loopback || config->n_api_keys || is_address(name.text);
+}
+
 bool rf_guard_host(const rf_server_config *config, bool loopback, const char *host)
 {
     static const char *const private_domains[] = {".internal", ".local", ".home.arpa"}; /* not in the public DNS */
     if (!host)
         return true;
     host_name name = name_in(host);
-    struct in6_addr address;
     if (!*name.text)
         return false;
-    if (is_localhost(rf_cstr(name.text)) || inet_pton(AF_INET, name.text, &address) == 1 ||
-        inet_pton(AF_INET6, name.text, &address) == 1 || strcasecmp(name.text, config->host) == 0)
+    if (is_localhost(rf_cstr(name.text)) || is_address(name.text) || strcasecmp(name.text, config->host) == 0)
         return true;
     if (!loopback && !strchr(name.text, '.')) /* a neighbour's name for this machine or container */
         return true;

@@ -10,5 +10,8 @@ bool rf_guard_key(const rf_server_config *config, const char *authorization, con
 /* Against cross-site requests: whether a page from this origin may call. */
 bool rf_guard_origin(const rf_server_config *config, const char *origin);
 
+/* Whether the origin is the server's own, as the dashboard's is. The key or rf_guard_host must vouch for `host` too. */
+bool rf_guard_own_page(const rf_server_config *config, bool loopback, const char *origin, const char *host);
+
 /* Against DNS rebinding: whether no stranger could have pointed this name at us. */
 bool rf_guard_host(const rf_server_config *config, bool loopback, const char *host);

@@ -14,7 +14,7 @@
 #include "base/macros.h"
 #include "base/memory.h"
 
-enum { MAX_HEADERS = 8, STREAM_BLOCK_BYTES = 16384, CONNECTION_BYTES = 128 * 1024 };
+enum { MAX_HEADERS = 12, STREAM_BLOCK_BYTES = 16384, CONNECTION_BYTES = 128 * 1024 };
 
 /* A client reads nothing until it has sent everything, so a refused body is still read, up to this much. */
 #define MAX_DISCARDED_BYTES (256 * RF_MIB)

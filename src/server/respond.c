@@ -71,6 +71,14 @@ json_t *rf_anthropic_error(int status, const rf_error *err)
                      "message", message);
 }
 
+json_t *rf_spans_json(const rf_span *spans, size_t n_spans)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < n_spans; i++)
+        list = rf_json_push(list, json_pack("[I, I]", (json_int_t)spans[i].start, (json_int_t)spans[i].end));
+    return list;
+}
+
 static void send_json(rf_exchange *exchange, int status, json_t *value)
 {
     rf_buf text = {0};

@@ -9,6 +9,8 @@ int rf_error_status(const rf_error *err);
 json_t *rf_openai_error(int status, const rf_error *err);
 json_t *rf_anthropic_error(int status, const rf_error *err);
 
+json_t *rf_spans_json(const rf_span *spans, size_t n_spans); /* [[start, end], ...] */
+
 void rf_respond(rf_exchange *exchange, json_t *value);
 
 /* In Anthropic's shape for its routes and its clients, and otherwise in OpenAI's. */

@@ -1,6 +1,7 @@
 /* routes.h: what a route is given, and the routes that do not generate. A route responds, or else it fails. */
 #pragma once
 
+#include "server/dashboard/activity.h"
 #include "server/http.h"
 #include "server/server.h"
 
@@ -11,6 +12,7 @@ typedef struct {
     const rf_model *model; /* these two are NULL unless it runs here */
     const rf_tokenizer *tokenizer;
     const char *model_name;
+    rf_activity *activity;
     long long started_s; /* Unix time */
 } rf_service;
 
@@ -18,11 +20,16 @@ typedef struct {
     const rf_service *service;
     rf_exchange *exchange;
     const char *route; /* its path, for the log */
+    rf_entry entry;    /* in the service's activity, if the route works on a prompt */
     json_t *body;      /* an object, for a POST */
 } rf_call;
 
-/* Errors about a request can quote it, so their words are logged only where prompts may be. */
+/* Errors about a request can quote it, so their words are logged and shown only where prompts may be. */
 void rf_call_log_failure(const rf_call *call, const rf_error *err);
+void rf_call_show_failure(const rf_call *call, const rf_error *err); /* on the dashboard */
+
+/* Tells the dashboard what the call works on. The prompt too is shown only where prompts may be. */
+void rf_call_admit(const rf_call *call, int prompt_tokens, rf_str prompt);
 
 /* status.c */
 bool rf_route_health(const rf_call *call, rf_error *err);
@@ -39,3 +46,8 @@ bool rf_route_count_tokens(const rf_call *call, rf_error *err);
 
 /* compress.c */
 bool rf_route_compress(const rf_call *call, rf_error *err);
+
+/* dashboard/ */
+bool rf_route_page(const rf_call *call, rf_error *err);
+bool rf_route_page_file(const rf_call *call, rf_error *err);
+bool rf_route_state(const rf_call *call, rf_error *err);

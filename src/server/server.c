@@ -44,7 +44,18 @@ static const route routes[] = {
     {"GET", "/health", rf_route_health, NULL},
     {"GET", "/props", rf_route_props, NULL},
     {"GET", "/metrics", rf_route_metrics, NULL},
+    {"GET", "/", rf_route_page, NULL},
+    {"GET", "/dashboard/state", rf_route_state, NULL},
+    {"POST", "/dashboard/ask", NULL, &rf_playground_dialect},
+    {"GET", "/dashboard/*", rf_route_page_file, NULL},
 };
+
+/* The dashboard's files say nothing about the server. They need no key and no model, since the page asks for the one
+ * and waits for the other. */
+static bool is_static(const route *found)
+{
+    return found && (found->serve == rf_route_page || found->serve == rf_route_page_file);
+}
 
 /* Clients disagree on whether a base URL ends in /v1, or in a slash, so neither matters. */
 static const char *without_prefix(const char *path)
@@ -60,8 +71,10 @@ static const route *find_route(const rf_exchange *exchange)
     for (size_t i = 0; i < RF_COUNT(routes); i++) {
         const char *pattern = without_prefix(routes[i].path);
         size_t n = strcspn(pattern, "*");
-        if (strncmp(path, pattern, n) == 0 && (pattern[n] || !path[n] || strcmp(path + n, "/") == 0))
-            return &routes[i];
+        if (strncmp(path, pattern, n) != 0 || (!pattern[n] && path[n] && strcmp(path + n, "/") != 0))
+            continue;
+        bool lacks_route = !*pattern && strcmp(rf_exchange_method(exchange), "POST") == 0; /* a bare base URL */
+        return lacks_route ? NULL : &routes[i];
     }
     return NULL;
 }
@@ -90,17 +103,22 @@ static void answer_preflight(rf_exchange *exchange)
     rf_exchange_send(exchange, 204, NULL, &(rf_buf){0});
 }
 
-/* Responds unless the caller may go on to a route. One who has a key may use any name: a rebound page has none. */
-static bool admit_caller(const server *s, rf_exchange *exchange, bool needs_key)
+/* Responds unless the caller may go on to a route. One who has a key may use any name: a rebound page has none. So may
+ * the page that is about to ask for it. */
+static bool admit_caller(const server *s, rf_exchange *exchange, const route *found)
 {
     const rf_server_config *config = s->service.config;
-    const char *origin = rf_exchange_header(exchange, "Origin"), *host = rf_exchange_header(exchange, "Host");
+    const char *origin = is_static(found) ? NULL : rf_exchange_header(exchange, "Origin");
+    const char *host = rf_exchange_header(exchange, "Host");
+    bool loopback = rf_http_is_loopback(s->http);
     bool preflight = strcmp(rf_exchange_method(exchange), "OPTIONS") == 0;
     bool has_key =
         rf_guard_key(config, rf_exchange_header(exchange, "Authorization"), rf_exchange_header(exchange, "x-api-key"));
+    bool needs_key = config->n_api_keys && !is_static(found) && !(found && found->serve == rf_route_health);
+    bool any_name = has_key || (config->n_api_keys && is_static(found));
 
     rf_exchange_add_header(exchange, "Vary", "Origin");
-    if (!rf_guard_origin(config, origin)) {
+    if (!rf_guard_origin(config, origin) && !rf_guard_own_page(config, loopback, origin, host)) {
         refuse(exchange, 403, "pages from %.200s may not call this server; to let them, start it with --allow-origin",
                origin);
         return false;
@@ -111,9 +129,9 @@ static bool admit_caller(const server *s, rf_exchange *exchange, bool needs_key)
     }
     if (preflight)
         answer_preflight(exchange);
-    else if (!has_key && config->n_api_keys && needs_key)
+    else if (!has_key && needs_key)
         refuse(exchange, 401, "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'");
-    else if (!has_key && !rf_guard_host(config, rf_http_is_loopback(s->http), host))
+    else if (!any_name && !rf_guard_host(config, loopback, host))
         refuse(exchange, 403,
                "this server does not answer to the name %.200s; call it by its address, or start it with --api-key or "
                "with --allow-origin http://%.200s",
@@ -127,7 +145,7 @@ static void screen(void *context, rf_exchange *exchange)
 {
     const server *s = context;
     const route *found = find_route(exchange);
-    if (!admit_caller(s, exchange, !found || found->serve != rf_route_health))
+    if (!admit_caller(s, exchange, found))
         return;
 
     const char *method = rf_exchange_method(exchange), *encoding = rf_exchange_header(exchange, "Content-Encoding");
@@ -141,22 +159,10 @@ static void screen(void *context, rf_exchange *exchange)
         refuse(exchange, 405, "%s does not take %.20s; use %s", found->path, method, found->method);
     } else if (encoding && strcasecmp(encoding, "identity") != 0) {
         refuse(exchange, 415, "the Content-Encoding %.20s is not supported; send the body as it is", encoding);
-    } else if (now != READY) {
+    } else if (now != READY && !is_static(found)) {
         refuse(exchange, 503, "%s; try again shortly",
                now == LOADING ? "the model is loading" : "the server is shutting down");
     }
-}
-
-void rf_call_log_failure(const rf_call *call, const rf_error *err)
-{
-    bool may_quote = err->code == RF_ERR_INPUT || err->code == RF_ERR_UNSUPPORTED;
-    if (err->http.status && err->code != RF_ERR_IO && !call->service->config->log_prompts)
-        rf_log("%s: the upstream answered %d; the client was told why, and --log-prompts shows it here", call->route,
-               err->http.status);
-    else if (may_quote && !call->service->config->log_prompts)
-        rf_log("%s: refused a request; the client was told why, and --log-prompts shows it here", call->route);
-    else
-        rf_log("%s: %s", call->route, err->message);
 }
 
 static void log_body(const rf_call *call)
@@ -181,11 +187,14 @@ static void answer(void *context, rf_exchange *exchange)
     const server *s = context;
     const route *found = find_route(exchange);
     rf_call call = {.service = &s->service, .exchange = exchange, .route = found->path};
+    if (found->dialect || found->serve == rf_route_compress)
+        call.entry = rf_activity_begin(s->service.activity, found->path);
     rf_error err = {0};
     rf_str body;
     bool received = rf_exchange_body(exchange, &body, &err);
     if (!received || !serve_route(found, &call, body, &err)) {
         rf_call_log_failure(&call, &err);
+        rf_call_show_failure(&call, &err);
         rf_respond_error(exchange, !received && err.code == RF_ERR_INPUT ? 413 : rf_error_status(&err), &err);
     }
     json_decref(call.body);
@@ -220,6 +229,7 @@ static void serve_until_stopped(server *s)
     sem_init(&stop_signals, 0, 0);
     handle_signals(on_signal);
     s->phase = READY;
+    rf_log("the dashboard is at %s/", rf_http_url(s->http));
     rf_log("ready: %s at %s", s->service.model_name, rf_http_url(s->http));
     while (sem_wait(&stop_signals) != 0)
         continue;
@@ -244,7 +254,8 @@ bool rf_serve(const rf_server_config *config, const rf_engine_config *engine_con
     if (!rf_http_is_loopback(s.http) && !config->n_api_keys)
         rf_warn("anyone who can reach %s can use this server; set --api-key, or leave --host alone", config->host);
 
-    bool ok = rf_http_start(s.http, (rf_http_handler){screen, answer, &s}, err) &&
+    bool ok = (service->activity = rf_activity_new(err)) &&
+              rf_http_start(s.http, (rf_http_handler){screen, answer, &s}, err) &&
               (service->engine = rf_engine_open(engine_config, err));
     if (ok) {
         rf_engine_status status = rf_engine_status_get(service->engine);
@@ -255,5 +266,6 @@ bool rf_serve(const rf_server_config *config, const rf_engine_config *engine_con
     }
     rf_http_close(s.http);
     rf_engine_close(service->engine);
+    rf_activity_free(service->activity);
     return ok;
 }

@@ -1,0 +1,58 @@
+/* files.c: the dashboard's page, which is built into the program. It holds no data: it fetches that with the key. */
+#include "base/file.h"
+#include "base/macros.h"
+#include "server/respond.h"
+#include "server/routes.h"
+
+extern const rf_str rf_page_index_html, rf_page_style_css, rf_page_icon_svg, rf_page_main_js, rf_page_server_js,
+    rf_page_widgets_js, rf_page_overview_js, rf_page_requests_js, rf_page_playground_js, rf_page_kept_js;
+
+#define SCRIPT "text/javascript; charset=utf-8"
+
+static const struct {
+    const char *name, *type;
+    const rf_str *bytes;
+} files[] = {
+    {"style.css", "text/css; charset=utf-8", &rf_page_style_css},
+    {"icon.svg", "image/svg+xml", &rf_page_icon_svg},
+    {"main.js", SCRIPT, &rf_page_main_js},
+    {"server.js", SCRIPT, &rf_page_server_js},
+    {"widgets.js", SCRIPT, &rf_page_widgets_js},
+    {"overview.js", SCRIPT, &rf_page_overview_js},
+    {"requests.js", SCRIPT, &rf_page_requests_js},
+    {"playground.js", SCRIPT, &rf_page_playground_js},
+    {"kept.js", SCRIPT, &rf_page_kept_js},
+};
+
+/* Nothing inline and nothing from elsewhere. With no trusted type, the browser refuses to make markup of any string. */
+static const char policy[] = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+                             "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+                             "require-trusted-types-for 'script'; trusted-types 'none'";
+
+static bool send_file(rf_exchange *exchange, const char *type, rf_str bytes)
+{
+    rf_buf content = {0};
+    rf_buf_put(&content, bytes);
+    rf_exchange_add_header(exchange, "Content-Security-Policy", policy);
+    rf_exchange_add_header(exchange, "X-Content-Type-Options", "nosniff");
+    rf_exchange_add_header(exchange, "Cache-Control", "no-cache");
+    rf_exchange_send(exchange, 200, type, &content);
+    return true;
+}
+
+bool rf_route_page(const rf_call *call, rf_error *err)
+{
+    (void)err;
+    return send_file(call->exchange, "text/html; charset=utf-8", rf_page_index_html);
+}
+
+bool rf_route_page_file(const rf_call *call, rf_error *err)
+{
+    const char *name = rf_path_name(rf_exchange_path(call->exchange));
+    for (size_t i = 0; i < RF_COUNT(files); i++)
+        if (strcmp(name, files[i].name) == 0)
+            return send_file(call->exchange, files[i].type, *files[i].bytes);
+    rf_error_set(err, RF_ERR_INPUT, "the dashboard has no such file; open it at /");
+    rf_respond_error(call->exchange, 404, err);
+    return true;
+}

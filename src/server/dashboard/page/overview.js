@@ -1,0 +1,70 @@
+// overview.js: the server as a whole: totals, models, memory, paths and drafting.
+import { bar, byId, chart, count, element, percent, plural, rate, redraw, say, size } from "./widgets.js";
+
+function summary({ mode, names, device, context, version }) {
+  const what = { local: names[0], upstream: `in front of ${names[0]}`, scorer: "scoring only" }[mode];
+  const room = mode !== "scorer" && `context of ${count(context)}`;
+  return [what, mode !== "upstream" && device, room, `v${version}`].filter(Boolean).join("  ·  ");
+}
+
+function totals(t) {
+  const tile = (name, value, note) => element("div.card", element("dt", name), element("dd", element("b", value || "–"), note));
+  const { sent, cached, dropped } = t.answered;
+  return [
+    tile("Requests", count(t.requests), `${count(t.compressed)} compressed`),
+    tile("Prompt tokens spared", sent && percent(cached + dropped, sent),
+         sent ? `${percent(cached, sent)} cached, ${percent(dropped, sent)} dropped` : "by cache and compression"),
+    tile("Prefill", t.prefill_ms >= 1 && rate(t.prefilled_tokens, t.prefill_ms), "tokens a second"),
+    tile("Replies", t.decode_ms >= 1 && rate(t.reply_tokens, t.decode_ms), "tokens a second"),
+  ];
+}
+
+function item(state, name, tag, note, ...more) {
+  const heading = element("div.heading", element("b", name), element(`span.tag.${state}`, tag));
+  return element("li", heading, note && element("p.note", note), ...more);
+}
+
+function models(list) {
+  if (!list.length) return [element("li.note", "None: text is scored by its words alone.")];
+  return list.map(({ role, name, detail, is_down }) => {
+    const [, place, file] = (!name.includes("://") && name.match(/^(.+)\/([^/]+)\/?$/)) || [name, "", name];
+    return item(is_down ? "failed" : "off", file, role, [place, detail].filter(Boolean).join(", "));
+  });
+}
+
+function memory({ total, limit, resident, weights, cache, scoring, backend }) {
+  const parts = { weights, cache, scoring, scratch: total - weights - cache - scoring, free: Math.max(limit - total, 0) };
+  const caption = `Up to ${size(total)}${limit ? ` of ${size(limit)}` : ""}${backend === "cuda" ? " on the card" : ""}`;
+  return [total && chart(caption, parts, size), element("p.note", `riffle now holds ${size(resident)} of host memory.`)];
+}
+
+const paths = (list) => list.map(({ name, state, why }) => item(state, name, state, why));
+
+function fallbacks(counts) {
+  const reasons = Object.entries(counts).filter(([, n]) => n);
+  const list = reasons.map(([reason, n]) => `${reason.replaceAll("_", " ")} (${count(n)})`).join(", ");
+  return list && `Long prompts that were read whole: ${list}.`;
+}
+
+function methods(tallies) {
+  if (!Object.keys(tallies).length) return [element("li.note", "Replies are not drafted ahead.")];
+  return Object.entries(tallies).map(([method, { drafted, accepted }]) =>
+    drafted
+      ? item("on", method, percent(accepted, drafted), `${count(accepted)} of ${plural(drafted, "drafted token")} accepted`,
+             bar({ reply: accepted, free: drafted - accepted }))
+      : item("off", method, "–", "nothing drafted yet"),
+  );
+}
+
+export function showOverview(state) {
+  const line = summary(state);
+  if (byId("summary").textContent !== line) say(byId("summary"), line);
+  byId("totals").hidden = state.mode === "scorer";
+  byId("drafting").hidden = state.mode !== "local";
+  redraw(byId("totals"), state.totals, totals);
+  redraw(byId("models"), state.models, models);
+  redraw(byId("memory"), { ...state.memory, backend: state.backend }, memory);
+  redraw(byId("paths"), state.paths, paths);
+  redraw(byId("methods"), state.speculation ?? {}, methods);
+  say(byId("fallbacks"), fallbacks(state.fallbacks));
+}

@@ -1,0 +1,46 @@
+// server.js: calls to riffle, with the API key. URLs are relative, so that a proxy may put riffle under a path.
+
+const KEY_ITEM = "riffle-api-key";
+
+// A browser that blocks storage throws on any use of it; the key then lasts until a reload.
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null;
+  }
+}
+
+let key = withStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
+
+export const hasKey = () => key !== "";
+
+export function setKey(text) {
+  key = text;
+  withStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
+}
+
+// Gives the response of a success. Any other throws the server's words, with its `status` if it answered at all.
+export async function call(path, { body, signal } = {}) {
+  const keyBytes = String.fromCharCode(...new TextEncoder().encode(key));
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${keyBytes}` }) };
+  const request = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
+  const response = await fetch(path, request).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("riffle does not answer; check that it is still running");
+  });
+  if (response.ok) return response;
+  const reply = await response.json().catch(() => null);
+  const message = reply?.error?.message ?? `the server answered ${response.status}`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+// Yields the data of each server-sent event.
+export async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const lines = (unfinished + piece.value).split("\n");
+    unfinished = lines.pop();
+    yield* lines.filter((line) => line.startsWith("data: ")).map((line) => JSON.parse(line.slice("data: ".length)));
+  }
+}

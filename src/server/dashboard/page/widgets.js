@@ -1,0 +1,83 @@
+// widgets.js: elements, figures and bars. Strings only ever become text nodes, so nobody's text can become markup.
+
+export const byId = (id) => document.getElementById(id);
+
+// element("p.note", "text", child); a child that is false, null or empty is left out.
+export function element(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag);
+  node.classList.add(...classes);
+  node.append(...children.filter(Boolean));
+  return node;
+}
+
+// Sets an element's text, and hides it if there is none.
+export function say(node, text) {
+  node.textContent = text;
+  node.hidden = !text;
+}
+
+const drawnFrom = new WeakMap();
+
+// Replaces the children with draw(data), unless the data is as it was: that would lose the reader's selection.
+export function redraw(node, data, draw) {
+  const key = JSON.stringify(data);
+  if (drawnFrom.get(node) !== key) node.replaceChildren(...draw(data).filter(Boolean));
+  drawnFrom.set(node, key);
+}
+
+export const count = (n) => Math.round(n).toLocaleString("en");
+export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+export const percent = (part, whole) => `${Math.round((100 * part) / whole)}%`;
+export const rate = (n, ms) => ((n * 1000) / ms < 100 ? ((n * 1000) / ms).toFixed(1) : count((n * 1000) / ms));
+export const duration = (ms) => (ms < 999.5 ? `${count(ms)} ms` : `${(ms / 1000).toFixed(ms < 99950 ? 1 : 0)} s`);
+export const size = (bytes) => (bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+
+// `parts` maps a name, which is also its colour's class, to an amount.
+export function bar(parts) {
+  const whole = Object.values(parts).reduce((sum, amount) => sum + amount, 0);
+  const node = element("div.bar");
+  for (const [name, amount] of Object.entries(parts).filter(([, amount]) => amount > 0)) {
+    const segment = node.appendChild(element(`span.${name}`));
+    segment.style.width = `${(100 * amount) / whole}%`;
+  }
+  return node;
+}
+
+// A bar with a caption above and its figures below, so that no fact is in colour alone.
+export function chart(caption, parts, format) {
+  const shown = Object.entries(parts).filter(([, amount]) => amount >= 0.5);
+  const keys = shown.map(([name, amount]) => element("span", element(`i.${name}`), `${name} `, element("b", format(amount))));
+  return element("figure", element("figcaption", caption), bar(Object.fromEntries(shown)), element("div.keys", ...keys));
+}
+
+// What became of a request's tokens, and where its time went.
+export function reportCharts(report) {
+  const { prompt_tokens: sent, cached_tokens: cached, prefilled_tokens: kept, ttft_ms, score_ms, prefill_ms } = report;
+  const tokens = { cached, kept, dropped: Math.max(sent - cached - kept, 0) };
+  const waiting = Math.max(ttft_ms - score_ms - prefill_ms, 0);
+  const times = { waiting, scoring: score_ms, prefill: prefill_ms, reply: report.decode_ms };
+  const timing = report.reply_tokens ? `First token in ${duration(ttft_ms)}` : `Done in ${duration(ttft_ms)}`;
+  const pace = report.reply_tokens > 1 && report.decode_ms >= 1 ? `, then ${rate(report.reply_tokens - 1, report.decode_ms)} tokens/s` : "";
+  return element("div.charts", chart(`${plural(sent, "token")} sent`, tokens, count), chart(timing + pace, times, duration));
+}
+
+// The reason for its path, and what was drafted, as a sentence.
+export function reportNote(report) {
+  const drafts = Object.entries(report.speculation)
+    .filter(([, { drafted }]) => drafted)
+    .map(([method, { drafted, accepted }]) => `${method}: ${count(accepted)} of ${count(drafted)} drafted tokens accepted`);
+  const signals = report.signals.length ? [`scored by ${report.signals.join(" + ")}`] : [];
+  return sentence([report.reason, ...signals, ...drafts].filter(Boolean).join("; "));
+}
+
+export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1) + ".";
+
+const STAGES = { waiting: "Waiting", scoring: "Scoring the prompt", reading: "Reading the prompt", writing: "Writing" };
+
+export function progress(stage, shareDone) {
+  const done = stage === "writing" ? 1 : stage === "waiting" ? 0 : shareDone;
+  const colour = { scoring: "scoring", reading: "prefill" }[stage] ?? "reply";
+  const caption = STAGES[stage] + (done > 0 && done < 1 ? `: ${percent(done, 1)}` : "…");
+  return element("figure.progress", element("figcaption", caption), bar({ [colour]: done, free: 1 - done }));
+}

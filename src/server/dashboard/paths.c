@@ -1,0 +1,111 @@
+#include "server/dashboard/paths.h"
+
+#include <stdio.h>
+
+#include "base/macros.h"
+#include "engine/memory_plan.h"
+
+#ifdef RF_HAVE_CUDA
+#define NO_CARD "no usable NVIDIA card and driver were found"
+#else
+#define NO_CARD "this riffle was built without CUDA"
+#endif
+
+RF_PRINTF(3, 4) static json_t *path(const char *name, const char *state, const char *format, ...)
+{
+    char why[sizeof((rf_error *)0)->message];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(why, sizeof why, format, args);
+    va_end(args);
+    return json_pack("{s:s, s:s, s:o}", "name", name, "state", state, "why", rf_json_string(rf_cstr(why)));
+}
+
+static bool is_on_card(const rf_engine_status *status)
+{
+    return strcmp(status->backend, "cuda") == 0;
+}
+
+static json_t *card_path(const rf_engine_config *config, const rf_engine_status *status)
+{
+    if (is_on_card(status))
+        return path("GPU", "on", "%s", status->device);
+    return path("GPU", "off", "%s", config->device == RF_DEVICE_CPU ? "--device cpu" : NO_CARD);
+}
+
+static json_t *cache_path(const rf_engine_status *status)
+{
+    const char *name = "Prefix cache";
+    if (status->memory)
+        return path(name, "on", "a prompt is read from where it differs from an earlier one");
+    return path(name, "off", "left to the upstream; earlier turns are sent unchanged, so that its cache holds");
+}
+
+static json_t *disk_path(const rf_engine_config *config, const rf_engine_status *status)
+{
+    const char *name = "Disk cache";
+    if (!config->cache_disk_bytes)
+        return path(name, "off", "--cache-disk 0");
+    if (status->disk_fails)
+        return path(name, "failed", "cannot write in %s; the log has the cause", config->cache_dir);
+    return path(name, "on", "up to %s of conversations survive a restart",
+                rf_size_describe(config->cache_disk_bytes).text);
+}
+
+static json_t *compression_path(const rf_plan_config *plan)
+{
+    const char *name = "Compression";
+    if (plan->mode == RF_COMPRESS_OFF)
+        return path(name, "off", "--compress off; a request can still ask for it");
+    if (plan->mode == RF_COMPRESS_ON)
+        return path(name, "on", "for every long text, by --compress on");
+    return path(name, "on", "if a prompt does not fit, or has %d new tokens and %g s can be saved", plan->min_tokens,
+                plan->min_saving);
+}
+
+static json_t *signal_path(const char *name, rf_signal signal, const char *does, const rf_engine_status *status)
+{
+    const rf_error *problem = rf_planner_problem(status->planner, signal);
+    if (problem)
+        return path(name, "failed", "%s", problem->message);
+    if (!(status->signals & RF_SIGNAL(signal)))
+        return path(name, "off", "--%s none", rf_signal_name(signal));
+    if (rf_planner_idle_signals(status->planner) & RF_SIGNAL(signal))
+        return path(name, "idle", "too slow beside this model's prefill to pay; naming a --drafter makes it run");
+    return path(name, "on", "%s", does);
+}
+
+static json_t *shortcut_path(const char *name, const char *flag, bool wanted, bool in_force, const char *needs)
+{
+    if (in_force)
+        return path(name, "on", "by %s: sooner, and less exact", flag);
+    return wanted ? path(name, "failed", "%s needs %s", flag, needs)
+                  : path(name, "off", "it is less exact, so it waits for %s", flag);
+}
+
+json_t *rf_paths_json(const rf_service *service, const rf_engine_status *status)
+{
+    const rf_engine_config *config = service->engine_config;
+    bool is_local = status->memory, answers = is_local || config->upstream.n_urls;
+    json_t *list = json_array();
+    if (is_local || !answers)
+        list = rf_json_push(list, card_path(config, status));
+    if (answers)
+        list = rf_json_push(list, cache_path(status));
+    if (is_local)
+        list = rf_json_push(list, disk_path(config, status));
+    if (answers)
+        list = rf_json_push(list, compression_path(&config->plan));
+    list = rf_json_push(list, signal_path("Scoring by words", RF_WORDS, "matches the question's terms", status));
+    list = rf_json_push(
+        list, signal_path("Scoring by reranker", RF_RERANKER, "reads each passage beside the question", status));
+    list =
+        rf_json_push(list, signal_path("Scoring by drafter", RF_DRAFTER, "follows a small model's attention", status));
+    if (is_on_card(status) || config->shortcuts.fp8)
+        list = rf_json_push(list, shortcut_path("FP8 prefill", "--prefill-fp8", config->shortcuts.fp8,
+                                                status->shortcuts.fp8, "a model on an Ada, Hopper or later card"));
+    if (is_on_card(status) || config->shortcuts.sparse)
+        list = rf_json_push(list, shortcut_path("Sparse prefill", "--prefill-sparse", config->shortcuts.sparse > 0,
+                                                status->shortcuts.sparse > 0, "a model on a card"));
+    return list;
+}

@@ -1,0 +1,56 @@
+/* playground.c: the dashboard's own dialect. It reads a chat request, and streams what the page shows of the answer:
+ * progress, the part of the last message that the model reads, the text, and the report. */
+#include "server/answer.h"
+#include "server/respond.h"
+
+static void read_question(rf_reader *reader)
+{
+    rf_chat_dialect.read(reader);
+    rf_read_rest(reader, "messages max_tokens");
+    reader->request->compress.tells_kept = true;
+    reader->form.streamed = true;
+    reader->form.n_choices = 1;
+}
+
+static void notice(rf_answer *answer, const rf_event *event)
+{
+    if (event->kind == RF_EVENT_KEPT)
+        rf_answer_emit(answer,
+                       json_pack("{s:s, s:o}", "type", "kept", "spans", rf_spans_json(event->spans, event->n_spans)));
+    else
+        rf_answer_emit(answer, json_pack("{s:s, s:s, s:f}", "type", "progress", "stage",
+                                         event->scoring ? "scoring" : "reading", "share_done", event->share_done));
+}
+
+static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text, rf_token_range tokens)
+{
+    (void)tokens;
+    rf_answer_emit(answer, json_pack("{s:s, s:o}", "type", part->kind == RF_ANSWER_REASONING ? "reasoning" : "text",
+                                     "text", rf_json_string(text)));
+}
+
+static void end(rf_answer *answer)
+{
+    rf_answer_emit(answer,
+                   json_pack("{s:s, s:b, s:o}", "type", "done", "cut_short", answer->choice->finish == RF_FINISH_LENGTH,
+                             "report", rf_activity_report_json(&answer->report)));
+}
+
+static void fail(rf_answer *answer)
+{
+    rf_answer_emit(answer, rf_anthropic_error(rf_error_status(&answer->error), &answer->error));
+}
+
+static void heartbeat(rf_answer *answer)
+{
+    rf_answer_emit(answer, json_pack("{s:s}", "type", "ping"));
+}
+
+const rf_dialect rf_playground_dialect = {
+    .read = read_question,
+    .notice = notice,
+    .grow_part = grow_part,
+    .end = end,
+    .fail = fail,
+    .heartbeat = heartbeat,
+};

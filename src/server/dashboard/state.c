@@ -1,0 +1,126 @@
+/* state.c: all that the dashboard shows of the server, in one object, which it asks for every second. */
+#include "backend/kv_codec.h"
+#include "base/fetch.h"
+#include "base/machine.h"
+#include "base/macros.h"
+#include "engine/memory_plan.h"
+#include "engine/upstream/fleet.h"
+#include "server/dashboard/paths.h"
+#include "server/respond.h"
+
+/* Takes over `detail`. */
+static json_t *model_json(const char *role, const char *name, json_t *detail, bool is_down)
+{
+    return json_pack("{s:s, s:o, s:o, s:b}", "role", role, "name", rf_json_string(rf_cstr(name)), "detail", detail,
+                     "is_down", is_down);
+}
+
+static json_t *target_json(const rf_service *service)
+{
+    const rf_model_config *shape = &service->model->config;
+    const rf_engine_config *config = service->engine_config;
+    json_t *detail = json_sprintf("%s, %d layers, keys in %s, values in %s", rf_arch_name(shape->arch), shape->n_layers,
+                                  rf_kv_type_name(config->k_type), rf_kv_type_name(config->v_type));
+    return model_json("answers", service->model_name, detail, false);
+}
+
+/* A remote drafter's URL may hold a password, which a peer's does not. */
+static json_t *scoring_json(const char *name, rf_signal signal, const rf_engine_status *status)
+{
+    rf_peer peer;
+    bool is_remote = rf_is_url(name), is_down = rf_planner_problem(status->planner, signal);
+    if (is_remote)
+        name = rf_peer_init(&peer, name, NULL, &(rf_error){0}) ? peer.url : "a malformed URL";
+    const char *detail = is_down                                      ? "not loaded"
+                         : is_remote                                  ? "another riffle"
+                         : status->memory && status->memory->visiting ? "loaded only while it scores"
+                                                                      : "";
+    return model_json(rf_signal_name(signal), name, json_string(detail), is_down);
+}
+
+static json_t *models_json(const rf_service *service, const rf_engine_status *status)
+{
+    const rf_engine_config *config = service->engine_config;
+    json_t *list = service->model ? json_pack("[o]", target_json(service)) : json_array();
+    for (int i = 0; status->fleet && i < config->upstream.n_urls; i++) {
+        rf_replica replica = rf_fleet_replica(status->fleet, i, 0);
+        json_t *detail = json_string(replica.is_down ? "not answering" : "");
+        list = rf_json_push(list, model_json("upstream", replica.peer->url, detail, replica.is_down));
+    }
+    if (config->drafter)
+        list = rf_json_push(list, scoring_json(config->drafter, RF_DRAFTER, status));
+    if (config->reranker)
+        list = rf_json_push(list, scoring_json(config->reranker, RF_RERANKER, status));
+    return list;
+}
+
+static json_t *memory_json(const rf_engine_status *status)
+{
+    rf_memory_plan only_scorer = {.scorer_bytes = status->scorer_bytes, .total_bytes = status->scorer_bytes};
+    const rf_memory_plan *plan = status->memory ? status->memory : &only_scorer;
+    const struct {
+        const char *name;
+        size_t bytes;
+    } parts[] = {
+        {"weights", plan->weight_bytes},
+        {"cache", plan->kv_bytes + plan->state_bytes},
+        {"scoring", plan->scorer_bytes + plan->window_bytes},
+    };
+    json_t *object = json_pack("{s:I, s:I, s:I}", "total", (json_int_t)plan->total_bytes, "limit",
+                               (json_int_t)plan->limit_bytes, "resident", (json_int_t)rf_machine_resident_bytes());
+    for (size_t i = 0; i < RF_COUNT(parts); i++)
+        object = rf_json_with(object, parts[i].name, json_integer((json_int_t)parts[i].bytes));
+    return object;
+}
+
+static json_t *totals_json(const rf_engine_status *s)
+{
+    const struct {
+        const char *name;
+        double value;
+    } totals[] = {
+        {"running", s->n_running},
+        {"waiting", s->n_waiting},
+        {"requests", s->n_requests},
+        {"compressed", s->n_compressed},
+        {"prefilled_tokens", s->prefilled_tokens},
+        {"reply_tokens", s->reply_tokens},
+        {"prefill_ms", s->prefill_ms},
+        {"decode_ms", s->decode_ms},
+    };
+    json_t *object = json_object();
+    for (size_t i = 0; i < RF_COUNT(totals); i++)
+        object = rf_json_with(object, totals[i].name, json_real(totals[i].value));
+    return object;
+}
+
+/* The models that the playground may ask for. */
+static json_t *names_json(const rf_service *service, const rf_engine_status *status)
+{
+    json_t *names = json_array();
+    for (size_t i = 0; i < json_array_size(status->upstream_names); i++)
+        names = rf_json_push(names, rf_json_string(rf_json_str(json_array_get(status->upstream_names, i))));
+    return json_array_size(names) ? names : rf_json_push(names, rf_json_string(rf_cstr(service->model_name)));
+}
+
+bool rf_route_state(const rf_call *call, rf_error *err)
+{
+    (void)err;
+    const rf_service *service = call->service;
+    rf_engine_status status = rf_engine_status_get(service->engine);
+    const char *mode = service->model ? "local" : service->engine_config->upstream.n_urls ? "upstream" : "scorer";
+    json_t *state =
+        json_pack("{s:s, s:s, s:s, s:o, s:i, s:I, s:o}", "version", RF_VERSION, "mode", mode, "backend", status.backend,
+                  "device", rf_json_string(rf_cstr(status.device)), "context", status.n_context, "started_s",
+                  (json_int_t)service->started_s, "names", names_json(service, &status));
+    state = rf_json_with(state, "models", models_json(service, &status));
+    state = rf_json_with(state, "memory", memory_json(&status));
+    state = rf_json_with(state, "paths", rf_paths_json(service, &status));
+    state = rf_json_with(state, "totals",
+                         rf_json_with(totals_json(&status), "answered", rf_activity_tokens_json(service->activity)));
+    state = rf_json_with(state, "fallbacks", rf_planner_fallbacks(status.planner));
+    state = rf_json_with(state, "requests", rf_activity_json(service->activity));
+    rf_exchange_add_header(call->exchange, "Cache-Control", "no-store");
+    rf_respond(call->exchange, state);
+    return true;
+}

@@ -1,12 +1,15 @@
-/* bench.c: `riffle bench` times the plain path: no cache, no compression, no sampling. */
+/* bench.c: `riffle bench` times the plain path: no cache, no compression, no sampling. With --speculate it then
+ * goes on from the same prompt with greedy decoding that drafts ahead. */
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/macros.h"
 #include "base/random.h"
 #include "cli/commands.h"
+#include "engine/proposers.h"
 #include "hub/hub.h"
-#include "model/forward.h"
+#include "model/logits.h"
+#include "speculate/verify.h"
 
 enum { MAX_REPEATS = 100, WARM_UP_TOKENS = 32 };
 
@@ -17,12 +20,32 @@ typedef struct {
     rf_runner *runner;
     rf_token *tokens;
     float *logits;
+
+    bool speculates;
+    rf_engine_config config; /* of the proposers */
+    rf_proposers proposers;
+    rf_logits row;
+    rf_token *text; /* the prompt, and what has been written */
+    int n_text;
+    rf_speculation speculation; /* of the last run */
 } bench;
+
+/* What one run measures. With speculation, `plain` is what `decode` would have been. */
+enum { PREFILL, DECODE, PLAIN, ROUND_STEPS, N_FIGURES };
+
+/* Unless a drafter was named there is none, so that nothing is downloaded. */
+static void open_proposers(bench *b, const rf_engine_config *e)
+{
+    b->config = *e;
+    b->config.n_parallel = 1;
+    b->config.drafter = e->plan.chosen ? e->drafter : NULL;
+    rf_proposers_open(&b->proposers, b->model, &b->config, NULL);
+}
 
 static bool set_up(bench *b, const rf_config *config, rf_error *err)
 {
     const rf_engine_config *e = &config->engine;
-    int n_tokens = RF_MAX(config->n_prompt + config->n_generate, WARM_UP_TOKENS + 1);
+    int n_tokens = RF_MAX(config->n_prompt + config->n_generate, WARM_UP_TOKENS + 1) + 2 * RF_EXACT_ROWS;
     rf_path path;
     rf_store_layout layout;
     if (!rf_hub_resolve(e->model, &path, err) || !(b->model = rf_model_open(path.text, err)))
@@ -34,12 +57,17 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
     if (!(b->be = rf_backend_open(e->device, e->n_threads, err)))
         return false;
     rf_backend_take_shortcuts(b->be, e->shortcuts);
+    if ((b->speculates = e->speculation.mode != RF_SPECULATE_DEFAULT && e->speculation.mode != RF_SPECULATE_OFF))
+        open_proposers(b, e);
     if (!rf_store_layout_get(&layout, b->be, c, 0, e->k_type, e->v_type, err) ||
         !rf_model_place(b->model, b->be, (rf_placement){0}, err) ||
         !(b->store = rf_store_new(b->be, &layout, RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS), 1, err)) ||
         !(b->runner = rf_runner_new(b->model, err)) || !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||
-        !(b->logits = rf_alloc(c->n_vocab, sizeof *b->logits, err)))
+        !(b->logits = rf_alloc((size_t)RF_EXACT_ROWS * c->n_vocab, sizeof *b->logits, err)) ||
+        !(b->text = rf_alloc(n_tokens, sizeof *b->text, err)) || !rf_logits_init(&b->row, c->n_vocab, err))
         return false;
+    if (b->speculates)
+        rf_proposers_start(&b->proposers, b->runner);
     b->be->zero(b->be, b->store->pages, b->store->n_pages * layout.page_bytes); /* first touch is no part of a rate */
     rf_random random = {1};
     for (int i = 0; i < n_tokens; i++)
@@ -61,13 +89,44 @@ static bool time_steps(bench *b, rf_seq *seq, int n_tokens, int step_rows, doubl
     return true;
 }
 
-static bool run_once(bench *b, int n_prompt, int n_generate, double *prefill, double *decode, rf_error *err)
+static bool pick_best(void *context, int i, float *logits, rf_token *token)
 {
+    (void)i;
+    bench *b = context;
+    rf_logits_scan(&b->row, logits, b->model->config.n_vocab);
+    *token = b->text[b->n_text++] = rf_logits_best(&b->row);
+    return true;
+}
+
+/* The last round is not cut short, so that every round has the full width. */
+static bool time_rounds(bench *b, int n_prompt, int n_generate, double *figures, rf_error *err)
+{
+    rf_verifier verifier = {&b->proposers.controller, b->runner, b->logits, b->model->config.n_vocab, pick_best, b};
+    b->speculation = (rf_speculation){0};
+    memcpy(b->text, b->tokens, (b->n_text = n_prompt + 1) * sizeof *b->text);
     rf_seq *seq = rf_seq_new(b->store, err);
-    bool ok = seq && time_steps(b, seq, n_prompt, b->be->prefill_rows, prefill, err) &&
-              time_steps(b, seq, n_generate, 1, decode, err);
+    bool ok = seq && time_steps(b, seq, n_prompt, b->be->prefill_rows, &figures[PREFILL], err);
+    double start_ms = rf_now_ms();
+    while (ok && seq->n_tokens < n_prompt + n_generate) {
+        rf_turn turn = {&b->speculation, seq, b->text, .n_left = RF_EXACT_ROWS + n_prompt + n_generate - b->n_text};
+        ok = rf_seq_reserve(seq, RF_EXACT_ROWS, err) && rf_verify_step(&verifier, &turn, 1, err);
+    }
+    double seconds = (rf_now_ms() - start_ms) / 1000;
+    figures[PLAIN] = figures[DECODE];
+    figures[DECODE] = (b->n_text - n_prompt - 1) / seconds;
+    figures[ROUND_STEPS] = figures[PLAIN] * seconds / RF_MAX(b->speculation.n_rounds, 1);
+    rf_controller_forget(&b->proposers.controller, &b->speculation);
     rf_seq_free(seq);
     return ok;
+}
+
+static bool run_once(bench *b, int n_prompt, int n_generate, double *figures, rf_error *err)
+{
+    rf_seq *seq = rf_seq_new(b->store, err);
+    bool ok = seq && time_steps(b, seq, n_prompt, b->be->prefill_rows, &figures[PREFILL], err) &&
+              time_steps(b, seq, n_generate, 1, &figures[DECODE], err);
+    rf_seq_free(seq);
+    return ok && (!b->speculates || !n_generate || time_rounds(b, n_prompt, n_generate, figures, err));
 }
 
 static int compare_rates(const void *a, const void *b)
@@ -75,25 +134,48 @@ static int compare_rates(const void *a, const void *b)
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static double median(double *rates, int n)
+static double median(double runs[][N_FIGURES], int n, int figure)
 {
+    double rates[MAX_REPEATS];
+    for (int i = 0; i < n; i++)
+        rates[i] = runs[i][figure];
     qsort(rates, n, sizeof *rates, compare_rates);
     return (rates[(n - 1) / 2] + rates[n / 2]) / 2;
 }
 
-static bool print_rates(const bench *b, const rf_config *config, double prefill, double decode, rf_error *err)
+static void print_speculation(const bench *b, const double *figures)
 {
+    rf_buf tallies = {0};
+    rf_tallies_describe(&tallies, b->speculation.tallies);
+    printf("that is %.2f times the plain %.1f tok/s; a round took %.2f plain steps%s\n",
+           figures[DECODE] / figures[PLAIN], figures[PLAIN], figures[ROUND_STEPS], rf_buf_str(&tallies).p);
+    rf_buf_free(&tallies);
+}
+
+static json_t *speculation_json(const bench *b, const double *figures)
+{
+    return json_pack("{s:f, s:f, s:o}", "plain_decode_tok_s", figures[PLAIN], "round_steps", figures[ROUND_STEPS],
+                     "speculation", rf_tallies_json(b->speculation.tallies));
+}
+
+static bool print_rates(const bench *b, const rf_config *config, const double *figures, rf_error *err)
+{
+    double prefill = figures[PREFILL], decode = figures[DECODE];
     if (!config->json) {
         printf("%s on %s (%s)\nprefill %8d tokens %10.1f tok/s\ndecode  %8d tokens %10.1f tok/s\n", b->model->name,
                b->be->name, b->be->device, config->n_prompt, prefill, config->n_generate, decode);
+        if (figures[PLAIN])
+            print_speculation(b, figures);
         return true;
     }
     json_t *result =
         json_pack("{s:o, s:s, s:s, s:i, s:i, s:f, s:f}", "model", rf_json_string(rf_cstr(b->model->name)), "backend",
                   b->be->name, "device", b->be->device, "prompt_tokens", config->n_prompt, "generated_tokens",
                   config->n_generate, "prefill_tok_s", prefill, "decode_tok_s", decode);
-    if (!result)
+    if (!result || (figures[PLAIN] && json_object_update_new(result, speculation_json(b, figures)) != 0)) {
+        json_decref(result);
         return rf_fail_memory(err);
+    }
     json_dumpf(result, stdout, JSON_REAL_PRECISION(6));
     putchar('\n');
     json_decref(result);
@@ -103,16 +185,21 @@ static bool print_rates(const bench *b, const rf_config *config, double prefill,
 bool rf_command_bench(const rf_config *config, rf_error *err)
 {
     bench b = {0};
-    double prefill[MAX_REPEATS], decode[MAX_REPEATS];
+    double runs[MAX_REPEATS][N_FIGURES] = {0}, figures[N_FIGURES];
     bool ok = set_up(&b, config, err);
     if (ok) { /* a card picks its kernels by the step's size, so it warms up on a whole step */
         int n_warm = b.be->on_card ? RF_MIN(config->n_prompt, b.be->prefill_rows) : WARM_UP_TOKENS;
-        ok = run_once(&b, n_warm, config->n_generate > 0, prefill, decode, err);
+        ok = run_once(&b, n_warm, config->n_generate > 0, figures, err);
     }
     for (int i = 0; ok && i < config->n_repeats; i++)
-        ok = run_once(&b, config->n_prompt, config->n_generate, &prefill[i], &decode[i], err);
-    ok = ok && print_rates(&b, config, median(prefill, config->n_repeats), median(decode, config->n_repeats), err);
+        ok = run_once(&b, config->n_prompt, config->n_generate, runs[i], err);
+    for (int figure = 0; figure < N_FIGURES; figure++)
+        figures[figure] = median(runs, config->n_repeats, figure);
+    ok = ok && print_rates(&b, config, figures, err);
 
+    rf_proposers_close(&b.proposers);
+    rf_logits_free(&b.row);
+    free(b.text);
     free(b.logits);
     free(b.tokens);
     rf_runner_free(b.runner);

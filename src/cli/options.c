@@ -18,6 +18,14 @@ static const rf_choice kv_types[] = {{"f16", RF_KV_F16}, {"q8_0", RF_KV_Q8_0}, {
                                      {"tq3", RF_KV_TQ3}, {"tq3_0", RF_KV_TQ3}, {0}};
 static const rf_choice modes[] = {
     {"auto", RF_COMPRESS_AUTO}, {"on", RF_COMPRESS_ON}, {"always", RF_COMPRESS_ON}, {"off", RF_COMPRESS_OFF}, {0}};
+static const rf_choice methods[] = {{"auto", RF_SPECULATE_AUTO},
+                                    {"off", RF_SPECULATE_OFF},
+                                    {"lookup", RF_SPECULATE_ONLY + RF_LOOKUP},
+                                    {"draft", RF_SPECULATE_ONLY + RF_DRAFT_MODEL},
+                                    {"mtp", RF_SPECULATE_ONLY + RF_MTP},
+                                    {"dflash", RF_SPECULATE_ONLY + RF_DFLASH},
+                                    {"dflash2", RF_SPECULATE_ONLY + RF_DFLASH2},
+                                    {0}};
 static const rf_choice file_types[] = {{"f16", RF_F16},   {"bf16", RF_BF16}, {"q8_0", RF_Q8_0},
                                        {"q4_0", RF_Q4_0}, {"q4_k", RF_Q4_K}, {0}};
 static const rf_choice llama_words[] = {{"on", 0}, {"off", 0}, {"auto", 0}, {"all", 0}, {0}};
@@ -30,10 +38,11 @@ const rf_option rf_options[] = {
              "OWNER/REPO[:QUANT] on huggingface.co."},
     {"--yes -y", NULL, RF_SERVE, RF_OPT_SWITCH, AT(yes),
      .help = "With no --model, download the best one for this machine without asking."},
-    {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.drafter),
+    {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE | RF_BENCH, RF_OPT_MODEL, AT(engine.drafter),
      .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
-     .help = "The small model that scores long prompts, another riffle's URL, or none. Unless you name one, it runs "
-             "only where it pays, and a model from the catalog brings its own."},
+     .help = "The small model that scores long prompts, another riffle's URL, or none. Unless you name one, it scores "
+             "only where that pays, and a model from the catalog brings its own. If it has the model's vocabulary it "
+             "drafts replies too."},
     {"--reranker", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.reranker), .initial = "cross-encoder/ms-marco-MiniLM-L6-v2",
      .help = "The BERT cross-encoder that scores them too, or none."},
     {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
@@ -103,6 +112,11 @@ const rf_option rf_options[] = {
      .help = "Read lines of {id, document, question, keep} and write lines of {id, kept}."},
     {"--explain", NULL, RF_COMPRESS, RF_OPT_SWITCH, AT(explain), .help = "Show what is dropped too, with the scores."},
     {"--html", "FILE", RF_COMPRESS, RF_OPT_TEXT, AT(html), .help = "Write that as a web page."},
+
+    {"--speculate", "METHOD", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.speculation.mode), .choices = methods,
+     .help = "How replies are drafted ahead; unless given, auto, but off for bench. A request can turn it off."},
+    {"--draft-width", "N", ANSWER | RF_BENCH, RF_OPT_INT, AT(engine.speculation.width), .initial = "0",
+     .max = RF_MAX_GUESSES, .help = "Tokens to draft for each step; 0 is as many as pay, chosen step by step."},
 
     {"--context -c --ctx-size --max-ctx", "N", ANSWER, RF_OPT_INT, AT(engine.n_context), .initial = "0",
      .max = MOST_TOKENS, .help = "Tokens that the model reads and writes in a conversation; 0 is the most that fit."},

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "speculate/verify.h"
 
 enum {
     CLAIMED_REPLY_TOKENS = 512,
@@ -38,6 +39,9 @@ void rf_batch_retire(rf_batch *batch, rf_job *job, const rf_error *error)
         job->cursor.seq = NULL;
     }
     rf_cache_release(batch->cache, &job->cursor);
+    rf_controller_forget(&batch->proposers->controller, &job->speculation);
+    if (!error)
+        rf_proposers_explain(batch->proposers, &job->speculation, &job->plan.report);
     job->plan.report.backend = batch->store->be->name;
     rf_job_end(job, error);
 }
@@ -50,8 +54,7 @@ static int pages_for(const rf_job *job, int n_more)
 
 static int first_claim(const rf_job *job)
 {
-    int n_left = job->plan.max_tokens - rf_generation_outcome(job->generation)->n_tokens;
-    return pages_for(job, RF_MIN(n_left, CLAIMED_REPLY_TOKENS));
+    return pages_for(job, RF_MIN(rf_job_tokens_left(job), CLAIMED_REPLY_TOKENS));
 }
 
 /* The claims of the running jobs from this one on. */
@@ -99,6 +102,7 @@ static bool give_way(rf_batch *batch, rf_job *job, const rf_error *err)
         return false;
     }
     rf_cache_release(batch->cache, &youngest->cursor);
+    rf_controller_forget(&batch->proposers->controller, &youngest->speculation);
     rf_batch_set_state(batch, youngest, RF_JOB_WAITING);
     return youngest != job;
 }
@@ -112,13 +116,11 @@ static bool reserve(rf_batch *batch, rf_job *job, int n_more)
     return true;
 }
 
-static void take_logits(rf_batch *batch, rf_job *job, const rf_feed *feed)
+/* After a job's step, which failed unless `error` is NULL. */
+static void settle(rf_batch *batch, rf_job *job, const rf_error *error)
 {
-    rf_error err;
-    if (!rf_job_take(job, feed, batch->model->config.n_vocab, &err))
-        rf_batch_retire(batch, job, &err);
-    else if (rf_job_is_done(job))
-        rf_batch_retire(batch, job, NULL);
+    if (error || rf_job_is_done(job))
+        rf_batch_retire(batch, job, error);
     else
         rf_inbox_count(batch->inbox, job);
 }
@@ -151,7 +153,7 @@ static void note_prefill(rf_batch *batch, rf_job *job, double start_ms)
         rf_job_progress(job, false, (double)n_read / job->cursor.n_prompt);
 }
 
-static void run_step(rf_batch *batch, const step *s, bool is_prefill)
+static void run_step(rf_batch *batch, const step *s)
 {
     rf_error err;
     double start_ms = rf_now_ms();
@@ -159,12 +161,10 @@ static void run_step(rf_batch *batch, const step *s, bool is_prefill)
     if (ok && s->n_logits <= 1)
         rf_pace_note(&batch->pace, s->n_rows, rf_now_ms() - start_ms);
     for (int i = 0; i < s->n_jobs; i++) {
-        if (ok && is_prefill)
-            note_prefill(batch, s->jobs[i], start_ms);
         if (ok)
-            take_logits(batch, s->jobs[i], &s->feeds[i]);
-        else
-            rf_batch_retire(batch, s->jobs[i], &err);
+            note_prefill(batch, s->jobs[i], start_ms);
+        bool took = ok && rf_job_take(s->jobs[i], &s->feeds[i], batch->model->config.n_vocab, &err);
+        settle(batch, s->jobs[i], took ? NULL : &err);
     }
 }
 
@@ -223,7 +223,7 @@ bool rf_batch_prefill(rf_batch *batch, int max_rows)
         if (is_reading(job) && count_left(job) <= n_room && resume(batch, job) && rf_job_unread(job) <= n_room)
             join(batch, &s, job, n_room);
     }
-    run_step(batch, &s, true);
+    run_step(batch, &s);
     return true;
 }
 
@@ -243,17 +243,56 @@ bool rf_batch_only_decodes(const rf_batch *batch)
     return true;
 }
 
+/* The replies of one step, which have their next page. They too join oldest first. */
+typedef struct {
+    rf_job *jobs[RF_EXACT_ROWS];
+    rf_error errors[RF_EXACT_ROWS];
+    bool has_failed[RF_EXACT_ROWS];
+    int n_jobs;
+} replies;
+
+static bool pick(void *context, int i, float *logits, rf_token *token)
+{
+    replies *r = context;
+    r->has_failed[i] = !rf_job_pick(r->jobs[i], logits, token, &r->errors[i]);
+    return !r->has_failed[i] && !rf_job_is_done(r->jobs[i]);
+}
+
+static rf_turn turn_of(rf_batch *batch, rf_job *job)
+{
+    rf_error ignored;
+    bool has_room = rf_cache_reserve(batch->cache, job->cursor.seq, RF_EXACT_ROWS, &ignored);
+    return (rf_turn){&job->speculation, job->cursor.seq, job->cursor.tokens->items,
+                     .n_left = has_room ? rf_job_tokens_left(job) : 1};
+}
+
+static void decode(rf_batch *batch, replies *r)
+{
+    rf_verifier verifier = {&batch->proposers->controller, batch->runner, batch->logits,
+                            batch->model->config.n_vocab,  pick,          r};
+    rf_turn turns[RF_EXACT_ROWS];
+    for (int i = 0; i < r->n_jobs; i++)
+        turns[i] = turn_of(batch, r->jobs[i]);
+    rf_error err;
+    bool ok = rf_verify_step(&verifier, turns, r->n_jobs, &err);
+    for (int i = 0; i < r->n_jobs; i++) {
+        rf_seq_truncate(turns[i].seq, turns[i].seq->n_tokens);
+        settle(batch, r->jobs[i], !ok ? &err : r->has_failed[i] ? &r->errors[i] : NULL);
+    }
+}
+
 bool rf_batch_decode(rf_batch *batch)
 {
     bool any = rf_batch_is_decoding(batch);
     for (rf_job *job = batch->jobs, *next; job;) {
-        step s = {0};
-        for (; job && s.n_rows < RF_EXACT_ROWS; job = next) {
+        replies r = {0};
+        for (; job && r.n_jobs < RF_EXACT_ROWS; job = next) {
             next = job->next;
-            if (rf_job_is_decoding(job))
-                join(batch, &s, job, 1);
+            if (rf_job_is_decoding(job) && reserve(batch, job, 1))
+                r.jobs[r.n_jobs++] = job;
         }
-        run_step(batch, &s, false);
+        if (r.n_jobs)
+            decode(batch, &r);
     }
     return any;
 }

@@ -4,11 +4,13 @@
  *         the youngest job gives its sequence to the cache and waits again. The store holds a full context, so the
  *         oldest can always finish.
  * Steps.  A step of more than RF_EXACT_ROWS rows is one chunk of one prompt, and replies have steps of their own. So on
- *         a card too a reply does not depend on who else is there. */
+ *         a card too a reply does not depend on who else is there. Guesses take only the rows, and the pages,
+ *         that replies leave over. */
 #pragma once
 
 #include "engine/inbox.h"
 #include "engine/pace.h"
+#include "engine/proposers.h"
 
 /* It owns only its jobs. */
 typedef struct {
@@ -17,6 +19,7 @@ typedef struct {
     rf_store *store;
     rf_cache *cache;
     rf_inbox *inbox;
+    rf_proposers *proposers;
     float *logits; /* [RF_LOGIT_ROWS, n_vocab] */
     int n_parallel;
     rf_pace pace;

@@ -82,4 +82,9 @@ void rf_engine_count(rf_engine_status *status, const rf_report *before, const rf
     status->score_ms += now->score_ms - before->score_ms;
     status->prefill_ms += now->prefill_ms - before->prefill_ms;
     status->decode_ms += now->decode_ms - before->decode_ms;
+    for (rf_method method = 0; method < RF_N_METHODS; method++) {
+        status->speculation[method].drafted += now->speculation[method].drafted - before->speculation[method].drafted;
+        status->speculation[method].accepted +=
+            now->speculation[method].accepted - before->speculation[method].accepted;
+    }
 }

@@ -12,6 +12,15 @@ typedef struct {
     double patience_s;       /* for its next byte */
 } rf_upstream_config;
 
+/* RF_SPECULATE_ONLY + method pins that method. */
+typedef enum { RF_SPECULATE_DEFAULT, RF_SPECULATE_AUTO, RF_SPECULATE_OFF, RF_SPECULATE_ONLY } rf_speculate_mode;
+
+typedef struct {
+    rf_speculate_mode mode; /* for an engine the default is auto */
+    int width;              /* guesses in each step; 0: as many as pay */
+    const char *head;       /* a checkpoint, as the user named it; or NULL */
+} rf_speculation_config;
+
 typedef struct {
     const char *model, *drafter, *reranker; /* as the user named them; each may be NULL */
     rf_upstream_config upstream;            /* used if there is no model. With neither, the engine only scores. */
@@ -28,6 +37,7 @@ typedef struct {
     const char *cache_dir;
     size_t cache_ram_bytes, cache_disk_bytes; /* budgets of the cache's lower tiers; 0 turns one off */
     rf_plan_config plan;
+    rf_speculation_config speculation;
 } rf_engine_config;
 
 typedef struct rf_engine rf_engine;
@@ -62,16 +72,19 @@ typedef struct {
     const char *backend, *device;
     int n_context;
     rf_signals signals;
-    const struct rf_memory_plan *memory; /* NULL unless the model runs here; */
-    size_t scorer_bytes;                 /* then this is all that is planned, */
-    struct rf_fleet *fleet;              /* and these answer, if any do */
-    rf_shortcuts shortcuts;              /* in force */
-    bool disk_fails;                     /* the cache's last write did */
+    const struct rf_memory_plan *memory;   /* NULL unless the model runs here; */
+    size_t scorer_bytes;                   /* then this is all that is planned, */
+    struct rf_fleet *fleet;                /* and these answer, if any do */
+    rf_shortcuts shortcuts;                /* in force */
+    bool disk_fails;                       /* the cache's last write did */
+    unsigned methods;                      /* of speculation: bit 1 << method for each that is loaded, */
+    const char *method_gaps[RF_N_METHODS]; /* and for the others why not, if the model runs here */
 
     int n_running, n_waiting;
     uint64_t n_requests, n_failed, n_compressed; /* these and the rest: since the start */
     uint64_t prompt_tokens, cached_tokens, prefilled_tokens, reply_tokens;
     double score_ms, prefill_ms, decode_ms;
+    rf_tally speculation[RF_N_METHODS];
 } rf_engine_status;
 
 rf_engine_status rf_engine_status_get(rf_engine *engine);

@@ -20,11 +20,8 @@ rf_generator *rf_generator_new(const rf_model *model, rf_error *err)
     rf_generator *generator = rf_alloc(1, sizeof *generator, err);
     if (!generator)
         return NULL;
-    int n = RF_MIN(rf_tokenizer_size(model->tokenizer), model->config.n_vocab);
-    while (n > 1 && rf_token_kind_of(model->tokenizer, n - 1) == RF_TOKEN_UNUSED)
-        n--;
     generator->model = model;
-    generator->n_pickable = n;
+    generator->n_pickable = rf_tokenizer_unpadded(model->tokenizer, model->config.n_vocab);
     pthread_mutex_init(&generator->lock, NULL);
     return generator;
 }

@@ -49,6 +49,8 @@ bool rf_job_start(rf_job *job, bool is_recurrent, int chunk_rows, rf_error *err)
     job->cursor = (rf_cursor){tokens, .n_prompt = tokens->n};
     if (is_recurrent)
         job->cursor.marks = rf_marks_choose(&job->plan.prompt, chunk_rows);
+    job->speculation = (rf_speculation){job->request->no_speculation, job->request->sampling.temperature > 0,
+                                        .source = &job->plan.sent};
     rf_generation_start(job->generation, job->stream, job->plan.max_tokens);
     if (!rf_plan_tell(&job->plan, job->request, job->stream, err))
         return false;
@@ -98,10 +100,24 @@ static bool echo(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
     return true;
 }
 
+bool rf_job_pick(rf_job *job, float *logits, rf_token *token, rf_error *err)
+{
+    rf_tokens *tokens = &job->plan.prompt.tokens;
+    rf_past past = {tokens->items, tokens->n, job->cursor.n_prompt};
+    bool ok = rf_generation_next(job->generation, logits, past, token, err) && rf_array_push(tokens, *token, err);
+    if (job->first_token_ms)
+        job->plan.report.decode_ms = rf_now_ms() - job->first_token_ms;
+    return ok;
+}
+
+int rf_job_tokens_left(const rf_job *job)
+{
+    return job->plan.max_tokens - rf_generation_outcome(job->generation)->n_tokens;
+}
+
 bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
 {
     rf_report *report = &job->plan.report;
-    rf_tokens *tokens = &job->plan.prompt.tokens;
     const rf_outcome *outcome = rf_generation_outcome(job->generation);
     bool is_first = outcome->n_tokens == 0;
     if (is_first)
@@ -111,19 +127,14 @@ bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err)
     if (rf_job_unread(job))
         return true;
 
-    if (!outcome->is_over) {
-        float *row = feed->logits + (size_t)(feed->n_logits - 1) * n_vocab;
-        rf_past past = {tokens->items, tokens->n, job->cursor.n_prompt};
-        rf_token token;
-        if (!rf_generation_next(job->generation, row, past, &token, err) || !rf_array_push(tokens, token, err))
-            return false;
-    }
+    rf_token token;
+    if (!outcome->is_over && !rf_job_pick(job, feed->logits + (size_t)(feed->n_logits - 1) * n_vocab, &token, err))
+        return false;
     if (is_first) {
         job->first_token_ms = rf_now_ms();
         report->ttft_ms = job->first_token_ms - job->request->arrived_ms;
         report->cached_tokens = job->cursor.n_prompt - report->prefilled_tokens;
     }
-    report->decode_ms = rf_now_ms() - job->first_token_ms;
     return true;
 }
 
@@ -149,5 +160,6 @@ const rf_report *rf_job_report(rf_job *job)
     const rf_outcome *outcome = rf_generation_outcome(job->generation);
     job->plan.report.reply_tokens = outcome->n_tokens;
     job->plan.report.reasoning_tokens = outcome->n_reasoning;
+    memcpy(job->plan.report.speculation, job->speculation.tallies, sizeof job->speculation.tallies);
     return &job->plan.report;
 }

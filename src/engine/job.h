@@ -6,7 +6,7 @@
 #include "engine/cache.h"
 #include "engine/generation.h"
 #include "engine/plan.h"
-#include "model/forward.h"
+#include "speculate/controller.h"
 
 typedef enum {
     RF_JOB_ARRIVED,
@@ -35,6 +35,7 @@ typedef struct rf_job {
     rf_generation *generation;
     rf_plan plan; /* the reply is appended to its prompt's tokens */
     rf_cursor cursor;
+    rf_speculation speculation;
     int n_found_cached; /* of its tokens, when it was planned */
     int n_claimed_pages;
     int n_unechoed; /* the prompt's last tokens, whose log probabilities are still owed */
@@ -60,11 +61,16 @@ int rf_job_skippable(const rf_job *job);
 /* Whether its next step is one token of its reply. */
 bool rf_job_is_decoding(const rf_job *job);
 
-/* Its next step of up to `max_rows` tokens, with the logits that it wants of it; they have no place yet. */
+/* Its next step of prefill, of up to `max_rows` tokens, with the logits that it wants of it; they have no place yet. */
 rf_feed rf_job_feed(const rf_job *job, int max_rows);
 
 /* Takes the logits of that step, once it has run. */
 bool rf_job_take(rf_job *job, const rf_feed *feed, int n_vocab, rf_error *err);
+
+/* Writes the next token of its reply, from the row of logits that follows its tokens so far. */
+bool rf_job_pick(rf_job *job, float *logits, rf_token *token, rf_error *err);
+
+int rf_job_tokens_left(const rf_job *job); /* the most that its reply may yet have */
 
 bool rf_job_is_done(const rf_job *job);
 bool rf_job_is_abandoned(const rf_job *job);

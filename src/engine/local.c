@@ -20,6 +20,7 @@ typedef struct {
     rf_store_layout layout;
     rf_memory_plan memory;
     rf_generator *generator;
+    rf_proposers proposers;
 
     rf_scheduler scheduler; /* with the parts that only its thread uses; the engine owns them all the same */
     rf_inbox inbox;
@@ -43,9 +44,7 @@ static bool open_model(local *engine, rf_error *err)
     if (!rf_hub_resolve(config->model, &path, err) || !(engine->model = rf_model_open(path.text, err)))
         return false;
     return (!config->template_file || replace_template(engine->model, config->template_file, err)) &&
-           (engine->generator = rf_generator_new(engine->model, err)) &&
-           rf_store_layout_get(&engine->layout, engine->be, &engine->model->config, 0, config->k_type, config->v_type,
-                               err);
+           (engine->generator = rf_generator_new(engine->model, err));
 }
 
 static size_t scratch_bytes(void *context, int n_rows, int n_context)
@@ -62,13 +61,14 @@ static size_t q8_page_bytes(local *engine)
     return ok ? layout.page_bytes : 0;
 }
 
-static bool plan_memory(local *engine, rf_error *err)
+/* With the proposers as they are now. */
+static bool try_plan(local *engine, rf_error *err)
 {
     const rf_engine_config *config = engine->config;
     rf_backend *be = engine->be;
     int own_context = engine->model->config.n_context;
-    if (config->n_context > own_context)
-        rf_warn("--context %d is more than this model was trained for; using its %d", config->n_context, own_context);
+    if (!rf_store_layout_get(&engine->layout, be, &engine->model->config, 0, config->k_type, config->v_type, err))
+        return false;
     rf_memory_needs needs = {
         .on_card = be->on_card,
         .free_bytes = be->available_bytes(be),
@@ -76,6 +76,7 @@ static bool plan_memory(local *engine, rf_error *err)
         .cache_bytes = config->cache_ram_bytes,
         .weight_bytes = rf_model_bytes(engine->model, be, (rf_placement){0}),
         .scorer_bytes = rf_scorer_bytes(engine->scheduler.scorer),
+        .draft_bytes = rf_proposers_bytes(&engine->proposers, be),
         .page_bytes = engine->layout.page_bytes,
         .state_bytes = engine->layout.state_bytes,
         .q8_page_bytes = q8_page_bytes(engine),
@@ -87,8 +88,24 @@ static bool plan_memory(local *engine, rf_error *err)
         .n_parallel = RF_MAX(config->n_parallel, 1),
         .skip_park = config->skip_park,
     };
-    if (!rf_memory_plan_make(&engine->memory, &needs, err))
-        return false;
+    return rf_memory_plan_make(&engine->memory, &needs, err);
+}
+
+/* Proposers go, one by one, while they leave too little. */
+static bool plan_memory(local *engine, rf_error *err)
+{
+    const rf_backend *be = engine->be;
+    int n_asked = engine->config->n_context, own_context = engine->model->config.n_context;
+    if (n_asked > own_context)
+        rf_warn("--context %d is more than this model was trained for; using its %d", n_asked, own_context);
+    for (;; rf_proposers_shed(&engine->proposers)) {
+        bool fits = try_plan(engine, err);
+        int n_least = rf_proposers_least_context(&engine->proposers);
+        if (fits && (n_asked || engine->memory.n_context >= RF_MIN(n_least, own_context)))
+            break;
+        if (n_least < 0)
+            return false;
+    }
     rf_buf sum = {0};
     rf_memory_plan_describe(&sum, &engine->memory);
     rf_log("%s on %s (%s)", engine->model->name, be->name, be->device);
@@ -108,7 +125,8 @@ static bool load_target(local *engine, rf_error *err)
         .disk_bytes = rf_engine_uses_disk(config) ? config->cache_disk_bytes : 0,
         .cache_dir = config->cache_dir,
     };
-    *batch = (rf_batch){engine->model, .inbox = &engine->inbox, .n_parallel = RF_MAX(config->n_parallel, 1)};
+    *batch = (rf_batch){engine->model, .inbox = &engine->inbox, .proposers = &engine->proposers,
+                        .n_parallel = RF_MAX(config->n_parallel, 1)};
     if (!rf_model_place(engine->model, engine->be, (rf_placement){0}, err))
         return false;
     rf_first_load_check(engine->model, config->cache_dir); /* while the store's room is still free */
@@ -150,6 +168,11 @@ static bool start_thread(local *engine, rf_error *err)
         .memory = &engine->memory,
         .shortcuts = engine->be->shortcuts,
     };
+    for (rf_method method = 0; method < RF_N_METHODS; method++)
+        if (engine->proposers.controller.proposers[method])
+            status.methods |= 1u << method;
+        else
+            status.method_gaps[method] = engine->proposers.gaps[method].message;
     rf_inbox_init(&engine->inbox, engine->scheduler.batch.n_parallel + engine->config->n_queued, &status);
     engine->is_running = pthread_create(&engine->thread, NULL, run, &engine->scheduler) == 0;
     if (!engine->is_running)
@@ -161,9 +184,12 @@ static bool start(local *engine, rf_error *err)
 {
     rf_scheduler *s = &engine->scheduler;
     if (!open_model(engine, err) ||
-        !(s->scorer = rf_engine_open_scorer(engine->config, engine->be, engine->missing, err)) ||
-        !plan_memory(engine, err) || !load_target(engine, err))
+        !(s->scorer = rf_engine_open_scorer(engine->config, engine->be, engine->missing, err)))
         return false;
+    rf_proposers_open(&engine->proposers, engine->model, engine->config, &engine->missing[RF_DRAFTER]);
+    if (!plan_memory(engine, err) || !load_target(engine, err))
+        return false;
+    rf_proposers_start(&engine->proposers, s->batch.runner);
     /* Before the target has any scratch, whose room a visiting scorer needs. */
     s->visiting = engine->memory.visiting;
     rf_scorer_start(s->scorer, (rf_scorer_room){s->visiting, engine->memory.window_bytes});
@@ -182,6 +208,7 @@ static void close_engine(rf_engine *calls)
     rf_batch *batch = &engine->scheduler.batch;
     rf_planner_free(engine->scheduler.planner);
     rf_scorer_close(engine->scheduler.scorer);
+    rf_proposers_close(&engine->proposers);
     rf_cache_free(batch->cache);
     rf_runner_free(batch->runner);
     rf_store_free(batch->store);

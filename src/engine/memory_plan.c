@@ -54,7 +54,7 @@ static void add_up(rf_memory_plan *plan, const rf_memory_needs *needs)
     plan->kv_bytes = plan->n_pages * needs->page_bytes;
     plan->state_bytes = plan->n_slots * needs->state_bytes;
     plan->total_bytes = plan->runtime_bytes + plan->weight_bytes + plan->kv_bytes + plan->state_bytes +
-                        plan->scratch_bytes + plan->scorer_bytes + plan->window_bytes;
+                        plan->scratch_bytes + plan->scorer_bytes + plan->window_bytes + plan->draft_bytes;
 }
 
 static rf_memory_plan lay_out(const rf_memory_needs *needs, const comfort *how, int n_context)
@@ -68,6 +68,7 @@ static rf_memory_plan lay_out(const rf_memory_needs *needs, const comfort *how, 
         .runtime_bytes = needs->on_card ? CUDA_RUNTIME_BYTES : 0,
         .weight_bytes = needs->weight_bytes,
         .scorer_bytes = needs->scorer_bytes,
+        .draft_bytes = needs->draft_bytes,
         .limit_bytes = limit_of(needs),
     };
     /* A fork copies the page that it stops in, so each snapshot takes one more, and so does the sequence itself. */
@@ -200,6 +201,7 @@ void rf_memory_plan_describe(rf_buf *out, const rf_memory_plan *plan)
     describe_part(out, "scratch", plan->scratch_bytes);
     describe_part(out, "scorer", plan->scorer_bytes);
     describe_part(out, "drafter windows", plan->window_bytes);
+    describe_part(out, "draft model", plan->draft_bytes);
     describe_part(out, "CUDA", plan->runtime_bytes);
     rf_buf_printf(out, " = %s of %s, for a context of %d tokens", rf_size_describe(plan->total_bytes).text,
                   rf_size_describe(plan->limit_bytes).text, plan->n_context);

@@ -11,7 +11,7 @@ typedef struct {
     size_t cap_bytes;   /* --vram, or 0 */
     size_t cache_bytes; /* off a card: what the caches may hold beyond one full context */
 
-    size_t weight_bytes, scorer_bytes;
+    size_t weight_bytes, scorer_bytes, draft_bytes;
     size_t page_bytes, state_bytes;
     size_t q8_page_bytes; /* a page with q8_0 keys and values, to suggest; 0 if the model cannot take them */
     size_t (*scratch_bytes)(void *context, int n_rows, int n_context);
@@ -30,7 +30,7 @@ typedef struct rf_memory_plan {
     int n_slots;       /* more than n_parallel; 0 without recurrent state */
     bool visiting;     /* the scorer and the target's scratch take turns */
 
-    size_t runtime_bytes, weight_bytes, kv_bytes, state_bytes, scratch_bytes, window_bytes;
+    size_t runtime_bytes, weight_bytes, kv_bytes, state_bytes, scratch_bytes, window_bytes, draft_bytes;
     size_t scorer_bytes; /* when visiting, only what it takes beyond the scratch */
     size_t total_bytes, limit_bytes;
 } rf_memory_plan;

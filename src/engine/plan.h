@@ -30,6 +30,7 @@ void rf_planner_free(rf_planner *planner); /* accepts NULL */
 typedef struct {
     rf_target target;
     rf_prompt prompt; /* as sent; after rf_plan_make, as served */
+    rf_tokens sent;   /* after rf_plan_make, if it compressed: the tokens as sent */
     rf_chat chat;     /* after rf_plan_make: as served. A message that is whole has the request's own text. */
     int max_tokens;   /* after rf_plan_make: trimmed to the room that is left */
     rf_spans kept;    /* after rf_plan_make, if the request asks: what is served of the last message */

@@ -1,6 +1,24 @@
 #include "engine/report.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/utf8.h"
+
+bool rf_report_note(rf_report *report, const char *format, ...)
+{
+    char *reason = report->reason, clause[sizeof report->reason];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(clause, sizeof clause, format, arguments);
+    va_end(arguments);
+    size_t used = strlen(reason), room = sizeof report->reason - used;
+    if (snprintf(reason + used, room, "%s%s", used ? "; " : "", clause) >= (int)room)
+        reason[rf_utf8_valid_prefix(rf_cstr(reason))] = '\0';
+    return true;
+}
 
 static json_t *signal_names(rf_signals signals)
 {
@@ -11,6 +29,25 @@ static json_t *signal_names(rf_signals signals)
     return names;
 }
 
+json_t *rf_tallies_json(const rf_tally *tallies)
+{
+    json_t *methods = json_object();
+    for (rf_method method = 0; method < RF_N_METHODS; method++)
+        if (tallies[method].drafted)
+            json_object_set_new(methods, rf_method_name(method),
+                                json_pack("{sI sI}", "drafted", (json_int_t)tallies[method].drafted, "accepted",
+                                          (json_int_t)tallies[method].accepted));
+    return methods;
+}
+
+void rf_tallies_describe(rf_buf *out, const rf_tally *tallies)
+{
+    for (rf_method method = 0; method < RF_N_METHODS; method++)
+        if (tallies[method].drafted)
+            rf_buf_printf(out, ", %s guessed %" PRIu64 " of %" PRIu64, rf_method_name(method), tallies[method].accepted,
+                          tallies[method].drafted);
+}
+
 static double to_microsecond(double ms)
 {
     return round(ms * 1e3) / 1e3;
@@ -19,7 +56,7 @@ static double to_microsecond(double ms)
 json_t *rf_report_json(const rf_report *report)
 {
     /* clang-format off */
-    return json_pack("{ss so ss si si si si sf sf sf so s{}}",
+    return json_pack("{ss so ss si si si si sf sf sf so so}",
                      "path", report->compressed ? "compressed" : "full",
                      "reason", rf_json_string(rf_cstr(report->reason)),
                      "backend", report->backend ? report->backend : "",
@@ -31,7 +68,7 @@ json_t *rf_report_json(const rf_report *report)
                      "prefill_ms", to_microsecond(report->prefill_ms),
                      "ttft_ms", to_microsecond(report->ttft_ms),
                      "signals", signal_names(report->signals),
-                     "speculation");
+                     "speculation", rf_tallies_json(report->speculation));
     /* clang-format on */
 }
 
@@ -72,6 +109,7 @@ void rf_report_describe(rf_buf *out, const rf_report *report)
     if (report->reply_tokens > 1 && report->decode_ms > 0)
         rf_buf_printf(out, ", %d tokens at %.1f a second", report->reply_tokens,
                       (report->reply_tokens - 1) * 1e3 / report->decode_ms);
+    rf_tallies_describe(out, report->speculation);
     if (report->reason[0])
         rf_buf_printf(out, "; %s", report->reason);
 }

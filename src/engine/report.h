@@ -3,10 +3,11 @@
 
 #include "base/json.h"
 #include "compress/scorer.h"
+#include "speculate/proposer.h"
 
 typedef struct {
     bool compressed;
-    char reason[1024]; /* for the path, with any signal that dropped out */
+    char reason[1024]; /* for the path, with any signal or proposer that dropped out */
     const char *backend;
     int prompt_tokens;    /* as sent */
     int cached_tokens;    /* of the prompt as served, those that came from the cache */
@@ -16,10 +17,18 @@ typedef struct {
     double score_ms, prefill_ms, decode_ms;
     double ttft_ms; /* from the request's arrival */
     rf_signals signals;
+    rf_tally speculation[RF_N_METHODS];
 } rf_report;
+
+/* Adds a clause to the reason, as far as there is room. Yields true, so that a decision can end with it. */
+bool rf_report_note(rf_report *report, const char *format, ...) RF_PRINTF(2, 3);
 
 /* The "riffle" object of a reply; NULL when out of memory. */
 json_t *rf_report_json(const rf_report *report);
 
 /* One line for people. */
 void rf_report_describe(rf_buf *out, const rf_report *report);
+
+/* The same two for the methods that drafted anything; in the line, each follows a comma. */
+json_t *rf_tallies_json(const rf_tally *tallies);
+void rf_tallies_describe(rf_buf *out, const rf_tally *tallies);

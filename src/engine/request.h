@@ -62,6 +62,7 @@ typedef struct {
     json_t *schema;   /* the content must be JSON that fits it; or NULL */
 
     rf_compress_wish compress;
+    bool no_speculation;
 
     /* For an upstream. */
     json_t *passed;  /* the client's fields that it gets as they came, sampling among them; or NULL */

@@ -103,7 +103,7 @@ void rf_read_riffle(rf_reader *reader)
     wish->keep = rf_field_number(rf_field_get(riffle, "keep"), RF_MIN_KEEP, 1, 0);
     wish->query = rf_field_text(rf_field_get(riffle, "query"));
     wish->pins = read_strings(reader, rf_field_get(riffle, "pins"), MAX_PINS, &wish->n_pins);
-    rf_field_word(rf_field_get(riffle, "speculate"), "auto, off", 0);
+    reader->request->no_speculation = rf_field_word(rf_field_get(riffle, "speculate"), "auto, off", 0) == 1;
 
     const char *key;
     json_t *value;

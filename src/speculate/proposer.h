@@ -10,6 +10,10 @@ typedef enum { RF_LOOKUP, RF_DRAFT_MODEL, RF_MTP, RF_DFLASH, RF_DFLASH2, RF_N_ME
 
 const char *rf_method_name(rf_method method); /* as flags and reports spell it */
 
+typedef struct {
+    uint64_t drafted, accepted; /* guesses that the target checked, and that it would have written itself */
+} rf_tally;
+
 enum {
     RF_MAX_GUESSES = RF_EXACT_ROWS - 1,
     RF_N_GRADES = 10, /* of a proposer's trust in a guess */
@@ -19,9 +23,11 @@ enum {
 typedef struct {
     /* The target has read all of the text but its last token. The sequence has private pages for `reach` more. */
     rf_seq *seq;
-    const rf_token *text; /* [seq->n_tokens + 1] */
-    const void *owner;    /* the same for all drafts of one reply */
-    int n_wanted;         /* at least 1, and at most the proposer's max_guesses */
+    const rf_token *text;   /* [seq->n_tokens + 1] */
+    const rf_token *source; /* [n_source]: other text that the reply may copy from */
+    int n_source;
+    const void *owner; /* the same for all drafts of one reply */
+    int n_wanted;      /* at least 1, and at most the proposer's max_guesses */
 
     int n_guesses;
     rf_token guesses[RF_MAX_GUESSES];
@@ -51,7 +57,8 @@ struct rf_proposer {
      * failure the target's sequences are as good as before. */
     bool (*propose)(rf_proposer *proposer, rf_guesses *const *drafts, int n_drafts, rf_error *err);
 
-    /* NULL unless it reads the text on its own. Before it can propose, `catch_up` must read the `n_behind` tokens. */
+    /* NULL unless it reads the text on its own. Before it can propose, `catch_up` must read the `n_behind` tokens;
+     * -1 means that it has no room for this reply. */
     int (*n_behind)(rf_proposer *proposer, const rf_guesses *draft);
     bool (*catch_up)(rf_proposer *proposer, const rf_guesses *draft, rf_error *err);
     void (*forget)(rf_proposer *proposer, const void *owner); /* that reply is over */

@@ -58,6 +58,14 @@ int rf_tokenizer_size(const rf_tokenizer *t)
     return t->n_tokens;
 }
 
+int rf_tokenizer_unpadded(const rf_tokenizer *tokenizer, int n_ids)
+{
+    int n = RF_MIN(rf_tokenizer_size(tokenizer), n_ids);
+    while (n > 1 && rf_token_kind_of(tokenizer, n - 1) == RF_TOKEN_UNUSED)
+        n--;
+    return n;
+}
+
 rf_token rf_tokenizer_bos(const rf_tokenizer *t)
 {
     return t->bos;

@@ -65,5 +65,8 @@ rf_token rf_token_find(const rf_tokenizer *tokenizer, rf_str spelling);
 
 int rf_tokenizer_size(const rf_tokenizer *tokenizer);
 
+/* How many of the first `n_ids` are left without the unused ones at their end, which only pad a model's vocabulary. */
+int rf_tokenizer_unpadded(const rf_tokenizer *tokenizer, int n_ids);
+
 /* The token that begins every text, or RF_NO_TOKEN if this vocabulary adds none. */
 rf_token rf_tokenizer_bos(const rf_tokenizer *tokenizer);

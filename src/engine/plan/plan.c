@@ -1,11 +1,9 @@
 /* plan.c: whether a request is compressed. Compression loses text, so `auto` does it in two cases only: the prompt does
  * not fit, or it saves a wait that a person would notice. docs/compression.md lists the rules in the same order. */
-#include <stdarg.h>
 #include <stdio.h>
 #include <xxhash.h>
 
 #include "base/macros.h"
-#include "base/utf8.h"
 #include "engine/plan/draft.h"
 #include "engine/stream_writer.h"
 
@@ -130,18 +128,7 @@ bool rf_plan_admit(const rf_planner *planner, const rf_target *target, const rf_
 /* Deciding */
 
 /* Adds to the reason. Returns true, so that a decision can end with it. */
-RF_PRINTF(2, 3) static bool because(rf_draft *d, const char *format, ...)
-{
-    char *reason = d->report.reason, clause[sizeof d->report.reason];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(clause, sizeof clause, format, args);
-    va_end(args);
-    size_t used = strlen(reason), room = sizeof d->report.reason - used;
-    if (snprintf(reason + used, room, "%s%s", used ? "; " : "", clause) >= (int)room)
-        reason[rf_utf8_valid_prefix(rf_cstr(reason))] = '\0';
-    return true;
-}
+#define because(d, ...) rf_report_note(&(d)->report, __VA_ARGS__)
 
 static bool fall_back(rf_draft *d, rf_fallback kind, const char *why)
 {
@@ -364,8 +351,10 @@ bool rf_plan_make(rf_planner *planner, const rf_request *request, const rf_plan_
     if (ok) {
         add_notes(&d);
         d.report.compressed = !rf_str_equal(rf_buf_str(&rf_draft_prompt(&d)->text), rf_buf_str(&d.raw->text));
-        if (d.report.compressed)
+        if (d.report.compressed) {
             RF_SWAP(rf_prompt, plan->prompt, d.prompt);
+            RF_SWAP(rf_tokens, plan->sent, d.prompt.tokens);
+        }
         plan->report = d.report;
         int n_room = plan->target.n_context - (int)(rf_prompt_length(&plan->prompt) / (1 - plan->target.margin));
         plan->max_tokens = request->max_tokens < 0 ? n_room : RF_MIN(request->max_tokens, n_room);
@@ -385,6 +374,7 @@ void rf_plan_free(rf_plan *plan)
 {
     free(plan->kept.items);
     rf_prompt_free(&plan->prompt);
+    free(plan->sent.items);
     rf_question_free(plan->question);
     rf_arena_free(&plan->arena);
     *plan = (rf_plan){0};

@@ -1,0 +1,160 @@
+#include "engine/proposers.h"
+
+#include "base/fetch.h"
+#include "base/log.h"
+#include "base/macros.h"
+#include "hub/hub.h"
+#include "speculate/draft_model.h"
+#include "speculate/lookup.h"
+
+enum {
+    DRAFT_MODEL_CONTEXT = 32768,
+    SIZE_RATIO = 4, /* a drafter that the user did not name must be so many times smaller than the target */
+};
+
+static bool is_pinned(const rf_proposers *p, rf_method method)
+{
+    return p->config->speculation.mode == RF_SPECULATE_ONLY + method;
+}
+
+static bool is_allowed(const rf_proposers *p, rf_method method)
+{
+    return p->config->speculation.mode <= RF_SPECULATE_AUTO || is_pinned(p, method);
+}
+
+static int count_places(const rf_proposers *p)
+{
+    return RF_MAX(p->config->n_parallel, 1);
+}
+
+/* Near enough, in a model of any architecture. */
+static double count_weights(const rf_model *model)
+{
+    const rf_model_config *c = &model->config;
+    double ffn_width = c->ffn_width + (double)c->n_experts_used * c->expert_width;
+    return c->width * (c->n_vocab + c->n_layers * (3 * ffn_width + 4.0 * c->width));
+}
+
+static bool open_draft_model(rf_proposers *p, const rf_error *no_drafter, rf_error *why)
+{
+    const char *name = p->config->drafter;
+    bool is_wanted = p->config->plan.chosen || is_pinned(p, RF_DRAFT_MODEL);
+    rf_path path;
+    if (!name || rf_is_url(name))
+        return rf_fail(why, RF_ERR_INPUT, "no drafter runs here; give --drafter a small model of the same family");
+    p->is_missed[RF_DRAFT_MODEL] = is_wanted;
+    if (no_drafter && no_drafter->code) {
+        *why = *no_drafter;
+        return false;
+    }
+    return rf_hub_resolve(name, &path, why) && (p->draft_model = rf_model_open(path.text, why)) &&
+           rf_draft_model_suits(p->draft_model, p->target, why) &&
+           (is_wanted || SIZE_RATIO * count_weights(p->draft_model) <= count_weights(p->target) ||
+            rf_fail(why, RF_ERR_INPUT, "%s is not much smaller than the model; name it with --drafter to try it",
+                    p->draft_model->name));
+}
+
+static void close_draft_model(rf_proposers *p)
+{
+    rf_model_close(p->draft_model);
+    p->draft_model = NULL;
+}
+
+void rf_proposers_open(rf_proposers *p, rf_model *target, const rf_engine_config *config, const rf_error *no_drafter)
+{
+    p->config = config;
+    p->target = target;
+    rf_controller_init(&p->controller, config->speculation.width);
+    for (rf_method method = 0; method < RF_N_METHODS; method++) {
+        p->is_missed[method] = is_pinned(p, method);
+        if (!is_allowed(p, method))
+            rf_error_set(&p->gaps[method], RF_ERR_INPUT, "--speculate leaves it out");
+        else if (method >= RF_MTP)
+            rf_error_set(&p->gaps[method], RF_ERR_INPUT, "there is no such head; name one with --draft-head");
+    }
+    if (is_allowed(p, RF_DRAFT_MODEL) && !open_draft_model(p, no_drafter, &p->gaps[RF_DRAFT_MODEL]))
+        close_draft_model(p);
+    else if (p->draft_model)
+        p->gaps[RF_DRAFT_MODEL].code = RF_OK;
+}
+
+void rf_proposers_close(rf_proposers *p)
+{
+    for (rf_proposer **each = p->controller.proposers; each < p->controller.proposers + RF_N_METHODS; each++)
+        if (*each)
+            (*each)->close(*each);
+    close_draft_model(p);
+}
+
+size_t rf_proposers_bytes(const rf_proposers *p, rf_backend *be)
+{
+    return p->draft_model ? rf_draft_model_bytes(p->draft_model, be, count_places(p)) : 0;
+}
+
+int rf_proposers_least_context(const rf_proposers *p)
+{
+    if (p->draft_model)
+        return is_pinned(p, RF_DRAFT_MODEL) ? 0 : DRAFT_MODEL_CONTEXT;
+    return -1;
+}
+
+void rf_proposers_shed(rf_proposers *p)
+{
+    rf_error_set(&p->gaps[RF_DRAFT_MODEL], RF_ERR_MEMORY,
+                 "it would take memory that the context needs; lower --context to make room");
+    close_draft_model(p);
+}
+
+static void log_methods(const rf_proposers *p)
+{
+    rf_buf names = {0};
+    for (rf_method method = 0; method < RF_N_METHODS; method++)
+        if (p->controller.proposers[method])
+            rf_buf_printf(&names, "%s%s", names.n ? ", " : "", rf_method_name(method));
+        else if (p->is_missed[method])
+            rf_warn("going on without speculation by %s: %s", rf_method_name(method), p->gaps[method].message);
+    if (names.n)
+        rf_log("replies are drafted ahead by: %s", names.p);
+    rf_buf_free(&names);
+}
+
+void rf_proposers_start(rf_proposers *p, rf_runner *runner)
+{
+    (void)runner;
+    rf_proposer **proposers = p->controller.proposers;
+    if (is_allowed(p, RF_LOOKUP))
+        proposers[RF_LOOKUP] = rf_lookup();
+    if (p->draft_model)
+        proposers[RF_DRAFT_MODEL] = rf_draft_model_open(p->draft_model, p->target, p->target->weights.be,
+                                                        count_places(p), &p->gaps[RF_DRAFT_MODEL]);
+    if (p->draft_model && !proposers[RF_DRAFT_MODEL])
+        p->is_missed[RF_DRAFT_MODEL] = true;
+    log_methods(p);
+}
+
+static const char *why_none(const rf_proposers *p, const rf_speculation *speculation)
+{
+    bool has_any = false;
+    for (rf_method method = 0; method < RF_N_METHODS; method++) {
+        has_any |= p->controller.proposers[method] != NULL;
+        if (speculation->tallies[method].drafted)
+            return NULL;
+    }
+    return p->config->speculation.mode == RF_SPECULATE_OFF ? "--speculate is off"
+           : speculation->is_off                           ? "the request turns speculation off"
+           : !has_any                                      ? "no method is loaded"
+           : speculation->n_rounds < 2                     ? "the reply was too short"
+                                                           : "no guess was expected to pay";
+}
+
+void rf_proposers_explain(const rf_proposers *p, const rf_speculation *speculation, rf_report *report)
+{
+    const char *why = why_none(p, speculation);
+    if (why)
+        rf_report_note(report, "nothing was drafted: %s", why);
+    if (speculation->failure.code)
+        rf_report_note(report, "%s", speculation->failure.message);
+    for (rf_method method = 0; method < RF_N_METHODS && !speculation->is_off; method++)
+        if (p->is_missed[method] && !p->controller.proposers[method])
+            rf_report_note(report, "no speculation by %s: %s", rf_method_name(method), p->gaps[method].message);
+}

@@ -1,0 +1,300 @@
+#include "speculate/controller.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "speculate/widths.h"
+
+#define HOPELESS 0.02f /* the odds under which even a free guess is not worth a row */
+#define FIRST_PASS_PRICE 0.1
+#define FIRST_TOKEN_PRICE 0.01
+
+enum {
+    LEAST_HORIZON = 6, /* rounds that any reply is expected to have left */
+    PASS_TOKENS = 8,   /* a pass costs as much as reading so many more */
+};
+
+/* The turns of one step. */
+typedef struct {
+    rf_controller *controller;
+    rf_turn *turns;
+    int n_turns;
+    rf_tariff tariff;
+    rf_expectation lookup[RF_EXACT_ROWS];
+} round_of_guesses;
+
+/* A way to ask one model. */
+typedef struct {
+    rf_proposer *proposer; /* NULL: none is asked */
+    double rate;
+    int depth;
+    bool asks[RF_EXACT_ROWS];
+} option;
+
+void rf_controller_init(rf_controller *c, int width)
+{
+    *c = (rf_controller){.width = width};
+    rf_cost_filter_init(&c->costs, NULL);
+    for (rf_prices *prices = c->prices; prices < c->prices + RF_N_METHODS; prices++) {
+        prices->token = FIRST_TOKEN_PRICE;
+        for (int i = 0; i < RF_EXACT_ROWS; i++)
+            prices->pass[i] = FIRST_PASS_PRICE;
+    }
+}
+
+/* Moves a price part of the way to what was paid, so that one cold or interrupted call does little harm. */
+static void reprice(const rf_controller *c, double *price, double ms)
+{
+    double ratio = ms / rf_cost_filter_plain_ms(&c->costs) / *price;
+    *price *= pow(RF_MIN(RF_MAX(ratio, 0.25), 4), 0.25);
+}
+
+static rf_expectation expect(const rf_controller *c, const rf_turn *turn, rf_method method)
+{
+    const rf_speculation *s = turn->speculation;
+    return rf_acceptance_expect(&s->records[method], &c->records[s->is_sampled][method]);
+}
+
+static rf_chain chain_of(const rf_guesses *draft)
+{
+    return (rf_chain){draft->chain_odds, draft->n_guesses};
+}
+
+/* Gives the turn two empty drafts. */
+static void start_turn(const round_of_guesses *r, rf_turn *turn)
+{
+    const rf_speculation *s = turn->speculation;
+    int n_room = RF_MIN(turn->n_left - 1, RF_EXACT_ROWS - r->n_turns), width = r->controller->width;
+    turn->looked_up = turn->modelled = (rf_guesses){
+        .seq = turn->seq,
+        .text = turn->text,
+        .source = s->source ? s->source->items : NULL,
+        .n_source = s->source ? s->source->n : 0,
+        .owner = s,
+        .n_wanted = s->is_off ? 0 : RF_MIN(n_room, width ? width : RF_MAX_GUESSES),
+    };
+    turn->method = RF_LOOKUP;
+    turn->n_modelled = 0;
+}
+
+static void look_up(const round_of_guesses *r, int i, rf_guesses *draft)
+{
+    rf_proposer *lookup = r->controller->proposers[RF_LOOKUP];
+    rf_error never;
+    draft->n_wanted = r->turns[i].looked_up.n_wanted;
+    draft->odds = r->lookup[i].by_grade;
+    draft->least_odds = r->tariff.takes_all ? 0 : HOPELESS;
+    if (lookup && draft->n_guesses < draft->n_wanted)
+        lookup->propose(lookup, &draft, 1, &never);
+}
+
+/* Each round's share of reading what the proposer has missed, or INFINITY if it cannot serve this turn. A reply is
+ * expected to go on for as long again as it has. */
+static double entry_price(const rf_controller *c, rf_proposer *proposer, const rf_turn *turn)
+{
+    const rf_speculation *s = turn->speculation;
+    int n_behind = proposer->n_behind ? proposer->n_behind(proposer, &turn->modelled) : 0;
+    if (!turn->modelled.n_wanted || s->failure.code || n_behind < 0)
+        return INFINITY;
+    double n_rounds = RF_MIN(LEAST_HORIZON + s->n_rounds, turn->n_left / 2.0);
+    return n_behind && !c->width ? (n_behind + PASS_TOKENS) * c->prices[proposer->method].token / n_rounds : 0;
+}
+
+/* What one model is expected to offer each turn. */
+typedef struct {
+    float odds[RF_EXACT_ROWS][RF_MAX_GUESSES];
+    double entry_prices[RF_EXACT_ROWS];
+} forecast;
+
+static option foresee(const round_of_guesses *r, rf_proposer *proposer, const forecast *f, int depth)
+{
+    option o = {proposer, .depth = depth};
+    rf_chain chains[RF_EXACT_ROWS];
+    int widths[RF_EXACT_ROWS], n_asks = 0;
+    double spent = 0;
+    for (int i = 0; i < r->n_turns; i++) {
+        rf_chain hoped = {f->odds[i], RF_MIN(depth, r->turns[i].modelled.n_wanted)};
+        chains[i] = chain_of(&r->turns[i].looked_up);
+        if ((o.asks[i] = rf_chain_worth(hoped) - f->entry_prices[i] > rf_chain_worth(chains[i]))) {
+            chains[i] = hoped;
+            spent += f->entry_prices[i];
+            n_asks++;
+        }
+    }
+    if (n_asks) {
+        spent += r->controller->prices[proposer->method].pass[n_asks - 1] * (proposer->at_once ? 1 : depth);
+        o.rate = rf_widths_choose(widths, chains, r->n_turns, &r->tariff, spent);
+    }
+    return o;
+}
+
+/* Replaces `best` if some way to ask this proposer promises more. */
+static void consider(const round_of_guesses *r, rf_proposer *proposer, option *best)
+{
+    const rf_controller *c = r->controller;
+    forecast f;
+    for (int i = 0; i < r->n_turns; i++) {
+        float each = expect(c, &r->turns[i], proposer->method).overall;
+        for (int j = 0; j < RF_MAX_GUESSES; j++)
+            f.odds[i][j] = (j ? f.odds[i][j - 1] : 1) * each;
+        f.entry_prices[i] = entry_price(c, proposer, &r->turns[i]);
+    }
+    int deepest = RF_MIN(proposer->max_guesses, c->width ? c->width : RF_EXACT_ROWS - r->n_turns);
+    for (int depth = c->width || proposer->at_once ? deepest : 1; depth <= deepest; depth++) {
+        option o = foresee(r, proposer, &f, depth);
+        if (o.rate > best->rate)
+            *best = o;
+    }
+}
+
+/* Sets each turn's draft and width, and returns the expected rate. */
+static double choose_widths(const round_of_guesses *r, double spent)
+{
+    rf_chain chains[RF_EXACT_ROWS];
+    int widths[RF_EXACT_ROWS];
+    for (int i = 0; i < r->n_turns; i++) {
+        rf_turn *turn = &r->turns[i];
+        bool model_wins = rf_chain_worth(chain_of(&turn->modelled)) > rf_chain_worth(chain_of(&turn->looked_up));
+        turn->chosen = model_wins ? &turn->modelled : &turn->looked_up;
+        chains[i] = chain_of(turn->chosen);
+    }
+    double rate = rf_widths_choose(widths, chains, r->n_turns, &r->tariff, spent);
+    for (int i = 0; i < r->n_turns; i++)
+        r->turns[i].width = widths[i];
+    return rate;
+}
+
+static bool catch_up(rf_controller *c, rf_proposer *proposer, const rf_guesses *draft, rf_error *err)
+{
+    int n_behind = proposer->n_behind ? proposer->n_behind(proposer, draft) : 0;
+    double start_ms = rf_now_ms();
+    if (n_behind <= 0)
+        return true;
+    if (!proposer->catch_up(proposer, draft, err))
+        return false;
+    reprice(c, &c->prices[proposer->method].token, (rf_now_ms() - start_ms) / (n_behind + PASS_TOKENS));
+    return true;
+}
+
+/* Runs the proposer, and sets `*spent` to the price of its passes. */
+static bool propose(rf_controller *c, rf_proposer *proposer, rf_guesses **drafts, int n, double *spent, rf_error *err)
+{
+    for (int i = 0; i < n; i++)
+        if (!catch_up(c, proposer, drafts[i], err))
+            return false;
+    double start_ms = rf_now_ms(), *price = &c->prices[proposer->method].pass[n - 1];
+    if (!proposer->propose(proposer, drafts, n, err))
+        return false;
+    int n_passes = 1;
+    for (int i = 0; i < n && !proposer->at_once; i++)
+        n_passes = RF_MAX(n_passes, drafts[i]->n_guesses);
+    reprice(c, price, (rf_now_ms() - start_ms) / n_passes);
+    *spent = *price * n_passes;
+    return true;
+}
+
+/* What one more guess must be expected to yield, to pay for its pass and its row at the option's rate. */
+static double least_yield(const round_of_guesses *r, const option *o, int n_asks)
+{
+    if (r->tariff.takes_all || o->proposer->at_once)
+        return 0;
+    const double *steps = r->tariff.steps;
+    int last = RF_MIN(r->n_turns + n_asks * o->depth, RF_EXACT_ROWS - 1), first = r->n_turns - 1;
+    double row = RF_MAX(steps[last] - steps[first], 0) / (last - first);
+    return o->rate * (r->controller->prices[o->proposer->method].pass[n_asks - 1] / n_asks + row);
+}
+
+/* A model goes on past the option's depth while it is sure of itself, and stops short when it is not. */
+static double ask(const round_of_guesses *r, const option *o)
+{
+    rf_controller *c = r->controller;
+    rf_expectation expected[RF_EXACT_ROWS];
+    rf_guesses *drafts[RF_EXACT_ROWS];
+    int n = 0;
+    for (int i = 0; i < r->n_turns; i++)
+        if (o->asks[i]) {
+            expected[n] = expect(c, &r->turns[i], o->proposer->method);
+            drafts[n++] = &r->turns[i].modelled;
+        }
+    for (int i = 0; i < n; i++) {
+        int n_share = RF_CEIL_DIV(RF_EXACT_ROWS - r->n_turns, n);
+        drafts[i]->n_wanted = RF_MIN(drafts[i]->n_wanted, RF_MIN(o->proposer->max_guesses, n_share));
+        drafts[i]->odds = expected[i].by_grade;
+        drafts[i]->least_odds = least_yield(r, o, n) / expected[i].overall;
+    }
+
+    rf_error err;
+    double spent = 0;
+    bool ok = propose(c, o->proposer, drafts, n, &spent, &err);
+    for (int i = 0; i < r->n_turns; i++) {
+        rf_turn *turn = &r->turns[i];
+        if (o->asks[i] && !ok) {
+            turn->modelled.n_guesses = 0;
+            turn->speculation->failure = err;
+            rf_error_prefix(&turn->speculation->failure, "%s stopped guessing", rf_method_name(o->proposer->method));
+            rf_controller_forget(c, turn->speculation);
+        } else if ((turn->n_modelled = turn->modelled.n_guesses)) {
+            turn->method = o->proposer->method;
+            look_up(r, i, &turn->modelled);
+        }
+    }
+    return spent;
+}
+
+/* What is not used is slowly thought better of. */
+static void fade(const round_of_guesses *r, rf_method method)
+{
+    rf_controller *c = r->controller;
+    for (rf_turn *turn = r->turns; turn < r->turns + r->n_turns; turn++)
+        rf_acceptance_fade(&turn->speculation->records[method]);
+    rf_acceptance_fade(&c->records[r->turns->speculation->is_sampled][method]);
+    for (double *price = c->prices[method].pass; price < c->prices[method].pass + r->n_turns; price++)
+        *price = RF_MAX(*price * 0.999, RF_MIN(*price, FIRST_PASS_PRICE));
+}
+
+void rf_controller_draft(rf_controller *c, rf_turn *turns, int n_turns)
+{
+    round_of_guesses r = {c, turns, n_turns, .tariff.takes_all = c->width > 0};
+    rf_cost_filter_read(&c->costs, r.tariff.steps);
+    for (int i = 0; i < n_turns; i++) {
+        r.lookup[i] = expect(c, &turns[i], RF_LOOKUP);
+        start_turn(&r, &turns[i]);
+        look_up(&r, i, &turns[i].looked_up);
+    }
+
+    double lookup_rate = choose_widths(&r, 0);
+    option best = {.rate = c->width ? 0 : lookup_rate};
+    for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS && n_turns < RF_EXACT_ROWS; method++)
+        if (c->proposers[method])
+            consider(&r, c->proposers[method], &best);
+    for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS; method++)
+        if (c->proposers[method] && c->proposers[method] != best.proposer)
+            fade(&r, method);
+    if (best.proposer)
+        choose_widths(&r, ask(&r, &best));
+}
+
+void rf_controller_learn(rf_controller *c, rf_turn *turn, const rf_token *written, int n_written)
+{
+    rf_speculation *s = turn->speculation;
+    rf_acceptance *shared = c->records[s->is_sampled];
+    rf_acceptance_note(&s->records[RF_LOOKUP], &shared[RF_LOOKUP], &turn->looked_up, turn->looked_up.n_guesses, written,
+                       n_written);
+    rf_acceptance_note(&s->records[turn->method], &shared[turn->method], &turn->modelled, turn->n_modelled, written,
+                       n_written);
+    s->n_rounds++;
+    for (int i = 0; i < turn->width; i++) {
+        rf_tally *tally =
+            &s->tallies[turn->chosen == &turn->modelled && i < turn->n_modelled ? turn->method : RF_LOOKUP];
+        tally->drafted++;
+        tally->accepted += i < n_written && turn->chosen->guesses[i] == written[i];
+    }
+}
+
+void rf_controller_forget(rf_controller *c, const rf_speculation *speculation)
+{
+    for (rf_method method = 0; method < RF_N_METHODS; method++)
+        if (c->proposers[method] && c->proposers[method]->forget)
+            c->proposers[method]->forget(c->proposers[method], speculation);
+}

@@ -1,0 +1,109 @@
+#include "speculate/costs.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+
+enum { N = RF_EXACT_ROWS };
+
+/* Variances of a time's logarithm. */
+#define JITTER 0.004        /* of one step */
+#define COMMON_DRIFT 0.0005 /* of all sizes together, from one step to the next */
+#define SHAPE_DRIFT 0.00001 /* the same between two sizes, for each doubling that parts them */
+#define SHAPE_GUESSED 0.04
+#define SHAPE_MEASURED 0.002
+#define UNKNOWN 100.0
+
+#define GUESSED_ROW_COST 0.04
+#define SURPRISE 2.5 /* deviations, beyond which a time says more about the machine than about its size */
+#define OPTIMISM 0.5 /* deviations */
+
+static bool time_step(rf_runner *runner, rf_store *store, rf_feed feed, double *ms, rf_error *err)
+{
+    if (!(feed.seq = rf_seq_new(store, err)))
+        return false;
+    double start_ms = rf_now_ms();
+    bool ok = feed.n_tokens == 1
+                  ? rf_forward(runner, &feed, 1, NULL, err)
+                  : rf_forward_try(runner, &feed, 1, err) && rf_forward_keep(runner, &feed, &feed.n_tokens, 1, err);
+    *ms = RF_MAX(rf_now_ms() - start_ms, 1e-3);
+    rf_seq_free(feed.seq);
+    return ok;
+}
+
+bool rf_step_costs_measure(rf_step_costs *costs, const rf_model *model, rf_store *store, rf_error *err)
+{
+    /* Twice over, since the first time pays for allocation; the sizes between are interpolated. */
+    static const int sizes[] = {1, 2, 3, 4, 5, 6, 8, 9, 12, 16};
+    rf_token tokens[N];
+    for (int i = 0; i < N; i++) {
+        tokens[i] = (rf_token)(997u * (i + 1) % model->config.n_vocab);
+        costs->ms[i] = INFINITY;
+    }
+    float *logits = rf_alloc((size_t)N * model->config.n_vocab, sizeof *logits, err);
+    rf_runner *runner = logits ? rf_runner_new(model, err) : NULL;
+    bool ok = runner != NULL;
+    for (int i = 2 * RF_COUNT(sizes) - 1; ok && i >= 0; i--) {
+        int n_rows = sizes[i % RF_COUNT(sizes)];
+        double ms = INFINITY;
+        ok = time_step(runner, store, (rf_feed){NULL, tokens, n_rows, n_rows, .logits = logits}, &ms, err);
+        costs->ms[n_rows - 1] = RF_MIN(costs->ms[n_rows - 1], ms);
+    }
+    for (size_t i = 1; i < RF_COUNT(sizes); i++)
+        for (int low = sizes[i - 1] - 1, high = sizes[i] - 1, w = low + 1; w < high; w++)
+            costs->ms[w] = costs->ms[low] + (costs->ms[high] - costs->ms[low]) * (w - low) / (high - low);
+    rf_runner_free(runner);
+    free(logits);
+    return ok;
+}
+
+/* Adds doubt about all sizes together, and about their ratios: a random walk over the doublings, and a little of each
+ * size's own, since kernels have tiles. */
+static void add_doubt(rf_cost_filter *filter, double common, double shape)
+{
+    for (int i = 0; i < N; i++) {
+        double walk = shape * log2(i + 1);
+        filter->covariance[i][i] += common + walk + shape / 8;
+        for (int j = i + 1; j < N; j++)
+            filter->covariance[j][i] = filter->covariance[i][j] += common + walk;
+    }
+}
+
+void rf_cost_filter_init(rf_cost_filter *filter, const rf_step_costs *measured)
+{
+    *filter = (rf_cost_filter){0};
+    for (int i = 0; i < N; i++)
+        filter->log_ms[i] = log(measured ? measured->ms[i] : 1 + GUESSED_ROW_COST * i);
+    add_doubt(filter, UNKNOWN, measured ? SHAPE_MEASURED : SHAPE_GUESSED);
+}
+
+void rf_cost_filter_note(rf_cost_filter *filter, int n_rows, double ms)
+{
+    int at = filter->latest = n_rows - 1;
+    double miss = log(RF_MAX(ms, 1e-3)) - filter->log_ms[at];
+    double unexplained = miss * miss / (SURPRISE * SURPRISE) - filter->covariance[at][at] - JITTER;
+    add_doubt(filter, RF_MAX(COMMON_DRIFT, unexplained), SHAPE_DRIFT);
+
+    double with[N], variance = filter->covariance[at][at] + JITTER;
+    memcpy(with, filter->covariance[at], sizeof with);
+    for (int i = 0; i < N; i++) {
+        filter->log_ms[i] += with[i] / variance * miss;
+        for (int j = 0; j < N; j++)
+            filter->covariance[i][j] -= with[i] * with[j] / variance;
+    }
+}
+
+double rf_cost_filter_plain_ms(const rf_cost_filter *filter)
+{
+    return exp(filter->log_ms[0]);
+}
+
+void rf_cost_filter_read(const rf_cost_filter *filter, double steps[RF_EXACT_ROWS])
+{
+    const double *latest = filter->covariance[filter->latest];
+    for (int i = 0; i < N; i++) {
+        double doubt = sqrt(RF_MAX(filter->covariance[i][i] + latest[filter->latest] - 2 * latest[i], 0));
+        steps[i] = exp(filter->log_ms[i] - filter->log_ms[0] - OPTIMISM * RF_MIN(doubt, 0.5));
+    }
+}

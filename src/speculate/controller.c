@@ -12,6 +12,7 @@
 
 enum {
     LEAST_HORIZON = 6, /* rounds that any reply is expected to have left */
+    WIDE_STEPS = 12,   /* in a row, when guessing barely pays */
     PASS_TOKENS = 8,   /* a pass costs as much as reading so many more */
 };
 
@@ -253,6 +254,14 @@ static void fade(const round_of_guesses *r, rf_method method)
         *price = RF_MAX(*price * 0.999, RF_MIN(*price, FIRST_PASS_PRICE));
 }
 
+/* Costs are learnt only by comparison, so now and then a step goes without: the more guessing gains, the more rarely.
+ */
+static bool is_time_to_compare(const round_of_guesses *r, double rate)
+{
+    double gain = rate * r->tariff.steps[r->n_turns - 1] / r->n_turns;
+    return !r->tariff.takes_all && r->controller->n_wide_steps >= WIDE_STEPS * gain * gain;
+}
+
 void rf_controller_draft(rf_controller *c, rf_turn *turns, int n_turns)
 {
     round_of_guesses r = {c, turns, n_turns, .tariff.takes_all = c->width > 0};
@@ -271,8 +280,15 @@ void rf_controller_draft(rf_controller *c, rf_turn *turns, int n_turns)
     for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS; method++)
         if (c->proposers[method] && c->proposers[method] != best.proposer)
             fade(&r, method);
-    if (best.proposer)
+
+    bool compares = is_time_to_compare(&r, best.rate), is_wide = false;
+    if (best.proposer && !compares)
         choose_widths(&r, ask(&r, &best));
+    for (int i = 0; i < n_turns; i++) {
+        turns[i].width = compares ? 0 : turns[i].width;
+        is_wide |= turns[i].width > 0;
+    }
+    c->n_wide_steps = is_wide ? c->n_wide_steps + 1 : 0;
 }
 
 void rf_controller_learn(rf_controller *c, rf_turn *turn, const rf_token *written, int n_written)

@@ -43,6 +43,7 @@ typedef struct {
     int width;                            /* pinned, or 0 */
 
     rf_cost_filter costs;
+    int n_wide_steps; /* since the last without a guess */
     rf_prices prices[RF_N_METHODS];
     rf_acceptance records[2][RF_N_METHODS]; /* of greedy replies, and of sampled ones */
 } rf_controller;

@@ -13,6 +13,7 @@ enum { N = RF_EXACT_ROWS };
 #define SHAPE_DRIFT 0.00001 /* the same between two sizes, for each doubling that parts them */
 #define SHAPE_GUESSED 0.04
 #define SHAPE_MEASURED 0.002
+#define SHAPE_SURPRISE 0.02 /* the most that a surprise on changing size adds to that size's own */
 #define UNKNOWN 100.0
 
 #define GUESSED_ROW_COST 0.04
@@ -80,10 +81,13 @@ void rf_cost_filter_init(rf_cost_filter *filter, const rf_step_costs *measured)
 
 void rf_cost_filter_note(rf_cost_filter *filter, int n_rows, double ms)
 {
-    int at = filter->latest = n_rows - 1;
+    int at = n_rows - 1;
     double miss = log(RF_MAX(ms, 1e-3)) - filter->log_ms[at];
     double unexplained = miss * miss / (SURPRISE * SURPRISE) - filter->covariance[at][at] - JITTER;
+    if (at != filter->latest && unexplained > 0)
+        filter->covariance[at][at] += RF_MIN(unexplained, SHAPE_SURPRISE);
     add_doubt(filter, RF_MAX(COMMON_DRIFT, unexplained), SHAPE_DRIFT);
+    filter->latest = at;
 
     double with[N], variance = filter->covariance[at][at] + JITTER;
     memcpy(with, filter->covariance[at], sizeof with);

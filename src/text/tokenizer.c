@@ -6,6 +6,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/macros.h"
 #include "base/utf8.h"
 #include "text/bpe.h"
 #include "text/nfc.h"

@@ -1,0 +1,429 @@
+/* Speculation below the engine: lookup, verification on every device there is, and the controller on a made-up clock.
+ */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/file.h"
+#include "base/macros.h"
+#include "base/random.h"
+#include "engine/sampler.h"
+#include "speculate/lookup.h"
+#include "speculate/verify.h"
+#include "support/check.h"
+
+enum { N_VOCAB = 512, N_USERS = 3, N_TOKENS = 150 };
+
+static rf_error err;
+
+static rf_guesses look_up(const rf_token *text, int n_text, const rf_token *source, int n_source)
+{
+    rf_seq seq = {.n_tokens = n_text - 1};
+    rf_guesses draft = {&seq, text, source, n_source, .n_wanted = 5}, *drafts = &draft;
+    assert_true(rf_lookup()->propose(rf_lookup(), &drafts, 1, &err));
+    return draft;
+}
+
+static void test_lookup_follows_loops_and_the_source(void **state)
+{
+    (void)state;
+    rf_guesses loop = look_up((rf_token[]){9, 1, 2, 1, 2}, 5, NULL, 0);
+    assert_memory_equal(loop.guesses, ((rf_token[]){1, 2, 1, 2, 1}), 5 * sizeof(rf_token));
+    assert_int_equal(look_up((rf_token[]){1, 2, 3}, 3, NULL, 0).n_guesses, 0);
+    assert_int_equal(look_up((rf_token[]){1}, 1, NULL, 0).n_guesses, 0);
+
+    /* The text has lost 3 and 4, which the source still has. */
+    rf_guesses left_out = look_up((rf_token[]){1, 2, 0, 7, 1, 2}, 6, (rf_token[]){1, 2, 3, 4}, 4);
+    assert_int_equal(left_out.n_guesses, 2);
+    assert_memory_equal(left_out.guesses, ((rf_token[]){3, 4}), 2 * sizeof(rf_token));
+}
+
+static void test_lookup_takes_the_last_of_the_longest_matches(void **state)
+{
+    (void)state;
+    static rf_token text[10000];
+    rf_random random = {1};
+    for (int round = 0; round < 200; round++) {
+        int n = 2 + rf_random_below(&random, RF_COUNT(text) - 2), n_kinds = 2 + rf_random_below(&random, 60);
+        for (int i = 0; i < n; i++)
+            text[i] = rf_random_below(&random, n_kinds);
+        int longest = 1, want = RF_NO_TOKEN;
+        for (int end = 0; end < n - 1; end++) {
+            int length = 0;
+            while (length <= end && text[end - length] == text[n - 1 - length])
+                length++;
+            if (length >= longest)
+                longest = length, want = text[end + 1];
+        }
+        rf_guesses draft = look_up(text, n, NULL, 0);
+        assert_int_equal(draft.n_guesses ? draft.guesses[0] : RF_NO_TOKEN, want);
+    }
+}
+
+/* It knows what will be written, since a draft's text is already there in full, and gets a share of it right. */
+typedef struct {
+    rf_proposer calls;
+    double accuracy;
+    rf_random random;
+    int n_calls;
+    bool fails;
+} seer;
+
+static bool foretell(rf_proposer *proposer, rf_guesses *const *drafts, int n_drafts, rf_error *error)
+{
+    seer *s = (seer *)proposer;
+    s->n_calls++;
+    for (int i = 0; i < n_drafts; i++)
+        for (const rf_token *next = drafts[i]->text + drafts[i]->seq->n_tokens + 1;; next++)
+            if (!rf_guess_add(drafts[i], *next ^ (rf_random_unit(&s->random) >= s->accuracy), 0.5f))
+                break;
+    return !s->fails || rf_fail(error, RF_ERR_DEVICE, "it broke");
+}
+
+static seer new_seer(rf_method method, double accuracy)
+{
+    return (seer){{method, RF_MAX_GUESSES, .propose = foretell}, accuracy, .random = {method}};
+}
+
+typedef struct {
+    rf_backend *be;
+    rf_model *model;
+    rf_store *store;
+    rf_runner *runner;
+    rf_controller controller;
+    float logits[RF_EXACT_ROWS * N_VOCAB];
+} rig;
+
+static void open_rig(rig *r, const char *name, rf_device device, rf_kv_type kv_type)
+{
+    rf_path path;
+    rf_store_layout layout;
+    rf_expect_ok(rf_path_format(&path, &err, "%s/%s", RF_TINY_MODELS, name), &err);
+    rf_expect_ok(r->be = rf_backend_open(device, 1, &err), &err);
+    rf_expect_ok(r->model = rf_model_open(path.text, &err), &err);
+    rf_expect_ok(rf_model_place(r->model, r->be, (rf_placement){0}, &err), &err);
+    if (!rf_store_layout_get(&layout, r->be, &r->model->config, 0, kv_type, kv_type, &err))
+        rf_expect_ok(rf_store_layout_get(&layout, r->be, &r->model->config, 0, RF_KV_F16, RF_KV_F16, &err), &err);
+    rf_expect_ok(r->store = rf_store_new(r->be, &layout, 32, 2 * N_USERS, &err), &err);
+    rf_expect_ok(r->runner = rf_runner_new(r->model, &err), &err);
+}
+
+static void close_rig(rig *r)
+{
+    rf_runner_free(r->runner);
+    rf_store_free(r->store);
+    rf_model_close(r->model);
+    r->be->close(r->be);
+}
+
+static rf_seq *read_plainly(rig *r, const rf_token *text, int n_tokens, float *rows)
+{
+    rf_seq *seq = rf_seq_new(r->store, &err);
+    for (int i = 0; i < n_tokens; i++) {
+        rf_feed feed = {seq, text + i, 1, 1, .logits = rows + (size_t)i * N_VOCAB};
+        rf_expect_ok(rf_forward(r->runner, &feed, 1, NULL, &err), &err);
+    }
+    return seq;
+}
+
+/* Users whose text is fixed, with the rows that steps of one token gave for it. */
+typedef struct {
+    rf_token text[N_TOKENS + 1];
+    float rows[N_TOKENS * N_VOCAB];
+    int n_read;
+    rf_seq *seq;
+    rf_speculation speculation;
+} user;
+
+static bool check_row(void *context, int i, float *logits, rf_token *token)
+{
+    user *u = ((user **)context)[i];
+    assert_memory_equal(logits, u->rows + (size_t)u->n_read * N_VOCAB, N_VOCAB * sizeof *logits);
+    *token = u->text[++u->n_read];
+    return true;
+}
+
+/* One step, at a random width, for a random choice of those who are not done. False if all are. */
+static bool step_some(rig *r, user *users, rf_random *random)
+{
+    user *present[N_USERS];
+    rf_turn turns[N_USERS];
+    int n = 0;
+    for (user *u = users; u < users + N_USERS; u++)
+        if (u->n_read < N_TOKENS && (!n || rf_random_below(random, 2))) {
+            rf_expect_ok(rf_seq_reserve(u->seq, RF_EXACT_ROWS, &err), &err);
+            turns[n] = (rf_turn){&u->speculation, u->seq, u->text, .n_left = N_TOKENS - u->n_read};
+            present[n++] = u;
+        }
+    r->controller.width = 1 + rf_random_below(random, RF_MAX_GUESSES);
+    rf_verifier verifier = {&r->controller, r->runner, r->logits, N_VOCAB, check_row, present};
+    rf_expect_ok(!n || rf_verify_step(&verifier, turns, n, &err), &err);
+    for (int i = 0; i < n; i++)
+        assert_int_equal(present[i]->seq->n_tokens, present[i]->n_read);
+    return n;
+}
+
+static void check_rows_are_the_same(const char *name, rf_device device, rf_kv_type kv_type)
+{
+    static rig r;
+    static user users[N_USERS];
+    rf_random random = {kv_type + 1};
+    seer proposer = new_seer(RF_MTP, 0.8);
+    open_rig(&r, name, device, kv_type);
+    rf_controller_init(&r.controller, 1);
+    r.controller.proposers[RF_MTP] = &proposer.calls;
+    for (user *u = users; u < users + N_USERS; u++) {
+        *u = (user){.seq = rf_seq_new(r.store, &err)};
+        for (int i = 0; i <= N_TOKENS; i++)
+            u->text[i] = rf_random_below(&random, N_VOCAB);
+        rf_seq_free(read_plainly(&r, u->text, N_TOKENS, u->rows));
+    }
+    while (step_some(&r, users, &random))
+        ;
+    for (user *u = users; u < users + N_USERS; u++) {
+        rf_tally tally = u->speculation.tallies[RF_MTP];
+        assert_int_equal(tally.accepted + u->speculation.n_rounds, N_TOKENS);
+        assert_in_range(tally.accepted, N_TOKENS / 3, tally.drafted - 20);
+        rf_seq_free(u->seq);
+    }
+    close_rig(&r);
+}
+
+static void check_all_architectures(rf_device device)
+{
+    static const char *const names[] = {"llama", "qwen2", "qwen3", "qwen35", "qwen35moe"};
+    for (size_t i = 0; i < RF_COUNT(names); i++) {
+        check_rows_are_the_same(names[i], device, RF_KV_F16);
+        check_rows_are_the_same(names[i], device, 1 + i % (RF_KV_TYPE_LIMIT - 1));
+    }
+}
+
+static void test_verified_rows_are_the_bits_of_plain_steps(void **state)
+{
+    (void)state;
+    check_all_architectures(RF_DEVICE_CPU);
+}
+
+static void test_verified_rows_are_the_bits_of_plain_steps_on_a_card(void **state)
+{
+    (void)state;
+    rf_backend *card = rf_backend_open(RF_DEVICE_CUDA, 0, &err);
+    if (!card)
+        skip();
+    card->close(card);
+    check_all_architectures(RF_DEVICE_CUDA);
+}
+
+/* Replies of three tokens, each drawn from the two likeliest, against the odds of all eight. */
+enum { N_PROMPT = 3, DEPTH = 3, N_PATHS = 1 << DEPTH, N_DRAWS = 1500 };
+
+#define TEMPERATURE 2.0
+#define CHI_SQUARE_LIMIT 35 /* seven degrees of freedom pass it once in 100,000 */
+
+typedef struct {
+    rf_token text[N_PROMPT + DEPTH], guessed[N_PROMPT + DEPTH];
+    int n_written;
+    rf_sampler *sampler;
+    bool is_broken;
+} sample;
+
+static bool draw(void *context, int i, float *logits, rf_token *token)
+{
+    (void)i;
+    sample *s = context;
+    int at = N_PROMPT + s->n_written++;
+    rf_expect_ok(rf_sampler_load(s->sampler, logits, (rf_past){s->text, at, N_PROMPT}, &err), &err);
+    /* The classic mistake: after a rejection, drawing from the target again and not from what is left of it. */
+    if ((*token = rf_sampler_draw(s->sampler)) != s->guessed[at] && s->is_broken)
+        *token = rf_sampler_draw(s->sampler);
+    s->text[at] = *token;
+    return true;
+}
+
+/* Writes the reply whose choices are the bits of `path`, and returns its probability. */
+static double walk(rig *r, rf_token *text, int path)
+{
+    double odds = 1;
+    for (int at = N_PROMPT; at < N_PROMPT + DEPTH; at++, path /= 2) {
+        rf_seq_free(read_plainly(r, text, at, r->logits));
+        const float *row = r->logits + (size_t)(at - 1) * N_VOCAB;
+        rf_odds top;
+        rf_sampler *sampler = rf_sampler_new(&(rf_sampling){.repeat_penalty = 1}, N_VOCAB, N_VOCAB, &err);
+        rf_expect_ok(sampler && rf_sampler_odds(sampler, row, 2, &top, &err), &err);
+        rf_sampler_free(sampler);
+        text[at] = top.top[path % 2];
+        odds /= 1 + exp((row[top.top[!(path % 2)]] - row[text[at]]) / TEMPERATURE);
+    }
+    return odds;
+}
+
+static double chi_square(rig *r, bool is_broken)
+{
+    rf_sampling settings = {TEMPERATURE, .top_k = 2, .top_p = 1, .repeat_penalty = 1, .seeded = true, .seed = 7};
+    sample s = {.sampler = rf_sampler_new(&settings, N_VOCAB, N_VOCAB, &err), .is_broken = is_broken};
+    rf_token paths[N_PATHS][N_PROMPT + DEPTH] = {0};
+    double odds[N_PATHS], counts[N_PATHS] = {0}, sum = 0;
+    for (int path = 0; path < N_PATHS; path++)
+        odds[path] = walk(r, paths[path], path);
+    memcpy(s.guessed, paths[0], sizeof s.guessed);
+
+    rf_speculation speculation = {0};
+    rf_verifier verifier = {&r->controller, r->runner, r->logits, N_VOCAB, draw, &s};
+    rf_seq *prompt = read_plainly(r, s.text, N_PROMPT - 1, r->logits);
+    for (int n = 0; n < N_DRAWS; n++) {
+        rf_seq *seq = rf_seq_fork(prompt, prompt->n_tokens, &err);
+        memcpy(s.text, s.guessed, sizeof s.text);
+        for (s.n_written = 0; s.n_written < DEPTH;) {
+            rf_turn turn = {&speculation, seq, s.text, .n_left = DEPTH - s.n_written};
+            rf_expect_ok(rf_verify_step(&verifier, &turn, 1, &err), &err);
+        }
+        for (int path = 0; path < N_PATHS; path++)
+            counts[path] += memcmp(s.text, paths[path], sizeof s.text) == 0;
+        rf_seq_free(seq);
+    }
+    rf_seq_free(prompt);
+    rf_sampler_free(s.sampler);
+    assert_in_range(speculation.tallies[RF_MTP].accepted, N_DRAWS / 2, speculation.tallies[RF_MTP].drafted - 200);
+    for (int path = 0; path < N_PATHS; path++)
+        sum += pow(counts[path] - N_DRAWS * odds[path], 2) / (N_DRAWS * odds[path]);
+    printf("chi-square of a %s rule: %.1f\n", is_broken ? "broken" : "sound", sum);
+    return sum;
+}
+
+static void test_sampling_keeps_its_distribution_unless_the_rule_is_broken(void **state)
+{
+    (void)state;
+    static rig r;
+    seer proposer = new_seer(RF_MTP, 1);
+    open_rig(&r, "qwen35", RF_DEVICE_AUTO, RF_KV_F16);
+    rf_controller_init(&r.controller, DEPTH - 1);
+    r.controller.proposers[RF_MTP] = &proposer.calls;
+    assert_true(chi_square(&r, false) < CHI_SQUARE_LIMIT);
+    assert_true(chi_square(&r, true) > CHI_SQUARE_LIMIT);
+    close_rig(&r);
+}
+
+static void test_costs_are_measured_for_every_width(void **state)
+{
+    (void)state;
+    static rig r;
+    rf_step_costs costs;
+    open_rig(&r, "qwen35", RF_DEVICE_AUTO, RF_KV_F16);
+    rf_expect_ok(rf_step_costs_measure(&costs, r.model, r.store, &err), &err);
+    for (int width = 0; width < RF_EXACT_ROWS; width++)
+        assert_true(costs.ms[width] > 0 && isfinite(costs.ms[width]));
+    close_rig(&r);
+}
+
+/* A machine on which a row after the first `n_free_rows` costs `row_steps`. Its speed jitters, and jumps now and then.
+ * Its steps are so long that proposers take no time. */
+typedef struct {
+    int n_free_rows;
+    double row_steps;
+    rf_controller controller;
+    rf_speculation speculation;
+    rf_random random;
+} machine;
+
+static void start_machine(machine *m, int n_free_rows, double row_steps, seer *seers, int n_seers)
+{
+    *m = (machine){n_free_rows, row_steps, .random = {3}};
+    rf_controller_init(&m->controller, 0);
+    for (int i = 0; i < n_seers; i++)
+        m->controller.proposers[seers[i].calls.method] = &seers[i].calls;
+}
+
+/* Returns the speed-up over plain steps. */
+static double write_on(machine *m, int n_tokens)
+{
+    static rf_token text[8192];
+    for (size_t i = 0; i < RF_COUNT(text); i++)
+        text[i] = 2 * (rf_token)i;
+    rf_seq seq = {0};
+    double n_steps = 0, step_ms = 1e4;
+    while (seq.n_tokens < n_tokens) {
+        rf_turn turn = {&m->speculation, &seq, text, .n_left = n_tokens - seq.n_tokens};
+        rf_controller_draft(&m->controller, &turn, 1);
+        const rf_token *truth = text + seq.n_tokens + 1;
+        int n = 1;
+        while (n <= turn.width && turn.chosen->guesses[n - 1] == truth[n - 1])
+            n++;
+        rf_controller_learn(&m->controller, &turn, truth, n);
+        double steps = 1 + m->row_steps * RF_MAX(1 + turn.width - m->n_free_rows, 0);
+        if (!rf_random_below(&m->random, 100))
+            step_ms = 1e4 * (1 + rf_random_below(&m->random, 3));
+        rf_cost_filter_note(&m->controller.costs, 1 + turn.width,
+                            step_ms * steps * (0.95 + 0.1 * rf_random_unit(&m->random)));
+        n_steps += steps;
+        seq.n_tokens += n;
+    }
+    return n_tokens / n_steps;
+}
+
+static double best_speed_up(const machine *m, double accuracy)
+{
+    double best = 1, n_tokens = 1;
+    for (int width = 1; width <= RF_MAX_GUESSES; width++) {
+        n_tokens += pow(accuracy, width);
+        best = RF_MAX(best, n_tokens / (1 + m->row_steps * RF_MAX(1 + width - m->n_free_rows, 0)));
+    }
+    return best;
+}
+
+static void test_the_controller_comes_near_the_best_width_and_never_far_under_plain(void **state)
+{
+    (void)state;
+    static const double accuracies[] = {0, 0.3, 0.6, 0.9}, row_steps[] = {0.02, 0.15, 0.5, 1};
+    static machine m;
+    for (int n_free_rows = 1; n_free_rows <= 4; n_free_rows += 3)
+        for (size_t i = 0; i < RF_COUNT(accuracies) * RF_COUNT(row_steps); i++) {
+            seer proposer = new_seer(RF_MTP, accuracies[i % RF_COUNT(accuracies)]);
+            start_machine(&m, n_free_rows, row_steps[i / RF_COUNT(accuracies)], &proposer, 1);
+            double got = write_on(&m, 6000), best = best_speed_up(&m, proposer.accuracy);
+            if (got < RF_MAX(0.97, 0.85 * best))
+                fail_msg("accuracy %g, %d free rows, then %g each: %.3f where %.3f is possible", proposer.accuracy,
+                         n_free_rows, m.row_steps, got, best);
+        }
+}
+
+static void test_the_controller_follows_the_better_proposer(void **state)
+{
+    (void)state;
+    static machine m;
+    seer seers[] = {new_seer(RF_MTP, 0.2), new_seer(RF_DFLASH, 0.85)};
+    start_machine(&m, 1, 0.1, seers, 2);
+    write_on(&m, 3000);
+    assert_true(seers[1].n_calls > 10 * seers[0].n_calls);
+
+    RF_SWAP(double, seers[0].accuracy, seers[1].accuracy);
+    seers[0].n_calls = seers[1].n_calls = 0;
+    write_on(&m, 3000);
+    assert_true(seers[0].n_calls > 5 * seers[1].n_calls);
+}
+
+static void test_a_proposer_that_fails_is_left_out_and_named(void **state)
+{
+    (void)state;
+    static machine m;
+    seer proposer = new_seer(RF_DFLASH, 1);
+    proposer.fails = true;
+    start_machine(&m, 1, 0.1, &proposer, 1);
+    assert_true(write_on(&m, 100) == 1);
+    assert_int_equal(proposer.n_calls, 1);
+    assert_string_equal(m.speculation.failure.message, "dflash stopped guessing: it broke");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_lookup_follows_loops_and_the_source),
+        cmocka_unit_test(test_lookup_takes_the_last_of_the_longest_matches),
+        cmocka_unit_test(test_verified_rows_are_the_bits_of_plain_steps),
+        cmocka_unit_test(test_verified_rows_are_the_bits_of_plain_steps_on_a_card),
+        cmocka_unit_test(test_sampling_keeps_its_distribution_unless_the_rule_is_broken),
+        cmocka_unit_test(test_costs_are_measured_for_every_width),
+        cmocka_unit_test(test_the_controller_comes_near_the_best_width_and_never_far_under_plain),
+        cmocka_unit_test(test_the_controller_follows_the_better_proposer),
+        cmocka_unit_test(test_a_proposer_that_fails_is_left_out_and_named),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

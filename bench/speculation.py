@@ -143,7 +143,7 @@ def llama(*command: str | Path) -> Method:
 
 
 def describe(plain: list[Run], drafted: list[Run]) -> str:
-    ratios = [after.tok_s / before.tok_s for before, after in zip(plain, drafted)]
+    ratios = [after.tok_s / before.tok_s for before, after in zip(plain, drafted, strict=True)]
     rates = [statistics.median(run.tok_s for run in runs) for runs in (plain, drafted)]
     counts = sum((run.counts for run in drafted), Counter[str]())
     verdict = ", inconclusive" if min(ratios) <= 1 <= max(ratios) else ""
@@ -162,12 +162,12 @@ def compare(title: str, cases: list[Case], plain: Method, methods: dict[str, Met
             runs[name].append(everything[name](case))
     for name in methods:
         print(f"{title}, {name}: {describe(runs['plain'], runs[name])}", flush=True)
-    return all(run.text == same.text for name in methods for run, same in zip(runs[name], runs["plain"]))
+    return all(run.text == same.text for name in methods for run, same in zip(runs[name], runs["plain"], strict=True))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tokens", type=int, default=96, help="the longest reply")
+    parser.add_argument("--tokens", type=int, default=64, help="the longest reply")
     parser.add_argument("--temperature", type=float, action="append", help="may be repeated; 0 and 0.8 unless given")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="may be repeated; all unless given")
     engines = parser.add_subparsers(dest="engine", required=True)

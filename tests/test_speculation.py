@@ -138,7 +138,7 @@ def test_replies_that_fill_the_context_and_take_turns_are_the_same(build, tiny, 
     flags = ["--context", 1200, "--cache-ram", 0, "--drafter", tiny / "qwen35", "--draft-width", 3]
     with serve(build, tiny / "qwen35", *flags) as server, ThreadPoolExecutor(5) as pool:
         replies = list(pool.map(lambda prompt: server.complete(prompt, max_tokens=1188, **fields), prompts))
-    for prompt, reply in zip(prompts[::4], replies[::4]):
+    for prompt, reply in zip(prompts[::4], replies[::4], strict=True):
         assert reply["choices"] == plain["qwen35"].complete(prompt, max_tokens=1188, **fields)["choices"]
 
 

@@ -118,17 +118,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(build, model, *flags, ready=True):
+def serve(build, model, *flags, ready=True, env=None):
     """Serves on a free loopback port. On leaving it sends SIGTERM, and the server must exit cleanly.
 
     Unless `flags` say otherwise, it has one thread, no scoring models and a cache folder of its own.
+    With no `model` it has only `flags`, since naming a scoring model would make it a scorer.
     With `ready` false it does not wait for the model, and is killed on leaving.
     """
     with tempfile.TemporaryDirectory() as folder, open(log_file := Path(folder) / "log", "wb") as log:
         defaults = DEFAULTS | {"--cache-dir": Path(folder) / "cache"}
         unsaid = [word for flag, value in defaults.items() if flag not in flags for word in (flag, value)]
-        command = [build / "riffle", "serve", "--model", model, *unsaid, *flags]
-        process = subprocess.Popen(map(str, command), stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        command = [build / "riffle", "serve", *(["--model", model, *unsaid] if model else ["--port", 0]), *flags]
+        process = subprocess.Popen(map(str, command), stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, log_file)
             if ready:

@@ -1,107 +1,16 @@
-"""Downloads, against a local stand-in for huggingface.co that can misbehave."""
+"""Downloads of repositories, from a hub that can misbehave."""
 
-import hashlib
-import json
-import os
-import re
 import socket
 import subprocess
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
 
 import huggingface_hub
 import pytest
+from mock_hub import REPO, Hub, digest
 from model_tools import model_info, refusal, rewrite_gguf
 
-REPO = "some/model"
 WEIGHTS = "model.safetensors"
-
-
-def is_large(path):
-    return path.endswith((".safetensors", ".gguf"))
-
-
-def digest(path, data):
-    git_blob = b"blob %d\0" % len(data) + data
-    return (hashlib.sha256(data) if is_large(path) else hashlib.sha1(git_blob)).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def reply(self, status, body=b"", headers=None, n_sent=None):
-        self.send_response(status)
-        for key, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[:n_sent])
-
-    def do_GET(self):
-        hub, url = self.server, urlsplit(self.path)
-        path = unquote(url.path)
-        hub.requests.append((path, self.headers))
-        if hub.refusal:
-            self.reply(hub.refusal[0], b"no", hub.refusal[1])
-        elif path == f"/api/models/{REPO}/revision/main":
-            self.reply(200, json.dumps({"id": REPO, "sha": hub.commit}).encode())
-        elif path == f"/api/models/{REPO}/tree/{hub.commit}":
-            self.send_page(int(parse_qs(url.query).get("cursor", [0])[0]))
-        elif (name := re.sub(f"^/{REPO}/resolve/\\w+/", "", path)) in hub.files:
-            self.send_file(name)
-        else:
-            self.reply(404)
-
-    do_HEAD = do_GET
-
-    def send_page(self, start):
-        hub, entries = self.server, []
-        for path, data in list(hub.files.items())[start : start + 3]:
-            entry = {"oid": digest(path, data), "size": hub.claimed_size or len(data)}
-            entries.append({"type": "file", "path": path} | entry | ({"lfs": entry} if is_large(path) else {}))
-        link = f'<{hub.url}/api/models/{REPO}/tree/{hub.commit}?cursor={start + 3}>; rel="next"'
-        self.reply(200, json.dumps(entries).encode(), {"Link": link} if start + 3 < len(hub.files) else {})
-
-    def send_file(self, name):
-        hub, data = self.server, self.server.files[name]
-        fault = hub.faults.pop(0) if hub.faults and is_large(name) else ""
-        start = 0 if "no-range" in fault else int(re.sub(r"\D", "", self.headers.get("Range", "0")))
-        headers = {"ETag": f'"{digest(name, data)}"', "X-Repo-Commit": hub.commit}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = data[start:-1] + b"?" if "corrupt" in fault else data[start:]
-        time.sleep(0.3 * ("slow" in fault))
-        if hub.cdn and is_large(name):
-            self.reply(302, b"moved", {"Location": hub.cdn.url + self.path})
-        elif fault.isdigit():
-            self.reply(int(fault), b"not now")
-        else:
-            self.reply(206 if start else 200, body, headers, len(data) // 10 if "cut" in fault else None)
-
-
-class Hub(ThreadingHTTPServer):
-    """Serves `files`. Each of `faults` spoils one request for weights."""
-
-    def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.commit, self.faults, self.requests = files, "c" * 40, [], []
-        self.refusal = self.cdn = self.claimed_size = None
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def fetched(self):
-        return [path.split("/", 5)[5] for path, _ in self.requests if "/resolve/" in path]
-
-    def ranges(self):
-        return [headers["Range"] for path, headers in self.requests if is_large(path)]
 
 
 @pytest.fixture
@@ -112,8 +21,7 @@ def hub(tiny):
 
 @pytest.fixture
 def env(hub, tmp_path):
-    clean = {k: v for k, v in os.environ.items() if not re.match("HF_|HUGGING|XDG_|.*_proxy$", k, re.IGNORECASE)}
-    return clean | {"HF_ENDPOINT": hub.url, "HOME": str(tmp_path), "HF_HOME": str(tmp_path / "hf")}
+    return hub.environment(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -266,6 +174,16 @@ def test_choosing_a_gguf(build, hub, env, ggufs, suffix, files):
 def test_an_unknown_quant_lists_the_others(build, hub, env, ggufs):
     hub.files = ggufs
     assert ":UD-Q4_K_M :Q4_K_M :BF16 :UD-Q2_K_XL :F16 :Q8_0" in refusal(build, REPO + ":Q5_K_M", env)
+
+
+def test_pull_updates_and_mends(riffle, hub, env):
+    old = Path(riffle("pull", REPO, env=env).stdout.strip())
+    (old / WEIGHTS).write_bytes(bytes(len(hub.files[WEIGHTS])))
+    hub.commit, hub.files["config.json"] = "d" * 40, hub.files["config.json"] + b" "
+    hub.requests.clear()
+    new = Path(riffle("pull", REPO, env=env).stdout.strip())
+    assert new.name == hub.commit and sorted(hub.fetched()) == ["config.json", WEIGHTS]
+    assert {path.name: path.read_bytes() for path in new.iterdir()} == hub.files
 
 
 def test_an_older_snapshot_serves_while_the_hub_is_down(build, hub, env, ggufs):

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 static FILE *open_in(const char *folder, const char *name)
@@ -16,18 +17,23 @@ static FILE *open_in(const char *folder, const char *name)
     return length > 0 && length < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* Number `index` after `key`, on the first line that starts with it. NaN if there is none, or it is negative. */
-static double read_number(const char *folder, const char *name, const char *key, int index)
+/* Finds the first line that starts with `key`. */
+static bool read_line(const char *folder, const char *name, const char *key, char *line, int max_bytes)
 {
     FILE *file = open_in(folder, name);
-    if (!file)
-        return NAN;
-    char line[256];
     bool found = false;
-    while (!found && fgets(line, sizeof line, file))
+    while (file && !found && fgets(line, max_bytes, file))
         found = strncmp(line, key, strlen(key)) == 0;
-    fclose(file);
+    if (file)
+        fclose(file);
+    return found;
+}
 
+/* Number `index` after `key`, on that line. NaN if there is none, or it is negative. */
+static double read_number(const char *folder, const char *name, const char *key, int index)
+{
+    char line[256];
+    bool found = read_line(folder, name, key, line, sizeof line);
     double number = NAN;
     char *end = line + strlen(key);
     for (int i = 0; found && i <= index; i++) {
@@ -116,6 +122,18 @@ size_t rf_machine_free_bytes_at(const char *root)
     if (isnan(bytes))
         bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     return (size_t)fmax(0, fmin(bytes, tightest(root, memory_limit)));
+}
+
+rf_processor_name rf_machine_processor(void)
+{
+    rf_processor_name name = {""};
+    struct utsname system;
+    char line[256];
+    bool is_named = read_line("/proc", "cpuinfo", "model name", line, sizeof line) &&
+                    sscanf(line, "%*[^:]: %127[^\n]", name.text) == 1;
+    if (!is_named && uname(&system) == 0)
+        snprintf(name.text, sizeof name.text, "%s", system.machine);
+    return name;
 }
 
 int rf_machine_cores(void)

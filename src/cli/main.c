@@ -30,7 +30,8 @@ static const command commands[] = {
     {"convert", "MODEL OUT.gguf [OPTIONS]", RF_CONVERT, rf_command_convert, 2, 2, "Write a model as a GGUF file."},
     {"check", "MODEL [OPTIONS]", RF_CHECK, rf_command_check, 1, 1, "Test whether riffle reads a model correctly."},
     {"bench", "--model MODEL [OPTIONS]", RF_BENCH, rf_command_bench, 0, 0, "Time plain prefill and decode."},
-    {"tune", "--file CASES.jsonl [OPTIONS]", RF_TUNE, rf_command_tune, 0, 0, "Fit the scorer to your own cases."},
+    {"tune", "[--model MODEL | --file CASES.jsonl] [OPTIONS]", RF_TUNE, rf_command_tune, 0, 0,
+     "Measure this machine, or fit the scorer to your own cases."},
     {"clear-cache", "[OPTIONS]", RF_CLEAR_CACHE, rf_command_clear_cache, 0, 0, "Delete the prompts kept on disk."},
 };
 

@@ -7,7 +7,8 @@
 
 enum {
     ANSWER = RF_SERVE | RF_ASK,
-    FIT = ANSWER | RF_MODELS,
+    LOAD = ANSWER | RF_TUNE,
+    FIT = LOAD | RF_MODELS,
     SCORE = ANSWER | RF_COMPRESS | RF_TUNE,
     RUN = SCORE | RF_BENCH | RF_CHECK | RF_MODELS,
     MOST_TOKENS = 1 << 24,
@@ -32,11 +33,11 @@ static const rf_choice llama_words[] = {{"on", 0}, {"off", 0}, {"auto", 0}, {"al
 
 /* clang-format off */
 const rf_option rf_options[] = {
-    {"--model -m -hf --hf-repo", "MODEL", ANSWER | RF_BENCH, RF_OPT_TEXT, AT(engine.model),
+    {"--model -m -hf --hf-repo", "MODEL", LOAD | RF_BENCH, RF_OPT_TEXT, AT(engine.model),
      .required = RF_ASK | RF_BENCH,
      .help = "The model that answers: a name from `riffle models`, a GGUF file, a folder of safetensors, or "
              "OWNER/REPO[:QUANT] on huggingface.co."},
-    {"--yes -y", NULL, RF_SERVE, RF_OPT_SWITCH, AT(yes),
+    {"--yes -y", NULL, RF_TUNE | RF_SERVE, RF_OPT_SWITCH, AT(yes),
      .help = "With no --model, download the best one for this machine without asking."},
     {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE | RF_BENCH, RF_OPT_MODEL, AT(engine.drafter),
      .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -47,7 +48,7 @@ const rf_option rf_options[] = {
      .help = "The BERT cross-encoder that scores them too, or none."},
     {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
      .help = "A file to read; may be repeated. With none, a pipe is read."},
-    {"--json", NULL, RF_ASK | RF_BENCH | RF_MODELS, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
+    {"--json", NULL, RF_ASK | RF_BENCH | RF_MODELS | RF_TUNE, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
 
     {"--host", "ADDRESS", RF_SERVE, RF_OPT_TEXT, AT(server.host), .initial = "127.0.0.1",
      .help = "The address to listen on."},
@@ -118,7 +119,7 @@ const rf_option rf_options[] = {
     {"--draft-width", "N", ANSWER | RF_BENCH, RF_OPT_INT, AT(engine.speculation.width), .initial = "0",
      .max = RF_MAX_GUESSES, .help = "Tokens to draft for each step; 0 is as many as pay, chosen step by step."},
 
-    {"--context -c --ctx-size --max-ctx", "N", ANSWER, RF_OPT_INT, AT(engine.n_context), .initial = "0",
+    {"--context -c --ctx-size --max-ctx", "N", LOAD, RF_OPT_INT, AT(engine.n_context), .initial = "0",
      .max = MOST_TOKENS, .help = "Tokens that the model reads and writes in a conversation; 0 is the most that fit."},
     {"--cache-type-k -ctk", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "f16",
      .choices = kv_types, .help = "How attention's keys are kept."},
@@ -134,9 +135,9 @@ const rf_option rf_options[] = {
      .help = "The most of the card's memory to use, such as 22GiB, if less than is free."},
     {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),
      .help = "Keep the drafter on the card even when room is short."},
-    {"--prefill-fp8", NULL, ANSWER | RF_BENCH, RF_OPT_SWITCH, AT(engine.shortcuts.fp8),
+    {"--prefill-fp8", NULL, LOAD | RF_BENCH, RF_OPT_SWITCH, AT(engine.shortcuts.fp8),
      .help = "Prefill in 8-bit floats on a card that has them: sooner, and less exact."},
-    {"--prefill-sparse", "ALPHA", ANSWER | RF_BENCH, RF_OPT_REAL, AT(engine.shortcuts.sparse), .initial = "0", .max = 1,
+    {"--prefill-sparse", "ALPHA", LOAD | RF_BENCH, RF_OPT_REAL, AT(engine.shortcuts.sparse), .initial = "0", .max = 1,
      .help = "On a card, long prefills attend only to blocks of at least this share of the heaviest one's weight."},
     {"--cache-dir", "FOLDER", SCORE | RF_CLEAR_CACHE, RF_OPT_TEXT, AT(engine.cache_dir),
      .help = "Holds all that riffle stores but downloads; $XDG_CACHE_HOME/riffle or ~/.cache/riffle unless given."},

@@ -1,117 +1,113 @@
-/* tune.c: `riffle tune` fits the scorer to a user's cases: lines of {"document", "question", "evidence": [...]}. */
+/* tune.c: `riffle tune` measures this machine; given cases, it hands them to refit.c instead. */
+#include <poll.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/log.h"
+#include "cli/choose.h"
 #include "cli/commands.h"
-#include "cli/scoring.h"
-#include "compress/tuner.h"
+#include "cli/refit.h"
 
-typedef RF_ARRAY(json_t *) case_list;
+enum { SILENCE_MS = 2000 };
 
-typedef struct {
-    rf_str document, question;
-    rf_spans evidence;
-} parsed_case;
-
-static bool parse_case(parsed_case *c, const json_t *line, rf_error *err)
+static bool has_cases_piped_in(void)
 {
-    json_t *evidence = json_object_get(line, "evidence");
-    if (!rf_line_string(line, "document", &c->document, err) || !rf_line_string(line, "question", &c->question, err))
+    if (isatty(STDIN_FILENO))
         return false;
-    if (!json_array_size(evidence))
-        return rf_fail(err, RF_ERR_INPUT,
-                       "\"evidence\" must list the passages of the document that answer the question");
-    for (size_t i = 0; i < json_array_size(evidence); i++) {
-        rf_str quote = rf_str_trim(rf_json_str(json_array_get(evidence, i)));
-        size_t start = quote.n ? rf_str_find(c->document, quote, 0) : RF_NOT_FOUND;
-        if (start == RF_NOT_FOUND)
-            return rf_fail(err, RF_ERR_INPUT, "evidence %zu is not in the document; quote it exactly", i + 1);
-        if (!rf_array_push(&c->evidence, ((rf_span){start, start + quote.n}), err))
-            return false;
-    }
-    return true;
+    if (poll(&(struct pollfd){STDIN_FILENO, .events = POLLIN}, 1, SILENCE_MS) == 0)
+        rf_log(
+            "waiting for cases on standard input; to measure this machine instead, name a --model or close the input");
+    return ungetc(getchar(), stdin) != EOF;
 }
 
-/* Every case is checked before any is scored, which takes seconds each. */
-static bool collect_case(void *context, json_t *line, rf_error *err)
+static const char *text_of(const json_t *object, const char *key)
 {
-    case_list *cases = context;
-    parsed_case c = {0};
-    bool ok = line && parse_case(&c, line, err) && rf_array_push(cases, json_incref(line), err);
-    free(c.evidence.items);
-    return ok;
+    return json_string_value(json_object_get(object, key));
 }
 
-static bool score_cases(rf_tuner *tuner, const case_list *cases, rf_error *err)
+static void print_figure(const json_t *result, const char *key, const char *before, int width)
 {
-    bool ok = true;
-    for (size_t i = 0; ok && i < cases->n; i++) {
-        if (i % 10 == 0)
-            rf_log("scoring case %zu of %zu", i + 1, cases->n);
-        parsed_case c = {0};
-        ok = parse_case(&c, cases->items[i], err) && rf_tuner_add(tuner, c.document, c.question, &c.evidence, err);
-        free(c.evidence.items);
-    }
-    return ok;
-}
-
-static void print_row(const char *label, const double *values, const char *format, double scale)
-{
-    printf("%-24s", label);
-    for (int k = 0; k < RF_N_TUNING_KEEPS; k++)
-        printf(format, values[k] * scale);
-    putchar('\n');
-}
-
-static void print_tuning(const rf_tuning *tuning, size_t n_cases)
-{
-    const rf_profile *profile = &tuning->profile;
-    printf("Of %zu cases, the percentage that keep their evidence:\n", n_cases);
-    print_row("keep", RF_TUNING_KEEPS, "%7.2f", 1);
-    print_row("before", tuning->before, "%7.1f", 100);
-    print_row("tuned on the other cases", tuning->after, "%7.1f", 100);
-    if (profile->heads.n_heads)
-        fputs("\nheads (layer.head):", stdout);
-    for (int i = 0; i < profile->heads.n_heads; i++)
-        printf(" %d.%d", profile->heads.heads[i].layer, profile->heads.heads[i].head);
-    fputs("\nweights:", stdout);
-    for (rf_feature feature = 0; feature < RF_N_FEATURES; feature++)
-        printf(" %s %.2f", rf_feature_name(feature), profile->weights.of[feature]);
-    if (tuning->saved.text[0])
-        printf("\n\nSaved in %s. Delete that file to go back to the defaults.\n", tuning->saved.text);
+    const json_t *figure = json_object_get(result, key);
+    double value = json_number_value(figure);
+    if (json_is_null(figure))
+        printf("%s%*s", before, width, "never");
     else
-        puts("\n\nThe fit did worse than the scorer as it is, so nothing was saved.");
+        printf("%s%*.*f", before, width, value < 10 ? 2 : value < 1000, value);
 }
 
-static bool start(rf_scoring *scoring, const rf_config *config, rf_error *err)
+static void print_result(const char *name, const json_t *result)
 {
-    if (!rf_scoring_open(scoring, config, true, err))
+    const json_t *under = json_object_get(result, "conditions");
+    const json_t *celsius = json_array_get(json_object_get(under, "celsius"), 1);
+    printf("%-22s", name);
+    print_figure(result, "median", "", 9);
+    printf(" %-6s", text_of(result, "unit"));
+    print_figure(result, "min", "", 9);
+    print_figure(result, "max", " to ", -9);
+    printf(" %7" JSON_INTEGER_FORMAT, json_integer_value(json_object_get(under, "context")));
+    if (json_is_number(celsius))
+        printf("  %.0f C", json_number_value(celsius));
+    puts(json_is_true(json_object_get(under, "throttled")) ? "  throttled" : "");
+}
+
+/* The load average includes this program's own threads. */
+static bool was_busy(json_t *results)
+{
+    const char *name;
+    json_t *result;
+    json_object_foreach(results, name, result)
+    {
+        const json_t *under = json_object_get(result, "conditions");
+        if (json_number_value(json_object_get(under, "load_average")) > (double)sysconf(_SC_NPROCESSORS_ONLN) + 1)
+            return true;
+    }
+    return false;
+}
+
+static void print_tuning(const json_t *tuning)
+{
+    json_t *results = json_object_get(tuning, "results"), *result;
+    const json_t *under = json_object_get(json_object_get(results, "prefill"), "conditions");
+    const json_t *hardware = json_object_get(under, "hardware");
+    printf("%s on %s (%s), %s, %s\n\n", text_of(json_object_get(under, "files"), "model"), text_of(hardware, "backend"),
+           text_of(hardware, "device"), text_of(hardware, "processor"), text_of(under, "date"));
+    printf("%-22s%9s %-6s%16s%6s %7s\n", "", "median", "", "range of 3", "", "context");
+    const char *name;
+    json_object_foreach(results, name, result) print_result(name, result);
+    if (json_is_null(json_object_get(under, "throttled")) &&
+        json_is_null(json_array_get(json_object_get(under, "celsius"), 1)))
+        puts("\nNeither temperature nor throttling can be read here.");
+    if (was_busy(results))
+        puts("\nOther programs were running, so the rates may be too low; run this again when the machine is quiet.");
+    printf("\nSaved, with each result's conditions, in %s.\n`riffle serve` will start from it; delete it to go back.\n",
+           text_of(tuning, "path"));
+}
+
+static bool measure(const rf_config *config, rf_error *err)
+{
+    rf_engine_config settings;
+    if (!rf_choose_model(config, &settings, err))
         return false;
-    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
-        if (scoring->missing[signal].code)
-            return rf_fail(err, scoring->missing[signal].code, "the %s: %s", rf_signal_name(signal),
-                           scoring->missing[signal].message);
-    return true;
+    json_t *tuning = NULL;
+    settings.tuning = &tuning;
+    settings.cache_disk_bytes = 0;
+    rf_engine *engine = rf_engine_open(&settings, err);
+    bool ok = engine != NULL;
+    rf_engine_close(engine);
+    if (ok && config->json) {
+        json_dumpf(tuning, stdout, JSON_REAL_PRECISION(6));
+        putchar('\n');
+    } else if (ok) {
+        print_tuning(tuning);
+    }
+    json_decref(tuning);
+    return ok;
 }
 
 bool rf_command_tune(const rf_config *config, rf_error *err)
 {
-    case_list cases = {0};
-    rf_scoring scoring = {0};
-    rf_tuner *tuner = NULL;
-    rf_tuning tuning;
-    bool ok = rf_each_json_line(config->files.items, config->files.n, collect_case, &cases, err) &&
-              (cases.n >= RF_MIN_TUNING_CASES ||
-               rf_fail(err, RF_ERR_INPUT, "%zu cases are too few to fit and to test; give at least %d", cases.n,
-                       RF_MIN_TUNING_CASES)) &&
-              start(&scoring, config, err) && (tuner = rf_tuner_new(scoring.scorer, err)) &&
-              score_cases(tuner, &cases, err) && rf_tuner_finish(tuner, &tuning, err);
-    if (ok)
-        print_tuning(&tuning, cases.n);
-    rf_tuner_free(tuner);
-    rf_scoring_close(&scoring);
-    while (cases.n)
-        json_decref(cases.items[--cases.n]);
-    free(cases.items);
-    return ok;
+    if (config->files.n && config->engine.model)
+        return rf_fail(err, RF_ERR_INPUT, "--file fits the scorer and --model measures this machine; give one of them");
+    return config->files.n || (!config->engine.model && has_cases_piped_in()) ? rf_refit(config, err)
+                                                                              : measure(config, err);
 }

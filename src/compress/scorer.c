@@ -12,7 +12,13 @@
 #include "compress/scorer_parts.h"
 #include "compress/select.h"
 
-enum { BYTES_PER_TOKEN = 4, SAMPLE_NOTE_TOKENS = 24, CPU_SAMPLE_NOTES = 10, SHORTLIST_TOKENS = 3500 };
+enum {
+    ASSUMED_TOKENS = 4096,
+    BYTES_PER_TOKEN = 4,
+    SAMPLE_NOTE_TOKENS = 24,
+    CPU_SAMPLE_NOTES = 10,
+    SHORTLIST_TOKENS = 3500
+};
 
 /* The smaller the budget, the more a short passage is worth beside a long one. */
 static const float HASTY_BREVITY = 1.2f;
@@ -392,6 +398,22 @@ double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_toke
         if (has(signals, signal))
             ms += scorer->costs[signal].placing_ms + scorer->costs[signal].ms_per_token * n_tokens;
     return ms;
+}
+
+void rf_scorer_assume(rf_scorer *scorer, rf_signal signal, double tok_s)
+{
+    rf_signal_cost *cost = &scorer->costs[signal];
+    cost->ms = cost->n_tokens = 0;
+    update_cost(cost, ASSUMED_TOKENS * 1e3 / tok_s, ASSUMED_TOKENS, cost->placing_ms);
+}
+
+uint64_t rf_scorer_signature(const rf_scorer *scorer, rf_signal signal)
+{
+    if (!has(scorer->signals, signal))
+        return 0;
+    if (signal == RF_DRAFTER)
+        return rf_scorer_drafter(scorer)->fingerprint + layers_for(chosen_heads(scorer));
+    return signal == RF_RERANKER ? rf_encoder_bytes(scorer->reranker, !scorer->be->on_card) : 1;
 }
 
 static void calibrate(rf_scorer *scorer, const rf_model *drafter)

@@ -47,6 +47,12 @@ rf_signals rf_scorer_signals(const rf_scorer *scorer); /* those that can */
 /* What scoring `n_tokens` afresh is expected to take. Any thread. */
 double rf_scorer_cost_ms(const rf_scorer *scorer, rf_signals signals, int n_tokens);
 
+/* Replaces a signal's rate, as if it had been that of late. */
+void rf_scorer_assume(rf_scorer *scorer, rf_signal signal, double tok_s);
+
+/* A hash of the work that a signal does here for each token; 0 if it is absent or remote. */
+uint64_t rf_scorer_signature(const rf_scorer *scorer, rf_signal signal);
+
 typedef struct {
     rf_span span; /* the units tile the text, in order */
     int n_tokens;

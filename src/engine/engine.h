@@ -38,6 +38,7 @@ typedef struct {
     size_t cache_ram_bytes, cache_disk_bytes; /* budgets of the cache's lower tiers; 0 turns one off */
     rf_plan_config plan;
     rf_speculation_config speculation;
+    json_t **tuning; /* if not NULL, opening also measures this machine, and leaves here what it saved */
 } rf_engine_config;
 
 typedef struct rf_engine rf_engine;

@@ -6,6 +6,7 @@
 #include "engine/kind.h"
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
+#include "engine/tuning.h"
 #include "hub/hub.h"
 
 enum { ASK_AGAIN_MS = 50 };
@@ -194,7 +195,7 @@ static bool start(local *engine, rf_error *err)
     s->visiting = engine->memory.visiting;
     rf_scorer_start(s->scorer, (rf_scorer_room){s->visiting, engine->memory.window_bytes});
     return rf_pace_measure(&s->batch.pace, engine->model, s->batch.store, engine->memory.prefill_rows, err) &&
-           start_planner(engine, err) && start_thread(engine, err);
+           start_planner(engine, err) && rf_tuning_settle(s, engine->config, err) && start_thread(engine, err);
 }
 
 static void close_engine(rf_engine *calls)

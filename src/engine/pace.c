@@ -47,6 +47,12 @@ bool rf_pace_measure(rf_pace *pace, const rf_model *model, rf_store *store, int 
     return ok;
 }
 
+void rf_pace_assume(rf_pace *pace, double tok_s)
+{
+    pace->n_tokens = MEMORY_TOKENS;
+    pace->ms = MEMORY_TOKENS * 1e3 / tok_s;
+}
+
 void rf_pace_note(rf_pace *pace, int n_rows, double ms)
 {
     if (n_rows < pace->min_rows)

@@ -12,6 +12,7 @@ typedef struct {
 /* Makes a first estimate from a few layers of the placed model, in a fraction of a second. The store must be idle. */
 bool rf_pace_measure(rf_pace *pace, const rf_model *model, rf_store *store, int max_rows, rf_error *err);
 
+void rf_pace_assume(rf_pace *pace, double tok_s); /* as if that had been the rate of late */
 void rf_pace_note(rf_pace *pace, int n_rows, double ms);
 double rf_pace_tok_s(const rf_pace *pace);
 

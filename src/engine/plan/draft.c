@@ -5,9 +5,7 @@
 #include "base/macros.h"
 #include "compress/select.h"
 #include "compress/trace.h"
-
-/* A signal that nobody asked for may bring scoring up to this share of the prefill that it shortens. */
-static const double affordable_share = 0.25;
+#include "engine/plan/worth.h"
 
 void rf_round_free(rf_round *round)
 {
@@ -41,24 +39,6 @@ bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_err
     round->keep = d->keep ? d->keep : rf_curve_keep(&d->planner->curve, round->n_droppable);
     rf_prompt_free(&floor);
     return ok;
-}
-
-rf_signals rf_draft_signals(const rf_draft *d, int n_tokens)
-{
-    static const rf_signal cheapest_first[] = {RF_RERANKER, RF_DRAFTER};
-    const rf_scorer *scorer = d->planner->scorer;
-    if (d->planner->config.chosen)
-        return rf_scorer_signals(scorer);
-    double budget_ms = affordable_share * 1000 * n_tokens / d->host->prefill_tok_s;
-    rf_signals signals = RF_SIGNAL(RF_WORDS);
-    for (size_t i = 0; i < RF_COUNT(cheapest_first); i++) {
-        rf_signals more = signals | (RF_SIGNAL(cheapest_first[i]) & rf_scorer_signals(scorer));
-        if (rf_scorer_cost_ms(scorer, more, n_tokens) <= budget_ms)
-            signals = more;
-    }
-    if (n_tokens)
-        d->planner->idle_signals = rf_scorer_signals(scorer) & ~signals;
-    return signals;
 }
 
 /* A signal that is absent or cannot read the text drops out; one that broke while it ran is a failure. */
@@ -199,7 +179,8 @@ bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
     rf_round round = {.recalls = true};
     rf_error failure;
     bool ok = rf_passages_append(&round.parts, messages, err) &&
-              rf_round_score(&round, d, rf_draft_signals(d, rf_prompt_length(d->raw)), &failure, err);
+              rf_round_score(&round, d, rf_worth_signals(d->planner, d->host->prefill_tok_s, rf_prompt_length(d->raw)),
+                             &failure, err);
     if (!ok && err->code != RF_ERR_BUSY && err->code != RF_ERR_CANCELLED && !d->planner->config.strict) {
         d->notes[RF_WORDS] = *err;
         ok = true;

@@ -77,9 +77,6 @@ void rf_round_free(rf_round *round);
 /* Fills in the round's parts and sizes. */
 bool rf_round_measure(rf_round *round, const rf_draft *draft, rf_reach reach, rf_error *err);
 
-/* The signals that are worth their time for `n_tokens`. */
-rf_signals rf_draft_signals(const rf_draft *draft, int n_tokens);
-
 /* Scores the round's parts. If it succeeds though a signal broke, `failure` says how; otherwise its code is RF_OK. */
 bool rf_round_score(rf_round *round, rf_draft *draft, rf_signals signals, rf_error *failure, rf_error *err);
 

@@ -5,6 +5,7 @@
 
 #include "base/macros.h"
 #include "engine/plan/draft.h"
+#include "engine/plan/worth.h"
 #include "engine/stream_writer.h"
 
 enum { REPLY_TOKENS = 1024, TINY_TURN_BYTES = 64 };
@@ -211,8 +212,7 @@ static bool choose_round(rf_round *round, const rf_draft *d, bool must, rf_error
 static bool pays(rf_draft *d, const rf_round *round, rf_signals signals)
 {
     const rf_plan_config *config = &d->planner->config;
-    double saving = (1 - round->keep) * round->n_droppable / d->host->prefill_tok_s -
-                    rf_scorer_cost_ms(d->planner->scorer, signals, round->n_droppable) / 1000;
+    double saving = rf_worth_saving(d->planner, d->host->prefill_tok_s, signals, round->n_droppable, round->keep);
     if (round->n_droppable < config->min_tokens)
         return !because(d, "%d new tokens could be dropped, under the threshold of %d", round->n_droppable,
                         config->min_tokens);
@@ -273,7 +273,7 @@ static bool shrink(rf_draft *d, bool asks_anew, bool *rebuilt, rf_error *err)
     bool must = rf_prompt_length(rf_draft_prompt(d)) + RF_MIN(n_spare, d->max_prompt / 8) > d->max_prompt;
     rf_round round = {0};
     bool ok = choose_round(&round, d, must, err);
-    rf_signals signals = rf_draft_signals(d, round.n_droppable);
+    rf_signals signals = rf_worth_signals(d->planner, d->host->prefill_tok_s, round.n_droppable);
     if (ok && !round.parts.n && !d->view.passages.n)
         because(d, d->forced ? "there is no long text to drop from" : "there is no long text that is not cached");
     else if (ok && round.parts.n && (must || d->forced || pays(d, &round, signals)))

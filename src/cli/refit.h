@@ -1,0 +1,7 @@
+/* refit.h: fitting the scorer to a user's cases: lines of {"document", "question", "evidence": [...]}. */
+#pragma once
+
+#include "cli/config.h"
+
+/* Reads them from the files, or else from standard input, and prints the outcome. */
+bool rf_refit(const rf_config *config, rf_error *err);

@@ -1,0 +1,12 @@
+/* tuning.h: the rates that `riffle tune` measured, from which an engine starts in place of its quick guesses.
+ *
+ * They are kept as CACHE_DIR/tuning/MODEL-SETTING.json, where SETTING is a hash of the hardware, the cache types and
+ * riffle's version. docs/tuning.md has the format. */
+#pragma once
+
+#include "engine/engine.h"
+#include "engine/scheduler.h"
+
+/* Gives a loaded, idle scheduler the saved rates, if there are any; a damaged file is passed over with a warning. If
+ * config->tuning asks for it, it measures and saves them instead, and only that can fail. */
+bool rf_tuning_settle(rf_scheduler *scheduler, const rf_engine_config *config, rf_error *err);

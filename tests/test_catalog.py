@@ -1,0 +1,218 @@
+"""The catalog as a user meets it: `riffle models`, `riffle pull`, `riffle serve` with no model, and a first load."""
+
+import hashlib
+import json
+import os
+import pty
+import random
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from mock_hub import Hub
+from serving import serve
+
+CATALOG = json.loads((Path(__file__).parent.parent / "src/hub/catalog.json").read_text())
+ENTRIES = {entry["name"]: entry for entry in CATALOG["models"]}
+SMOL = "smollm2-135m"
+VICTIM = "tokenizer.json"
+SMALL_MACHINE = ["--device", "cpu", "--threads", "2", "--vram", "2500MiB"]  # for which the best is qwen3.5-2b
+
+
+def folder_of(env, name):
+    return Path(env["HF_HOME"], "hub", "models--" + ENTRIES[name]["target"]["repository"].replace("/", "--"))
+
+
+def snapshot_of(env, name):
+    return folder_of(env, name) / "snapshots" / ENTRIES[name]["target"]["revision"]
+
+
+def plant(env, name, gguf):
+    """Puts another file where the entry's belongs."""
+    snapshot_of(env, name).mkdir(parents=True)
+    return shutil.copy(gguf, snapshot_of(env, name) / ENTRIES[name]["target"]["files"][0]["path"])
+
+
+def listing(riffle, env, *flags):
+    return {row["name"]: row for row in json.loads(riffle("models", "--json", *flags, env=env).stdout)["models"]}
+
+
+@pytest.fixture
+def hub():
+    with Hub({}, ENTRIES[SMOL]["target"]["repository"]) as server:
+        yield server
+
+
+@pytest.fixture
+def env(hub, tmp_path):
+    return hub.environment(tmp_path)
+
+
+@pytest.fixture
+def smol_hub(hub, env, smol):
+    """The real small files, with the weights already in the cache, as from another revision."""
+    *small, weights = ENTRIES[SMOL]["target"]["files"]
+    hub.files = {file["path"]: (smol / file["path"]).read_bytes() for file in small}
+    hub.is_victim = lambda path: path.endswith(VICTIM)
+    (folder_of(env, SMOL) / "blobs").mkdir(parents=True)
+    (folder_of(env, SMOL) / "blobs" / weights["sha256"]).symlink_to(smol / weights["path"])
+    return hub
+
+
+@pytest.fixture(scope="module")
+def headless(riffle, tiny, tmp_path_factory):
+    """A GGUF with no MTP head."""
+    riffle("convert", tiny / "llama", path := tmp_path_factory.mktemp("gguf") / "m.gguf")
+    return path
+
+
+@pytest.fixture
+def small_machine(riffle, env):
+    if not listing(riffle, env, *SMALL_MACHINE)["qwen3.5-2b"]["proposed"]:
+        pytest.skip("this takes two cores and 2.5 GiB of free memory")
+    return SMALL_MACHINE
+
+
+def test_every_entry_is_pinned():
+    assert CATALOG["version"] == 1 and len(ENTRIES) == len(CATALOG["models"])
+    for entry in ENTRIES.values():
+        assert entry["drafter"] in ENTRIES and entry["licence"]
+        assert ("checkpoint" in entry) == entry["drafting"].startswith("dflash")
+        for pin in filter(None, [entry["target"], entry.get("checkpoint")]):
+            assert re.fullmatch("[0-9a-f]{40}", pin["revision"])
+            assert all(re.fullmatch("[0-9a-f]{64}", file["sha256"]) and file["bytes"] > 0 for file in pin["files"])
+
+
+def test_pull_takes_only_what_the_cache_lacks_and_then_works_offline(riffle, smol_hub, env):
+    done = riffle("pull", SMOL.upper(), env=env)
+    assert done.stdout == f"{snapshot_of(env, SMOL)}\n" and "without its reranker" in done.stderr
+    assert sorted(smol_hub.fetched()) == sorted(smol_hub.files)
+    assert all(ENTRIES[SMOL]["target"]["revision"] in path for path, _ in smol_hub.requests if "/resolve/" in path)
+    assert not (folder_of(env, SMOL) / "refs").exists()
+
+    smol_hub.requests.clear()
+    row = listing(riffle, env)[SMOL]
+    assert row["downloaded"] and row["file"]["as_pinned"] and row["file"]["differences"] == []
+    assert "SmolLM2-135M" in riffle("bench", "--model", SMOL, "--prompt", 1, "--generate", 0, env=env).stdout
+    assert not smol_hub.requests
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_the_server_does_no_bad_file_takes_a_name(build, smol_hub, env, seed):
+    faults = random.Random(seed).choices(["cut", "no-range", "no-range cut", "corrupt", "corrupt", "400"], k=4)
+    with Hub(smol_hub.files, smol_hub.repo) as smol_hub.cdn:
+        smol_hub.cdn.is_victim, smol_hub.cdn.faults = smol_hub.is_victim, faults
+        for _ in range(len(faults) + 1):
+            run = subprocess.run([build / "tests/model_info", SMOL], env=env | {"HF_TOKEN": "t"}, capture_output=True)
+            named = [blob for blob in (folder_of(env, SMOL) / "blobs").iterdir() if len(blob.name) == 40]
+            assert all(blob.read_bytes() in smol_hub.files.values() for blob in named)
+            assert snapshot_of(env, SMOL).exists() == (run.returncode == 0)
+            if run.returncode == 0:
+                break
+    assert (snapshot_of(env, SMOL) / VICTIM).read_bytes() == smol_hub.files[VICTIM]
+    assert {headers["Authorization"] for _, headers in smol_hub.cdn.requests} == {None}
+
+
+def test_a_hub_cannot_overrule_the_catalog(riffle, smol_hub, env):
+    smol_hub.files[VICTIM] = smol_hub.files[VICTIM].replace(b"a", b"b")
+    assert "do not match the catalog's hash" in riffle("pull", SMOL, env=env, fails=True).stderr
+    assert not snapshot_of(env, SMOL).exists()
+
+
+def test_a_replaced_file_is_refused_before_its_bytes(riffle, hub, env):
+    pin = ENTRIES["qwen3.5-0.8b"]["target"]
+    hub.repo, hub.files = pin["repository"], {pin["files"][0]["path"]: b"new"}
+    hub.headers = {"X-Linked-ETag": f'"{hashlib.sha256(b"new").hexdigest()}"'}
+    assert "other bytes under this name" in riffle("pull", "qwen3.5-0.8b", env=env, fails=True).stderr
+    assert len(hub.requests) == 1
+
+
+def test_two_pulls_at_once_fetch_once(build, smol_hub, env):
+    smol_hub.faults = ["slow"]
+    runs = [subprocess.Popen([build / "riffle", "pull", SMOL], env=env) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert sorted(smol_hub.fetched()) == sorted(smol_hub.files)
+
+
+def test_pull_mends_damage_and_keeps_a_users_own_file(riffle, smol_hub, env):
+    folder = Path(riffle("pull", SMOL, env=env).stdout.strip())
+    (folder / VICTIM).write_bytes(bytes(len(smol_hub.files[VICTIM])))
+    (folder / "config.json").unlink()
+    (folder / "config.json").write_text("{}")
+    smol_hub.requests.clear()
+    assert listing(riffle, env)[SMOL]["file"]["problem"]
+    riffle("pull", SMOL, env=env)
+    assert smol_hub.fetched() == [VICTIM] and (folder / "config.json.altered").read_text() == "{}"
+    assert all((folder / path).read_bytes() == data for path, data in smol_hub.files.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "refusal", "variables", "words"),
+    [
+        (SMOL, (403, {"X-Error-Code": "GatedRepo"}), {}, "accept its terms"),
+        (SMOL, (404, {}), {}, "it was withdrawn"),
+        (SMOL, None, {"HF_HUB_OFFLINE": "1"}, "unset HF_HUB_OFFLINE"),
+        ("smollm9", None, {}, "`riffle models` lists"),
+    ],
+)
+def test_a_failed_pull_says_why(riffle, hub, env, name, refusal, variables, words):
+    hub.refusal = refusal
+    assert words in riffle("pull", name, env=env | variables, fails=True).stderr
+    assert len(hub.requests) == bool(refusal)
+
+
+def test_models_shows_both_where_file_and_catalog_disagree(riffle, hub, env, headless):
+    before = listing(riffle, env, "--vram", "1GiB")["qwen3.6-27b"]
+    assert (before["downloaded"], before["context"], before["drafting"]) == (False, 0, "mtp")
+    plant(env, "qwen3.6-27b", headless)
+    after = listing(riffle, env, "--vram", "2GiB")["qwen3.6-27b"]
+    assert after["downloaded"] and after["context"] > 0
+    assert {"what": "drafting", "catalog": "mtp", "file": "draft"} in after["file"]["differences"]
+    table = riffle("models", env=env).stdout
+    assert "drafting: the catalog says mtp, the file draft (it has no MTP head)" in table
+    assert f"the file {headless.stat().st_size}\n" in table and not hub.requests
+
+
+def test_with_nobody_to_ask_it_serves_what_is_here(build, hub, env, headless, small_machine):
+    plant(env, "qwen3.5-0.8b", headless)
+    with serve(build, None, *small_machine, env=env) as server:
+        assert server.chat("Hello.", max_tokens=2)["usage"]["completion_tokens"]
+        assert "taking qwen3.5-0.8b instead: qwen3.5-2b is a download of 1.6 GB, which needs --yes" in server.log
+        assert "is not what the catalog has" in server.log and f"without the drafter: {SMOL}" in server.log
+    assert not any("Qwen" in path for path in hub.fetched())
+
+
+def test_with_nobody_to_ask_and_nothing_here_it_fetches_only_a_small_one(riffle, hub, env, small_machine):
+    riffle("serve", *small_machine, env=env, fails=True)
+    assert [path.split("/")[2] for path, _ in hub.requests] == ["SmolLM2-360M-Instruct"]
+
+
+@pytest.mark.parametrize(("typed", "agrees"), [("y\n", True), ("\n", True), ("what?\nNo\n", False), ("\x04", False)])
+def test_on_a_terminal_it_asks_first(build, hub, env, small_machine, typed, agrees):
+    ours, theirs = pty.openpty()
+    os.write(ours, typed.encode())
+    command = [build / "riffle", "serve", *small_machine]
+    assert subprocess.run(command, stdin=theirs, stderr=theirs, env=env, timeout=60).returncode == 1
+    assert b"Download it (1.6 GB, licence Apache-2.0)? [Y/n]" in os.read(ours, 1 << 16)
+    assert hub.fetched()[:1] == ["Qwen3.5-2B-Q4_K_M.gguf"] * agrees
+    os.close(ours), os.close(theirs)
+
+
+def test_yes_needs_no_terminal_and_no_room_is_said(riffle, hub, env, small_machine):
+    assert "none of the catalog's models fits" in riffle("serve", "--vram", "9MiB", env=env, fails=True).stderr
+    riffle("serve", "--yes", *small_machine, env=env, fails=True)
+    assert hub.fetched()[0] == "Qwen3.5-2B-Q4_K_M.gguf"
+
+
+def test_the_self_test_runs_once_and_a_failure_is_told_every_time(riffle, tiny, smol, tmp_path):
+    def load(model):
+        flags = "--drafter", "none", "--reranker", "none", "--max-tokens", 1, "--cache-dir", tmp_path
+        log = riffle("ask", "--model", model, *flags, "Hello?").stderr
+        return "running the self-test" in log, "failed its self-test (language" in log
+
+    assert [load(tiny / "llama"), load(tiny / "llama"), load(smol)] == [(True, True), (False, True), (True, False)]
+    for record in (tmp_path / "checked").iterdir():
+        record.write_text("[")
+    assert load(tiny / "llama") == (True, True)

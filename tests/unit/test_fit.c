@@ -1,0 +1,110 @@
+/* Which of the catalog's entries is proposed, on cards and processors of several sizes; and the thermometers. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/macros.h"
+#include "base/sensors.h"
+#include "engine/fit.h"
+#include "support/check.h"
+
+static char home[] = "/tmp/riffle-fit-XXXXXX";
+static size_t free_bytes;
+static rf_error err;
+
+static size_t available_bytes(rf_backend *be)
+{
+    (void)be;
+    return free_bytes;
+}
+
+static int make_home(void **state)
+{
+    (void)state;
+    return mkdtemp(home) ? setenv("HF_HUB_CACHE", home, 1) : -1;
+}
+
+static int remove_home(void **state)
+{
+    (void)state;
+    return rf_remove_tree(home);
+}
+
+/* The CPU's back end stands in for a card's, with a card's step. NULL if nothing fits. */
+static const rf_entry *proposal(bool on_card, double free_gib)
+{
+    rf_backend *be = rf_cpu_open(1, NULL, &err);
+    rf_expect_ok(be, &err);
+    be->available_bytes = available_bytes;
+    be->on_card = on_card;
+    be->prefill_rows = on_card ? 4096 : be->prefill_rows;
+    free_bytes = (size_t)(free_gib * RF_GIB);
+    rf_fit *fits = rf_fit_catalog(be, &(rf_engine_config){.n_threads = 1, .n_parallel = 8}, &err);
+    rf_expect_ok(fits, &err);
+    const rf_fit *best = rf_fit_best(fits, UINT64_MAX);
+    const rf_entry *entry = best ? best->entry : NULL;
+    free(fits);
+    be->close(be);
+    return entry;
+}
+
+static void a_card_gets_the_best_that_fits(void **state)
+{
+    (void)state;
+    assert_string_equal(proposal(true, 22.5)->target.name, "qwen3.8-27b"); /* of 24 GB, beside a desktop */
+    assert_string_equal(proposal(true, 22.5)->drafting, "mtp");
+    assert_string_equal(proposal(true, 11)->target.name, "qwen3.5-9b");
+    assert_string_equal(proposal(true, 7)->target.name, "qwen3.5-4b");
+    assert_null(proposal(true, 0.1));
+}
+
+static void more_memory_never_brings_a_worse_model(void **state)
+{
+    (void)state;
+    const rf_entry *before = proposal(true, 2);
+    for (int half_gib = 5; half_gib < 80; half_gib++) {
+        const rf_entry *now = proposal(true, half_gib / 2.0);
+        assert_true(now <= before && now->target.n_bytes < half_gib * RF_GIB / 2);
+        before = now;
+    }
+}
+
+static void one_core_is_not_given_what_would_crawl(void **state)
+{
+    (void)state;
+    assert_string_equal(proposal(false, 256)->target.name, "qwen3.5-0.8b");
+}
+
+static void put(const char *folder, const char *name, const char *text)
+{
+    rf_path path;
+    rf_expect_ok(rf_path_format(&path, &err, "%s/sys/%s", home, folder) && rf_folder_make(path.text, 0700, &err) &&
+                     rf_path_format(&path, &err, "%s/sys/%s/%s", home, folder, name) &&
+                     rf_file_replace(path.text, (rf_str[]){rf_cstr(text)}, 1, &err),
+                 &err);
+}
+
+static void the_hottest_core_is_read_and_no_disk(void **state)
+{
+    (void)state;
+    assert_true(isnan(rf_processor_heat(home).celsius) && isnan(rf_processor_heat(home).throttling));
+    put("class/hwmon/hwmon0", "name", "nvme\n");
+    put("class/hwmon/hwmon0", "temp1_input", "99000\n");
+    put("class/hwmon/hwmon1", "name", "coretemp\n");
+    put("class/hwmon/hwmon1", "temp1_input", "71000\n");
+    put("class/hwmon/hwmon1", "temp2_input", "64000\n");
+    put("class/hwmon/hwmon1", "temp3_input", "");
+    put("devices/system/cpu/cpu0/thermal_throttle", "core_throttle_count", "3\n");
+    put("devices/system/cpu/cpu1/thermal_throttle", "package_throttle_count", "4\n");
+    assert_true(rf_processor_heat(home).celsius == 71 && rf_processor_heat(home).throttling == 7);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_card_gets_the_best_that_fits),
+        cmocka_unit_test(more_memory_never_brings_a_worse_model),
+        cmocka_unit_test(one_core_is_not_given_what_would_crawl),
+        cmocka_unit_test(the_hottest_core_is_read_and_no_disk),
+    };
+    return cmocka_run_group_tests(tests, make_home, remove_home);
+}

@@ -339,7 +339,7 @@ static void run_step(void *context)
         if (runs(m, NETWORK) && moe->router)
             be->experts(be, x, m->norm, moe);
         else if (runs(m, NETWORK))
-            be->feed_forward(be, x, m->norm, &moe->shared);
+            be->feed_forward(be, x, x, m->norm, &moe->shared);
         count_ffn(m, &moe->shared, 1);
         if (moe->router)
             count_ffn(m, &moe->routed, moe->n_used);

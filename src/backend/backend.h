@@ -76,12 +76,13 @@ struct rf_backend {
     /* x += linear(h) */
     void (*project_add)(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear);
 
-    /* x += ffn(norm(x)), and x += moe(norm(x)) */
-    void (*feed_forward)(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn);
+    /* x += ffn(norm(h)), where h may be x;  x += moe(norm(x)) */
+    void (*feed_forward)(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
     void (*experts)(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe);
 
     /* Applies the norms, then RoPE, to q and k, and stores k and v in their runs' pages. Afterwards q is in a form of
-     * the back end's own, for the next two operations, and k and v hold anything. */
+     * the back end's own, for the next two operations, and k and v hold anything. With no query heads, q has no
+     * columns. */
     void (*rope_and_store)(rf_backend *be, rf_tensor q, rf_tensor k, rf_tensor v, const rf_attention *attention);
 
     /* out [T, H head_dim] = softmax(q . k / sqrt(head_dim)) v, over the run's sequence. */
@@ -102,6 +103,14 @@ struct rf_backend {
     void (*add)(rf_backend *be, rf_tensor x, rf_tensor y);
     void (*layer_norm)(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);
     void (*gelu)(rf_backend *be, rf_tensor x);
+
+    /* For draft heads; `out` and `x` are apart. The columns of `out` from `first_col` on = norm(x);  out += conv(x). */
+    void (*norm_into)(rf_backend *be, rf_tensor out, int first_col, rf_tensor x, rf_norm norm);
+    void (*convolve_add)(rf_backend *be, rf_tensor out, rf_tensor x, const rf_convolution *conv);
+
+    /* best [T, n_best] = each row's largest logits, the largest first, after a log softmax. Ties go to the lower id,
+     * and NaN counts as -inf. `n_best` is at most RF_MAX_RANKED and the number of columns. */
+    void (*rank)(rf_backend *be, rf_ranked *best, int n_best, rf_tensor logits);
 };
 
 typedef enum { RF_DEVICE_AUTO, RF_DEVICE_CPU, RF_DEVICE_CUDA } rf_device;

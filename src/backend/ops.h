@@ -18,6 +18,7 @@ enum {
     RF_MAX_EXPERTS = 1024,
     RF_MAX_EXPERTS_USED = 16,
     RF_MAX_PROJECTIONS = 4,
+    RF_MAX_RANKED = 64,
 };
 
 /* Activations: dense f32. */
@@ -114,6 +115,7 @@ typedef struct {
     rf_norm q_norm, k_norm; /* over each head */
     rf_rope rope;
     rf_kv kv;
+    int window; /* if not 0, the row at p sees no token up to p - window; only in steps of up to RF_EXACT_ROWS rows */
 } rf_attention;
 
 /* The gated delta net (arXiv 2412.06464), over C = 2 Hk dk + Hv dv channels laid out as [all q | all k | all v].
@@ -147,6 +149,21 @@ typedef struct {
     rf_delta_net net;
     rf_delta_input in; /* z is not read */
 } rf_delta_record;
+
+/* A convolution down the rows of a tensor [T, D], whose kernel varies by row for each of G groups of channels:
+ *
+ *   conv(x)[t][c] = sum_{j < n_lags, j <= t} (base[j][c] + varying[t][first_col + j G + c / (D / G)]) x[t - j][c] */
+typedef struct {
+    int n_lags, n_groups;
+    const float *base; /* [n_lags, D] */
+    rf_tensor varying;
+    int first_col;
+} rf_convolution;
+
+typedef struct {
+    int32_t id;
+    float log_prob;
+} rf_ranked;
 
 /* The largest operands that a model will bring, from which a back end sizes its workspace. 0 where there are none. */
 typedef struct {

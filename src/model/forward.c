@@ -180,7 +180,7 @@ static void run_layers(const step *s)
         if (needed && s->config->n_experts)
             be->experts(be, s->a.x, w->ffn_norm, &w->moe);
         else if (needed)
-            be->feed_forward(be, s->a.x, w->ffn_norm, &w->ffn);
+            be->feed_forward(be, s->a.x, s->a.x, w->ffn_norm, &w->ffn);
     }
 }
 

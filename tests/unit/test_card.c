@@ -57,7 +57,7 @@ static void project_twice(rf_rig *rig, rf_values *values, rf_tensor x, const sha
 static void feed_forward(rf_rig *rig, rf_values *values, rf_tensor x, const shape *s)
 {
     rf_ffn ffn = random_ffn(rig, s, 1);
-    rig->be->feed_forward(rig->be, x, (rf_norm){rf_rig_vector(rig, s->D, s->scale, 0.3f * s->scale), 1e-6f}, &ffn);
+    rig->be->feed_forward(rig->be, x, x, (rf_norm){rf_rig_vector(rig, s->D, s->scale, 0.3f * s->scale), 1e-6f}, &ffn);
     rf_rig_collect(rig, values, x);
 }
 
@@ -243,7 +243,7 @@ static void test_a_full_card_fails_one_step(void **state)
 
     rf_expect_error(cuda->weight_load(cuda, &large, &err), &err, "out of memory");
     rf_rig_finish(&rig);
-    cuda->feed_forward(cuda, x, (rf_norm){0}, &ffn);
+    cuda->feed_forward(cuda, x, x, (rf_norm){0}, &ffn);
     cuda->gelu(cuda, x);
     rf_expect_error(cuda->finish(cuda, &err), &err, "out of memory");
     assert_int_equal(err.code, RF_ERR_MEMORY);

@@ -1,6 +1,7 @@
 /* test_ops.c: every operation on every back end, against the scalar reference and against the exactness rule.
  *
  *     test_ops [cpu|cuda [PATTERN]]      only that kind of back end, which must then exist; only matching tests */
+#include <math.h>
 #include <stdio.h>
 
 #include "backend/kv_codec.h"
@@ -85,7 +86,7 @@ static void conclude(void)
 
 /* Operations on rows */
 
-typedef enum { EMBED, PROJECT, PROJECT_ADD, FEED_FORWARD, EXPERTS, ENCODER } row_op;
+typedef enum { EMBED, PROJECT, PROJECT_ADD, FEED_FORWARD, EXPERTS, ENCODER, NORM_INTO } row_op;
 
 typedef struct {
     row_op op;
@@ -164,7 +165,7 @@ static rf_values run_rows(rf_rig *rig, const void *shape, cut how)
             be->project_add(be, y, x, s->T % 2 ? first : (rf_linear){first.weight, NULL});
             break;
         case FEED_FORWARD:
-            be->feed_forward(be, x, norm, &ffn);
+            be->feed_forward(be, x, s->T % 2 ? rf_rig_rows(other, at, x.n_rows) : x, norm, &ffn);
             break;
         case EXPERTS:
             be->experts(be, x, norm, &moe);
@@ -174,6 +175,9 @@ static rf_values run_rows(rf_rig *rig, const void *shape, cut how)
             be->layer_norm(be, x, norm, first.bias);
             be->gelu(be, x);
             break;
+        case NORM_INTO:
+            be->norm_into(be, y, (s->F - s->D) / 2, x, s->T % 2 ? norm : (rf_norm){0});
+            break;
         }
         rf_rig_finish(rig);
         rf_steps_scatter(&steps, be, whole, x);
@@ -182,7 +186,7 @@ static rf_values run_rows(rf_rig *rig, const void *shape, cut how)
     }
 
     rf_values values = {0};
-    rf_rig_collect(rig, &values, s->op == PROJECT || s->op == PROJECT_ADD ? all_y : whole);
+    rf_rig_collect(rig, &values, s->op == PROJECT || s->op == PROJECT_ADD || s->op == NORM_INTO ? all_y : whole);
     if (s->op == PROJECT)
         rf_rig_collect(rig, &values, all_z);
     return values;
@@ -196,7 +200,7 @@ static void check_rows(row_shape s)
     char name[128];
     snprintf(name, sizeof name, "%s and %s, T %d, D %d, F %d", rf_type_get(s.type)->name,
              rf_type_get(s.second_type)->name, s.T, s.D, s.F);
-    check(run_rows, &s, s.op == ENCODER ? 1e-5 : s.op == EMBED ? 1e-3 : tolerance, name);
+    check(run_rows, &s, s.op == ENCODER || s.op == NORM_INTO ? 1e-5 : s.op == EMBED ? 1e-3 : tolerance, name);
 }
 
 /* For each type: the smallest, either side of the tiles, and rows longer than a block of the cache. */
@@ -253,10 +257,10 @@ static void test_feed_forward(void **state)
 {
     (void)state;
     static const row_shape shapes[] = {
-        {FEED_FORWARD, RF_F32, RF_F32, 19, 30, .F = 45},        {FEED_FORWARD, RF_BF16, RF_F16, 90, 192, .F = 200},
-        {FEED_FORWARD, RF_Q8_0, RF_Q8_0, 90, 96, .F = 352},     {FEED_FORWARD, RF_Q4_K, RF_Q6_K, 90, 256, .F = 768},
-        {FEED_FORWARD, RF_IQ3_S, RF_Q5_0, 18, 512, .F = 96},    {FEED_FORWARD, RF_Q4_0, RF_BF16, 18, 64, .F = 50},
-        {FEED_FORWARD, RF_IQ4_XS, RF_Q5_K, 18, 256, .F = 2304},
+        {FEED_FORWARD, RF_F32, RF_F32, 19, 30, .F = 45},     {FEED_FORWARD, RF_BF16, RF_F16, 90, 192, .F = 200},
+        {FEED_FORWARD, RF_Q8_0, RF_Q8_0, 90, 96, .F = 352},  {FEED_FORWARD, RF_Q4_K, RF_Q6_K, 90, 256, .F = 768},
+        {FEED_FORWARD, RF_IQ3_S, RF_Q5_0, 18, 512, .F = 96}, {FEED_FORWARD, RF_Q4_0, RF_BF16, 18, 64, .F = 50},
+        {FEED_FORWARD, RF_Q8_0, RF_Q8_0, 7, 96, .F = 64},    {FEED_FORWARD, RF_IQ4_XS, RF_Q5_K, 18, 256, .F = 2304},
     };
     for (size_t i = 0; i < RF_COUNT(shapes); i++)
         check_rows(shapes[i]);
@@ -283,6 +287,81 @@ static void test_encoder_ops(void **state)
     (void)state;
     check_rows((row_shape){ENCODER, RF_F32, RF_F32, 3, 31, .F = 1});
     check_rows((row_shape){ENCODER, RF_F32, RF_F32, 90, 384, .F = 1});
+    conclude();
+}
+
+static void test_norm_into(void **state)
+{
+    (void)state;
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 3, 31, .F = 31});
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 20, 70, .F = 212});
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 19, 1100, .F = 1103});
+    conclude();
+}
+
+typedef struct {
+    int T, D, n_lags, n_groups;
+} convolution_shape;
+
+static rf_values run_convolution(rf_rig *rig, const void *shape, cut how)
+{
+    (void)how;
+    const convolution_shape *s = shape;
+    rf_convolution conv = {s->n_lags, s->n_groups, .first_col = 3};
+    conv.base = rf_rig_vector(rig, (size_t)s->n_lags * s->D, 0, 1);
+    conv.varying = rf_rig_input(rig, s->T, s->n_lags * s->n_groups + 5);
+    rf_tensor x = rf_rig_input(rig, s->T, s->D), out = rf_rig_input(rig, s->T, s->D);
+    rig->be->convolve_add(rig->be, out, x, &conv);
+    rf_rig_finish(rig);
+    rf_values values = {0};
+    rf_rig_collect(rig, &values, out);
+    return values;
+}
+
+static void test_convolve_add(void **state)
+{
+    (void)state;
+    static const convolution_shape shapes[] = {{1, 6, 2, 1}, {5, 93, 3, 31}, {8, 5120, 2, 320}};
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_cuts(run_convolution, &shapes[i], 1e-5, "a convolution", &(cut){WHOLE, true}, 1);
+    conclude();
+}
+
+enum { RANKED_ROWS = 3 };
+
+/* The second row is full of ties. The third has NaNs, and its best stand 1,024 apart, where one thread finds them. */
+static void rank_on(rf_backend *be, int n_cols, int n_best, rf_ranked *best)
+{
+    rf_rig rig = rf_rig_start(be, 1);
+    float *logits = rf_rig_numbers(&rig, (size_t)RANKED_ROWS * n_cols, 50, 3);
+    for (int i = 0; i < n_cols; i++) {
+        logits[n_cols + i] = floorf(logits[n_cols + i]);
+        logits[2 * n_cols + i] += i % 3 == 2 ? NAN : i % 1024 == 7 ? 20 : 0;
+    }
+    rf_tensor x = {rf_rig_upload(&rig, logits, (size_t)RANKED_ROWS * n_cols), RANKED_ROWS, n_cols};
+    size_t bytes = sizeof *best * RANKED_ROWS * n_best;
+    rf_ranked *ranked = rf_rig_poisoned(&rig, bytes);
+    be->rank(be, ranked, n_best, x);
+    be->download(be, best, ranked, bytes);
+    rf_rig_finish(&rig);
+    rf_rig_end(&rig);
+}
+
+static void test_rank(void **state)
+{
+    (void)state;
+    static const int shapes[][2] = {{1, 1}, {5, 5}, {517, 1}, {4100, RF_MAX_RANKED}, {70001, 16}};
+    rf_ranked want[RANKED_ROWS * RF_MAX_RANKED], got[RF_COUNT(want)];
+    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
+        rank_on(reference, shapes[i][0], shapes[i][1], want);
+        for (int b = 0; b < n_backends; b++) {
+            rank_on(backends[b].be, shapes[i][0], shapes[i][1], got);
+            for (int n = 0; n < RANKED_ROWS * shapes[i][1]; n++) {
+                assert_int_equal(got[n].id, want[n].id);
+                assert_true(got[n].log_prob == want[n].log_prob || fabsf(got[n].log_prob - want[n].log_prob) < 1e-3f);
+            }
+        }
+    }
     conclude();
 }
 
@@ -317,6 +396,8 @@ typedef struct {
     int lengths[RF_RIG_MAX_SEQS];
     bool adjacent, gated, normed, bidirectional;
     int n_probe_rows; /* if not 0, the result is each step's attention mass */
+    int window;
+    int n_unattended; /* the rows of steps that end up to here are only stored */
 } attention_shape;
 
 static rf_attention random_attention(rf_rig *rig, const attention_shape *s, int n_pages)
@@ -332,6 +413,7 @@ static rf_attention random_attention(rf_rig *rig, const attention_shape *s, int 
         .causal = !s->bidirectional,
         .rope = {s->rope_dims, s->adjacent, rf_rig_upload(rig, frequencies, RF_COUNT(frequencies))},
         .kv = {s->kv, rf_rig_poisoned(rig, n_pages * (page_bytes + 512)), page_bytes + 512},
+        .window = s->window,
     };
     if (s->normed) {
         a.q_norm = (rf_norm){rf_rig_vector(rig, s->kv.head_dim, 2, 0.5f), 1e-3f};
@@ -369,6 +451,13 @@ static rf_values run_attention(rf_rig *rig, const void *shape, cut how)
         for (int i = 0; i < 4; i++)
             step[i] = rf_steps_gather(&steps, be, step[i], whole[i]);
         be->begin(be, steps.runs, steps.n_runs);
+        if (steps.runs[0].position + steps.n_rows <= s->n_unattended) {
+            rf_attention no_queries = a;
+            no_queries.n_heads = 0;
+            be->rope_and_store(be, (rf_tensor){step[0].data, steps.n_rows, 0}, step[1], step[2], &no_queries);
+            rf_rig_finish(rig);
+            continue;
+        }
         be->rope_and_store(be, step[0], step[1], step[2], &a);
         if (s->n_probe_rows)
             be->attention_mass(be, mass, step[0], &a, heads);
@@ -443,6 +532,28 @@ static void test_bidirectional_attention_and_mass(void **state)
     for (size_t i = 0; i < RF_COUNT(shapes); i++)
         for (size_t c = 0; c < RF_COUNT(cuts); c++)
             check_cuts(run_attention, &shapes[i], 3e-3, name_attention(name, &shapes[i]), &cuts[c], 1);
+    conclude();
+}
+
+/* The last shape has so many key heads that a card splits its pages into few parts, each of which skips some. */
+static void test_attention_in_a_window(void **state)
+{
+    (void)state;
+    static const attention_shape shapes[] = {
+        {4, {2, 32, RF_KV_F16, RF_KV_F16}, 32, {150, 20}, .normed = true, .window = 5},
+        {8, {2, 128, RF_KV_F16, RF_KV_F16}, 128, {640}, .normed = true, .window = 100, .n_unattended = 560},
+        {2, {1, 64, RF_KV_Q8_0, RF_KV_Q8_0}, 64, {672}, .window = 300, .n_unattended = 560},
+        {90, {90, 6, RF_KV_F16, RF_KV_F16}, 6, {600}, .window = 70, .n_unattended = 560},
+    };
+    static const cut cuts[] = {{RF_EXACT_ROWS, true}, {7, false}, {1, false}};
+    char name[128];
+    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
+        attention_shape s = shapes[i];
+        double tolerance = s.kv.k_type == RF_KV_F16 ? 3e-3 : 1.5e-2;
+        check_cuts(run_attention, &s, tolerance, name_attention(name, &s), cuts, RF_COUNT(cuts));
+        s.bidirectional = true;
+        check_cuts(run_attention, &s, tolerance, name, cuts, 1);
+    }
     conclude();
 }
 
@@ -690,7 +801,11 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_feed_forward),
         cmocka_unit_test(test_experts),
         cmocka_unit_test(test_encoder_ops),
+        cmocka_unit_test(test_norm_into),
+        cmocka_unit_test(test_convolve_add),
+        cmocka_unit_test(test_rank),
         cmocka_unit_test(test_attention),
+        cmocka_unit_test(test_attention_in_a_window),
         cmocka_unit_test(test_quantised_kv),
         cmocka_unit_test(test_bidirectional_attention_and_mass),
         cmocka_unit_test(test_delta_net),

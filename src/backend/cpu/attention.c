@@ -72,6 +72,12 @@ static int count_seen(const attention_job *job, const bundle *b, int i)
     return b->run->position + (job->a->causal ? (b->first + i) / b->n_heads + 1 : b->run->n_rows);
 }
 
+/* How many of those lie before its window. The first query has the fewest. */
+static int count_hidden(const attention_job *job, const bundle *b, int i)
+{
+    return job->a->window ? RF_MAX(0, b->run->position + (b->first + i) / b->n_heads + 1 - job->a->window) : 0;
+}
+
 static int count_segments(const attention_job *job, const bundle *b)
 {
     return RF_CEIL_DIV(count_seen(job, b, b->n_queries - 1), SEGMENT);
@@ -126,7 +132,11 @@ static void score(const attention_job *job, const bundle *b, scratch *s, int sta
 static void weigh(const attention_job *job, const bundle *b, scratch *s, int start, int end, gathered *out)
 {
     for (int i = 0; i < b->n_queries; i++) {
-        int n_seen = RF_MAX(0, RF_MIN(end, count_seen(job, b, i)) - start);
+        int n_seen = RF_MAX(0, RF_MIN(end, count_seen(job, b, i)) - start), n_hidden = count_hidden(job, b, i) - start;
+        if (n_hidden >= n_seen)
+            n_seen = 0;
+        for (int t = 0; t < RF_MIN(n_hidden, n_seen); t++)
+            s->scores[i][t] = -INFINITY;
         out[i].softmax = job->cpu->isa->heads->weigh(s->scores[i], n_seen, RF_ROUND_UP(end - start, RF_STRIP));
     }
 }
@@ -220,10 +230,10 @@ static void attend_bundle(void *context, int item, int thread)
     const attention_job *job = context;
     const bundle *b = &job->bundles[item];
     scratch *s = rf_cpu_scratch(job->cpu, thread);
-    int end = count_segments(job, b);
-    gather_segment(job, b, s, 0, 0, end, s->total);
-    for (int segment = 1; segment < end; segment++) {
-        gather_segment(job, b, s, segment, 0, end, s->segment);
+    int first = count_hidden(job, b, 0) / SEGMENT, end = count_segments(job, b);
+    gather_segment(job, b, s, first, first, end, s->total);
+    for (int segment = first + 1; segment < end; segment++) {
+        gather_segment(job, b, s, segment, first, end, s->segment);
         merge(job, b, s->total, s->segment, job->a->kv.shape.head_dim);
     }
     write_out(job, b, s->total);
@@ -312,7 +322,7 @@ static void attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attentio
         all_segments += n_segments;
     }
     bool is_uneven = cpu->n_threads > 1 && job.n_bundles > 0 && most_segments * 4 * cpu->n_threads > all_segments;
-    if (!is_uneven || !share_bundles(cpu, &job, most_segments))
+    if (!is_uneven || attention->window || !share_bundles(cpu, &job, most_segments))
         rf_pool_run(cpu->pool, job.n_bundles, attend_bundle, &job);
 }
 

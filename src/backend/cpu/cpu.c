@@ -162,6 +162,7 @@ static void fill_table(rf_cpu *cpu)
     rf_cpu_add_pages(be);
     rf_cpu_add_attention(be);
     rf_cpu_add_delta_net(be);
+    rf_cpu_add_drafting(be);
 }
 
 rf_backend *rf_cpu_open(int n_threads, const char *isa, rf_error *err)

@@ -66,6 +66,7 @@ void rf_cpu_add_linear(rf_backend *be);
 void rf_cpu_add_pages(rf_backend *be);
 void rf_cpu_add_attention(rf_backend *be);
 void rf_cpu_add_delta_net(rf_backend *be);
+void rf_cpu_add_drafting(rf_backend *be);
 
 /* The most workspace that their operations take. */
 size_t rf_cpu_linear_bytes(const rf_extent *extent);

@@ -45,12 +45,12 @@ static rf_input take_hidden(rf_cpu *cpu, int n_rows, const rf_ffn *ffn)
     return rf_input_take(cpu, n_rows, ffn->down->n_cols, rf_form_of(ffn->down));
 }
 
-static void feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn)
+static void feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
 {
     rf_cpu *cpu = rf_cpu_start(be);
     if (!cpu)
         return;
-    rf_input in = input_from(cpu, x, norm, input_forms(ffn)), hidden = take_hidden(cpu, x.n_rows, ffn);
+    rf_input in = input_from(cpu, h, norm, input_forms(ffn)), hidden = take_hidden(cpu, x.n_rows, ffn);
     rf_multiply(cpu, &(rf_product){&in, ffn->up, ffn->gate, .hidden = &hidden}, 1);
     rf_multiply(cpu, &(rf_product){&hidden, ffn->down, .out = x.data, .add = true}, 1);
 }

@@ -1,4 +1,6 @@
 /* attention.cu: chooses an attention kernel, and merges the parts into which it was split. */
+#include <assert.h>
+
 #include "backend/cuda/attention.cuh"
 
 namespace
@@ -109,6 +111,7 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
         return;
     rf_attention_job job = rf_attention_job_of(card, q, attention);
     bool decoding = job.step.n_rows <= RF_EXACT_ROWS;
+    assert(decoding || !job.window);
     int n_queries = job.step.n_rows * job.n_heads;
     job.n_parts = decoding ? decode_parts(card, job.kv.n_heads) : prefill_parts(card, job);
     bool merges = decoding || job.n_parts > 1 || job.kv.v_type != RF_KV_F16;

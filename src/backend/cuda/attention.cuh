@@ -28,6 +28,8 @@ struct rf_attention_job {
 
     /* Sparse attention, in one part. Block b reads the page ids kept[b][first_kept[b]..] in place of its run's. */
     int32_t *kept, *first_kept; /* [blocks, max_pages] and [blocks]; NULL when dense */
+
+    int window; /* when decoding */
 };
 
 static inline rf_attention_job rf_attention_job_of(const rf_card *card, rf_tensor q, const rf_attention *a)
@@ -36,6 +38,7 @@ static inline rf_attention_job rf_attention_job_of(const rf_card *card, rf_tenso
     job.group = a->n_heads / job.kv.n_heads;
     job.causal = a->causal;
     job.gated = a->gated;
+    job.window = a->window;
     job.scale = (float)(M_LOG2E / sqrt((double)job.kv.head_dim));
     job.n_parts = 1;
     for (const rf_run *run = job.step.host_runs; run < job.step.host_runs + job.step.n_runs; run++)

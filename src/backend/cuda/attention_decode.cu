@@ -31,6 +31,12 @@ template <int WIDTH> RF_DEVICE void load_query(tiles<WIDTH> &shared, const rf_at
         *(uint32_t *)(shared.queries + rf_tile_offset<QUERIES>(threadIdx.x / LANES, col + i * STEP)) = pairs[i];
 }
 
+/* How many tokens lie before the window of the slice's i-th query; 0 or less if none do. */
+RF_DEVICE int count_hidden(const rf_attention_job &job, const rf_attention_share &share, int i)
+{
+    return job.window ? share.run.position + (share.first + min(i, share.n - 1)) / job.group + 1 - job.window : 0;
+}
+
 /* Each warp takes one band of queries and sixteen keys. */
 template <int WIDTH> RF_DEVICE void score(tiles<WIDTH> &shared, int n_bands)
 {
@@ -54,13 +60,14 @@ template <int WIDTH> RF_DEVICE void score(tiles<WIDTH> &shared, int n_bands)
 struct softmax {
     float largest = RF_NO_SCORE, sum = 0;
 
-    template <int WIDTH> __device__ __forceinline__ void weigh(tiles<WIDTH> &shared, int n_seen, float scale)
+    template <int WIDTH>
+    __device__ __forceinline__ void weigh(tiles<WIDTH> &shared, int n_hidden, int n_seen, float scale)
     {
         int query = threadIdx.x / LANES, first = threadIdx.x % LANES * 8;
         float x[8], top = largest;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            x[i] = first + i < n_seen ? shared.scores[query][first + i] * scale : -INFINITY;
+            x[i] = first + i >= n_hidden && first + i < n_seen ? shared.scores[query][first + i] * scale : -INFINITY;
             top = fmaxf(top, x[i]);
         }
         for (int gap = 1; gap < LANES; gap *= 2)
@@ -138,7 +145,10 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
     const rf_kv_pages &kv = job.kv;
     rf_attention_share share = rf_find_share(job, QUERIES);
     int n_pages = rf_pages_seen(job, share), n_bands = RF_CEIL_DIV(share.n, 16);
-    const char *sheet = share.part < n_pages ? rf_keys_of(job, share, share.part) : NULL;
+    /* A part skips its pages before the window but for the last of them, so that every part has a result to merge. */
+    int n_skipped = max(count_hidden(job, share, 0) / RF_PAGE_TOKENS - share.part, 0) / job.n_parts;
+    int first_page = share.part + n_skipped * job.n_parts;
+    const char *sheet = first_page < n_pages ? rf_keys_of(job, share, first_page) : NULL;
     if (sheet)
         rf_kv_prefetch<THREADS>(kv, sheet);
     rf_await_inputs();
@@ -150,12 +160,13 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
     int own = threadIdx.x / LANES, first_col = threadIdx.x / 32 * band_sums<WIDTH>::N;
     bool weighs = own < 16 * n_bands;
     rf_query query = rf_query_at(job, share, own);
+    int n_hidden = count_hidden(job, share, own);
     if (weighs)
         load_query(shared, job, query);
 
     softmax running;
     band_sums<WIDTH> bands[2];
-    for (int page = share.part; page < n_pages; page += job.n_parts) {
+    for (int page = first_page; page < n_pages; page += job.n_parts) {
         const char *next = page + job.n_parts < n_pages ? rf_keys_of(job, share, page + job.n_parts) : NULL;
         reader.finish(kv.k_type, shared.keys);
         __syncthreads();
@@ -163,7 +174,7 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
         score(shared, n_bands);
         __syncthreads();
         if (weighs)
-            running.weigh(shared, query.n_seen - page * RF_PAGE_TOKENS, job.scale);
+            running.weigh(shared, n_hidden - page * RF_PAGE_TOKENS, query.n_seen - page * RF_PAGE_TOKENS, job.scale);
         reader.finish(kv.v_type, shared.values);
         if (next)
             reader.start(kv.k_type, shared.keys, next);
@@ -178,7 +189,7 @@ template <int WIDTH> __global__ void __launch_bounds__(THREADS, 2) attend(const 
     float total = running.total();
     __syncthreads();
     if (query.present && threadIdx.x % LANES == 0) {
-        shared.factors[own] = __fdividef(1, total);
+        shared.factors[own] = total > 0 ? __fdividef(1, total) : 0;
         job.log_sums[(size_t)query.index * job.n_parts + share.part] = running.largest + __log2f(total);
     }
     __syncthreads();

@@ -181,6 +181,9 @@ static const rf_backend table = {
     .add = rf_cuda_add,
     .layer_norm = rf_cuda_layer_norm,
     .gelu = rf_cuda_gelu,
+    .norm_into = rf_cuda_norm_into,
+    .convolve_add = rf_cuda_convolve_add,
+    .rank = rf_cuda_rank,
 };
 
 static bool find_card(struct cudaDeviceProp *properties, rf_error *err)

@@ -163,22 +163,22 @@ static void try_fp8(rf_card *card, rf_product *product)
         product->x.fp8 = product->x.fp8 && rf_blas_suits(card, product, &product->targets[i]);
 }
 
-void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn)
+void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
 {
     rf_card *card = rf_card_of(be);
     carver from = {0};
-    rf_halves h;
+    rf_halves normed;
     ffn_scratch s;
     do {
-        h = carve_halves(&from, x.n_rows, x.n_cols);
+        normed = carve_halves(&from, x.n_rows, x.n_cols);
         s = carve_ffn(&from, x.n_rows, x.n_cols, ffn->gate->n_rows, false);
     } while (needs_placing(card, &from));
     if (!from.memory || !x.n_rows)
         return;
-    network n = plan_network(x.data, RF_ADD, h, ffn, &s, (rf_routing){0});
+    network n = plan_network(x.data, RF_ADD, normed, ffn, &s, (rf_routing){0});
     try_fp8(card, &n.in);
     try_fp8(card, &n.down);
-    rf_card_narrow(card, n.in.x, true, x, norm, NULL);
+    rf_card_narrow(card, n.in.x, true, h, norm, NULL);
     run_network(card, &n);
 }
 

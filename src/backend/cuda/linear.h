@@ -1,4 +1,4 @@
-/* linear.h: the operations of the CUDA back end that treat each row alone. Each is the table's entry of its name. */
+/* linear.h: the operations of the CUDA back end that need not know the runs. Each is the table's entry of its name. */
 #pragma once
 
 #include "backend/cuda/card.h"
@@ -9,7 +9,7 @@ extern "C" {
 
 void rf_cuda_project(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm);
 void rf_cuda_project_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear);
-void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn);
+void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
 void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe);
 
 /* The most that those ask of rf_card_workspace. */
@@ -18,6 +18,10 @@ size_t rf_cuda_linear_workspace(const rf_extent *extent);
 void rf_cuda_add(rf_backend *be, rf_tensor x, rf_tensor y);
 void rf_cuda_layer_norm(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);
 void rf_cuda_gelu(rf_backend *be, rf_tensor x);
+
+void rf_cuda_norm_into(rf_backend *be, rf_tensor out, int first_col, rf_tensor x, rf_norm norm);
+void rf_cuda_convolve_add(rf_backend *be, rf_tensor out, rf_tensor x, const rf_convolution *conv);
+void rf_cuda_rank(rf_backend *be, rf_ranked *best, int n_best, rf_tensor logits);
 
 /* For asking the driver which of the build's code the card gets. */
 const void *rf_card_any_kernel(void);

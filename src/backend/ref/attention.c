@@ -79,6 +79,8 @@ static int weigh(float *weights, rf_tensor q, const rf_attention *a, const rf_ru
     for (int t = 0; t < n_seen; t++) {
         rf_kv_decode(a->kv.shape.k_type, key, pair_at(&a->kv, run, t, kv_head_of(a, head)), head_dim);
         weights[t] = rf_ref_dot(query_at(q, a, run->first_row + i, head), key, head_dim) / sqrtf((float)head_dim);
+        if (a->window && t <= run->position + i - a->window)
+            weights[t] = -INFINITY;
     }
     rf_ref_softmax(weights, n_seen);
     return n_seen;

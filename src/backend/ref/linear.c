@@ -115,15 +115,15 @@ static void project_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear line
         linear_add(rf_ref_row(x, t), linear, rf_ref_row(h, t));
 }
 
-static void feed_forward(rf_backend *be, rf_tensor x, rf_norm norm, const rf_ffn *ffn)
+static void feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
 {
     (void)be;
-    float *h = rf_ref_scratch(x.n_cols);
+    float *normed = rf_ref_scratch(h.n_cols);
     for (int t = 0; t < x.n_rows; t++) {
-        rf_ref_norm(h, rf_ref_row(x, t), x.n_cols, norm);
-        ffn_add(rf_ref_row(x, t), 1, ffn, 0, h);
+        rf_ref_norm(normed, rf_ref_row(h, t), h.n_cols, norm);
+        ffn_add(rf_ref_row(x, t), 1, ffn, 0, normed);
     }
-    free(h);
+    free(normed);
 }
 
 static void experts(rf_backend *be, rf_tensor x, rf_norm norm, const rf_moe *moe)

@@ -162,5 +162,6 @@ rf_backend *rf_ref_open(rf_error *err)
     rf_ref_add_linear(&ref->table);
     rf_ref_add_attention(&ref->table);
     rf_ref_add_delta_net(&ref->table);
+    rf_ref_add_drafting(&ref->table);
     return &ref->table;
 }

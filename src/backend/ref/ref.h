@@ -36,3 +36,4 @@ void rf_ref_softmax(float *x, int n);
 void rf_ref_add_linear(rf_backend *be);
 void rf_ref_add_attention(rf_backend *be);
 void rf_ref_add_delta_net(rf_backend *be);
+void rf_ref_add_drafting(rf_backend *be);

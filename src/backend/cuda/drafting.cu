@@ -1,0 +1,135 @@
+/* drafting.cu: the operations that only draft heads use. With their few rows, all are bound by latency. */
+#include "backend/cuda/kernel.cuh"
+#include "backend/cuda/linear.h"
+
+namespace
+{
+
+constexpr int THREADS = 1024; /* as many warps as a warp has lanes */
+
+/* A logit and its column, in the order of their rank. 0 is below any of them. */
+using key = unsigned long long;
+
+RF_DEVICE float combine(float a, float b)
+{
+    return a + b;
+}
+
+RF_DEVICE key combine(key a, key b)
+{
+    return a > b ? a : b;
+}
+
+/* The sum of the floats, or the largest of the keys, for every thread. */
+template <typename T> RF_DEVICE T over_warp(T value)
+{
+    for (int step = 16; step; step /= 2)
+        value = combine(value, __shfl_xor_sync(RF_ALL_LANES, value, step));
+    return value;
+}
+
+template <typename T> RF_DEVICE T over_block(T value)
+{
+    __shared__ T of_warps[THREADS / 32];
+    value = over_warp(value);
+    if (threadIdx.x % 32 == 0)
+        of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = of_warps[threadIdx.x % 32];
+    __syncthreads();
+    return over_warp(value);
+}
+
+/* A block for each row. */
+__global__ void __launch_bounds__(THREADS) norm_into(rf_tensor out, int first_col, rf_tensor x, rf_norm norm)
+{
+    rf_await_inputs();
+    const float *from = x.data + (size_t)blockIdx.x * x.n_cols;
+    float *to = out.data + (size_t)blockIdx.x * out.n_cols + first_col, squares = 0;
+    for (int i = threadIdx.x; i < x.n_cols; i += THREADS)
+        squares = fmaf(from[i], from[i], squares);
+    float factor = rsqrtf(over_block(squares) / x.n_cols + norm.eps);
+    for (int i = threadIdx.x; i < x.n_cols; i += THREADS)
+        to[i] = norm.gain ? from[i] * factor * norm.gain[i] : from[i];
+}
+
+/* A thread for each value; the grid is (row, columns). */
+__global__ void __launch_bounds__(THREADS) convolve_add(rf_tensor out, rf_tensor x, rf_convolution conv)
+{
+    rf_await_inputs();
+    int row = blockIdx.x, col = blockIdx.y * THREADS + threadIdx.x, width = x.n_cols;
+    if (col >= width)
+        return;
+    const float *varying = conv.varying.data + (size_t)row * conv.varying.n_cols + conv.first_col;
+    int group = col / (width / conv.n_groups);
+    float sum = out.data[(size_t)row * width + col];
+    for (int lag = 0; lag < conv.n_lags && lag <= row; lag++)
+        sum = fmaf(conv.base[lag * width + col] + varying[lag * conv.n_groups + group],
+                   x.data[(size_t)(row - lag) * width + col], sum);
+    out.data[(size_t)row * width + col] = sum;
+}
+
+RF_DEVICE float without_nan(float logit)
+{
+    return fmaxf(logit, -INFINITY);
+}
+
+RF_DEVICE key key_at(const float *row, int col)
+{
+    unsigned bits = __float_as_uint(without_nan(row[col]));
+    return (key)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~(unsigned)col;
+}
+
+RF_DEVICE int col_of(key of)
+{
+    return (int)~(unsigned)of;
+}
+
+/* A block for each row. A thread keeps the best of its own columns, and when that is taken its warp finds the next. */
+__global__ void __launch_bounds__(THREADS) rank(rf_ranked *best, int n_best, rf_tensor logits)
+{
+    rf_await_inputs();
+    const float *row = logits.data + (size_t)blockIdx.x * logits.n_cols;
+    int thread = threadIdx.x;
+    key own = 0;
+#pragma unroll 8
+    for (int col = thread; col < logits.n_cols; col += THREADS)
+        own = combine(own, key_at(row, col));
+
+    float peak = without_nan(row[col_of(over_block(own))]), total = 0;
+#pragma unroll 8
+    for (int col = thread; col < logits.n_cols; col += THREADS)
+        total += __expf(without_nan(row[col]) - peak);
+    float log_total = logf(over_block(total));
+
+    for (int i = 0; i < n_best; i++) {
+        key taken = over_block(own), next = 0;
+        int id = col_of(taken), owner = id % THREADS;
+        if (thread == owner)
+            best[blockIdx.x * n_best + i] = {id, without_nan(row[id]) - peak - log_total};
+        if (thread / 32 != owner / 32)
+            continue;
+        for (int col = owner + thread % 32 * THREADS; col < logits.n_cols; col += 32 * THREADS)
+            if (key other = key_at(row, col); other < taken)
+                next = combine(next, other);
+        next = over_warp(next);
+        own = thread == owner ? next : own;
+    }
+}
+
+} // namespace
+
+void rf_cuda_norm_into(rf_backend *be, rf_tensor out, int first_col, rf_tensor x, rf_norm norm)
+{
+    rf_launch(rf_card_of(be), norm_into, x.n_rows, THREADS, 0, out, first_col, x, norm);
+}
+
+void rf_cuda_convolve_add(rf_backend *be, rf_tensor out, rf_tensor x, const rf_convolution *conv)
+{
+    rf_launch(rf_card_of(be), convolve_add, dim3(x.n_rows, RF_CEIL_DIV(x.n_cols, THREADS)), THREADS, 0, out, x, *conv);
+}
+
+void rf_cuda_rank(rf_backend *be, rf_ranked *best, int n_best, rf_tensor logits)
+{
+    rf_launch(rf_card_of(be), rank, logits.n_rows, THREADS, 0, best, n_best, logits);
+}

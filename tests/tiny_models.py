@@ -1,7 +1,8 @@
 """Writes a small random model of each architecture, as Hugging Face folders: tiny_models.py OUT_DIR
 
 Their shapes are awkward on purpose, so that a mixed-up head, norm or order changes the output. Between them they use
-every layout of files that riffle reads. They share a vocabulary.
+every layout of files that riffle reads. They share a vocabulary. The hybrids have MTP heads, and some have DFlash heads
+in folders beside them.
 """
 
 import json
@@ -91,6 +92,32 @@ CONFIGS = {
     | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
     | hybrid(4, 2, 0.5),
 }
+
+
+def dflash(target, layer_types, settings, **more):
+    width, n_layers = CONFIGS[target]["hidden_size"], CONFIGS[target]["num_hidden_layers"]
+    return sizes(len(layer_types), width, 6, 3, model_type="qwen3", head_dim=32, intermediate_size=160) | {
+        "num_target_layers": n_layers,
+        "layer_types": [kind + "_attention" for kind in layer_types],
+        "use_sliding_window": True,
+        "sliding_window": 24,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+        "dflash_config": {"mask_token_id": N_VOCAB - 2, **settings},
+        **more,
+    }
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 512}
+DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 16}
+
+# Each is named after its target.
+HEADS = {
+    "qwen35-dflash": dflash("qwen35", ["sliding", "full"], {"target_layer_ids": [0, 2, 5]}, block_size=16),
+    "qwen35-dflash2": dflash(
+        "qwen35", ["sliding"] * 2, {"target_layer_ids": [1, 3], "block_size": 8, **DFLASH2}, is_causal=False
+    ),
+    "llama-dflash": dflash("llama", ["full"], {"target_layer_ids": [1]}, block_size=5, rope_parameters=YARN),
+}
 DTYPES = {"llama": "BF16", "qwen2": "F32", "qwen3": "F16", "qwen35": "BF16", "qwen35moe": "F32"}
 
 
@@ -125,7 +152,7 @@ class Weights(dict):
 
     def __init__(self, config, seed):
         self.config, self.width, self.rng = config, config["hidden_size"], np.random.default_rng(seed)
-        self.is_hybrid = "layer_types" in config
+        self.is_hybrid = config["model_type"].startswith("qwen3_5")
 
     def normal(self, name, shape, deviation, mean=0.0):
         self[name] = (mean + deviation * self.rng.standard_normal(shape)).astype(np.float32)
@@ -176,6 +203,42 @@ class Weights(dict):
         self.feed_forward(f"{at}.shared_expert", self.config["shared_expert_intermediate_size"])
         self.linear(f"{at}.shared_expert_gate", 1, self.width)
 
+    def layer(self, at, kind):
+        self.norm(f"{at}.input_layernorm", self.width)
+        self.norm(f"{at}.post_attention_layernorm", self.width)
+        if kind == "linear_attention":
+            self.delta_net(f"{at}.linear_attn")
+        else:
+            self.attention(f"{at}.self_attn")
+        if "num_experts" in self.config:
+            self.mixture(f"{at}.mlp")
+        else:
+            self.feed_forward(f"{at}.mlp", self.config["intermediate_size"])
+
+    def mtp(self):
+        self.linear("mtp.fc", self.width, 2 * self.width)
+        for name in "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm":
+            self.norm(f"mtp.{name}", self.width)
+        self.layer("mtp.layers.0", "full_attention")
+
+    def dflash(self):
+        settings = self.config["dflash_config"]
+        self.linear("fc", self.width, len(settings["target_layer_ids"]) * self.width)
+        self.norm("hidden_norm", self.width)
+        self.norm("norm", self.width)
+        for i, kind in enumerate(self.config["layer_types"]):
+            self.layer(f"layers.{i}", kind)
+        if rank := settings.get("selector_rank"):
+            self.linear("candidate_selector.hidden_projection", rank, self.width)
+            for side in "predecessor", "successor":
+                self.normal(f"candidate_selector.{side}_codebook", (N_VOCAB, rank), 0.4)
+            lags, groups = settings["conv_kernel_size"], self.width // settings["conv_group_size"]
+            for i in range(len(self.config["layer_types"])):
+                for at in f"layers.{i}.attention_conv", f"layers.{i}.mlp_conv":
+                    self.normal(f"{at}.base_kernel", (2, lags, self.width), 0.3, 0.5)
+                    self.normal(f"{at}.kernel_projection.weight", (2 * lags * groups, self.width), 0.03)
+        return self
+
     def model(self, root):
         c = self.config
         self.normal(f"{root}.embed_tokens.weight", (N_VOCAB, self.width), 0.15 if c["tie_word_embeddings"] else 1.0)
@@ -183,17 +246,9 @@ class Weights(dict):
         if not c["tie_word_embeddings"]:
             self.normal("lm_head.weight", (N_VOCAB, self.width), 1.5 * self.width**-0.5)
         for i, kind in enumerate(c.get("layer_types", ["full_attention"] * c["num_hidden_layers"])):
-            at = f"{root}.layers.{i}"
-            self.norm(f"{at}.input_layernorm", self.width)
-            self.norm(f"{at}.post_attention_layernorm", self.width)
-            if kind == "full_attention":
-                self.attention(f"{at}.self_attn")
-            else:
-                self.delta_net(f"{at}.linear_attn")
-            if "num_experts" in c:
-                self.mixture(f"{at}.mlp")
-            else:
-                self.feed_forward(f"{at}.mlp", c["intermediate_size"])
+            self.layer(f"{root}.layers.{i}", kind)
+        if self.is_hybrid:
+            self.mtp()
         return self
 
 
@@ -232,7 +287,6 @@ def write_model(folder, name):
     if name == "qwen35":
         weights.model("model.language_model")
         weights.linear("model.visual.merger.linear_fc2", weights.width, 8)
-        weights.linear("mtp.fc", weights.width, 2 * weights.width)
         write_shards(folder, weights, DTYPES[name])
         write_json(folder / "config.json", {"model_type": "qwen3_5", "text_config": config})
         (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -243,6 +297,14 @@ def write_model(folder, name):
     write_json(folder / "tokenizer_config.json", tokenizer_config)
 
 
+def write_head(folder, config, tensors, dtype):
+    folder.mkdir(parents=True, exist_ok=True)
+    write_safetensors(folder / "model.safetensors", tensors, dtype)
+    write_json(folder / "config.json", config)
+
+
 if __name__ == "__main__":
     for architecture in CONFIGS:
         write_model(Path(sys.argv[1]) / architecture, architecture)
+    for head_seed, (head, head_config) in enumerate(HEADS.items(), 100):
+        write_head(Path(sys.argv[1]) / head, head_config, Weights(head_config, head_seed).dflash(), "BF16")

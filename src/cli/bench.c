@@ -59,7 +59,7 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
     rf_backend_take_shortcuts(b->be, e->shortcuts);
     if ((b->speculates = e->speculation.mode != RF_SPECULATE_DEFAULT && e->speculation.mode != RF_SPECULATE_OFF))
         open_proposers(b, e);
-    if (!rf_store_layout_get(&layout, b->be, c, 0, e->k_type, e->v_type, err) ||
+    if (!rf_store_layout_get(&layout, b->be, b->model, 0, e->k_type, e->v_type, err) ||
         !rf_model_place(b->model, b->be, (rf_placement){0}, err) ||
         !(b->store = rf_store_new(b->be, &layout, RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS), 1, err)) ||
         !(b->runner = rf_runner_new(b->model, err)) || !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||

@@ -141,17 +141,17 @@ static int group_pages(const rf_drafter *d)
 size_t rf_drafter_bytes(const rf_drafter *d, int n_layers, int n_heads)
 {
     rf_store_layout layout = {0};
-    rf_store_layout_get(&layout, d->be, &d->model->config, n_layers, RF_KV_F16, RF_KV_F16, &(rf_error){0});
+    rf_store_layout_get(&layout, d->be, d->model, n_layers, RF_KV_F16, RF_KV_F16, &(rf_error){0});
     int longest_chat = longest_window(&d->frame) + longest_question(&d->frame);
     return rf_model_bytes(d->model, d->be, placement_of(d, n_layers)) +
-           rf_runner_bytes(&d->model->config, d->be, d->step_rows, longest_chat) + group_pages(d) * layout.page_bytes +
+           rf_runner_bytes(d->model, d->be, d->step_rows, longest_chat) + group_pages(d) * layout.page_bytes +
            d->group_windows * (layout.state_bytes + (size_t)n_heads * longest_chat * sizeof(float));
 }
 
 static bool make_store(rf_drafter *d, int n_layers, size_t window_bytes, rf_error *err)
 {
     rf_store_layout layout;
-    if (!rf_store_layout_get(&layout, d->be, &d->model->config, n_layers, RF_KV_F16, RF_KV_F16, err))
+    if (!rf_store_layout_get(&layout, d->be, d->model, n_layers, RF_KV_F16, RF_KV_F16, err))
         return false;
     int usual_pages = RF_CEIL_DIV(longest_window(&d->frame) - d->frame.max_window / 4, RF_PAGE_TOKENS);
     size_t n_windows = RF_MIN(window_bytes / (usual_pages * layout.page_bytes + layout.state_bytes), 1 << 14);

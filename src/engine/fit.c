@@ -21,14 +21,15 @@ typedef struct {
 static size_t scratch_bytes(void *context, int n_rows, int n_context)
 {
     const sizing *s = context;
-    return rf_runner_bytes(s->shape, s->be, n_rows, n_context);
+    return rf_runner_bytes(&(rf_model){.config = *s->shape}, s->be, n_rows, n_context);
 }
 
 static int plan_context(sizing s, const rf_engine_config *config, size_t weight_bytes, size_t scorer_bytes)
 {
     rf_error ignored;
     rf_store_layout layout;
-    if (!rf_store_layout_get(&layout, s.be, s.shape, 0, config->k_type, config->v_type, &ignored))
+    if (!rf_store_layout_get(&layout, s.be, &(rf_model){.config = *s.shape}, 0, config->k_type, config->v_type,
+                             &ignored))
         return 0;
     rf_memory_needs needs = {
         .on_card = s.be->on_card,

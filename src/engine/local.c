@@ -51,14 +51,14 @@ static bool open_model(local *engine, rf_error *err)
 static size_t scratch_bytes(void *context, int n_rows, int n_context)
 {
     local *engine = context;
-    return rf_runner_bytes(&engine->model->config, engine->be, n_rows, n_context);
+    return rf_runner_bytes(engine->model, engine->be, n_rows, n_context);
 }
 
 static size_t q8_page_bytes(local *engine)
 {
     rf_store_layout layout;
     rf_error ignored;
-    bool ok = rf_store_layout_get(&layout, engine->be, &engine->model->config, 0, RF_KV_Q8_0, RF_KV_Q8_0, &ignored);
+    bool ok = rf_store_layout_get(&layout, engine->be, engine->model, 0, RF_KV_Q8_0, RF_KV_Q8_0, &ignored);
     return ok ? layout.page_bytes : 0;
 }
 
@@ -68,7 +68,7 @@ static bool try_plan(local *engine, rf_error *err)
     const rf_engine_config *config = engine->config;
     rf_backend *be = engine->be;
     int own_context = engine->model->config.n_context;
-    if (!rf_store_layout_get(&engine->layout, be, &engine->model->config, 0, config->k_type, config->v_type, err))
+    if (!rf_store_layout_get(&engine->layout, be, engine->model, 0, config->k_type, config->v_type, err))
         return false;
     rf_memory_needs needs = {
         .on_card = be->on_card,

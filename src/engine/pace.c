@@ -34,6 +34,7 @@ bool rf_pace_measure(rf_pace *pace, const rf_model *model, rf_store *store, int 
     /* A step without logits skips most of its last layer, so one more than the sample is run. */
     int n_layers = model->config.n_layers, n_sampled = RF_MAX(model->config.attention_interval, 2);
     rf_model sample = *model;
+    memset(sample.draft_heads, 0, sizeof sample.draft_heads);
     sample.weights.n_layers = RF_MIN(n_sampled + 1, n_layers);
 
     rf_token *tokens = rf_alloc(max_rows, sizeof *tokens, err);

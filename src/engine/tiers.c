@@ -30,9 +30,9 @@ struct rf_tiers {
 static uint64_t identity_of(const rf_tiers *tiers)
 {
     char text[256];
-    int n =
-        snprintf(text, sizeof text, "%s %d %d %d %zu %zu", tiers->be->layout, RF_PAGE_TOKENS, tiers->layout.kv.k_type,
-                 tiers->layout.kv.v_type, tiers->layout.page_bytes, tiers->layout.state_bytes);
+    int n = snprintf(text, sizeof text, "%s %d %d %d %zu %zu", tiers->be->layout, RF_PAGE_TOKENS,
+                     tiers->layout.own.kv.k_type, tiers->layout.own.kv.v_type, tiers->layout.page_bytes,
+                     tiers->layout.state_bytes);
     return XXH3_64bits_withSeed(text, n, tiers->config.fingerprint);
 }
 

@@ -82,6 +82,11 @@ static bool add_shards(rf_archive *archive, const char *folder, const char *inde
     return ok;
 }
 
+bool rf_safetensors_open_file(rf_archive *archive, const char *folder, const char *name, rf_error *err)
+{
+    return add_file(archive, folder, name, err) && rf_archive_index(archive, err);
+}
+
 bool rf_safetensors_open(rf_archive *archive, const char *folder, rf_error *err)
 {
     rf_path single, index;
@@ -89,7 +94,7 @@ bool rf_safetensors_open(rf_archive *archive, const char *folder, rf_error *err)
         !rf_path_format(&index, err, "%s.index.json", single.text))
         return false;
     if (rf_is_file(single.text))
-        return add_file(archive, folder, rf_path_name(single.text), err) && rf_archive_index(archive, err);
+        return rf_safetensors_open_file(archive, folder, rf_path_name(single.text), err);
     if (rf_is_file(index.text))
         return add_shards(archive, folder, index.text, err) && rf_archive_index(archive, err);
     return rf_fail(err, RF_ERR_INPUT,

@@ -5,3 +5,5 @@
 
 /* Maps `folder`/model.safetensors, or else every shard that model.safetensors.index.json names. */
 bool rf_safetensors_open(rf_archive *archive, const char *folder, rf_error *err);
+
+bool rf_safetensors_open_file(rf_archive *archive, const char *folder, const char *name, rf_error *err);

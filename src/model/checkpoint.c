@@ -46,21 +46,13 @@ static uint64_t hash_samples(const rf_part *part, uint64_t hash)
     return XXH3_64bits_withSeed(part->slices[part->n_stack - 1] + n_bytes - n_sample, n_sample, hash);
 }
 
-static rf_part *find_head(const rf_parts *parts)
-{
-    for (size_t i = 0; i < parts->n; i++)
-        if (parts->items[i].flags & RF_PART_HEAD)
-            return &parts->items[i];
-    return NULL;
-}
-
 /* Some models that tie their head store it all the same, and that copy need not be loaded. */
 static bool settle_head(rf_parts *parts, const json_t *config, rf_error *err)
 {
     const json_t *outer = json_object_get(config, "tie_word_embeddings");
     const json_t *inner = rf_config_setting(config, "tie_word_embeddings");
     bool tied = json_is_true(outer) || json_is_true(inner);
-    rf_part *head = find_head(parts), *embedding = &parts->items[0];
+    rf_part *head = rf_parts_with(parts, RF_PART_HEAD), *embedding = &parts->items[0];
     if (!head && !tied && json_is_false(inner))
         return rf_fail(err, RF_ERR_INPUT, "the tensor lm_head.weight is missing; check that this is a whole model");
     if (head && tied && head->type == embedding->type && hash_samples(head, 0) == hash_samples(embedding, 0)) {
@@ -141,7 +133,7 @@ rf_checkpoint *rf_checkpoint_open(const char *path, rf_lexicon *lexicon, rf_aren
 {
     *lexicon = (rf_lexicon){0};
     rf_checkpoint *c = rf_alloc(1, sizeof *c, err);
-    bool ok = c && open_any(c, path, lexicon, arena, err);
+    bool ok = c && rf_path_format(&c->path, err, "%s", path) && open_any(c, path, lexicon, arena, err);
     if (ok && lexicon->vocab.n_tokens > c->config.n_vocab)
         ok = rf_fail(err, RF_ERR_INPUT, "the tokenizer has %d tokens but the model only %d; use the model's own",
                      lexicon->vocab.n_tokens, c->config.n_vocab);
@@ -163,7 +155,7 @@ void rf_checkpoint_close(rf_checkpoint *checkpoint)
 
 bool rf_checkpoint_is_tied(const rf_checkpoint *checkpoint)
 {
-    return !find_head(&checkpoint->parts);
+    return !rf_parts_with(&checkpoint->parts, RF_PART_HEAD);
 }
 
 uint64_t rf_checkpoint_fingerprint(const rf_checkpoint *checkpoint)

@@ -7,9 +7,11 @@
 
 typedef struct rf_checkpoint {
     char name[RF_MAX_MODEL_NAME];
+    rf_path path;
     rf_model_config config;
+    rf_draft_head_config as_head;
     rf_rope_scaling rope_scaling;
-    rf_parts parts; /* the embedding first. With no RF_PART_HEAD among them, it is the head too */
+    rf_parts parts; /* a model's embedding first. With no RF_PART_HEAD among them, it is the head too */
     rf_archive archive;
 } rf_checkpoint;
 

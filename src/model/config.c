@@ -337,12 +337,16 @@ bool rf_config_from_gguf(rf_model_config *c, int *n_mtp_layers, const rf_gguf_me
            set_real(&c->norm_eps, gguf_number(c, metadata, EPS_KEY), EPS_KEY, err) && check(c, err);
 }
 
-void rf_config_to_gguf(const rf_model_config *c, rf_gguf_header *header)
+void rf_config_to_gguf(const rf_model_config *c, int n_mtp_layers, rf_gguf_header *header)
 {
+    rf_model_config whole = *c;
+    whole.n_layers += n_mtp_layers;
     rf_gguf_put_string(header, "general.architecture", rf_cstr(rf_arch_name(c->arch)));
     for (const size_field *field = size_fields; field < size_fields + RF_COUNT(size_fields); field++)
         if (field->archs >> c->arch & 1)
-            rf_gguf_put_u32(header, key_of(c, field->gguf).text, *(const int *)((const char *)c + field->offset));
+            rf_gguf_put_u32(header, key_of(c, field->gguf).text, *(const int *)((const char *)&whole + field->offset));
+    if (n_mtp_layers)
+        rf_gguf_put_u32(header, key_of(c, "nextn_predict_layers").text, n_mtp_layers);
     rf_gguf_put_u32(header, key_of(c, "vocab_size").text, c->n_vocab);
     rf_gguf_put_u32(header, key_of(c, "attention.value_length").text, c->head_dim);
     rf_gguf_put_u32(header, key_of(c, "rope.dimension_count").text, c->rope_dims);

@@ -27,6 +27,26 @@ typedef struct {
     int n_experts, n_experts_used, expert_width; /* 0 in a dense model */
 } rf_model_config;
 
+typedef enum { RF_HEAD_MTP, RF_HEAD_DFLASH, RF_N_HEAD_KINDS } rf_draft_head_kind;
+
+enum { RF_MAX_TAPS = 32, RF_MAX_HEAD_LAYERS = 32, RF_MAX_SELECTOR_RANK = 1024 };
+
+/* What a draft head (draft_head.h) has beyond the config of its layers. All zeros in a model that is none. */
+typedef struct {
+    rf_draft_head_kind kind;
+    int n_inputs; /* the rows of the target's width that it fuses for each token */
+    int reach;    /* how many positions a draft may take up: DFlash's block */
+
+    int taps[RF_MAX_TAPS]; /* DFlash: the target's layers whose outputs those rows are */
+    int mask_token;
+    int windows[RF_MAX_HEAD_LAYERS]; /* as in rf_attention */
+    bool sees_ahead[RF_MAX_HEAD_LAYERS];
+    float score_scale; /* YaRN's factor on attention scores, or 0 */
+
+    int n_lags, n_groups; /* DFlash2's convolutions and its selector; 0 without them */
+    int selector_rank, n_candidates;
+} rf_draft_head_config;
+
 const char *rf_arch_name(rf_arch arch); /* as GGUF spells it */
 
 static inline bool rf_arch_is_hybrid(rf_arch arch)

@@ -23,4 +23,4 @@ bool rf_config_from_json(rf_model_config *config, rf_rope_scaling *scaling, cons
 bool rf_config_from_gguf(rf_model_config *config, int *n_mtp_layers, const rf_gguf_metadata *metadata,
                          const rf_archive *archive, rf_error *err);
 
-void rf_config_to_gguf(const rf_model_config *config, rf_gguf_header *header);
+void rf_config_to_gguf(const rf_model_config *config, int n_mtp_layers, rf_gguf_header *header);

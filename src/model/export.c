@@ -7,9 +7,10 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/macros.h"
 #include "base/progress.h"
-#include "model/checkpoint.h"
+#include "model/draft_files.h"
 
 enum { BATCH_VALUES = 1 << 22 };
 
@@ -25,7 +26,7 @@ static rf_type type_for(const rf_checkpoint *c, const rf_part *part, rf_type wan
 {
     if (part->flags & (RF_PART_VECTOR | RF_PART_EXACT))
         return RF_F32;
-    bool is_head = part->flags & RF_PART_HEAD || (part->layer < 0 && rf_checkpoint_is_tied(c));
+    bool is_head = part->flags & RF_PART_HEAD || (part->flags & RF_PART_EMBEDDING && rf_checkpoint_is_tied(c));
     bool is_sensitive = part->flags & RF_PART_SENSITIVE && is_favoured(part->layer, c->config.n_layers);
     rf_type type =
         (wanted == RF_Q4_K && (is_head || is_sensitive)) || (wanted == RF_Q4_0 && is_head) ? RF_Q6_K : wanted;
@@ -65,6 +66,8 @@ static int source_row(const rf_model_config *c, const rf_part *part, int i)
 
 typedef struct {
     const rf_checkpoint *checkpoint;
+    rf_checkpoint *mtp; /* or NULL */
+    rf_parts parts;     /* of both */
     const char *path;
     rf_pool *pool;
     FILE *file;
@@ -159,7 +162,7 @@ static bool write_header(writer *w, const rf_lexicon *lexicon, rf_type type, rf_
 {
     const rf_checkpoint *c = w->checkpoint;
     rf_gguf_header header = {0};
-    rf_config_to_gguf(&c->config, &header);
+    rf_config_to_gguf(&c->config, w->mtp ? w->mtp->config.n_layers : 0, &header);
     rf_gguf_put_string(&header, "general.name", rf_cstr(c->name));
     rf_gguf_put_u32(&header, "general.file_type", file_type(type));
     rf_gguf_put_u32(&header, "general.quantization_version", 2);
@@ -167,7 +170,7 @@ static bool write_header(writer *w, const rf_lexicon *lexicon, rf_type type, rf_
 
     if (c->rope_scaling.present)
         rf_gguf_put_tensor(&header, RF_ROPE_TENSOR, RF_F32, (int[]){c->config.rope_dims / 2}, 1);
-    for (const rf_part *part = c->parts.items; part < c->parts.items + c->parts.n; part++) {
+    for (const rf_part *part = w->parts.items; part < w->parts.items + w->parts.n; part++) {
         const int shape[] = {part->n_stack, part->n_rows, part->n_cols};
         int first = part->n_stack > 1 ? 0 : 1, end = part->flags & RF_PART_VECTOR && part->n_cols == 1 ? 2 : 3;
         rf_gguf_put_tensor(&header, part->gguf_name, type_for(c, part, type), shape + first, end - first);
@@ -183,15 +186,15 @@ static bool write_header(writer *w, const rf_lexicon *lexicon, rf_type type, rf_
 static bool write_model(writer *w, const rf_lexicon *lexicon, rf_type type, rf_error *err)
 {
     const rf_checkpoint *c = w->checkpoint;
-    for (size_t i = 0; i < c->parts.n; i++)
-        w->max_cols = RF_MAX(w->max_cols, (size_t)c->parts.items[i].n_cols);
+    for (size_t i = 0; i < w->parts.n; i++)
+        w->max_cols = RF_MAX(w->max_cols, (size_t)w->parts.items[i].n_cols);
     w->scratch = rf_alloc(rf_pool_threads(w->pool) * w->max_cols, sizeof(float), err);
     w->batch = rf_alloc(RF_MAX(w->max_cols, BATCH_VALUES), sizeof(float), err);
     bool ok = w->scratch && w->batch && write_header(w, lexicon, type, err);
     if (ok && c->rope_scaling.present)
         ok = put(w, c->rope_scaling.divisors, c->config.rope_dims / 2 * sizeof(float), err) && pad(w, err);
-    for (size_t i = 0; ok && i < c->parts.n; i++)
-        ok = write_part(w, &c->parts.items[i], type_for(c, &c->parts.items[i], type), err);
+    for (size_t i = 0; ok && i < w->parts.n; i++)
+        ok = write_part(w, &w->parts.items[i], type_for(c, &w->parts.items[i], type), err);
     free(w->scratch);
     free(w->batch);
     return ok;
@@ -222,15 +225,30 @@ static bool write_file(writer *w, const rf_lexicon *lexicon, rf_type type, rf_er
     return ok;
 }
 
+static bool list_parts(writer *w, rf_error *err)
+{
+    rf_error problem;
+    if (!rf_mtp_checkpoint_find(&w->mtp, w->checkpoint, false, &problem))
+        rf_warn("leaving out the MTP head: %s", problem.message);
+    const rf_checkpoint *sources[] = {w->checkpoint, w->mtp};
+    for (size_t s = 0; s < RF_COUNT(sources) && sources[s]; s++)
+        for (size_t i = 0; i < sources[s]->parts.n; i++)
+            if (!rf_array_push(&w->parts, sources[s]->parts.items[i], err))
+                return false;
+    return true;
+}
+
 bool rf_model_export(const char *source, const char *path, rf_type type, rf_pool *pool, size_t *n_bytes, rf_error *err)
 {
     rf_arena arena = {0};
     rf_lexicon lexicon;
     rf_checkpoint *checkpoint = rf_checkpoint_open(source, &lexicon, &arena, err);
     writer w = {.checkpoint = checkpoint, .path = path, .pool = pool};
-    bool ok = checkpoint && write_file(&w, &lexicon, type, err);
+    bool ok = checkpoint && list_parts(&w, err) && write_file(&w, &lexicon, type, err);
     rf_progress_pause(&w.progress);
     *n_bytes = w.progress.done_bytes;
+    free(w.parts.items);
+    rf_checkpoint_close(w.mtp);
     rf_checkpoint_close(checkpoint);
     rf_arena_free(&arena);
     return ok;

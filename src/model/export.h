@@ -1,4 +1,4 @@
-/* export.h: writing a model as a GGUF that llama.cpp loads too. */
+/* export.h: writing a model, with any MTP head that it holds, as a GGUF that llama.cpp loads too. */
 #pragma once
 
 #include "base/pool.h"

@@ -2,21 +2,22 @@
 
 #include <assert.h>
 
-#include "base/macros.h"
+#include "model/draft_passes.h"
 
 enum { HEAD_ROWS = 32 }; /* logits are made this many rows at a time, since a row can be a megabyte */
 
 /* The activations of a step of T rows. Attention and the delta net never run at once, so they share their memory. */
 typedef struct {
-    rf_tensor x;       /* [T, D], the residual stream */
-    rf_tensor q, k, v; /* [T, H head_dim] (twice that if gated), [T, kv heads head_dim] */
-    rf_tensor heard;   /* [T, H head_dim] */
+    rf_tensor x; /* [T, D], the residual stream */
+    rf_attention_room attention;
     rf_delta_input delta;
     rf_tensor recalled; /* [T, Hv dv] */
     float *records;     /* in a tentative step: each delta net's own mixed, a and b, which outlive it */
     rf_tensor last;     /* [HEAD_ROWS, D], the rows whose logits are wanted */
     rf_tensor logits;   /* [HEAD_ROWS, vocabulary] */
     rf_tensor mass;     /* [the probe's heads, the sequences' lengths added up] */
+    rf_tensor taps;     /* [T, taps D]: x as it leaves each layer that a DFlash head reads */
+    float *following;   /* the draft heads' own room, once the layers are done */
 } activations;
 
 struct rf_runner {
@@ -37,61 +38,41 @@ typedef struct {
     bool tentative;
 } step_size;
 
-typedef struct {
-    float *memory; /* NULL when only counting */
-    size_t n_floats;
-} carver;
-
-static rf_tensor carve(carver *from, int n_rows, int n_cols)
-{
-    rf_tensor tensor = {from->memory ? from->memory + from->n_floats : NULL, n_rows, n_cols};
-    from->n_floats += RF_ROUND_UP((size_t)n_rows * n_cols, 256 / sizeof(float));
-    return tensor;
-}
-
 /* Gives `in` the next delta net's place among the records. */
-static void carve_record(rf_delta_input *in, carver *records, const rf_model_config *c, int n_rows)
+static void carve_record(rf_delta_input *in, rf_carver *records, const rf_model_config *c, int n_rows)
 {
-    in->mixed = carve(records, n_rows, rf_delta_channels(c));
-    in->a = carve(records, n_rows, c->n_value_heads);
-    in->b = carve(records, n_rows, c->n_value_heads);
+    in->mixed = rf_carve(records, n_rows, rf_delta_channels(c));
+    in->a = rf_carve(records, n_rows, c->n_value_heads);
+    in->b = rf_carve(records, n_rows, c->n_value_heads);
 }
 
 /* Lays the activations out in `memory`, and returns how many floats they take. */
-static size_t lay_out(activations *a, float *memory, const rf_model_config *c, step_size size)
+static size_t lay_out(activations *a, float *memory, const rf_model *model, step_size size)
 {
+    const rf_model_config *c = &model->config;
+    const rf_model *dflash = model->draft_heads[RF_HEAD_DFLASH];
     int T = size.n_rows, n_logits = RF_MIN(size.n_logits, HEAD_ROWS);
-    carver attention = {memory, 0};
-    a->x = carve(&attention, T, c->width);
-    a->last = carve(&attention, n_logits, c->width);
-    a->mass = carve(&attention, size.n_probe_heads, size.n_seen);
-    a->records = carve(&attention, 0, 0).data;
+    rf_carver attention = {memory, 0};
+    a->x = rf_carve(&attention, T, c->width);
+    a->last = rf_carve(&attention, n_logits, c->width);
+    a->mass = rf_carve(&attention, size.n_probe_heads, size.n_seen);
+    a->taps = rf_carve(&attention, T, dflash ? dflash->as_head.n_inputs * c->width : 0);
+    a->records = rf_carve(&attention, 0, 0).data;
     for (int layer = 0; size.tentative && layer < c->n_layers; layer++)
         if (!rf_layer_attends(c, layer))
             carve_record(&a->delta, &attention, c, T);
-    carver delta = attention, head = attention;
+    rf_carver delta = attention, head = attention;
 
-    a->q = carve(&attention, T, c->n_heads * c->head_dim * (c->gated_attention ? 2 : 1));
-    a->k = carve(&attention, T, c->n_kv_heads * c->head_dim);
-    a->v = carve(&attention, T, c->n_kv_heads * c->head_dim);
-    a->heard = carve(&attention, T, c->n_heads * c->head_dim);
+    a->attention = rf_carve_attention(&attention, c, T);
 
     carve_record(&a->delta, &delta, c, T);
-    a->delta.z = carve(&delta, T, c->n_value_heads * c->value_dim);
-    a->recalled = carve(&delta, T, c->n_value_heads * c->value_dim);
+    a->delta.z = rf_carve(&delta, T, c->n_value_heads * c->value_dim);
+    a->recalled = rf_carve(&delta, T, c->n_value_heads * c->value_dim);
 
-    a->logits = carve(&head, n_logits, c->n_vocab);
-    return RF_MAX(head.n_floats, RF_MAX(attention.n_floats, delta.n_floats));
-}
-
-static rf_tensor rows_of(rf_tensor x, int first, int n_rows)
-{
-    return (rf_tensor){x.data + (size_t)first * x.n_cols, n_rows, x.n_cols};
-}
-
-static size_t bytes_of(rf_tensor x)
-{
-    return (size_t)x.n_rows * x.n_cols * sizeof(float);
+    size_t n_following = head.n_floats + rf_following_floats(model, T);
+    a->logits = rf_carve(&head, n_logits, c->n_vocab);
+    a->following = a->logits.data;
+    return RF_MAX(RF_MAX(head.n_floats, n_following), RF_MAX(attention.n_floats, delta.n_floats));
 }
 
 /* One call of rf_forward. */
@@ -115,7 +96,8 @@ static void listen(const step *s, int layer, const rf_attention *attention)
         n += s->probe->heads[i].layer == layer;
     }
     if (n)
-        s->be->attention_mass(s->be, rows_of(s->a.mass, first, n), s->a.q, attention, s->runner->heads.items + first);
+        s->be->attention_mass(s->be, rf_rows_of(s->a.mass, first, n), s->a.attention.q, attention,
+                              s->runner->heads.items + first);
 }
 
 /* x += W_out attend(W_q h, W_k h, W_v h), where h = norm(x). If x is not `needed`, only the cache is brought up. */
@@ -123,30 +105,20 @@ static void attention_block(const step *s, int layer, bool needed)
 {
     rf_backend *be = s->be;
     const rf_layer *w = &s->weights->layers[layer];
-    const rf_store_layout *layout = &s->store->layout;
-    const activations *a = &s->a;
-    size_t nth = layer / s->config->attention_interval;
-    rf_attention attention = {
-        .n_heads = s->config->n_heads,
-        .gated = s->config->gated_attention,
-        .causal = true,
-        .q_norm = w->q_norm,
-        .k_norm = w->k_norm,
-        .rope = s->weights->rope,
-        .kv = {layout->kv, s->store->pages + nth * layout->layer_page_bytes, layout->page_bytes},
-    };
+    const rf_attention_room *a = &s->a.attention;
+    rf_attention attention = rf_attention_of(s->runner->model, layer, s->store);
 
-    be->project(be, (rf_projection[]){{a->q, w->q}, {a->k, w->k}, {a->v, w->v}}, 3, a->x, w->mixer_norm);
+    be->project(be, (rf_projection[]){{a->q, w->q}, {a->k, w->k}, {a->v, w->v}}, 3, s->a.x, w->mixer_norm);
     be->rope_and_store(be, a->q, a->k, a->v, &attention);
     listen(s, layer, &attention);
     if (!needed)
         return;
     be->attend(be, a->heard, a->q, &attention);
-    be->project_add(be, a->x, a->heard, w->out);
+    be->project_add(be, s->a.x, a->heard, w->out);
 }
 
 /* x += W_out delta_net(W_mixed h, W_z h, W_a h, W_b h), where h = norm(x). */
-static void delta_block(const step *s, int layer, carver *records)
+static void delta_block(const step *s, int layer, rf_carver *records)
 {
     rf_backend *be = s->be;
     const rf_layer *w = &s->weights->layers[layer];
@@ -165,14 +137,24 @@ static void delta_block(const step *s, int layer, carver *records)
     be->project_add(be, s->a.x, s->a.recalled, w->out);
 }
 
+static void tap(const step *s, int layer)
+{
+    const rf_model *dflash = s->runner->model->draft_heads[RF_HEAD_DFLASH];
+    for (int i = 0; dflash && i < dflash->as_head.n_inputs; i++)
+        if (dflash->as_head.taps[i] == layer)
+            s->be->norm_into(s->be, s->a.taps, i * s->config->width, s->a.x, (rf_norm){0});
+}
+
 static void run_layers(const step *s)
 {
     rf_backend *be = s->be;
-    carver records = {s->a.records, 0};
+    rf_carver records = {s->a.records, 0};
+    rf_model *const *followers = s->runner->model->draft_heads;
+    bool last_is_read = s->size.n_logits || followers[RF_HEAD_MTP] || followers[RF_HEAD_DFLASH];
     be->embed(be, s->a.x, s->weights->embedding, s->runner->tokens.items);
     for (int layer = 0; layer < s->weights->n_layers; layer++) {
         const rf_layer *w = &s->weights->layers[layer];
-        bool needed = layer + 1 < s->weights->n_layers || s->size.n_logits; /* only the head reads the last layer's x */
+        bool needed = layer + 1 < s->weights->n_layers || last_is_read;
         if (rf_layer_attends(s->config, layer))
             attention_block(s, layer, needed);
         else
@@ -181,6 +163,7 @@ static void run_layers(const step *s)
             be->experts(be, s->a.x, w->ffn_norm, &w->moe);
         else if (needed)
             be->feed_forward(be, s->a.x, s->a.x, w->ffn_norm, &w->ffn);
+        tap(s, layer);
     }
 }
 
@@ -193,11 +176,11 @@ typedef struct {
 /* logits = W_head norm(last) */
 static void run_head(const step *s, const gathered *parts, int n_parts, int n_rows)
 {
-    rf_projection head = {rows_of(s->a.logits, 0, n_rows), {s->weights->head, NULL}};
-    s->be->project(s->be, &head, 1, rows_of(s->a.last, 0, n_rows), s->weights->final_norm);
+    rf_projection head = {rf_rows_of(s->a.logits, 0, n_rows), {s->weights->head, NULL}};
+    s->be->project(s->be, &head, 1, rf_rows_of(s->a.last, 0, n_rows), s->weights->final_norm);
     for (int i = 0; i < n_parts; i++) {
-        rf_tensor logits = rows_of(head.out, parts[i].first, parts[i].n_rows);
-        s->be->download(s->be, parts[i].logits, logits.data, bytes_of(logits));
+        rf_tensor logits = rf_rows_of(head.out, parts[i].first, parts[i].n_rows);
+        s->be->download(s->be, parts[i].logits, logits.data, rf_bytes_of(logits));
     }
 }
 
@@ -209,8 +192,8 @@ static void give_logits(const step *s, const rf_feed *feeds, int n_feeds)
         const rf_run *run = &s->runner->runs.items[i];
         for (int done = 0, n; done < feeds[i].n_logits; done += n) {
             n = RF_MIN(feeds[i].n_logits - done, HEAD_ROWS - n_rows);
-            rf_tensor wanted = rows_of(s->a.x, run->first_row + run->n_rows - feeds[i].n_logits + done, n);
-            s->be->copy(s->be, rows_of(s->a.last, n_rows, n).data, wanted.data, bytes_of(wanted));
+            rf_tensor wanted = rf_rows_of(s->a.x, run->first_row + run->n_rows - feeds[i].n_logits + done, n);
+            s->be->copy(s->be, rf_rows_of(s->a.last, n_rows, n).data, wanted.data, rf_bytes_of(wanted));
             parts[n_parts++] = (gathered){n_rows, n, feeds[i].logits + (size_t)done * s->config->n_vocab};
             if ((n_rows += n) == HEAD_ROWS) {
                 run_head(s, parts, n_parts, n_rows);
@@ -225,7 +208,7 @@ static void give_logits(const step *s, const rf_feed *feeds, int n_feeds)
 static void give_mass(const step *s, const rf_feed *feeds, int n_feeds)
 {
     const float *mass = s->runner->mass.items;
-    s->be->download(s->be, s->runner->mass.items, s->a.mass.data, bytes_of(s->a.mass));
+    s->be->download(s->be, s->runner->mass.items, s->a.mass.data, rf_bytes_of(s->a.mass));
     for (int h = 0; h < s->size.n_probe_heads; h++)
         for (int i = 0; i < n_feeds; i++) {
             size_t length = feeds[i].seq->n_tokens + feeds[i].n_tokens;
@@ -285,19 +268,23 @@ static void free_activations(rf_runner *runner)
     runner->n_floats = 0;
 }
 
+float *rf_runner_room(rf_runner *runner, size_t n_floats, rf_error *err)
+{
+    rf_backend *be = runner->model->weights.be;
+    if (n_floats > runner->n_floats || runner->be != be) {
+        free_activations(runner);
+        runner->be = be;
+        if ((runner->memory = be->alloc(be, n_floats * sizeof(float), err)))
+            runner->n_floats = n_floats;
+    }
+    return runner->memory;
+}
+
 static bool place_activations(step *s, rf_error *err)
 {
-    rf_runner *runner = s->runner;
-    size_t n_floats = lay_out(&s->a, NULL, s->config, s->size);
-    if (n_floats > runner->n_floats || runner->be != s->be) {
-        free_activations(runner);
-        runner->be = s->be;
-        if (!(runner->memory = s->be->alloc(s->be, n_floats * sizeof(float), err)))
-            return false;
-        runner->n_floats = n_floats;
-    }
-    lay_out(&s->a, runner->memory, s->config, s->size);
-    return true;
+    float *memory = rf_runner_room(s->runner, lay_out(&s->a, NULL, s->runner->model, s->size), err);
+    lay_out(&s->a, memory, s->runner->model, s->size);
+    return memory != NULL;
 }
 
 static bool run_step(rf_runner *runner, const rf_feed *feeds, int n_feeds, const rf_probe *probe, bool tentative,
@@ -320,6 +307,8 @@ static bool run_step(rf_runner *runner, const rf_feed *feeds, int n_feeds, const
 
     s.be->begin(s.be, runner->runs.items, n_feeds);
     run_layers(&s);
+    rf_follow(model, &(rf_followed){s.store, runner->runs.items, n_feeds, runner->tokens.items, s.a.x, s.a.taps},
+              s.a.following);
     give_logits(&s, feeds, n_feeds);
     if (s.size.n_probe_heads)
         give_mass(&s, feeds, n_feeds);
@@ -382,18 +371,22 @@ void rf_runner_free(rf_runner *runner)
     free(runner);
 }
 
-size_t rf_runner_bytes(const rf_model_config *c, rf_backend *be, int n_rows, int n_context)
+const rf_model *rf_runner_model(const rf_runner *runner)
 {
-    activations a;
-    size_t n_tried = lay_out(&a, NULL, c, (step_size){RF_EXACT_ROWS, RF_EXACT_ROWS, .tentative = true});
-    size_t n_floats = lay_out(&a, NULL, c, (step_size){.n_rows = n_rows, .n_logits = HEAD_ROWS});
-    int most_rows =
-        RF_MAX(RF_MAX(a.q.n_cols, a.delta.mixed.n_cols), RF_MAX(c->ffn_width, c->n_experts * c->expert_width));
+    return runner->model;
+}
+
+static size_t workspace_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context)
+{
+    const rf_model_config *c = &model->config;
+    int heard = c->n_heads * c->head_dim, fused = model->as_head.n_inputs * c->width;
+    int most_rows = RF_MAX(RF_MAX(heard << c->gated_attention, rf_delta_channels(c)),
+                           RF_MAX(c->ffn_width, c->n_experts * c->expert_width));
     rf_extent extent = {
         .n_rows = n_rows,
-        .width = RF_MAX(c->width, RF_MAX(a.heard.n_cols, a.recalled.n_cols)),
+        .width = RF_MAX(RF_MAX(c->width, fused), RF_MAX(heard, c->n_value_heads * c->value_dim)),
         .ffn_width = c->ffn_width,
-        .matrix_values = (size_t)most_rows * c->width,
+        .matrix_values = (size_t)RF_MAX(most_rows, fused) * c->width,
         .n_experts = c->n_experts,
         .n_experts_used = c->n_experts_used,
         .expert_width = c->expert_width,
@@ -406,5 +399,19 @@ size_t rf_runner_bytes(const rf_model_config *c, rf_backend *be, int n_rows, int
         .key_dim = c->key_dim,
         .value_dim = c->value_dim,
     };
-    return RF_MAX(n_floats, n_tried) * sizeof(float) + be->workspace_bytes(be, &extent);
+    return be->workspace_bytes(be, &extent);
+}
+
+size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context)
+{
+    activations a;
+    size_t n_tried = lay_out(&a, NULL, model, (step_size){RF_EXACT_ROWS, RF_EXACT_ROWS, .tentative = true});
+    size_t n_floats = RF_MAX(n_tried, lay_out(&a, NULL, model, (step_size){.n_rows = n_rows, .n_logits = HEAD_ROWS}));
+    size_t workspace = workspace_bytes(model, be, n_rows, n_context);
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        if (model->draft_heads[kind]) {
+            n_floats = RF_MAX(n_floats, rf_guessing_floats(model->draft_heads[kind]));
+            workspace = RF_MAX(workspace, workspace_bytes(model->draft_heads[kind], be, n_rows, n_context));
+        }
+    return n_floats * sizeof(float) + workspace;
 }

@@ -34,11 +34,16 @@ typedef struct rf_runner rf_runner;
 rf_runner *rf_runner_new(const rf_model *model, rf_error *err);
 void rf_runner_free(rf_runner *runner); /* accepts NULL */
 
+const rf_model *rf_runner_model(const rf_runner *runner);
+
+/* Lends the memory of the activations, until the next step. On failure: NULL, with `err` set. */
+float *rf_runner_room(rf_runner *runner, size_t n_floats, rf_error *err);
+
 /* Gives back the activations and the back end's workspace until the next step. */
 void rf_runner_trim(rf_runner *runner);
 
 /* What those two come to, for steps of `n_rows` over sequences of up to `n_context` tokens. */
-size_t rf_runner_bytes(const rf_model_config *config, rf_backend *be, int n_rows, int n_context);
+size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context);
 
 /* Runs one step over the placed layers and advances the sequences, which are distinct and share a store. `probe` may be
  * NULL. If the store has too few pages, no sequence advances; after any other failure they can only be freed. */

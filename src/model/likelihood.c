@@ -22,7 +22,7 @@ bool rf_likelihood(const rf_model *model, const rf_token *tokens, int n_tokens, 
     rf_backend *be = model->weights.be;
     size_t n_vocab = model->config.n_vocab;
     rf_store_layout layout;
-    if (!rf_store_layout_get(&layout, be, &model->config, 0, reading.k_type, reading.v_type, err))
+    if (!rf_store_layout_get(&layout, be, model, 0, reading.k_type, reading.v_type, err))
         return false;
     rf_store *store = rf_store_new(be, &layout, n_tokens / RF_PAGE_TOKENS + 1, 1, err);
     rf_seq *seq = store ? rf_seq_new(store, err) : NULL;

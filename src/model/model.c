@@ -62,6 +62,8 @@ void rf_model_close(rf_model *model)
     if (!model)
         return;
     rf_model_park(model);
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        rf_model_close(model->draft_heads[kind]);
     rf_template_free(model->tpl);
     rf_tokenizer_free(model->tokenizer);
     rf_checkpoint_close(model->checkpoint);

@@ -8,6 +8,12 @@
 #include "model/config.h"
 #include "text/chat.h"
 
+/* DFlash2's convolutions before and after a mixer or a network. */
+typedef struct {
+    const float *base;        /* [2, lags, D] */
+    const rf_weight *varying; /* [2 lags groups, D] */
+} rf_convolutions;
+
 typedef struct {
     rf_norm mixer_norm, ffn_norm;
 
@@ -21,6 +27,8 @@ typedef struct {
 
     rf_ffn ffn; /* a dense network, */
     rf_moe moe; /* or a mixture */
+
+    rf_convolutions around_mixer, around_ffn;
 } rf_layer;
 
 typedef struct {
@@ -32,11 +40,15 @@ typedef struct {
     rf_norm final_norm;
     const rf_weight *head; /* may be the embedding; NULL if it was not asked for */
     void *vectors;         /* the one allocation behind every gain, bias and frequency */
+
+    /* A draft head's. Its embedding and head are the target's unless it brings its own. */
+    const rf_weight *fusion, *selector;
+    rf_norm embedding_norm, hidden_norm;
 } rf_weights;
 
 enum { RF_MAX_STOP_TOKENS = 8, RF_MAX_MODEL_NAME = 128 };
 
-typedef struct {
+typedef struct rf_model {
     char name[RF_MAX_MODEL_NAME]; /* for people and for /v1/models */
     uint64_t fingerprint;         /* of the config and samples of every tensor: the same wherever the files are */
     rf_model_config config;
@@ -49,6 +61,10 @@ typedef struct {
     int n_stop_tokens;
     rf_weights weights;
     struct rf_checkpoint *checkpoint;
+
+    /* A draft head is a model with no text machinery. Its target owns it, and places and parks it with itself. */
+    struct rf_model *draft_heads[RF_N_HEAD_KINDS]; /* NULL where there is none */
+    rf_draft_head_config as_head;
 } rf_model;
 
 /* `path` is a GGUF file or a folder of safetensors. On failure: NULL, with `err` set. */
@@ -59,7 +75,7 @@ void rf_model_close(rf_model *model); /* accepts NULL */
 bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err);
 
 typedef struct {
-    int n_layers;  /* only the first so many, and no head; 0: the whole model */
+    int n_layers;  /* only the first so many, and no head; 0: the whole model, as one with draft heads needs */
     bool quantise; /* 16- and 32-bit matrices of the layers become Q8_0 */
 } rf_placement;
 

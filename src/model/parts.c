@@ -6,11 +6,19 @@
 #include "base/macros.h"
 #include "model/model.h"
 
-/* Which layers have a part. TOP is outside the layers. */
-typedef enum { TOP, EVERY, PLAIN, HYBRID, ATTENTION, QK_NORM, DELTA, DENSE, MIXTURE, ROUTED } scope;
+/* clang-format off */
+/* Where a part is found: outside the layers of a model or of a draft head, or else in which layers. */
+typedef enum {
+    TOP, MTP, DFLASH, SELECTOR,
+    EVERY, PLAIN, HYBRID, ATTENTION, QK_NORM, DELTA, DENSE, MIXTURE, ROUTED, CONVOLVED, N_SCOPES
+} scope;
 
-/* Sizes, in the letters of ops.h. QUERIES includes any gates; a ROUTED part is a stack of E. */
-typedef enum { ONE, D, F, VOCAB, QUERIES, KEYS, HEADS, HEAD, C, VALUES, HV, DV, KERNEL, E, FE, N_SIZES } size;
+/* Sizes, in the letters of ops.h. QUERIES includes any gates. A ROUTED part is a stack of E, one of LAGS rows of 2. */
+typedef enum {
+    ONE, D, F, VOCAB, QUERIES, KEYS, HEADS, HEAD, C, VALUES, HV, DV, KERNEL, E, FE,
+    FUSED, LAGS, VARYING, RANK, N_SIZES
+} size;
+/* clang-format on */
 
 typedef struct {
     scope scope;
@@ -27,15 +35,34 @@ enum {
     ROTARY = RF_PART_ROTARY_ROWS,
     TILED = RF_PART_VALUE_ROWS,
     SENSITIVE = RF_PART_SENSITIVE,
+    OPTIONAL = RF_PART_OPTIONAL,
+    EMBEDDING = RF_PART_EMBEDDING,
+    OUTPUT = RF_PART_HEAD | OPTIONAL,
 };
 
 #define TOP_AT(field) offsetof(rf_weights, field)
 #define AT(field) offsetof(rf_layer, field)
 /* clang-format off */
 static const part_kind kinds[] = {
-    {TOP, "embed_tokens.weight", "token_embd.weight", VOCAB, D, TOP_AT(embedding), 0},
+    {TOP, "embed_tokens.weight", "token_embd.weight", VOCAB, D, TOP_AT(embedding), EMBEDDING},
     {TOP, "norm.weight", "output_norm.weight", D, ONE, TOP_AT(final_norm.gain), GAIN},
-    {TOP, "lm_head.weight", "output.weight", VOCAB, D, TOP_AT(head), RF_PART_HEAD | RF_PART_OPTIONAL},
+    {TOP, "lm_head.weight", "output.weight", VOCAB, D, TOP_AT(head), OUTPUT},
+
+    {MTP, "fc.weight", "nextn.eh_proj.weight", D, FUSED, TOP_AT(fusion), SENSITIVE},
+    {MTP, "pre_fc_norm_embedding.weight", "nextn.enorm.weight", D, ONE, TOP_AT(embedding_norm.gain), GAIN},
+    {MTP, "pre_fc_norm_hidden.weight", "nextn.hnorm.weight", D, ONE, TOP_AT(hidden_norm.gain), GAIN},
+    {MTP, "norm.weight", "nextn.shared_head_norm.weight", D, ONE, TOP_AT(final_norm.gain), GAIN | OPTIONAL},
+    {MTP, "embed_tokens.weight", "nextn.embed_tokens.weight", VOCAB, D, TOP_AT(embedding), EMBEDDING | OPTIONAL},
+    {MTP, "shared_head.head.weight", "nextn.shared_head_head.weight", VOCAB, D, TOP_AT(head), OUTPUT},
+
+    {DFLASH, "fc.weight", "fc.weight", D, FUSED, TOP_AT(fusion), 0},
+    {DFLASH, "hidden_norm.weight", "enc.output_norm.weight", D, ONE, TOP_AT(hidden_norm.gain), GAIN},
+    {DFLASH, "norm.weight", "output_norm.weight", D, ONE, TOP_AT(final_norm.gain), GAIN},
+    {DFLASH, "embed_tokens.weight", "token_embd.weight", VOCAB, D, TOP_AT(embedding), EMBEDDING | OPTIONAL},
+    {DFLASH, "lm_head.weight", "output.weight", VOCAB, D, TOP_AT(head), OUTPUT},
+    {SELECTOR, "candidate_selector.hidden_projection.weight", "selector_hidden.weight", RANK, D, TOP_AT(selector), 0},
+    {SELECTOR, "candidate_selector.predecessor_codebook", "selector_predecessor.weight", VOCAB, RANK, 0, RF_PART_PREDECESSORS},
+    {SELECTOR, "candidate_selector.successor_codebook", "selector_successor.weight", VOCAB, RANK, 0, RF_PART_SUCCESSORS},
 
     {EVERY, "input_layernorm.weight", "attn_norm.weight", D, ONE, AT(mixer_norm.gain), GAIN},
     {PLAIN, "post_attention_layernorm.weight", "ffn_norm.weight", D, ONE, AT(ffn_norm.gain), GAIN},
@@ -49,7 +76,7 @@ static const part_kind kinds[] = {
     {ATTENTION, "self_attn.k_proj.bias", "attn_k.bias", KEYS, ONE, AT(k.bias), BIAS | ROTARY},
     {ATTENTION, "self_attn.v_proj.bias", "attn_v.bias", KEYS, ONE, AT(v.bias), BIAS},
     {ATTENTION, "self_attn.o_proj.bias", "attn_output.bias", D, ONE, AT(out.bias), BIAS},
-    {QK_NORM, "self_attn.q_norm.weight", "attn_q_norm.weight", HEAD, ONE, AT(q_norm.gain), GAIN},
+    {QK_NORM, "self_attn.q_norm.weight", "attn_q_norm.weight", HEAD, ONE, AT(q_norm.gain), GAIN | RF_PART_QUERY_GAIN},
     {QK_NORM, "self_attn.k_norm.weight", "attn_k_norm.weight", HEAD, ONE, AT(k_norm.gain), GAIN},
 
     {DELTA, "linear_attn.in_proj_qkv.weight", "attn_qkv.weight", C, D, AT(mixed.weight), TILED | SENSITIVE},
@@ -74,6 +101,31 @@ static const part_kind kinds[] = {
     {MIXTURE, "mlp.shared_expert.gate_proj.weight", "ffn_gate_shexp.weight", F, D, AT(moe.shared.gate), 0},
     {MIXTURE, "mlp.shared_expert.up_proj.weight", "ffn_up_shexp.weight", F, D, AT(moe.shared.up), 0},
     {MIXTURE, "mlp.shared_expert.down_proj.weight", "ffn_down_shexp.weight", D, F, AT(moe.shared.down), SENSITIVE},
+
+    {CONVOLVED, "attention_conv.base_kernel", "attn_conv_base", LAGS, D, AT(around_mixer.base), VECTOR},
+    {CONVOLVED, "attention_conv.kernel_projection.weight", "attn_conv_proj.weight", VARYING, D, AT(around_mixer.varying), 0},
+    {CONVOLVED, "mlp_conv.base_kernel", "ffn_conv_base", LAGS, D, AT(around_ffn.base), VECTOR},
+    {CONVOLVED, "mlp_conv.kernel_projection.weight", "ffn_conv_proj.weight", VARYING, D, AT(around_ffn.varying), 0},
+};
+
+/* What other writers of DFlash checkpoints call some of those. */
+static const struct {
+    const char *usual, *other;
+} dflash_aliases[] = {
+    {"fc.weight", "dflash.fc.weight"},
+    {"fc.weight", "dflash_fc.weight"},
+    {"enc.output_norm.weight", "dflash.hidden_norm.weight"},
+    {"enc.output_norm.weight", "dflash_hidden_norm.weight"},
+    {"ffn_norm.weight", "post_attention_norm.weight"},
+    {"attn_conv_base", "attn_conv.base"},
+    {"attn_conv_proj.weight", "attn_conv.proj.weight"},
+    {"ffn_conv_base", "ffn_conv.base"},
+    {"ffn_conv_proj.weight", "ffn_conv.proj.weight"},
+    {"selector_hidden.weight", "dflash.selector.hproj.weight"},
+    {"selector_predecessor.weight", "dflash.selector.pred_cb"},
+    {"selector_successor.weight", "dflash.selector.succ_cb"},
+    {"candidate_selector.predecessor_codebook", "candidate_selector.predecessor_codebook.weight"},
+    {"candidate_selector.successor_codebook", "candidate_selector.successor_codebook.weight"},
 };
 /* clang-format on */
 
@@ -81,7 +133,7 @@ typedef struct {
     const rf_model_config *config;
     rf_archive *archive;
     rf_parts_source source;
-    const char *hf_root; /* what precedes the name of every tensor but the head */
+    const char *hf_root; /* what precedes the name of every tensor but lm_head */
     int sizes[N_SIZES];
     bool *used; /* for each tensor of the archive */
 } search;
@@ -90,12 +142,19 @@ typedef struct {
     char text[160];
 } tensor_name;
 
-static bool has_part(const rf_model_config *c, scope part, int layer)
+static bool is_head(const search *s, rf_draft_head_kind kind)
 {
+    return s->source.head && s->source.head->kind == kind;
+}
+
+static bool has_part(const search *s, scope part, int layer)
+{
+    const rf_model_config *c = s->config;
+    scope top = is_head(s, RF_HEAD_MTP) ? MTP : is_head(s, RF_HEAD_DFLASH) ? DFLASH : TOP;
     if (layer < 0)
-        return part == TOP;
+        return part == top || (part == SELECTOR && s->sizes[RANK]);
     bool hybrid = rf_arch_is_hybrid(c->arch), attends = rf_layer_attends(c, layer);
-    const bool present[] = {
+    const bool present[N_SCOPES] = {
         [EVERY] = true,
         [PLAIN] = !hybrid,
         [HYBRID] = hybrid,
@@ -105,6 +164,7 @@ static bool has_part(const rf_model_config *c, scope part, int layer)
         [DENSE] = c->n_experts == 0,
         [MIXTURE] = c->n_experts > 0,
         [ROUTED] = c->n_experts > 0,
+        [CONVOLVED] = s->sizes[LAGS] > 0,
     };
     return present[part];
 }
@@ -128,10 +188,27 @@ static tensor_name full_name(const char *root, const char *layers, int layer, co
     return full;
 }
 
+/* GGUF keeps all of an MTP head in its block. */
+static tensor_name gguf_name(const search *s, int layer, const char *name)
+{
+    return full_name("", "blk", is_head(s, RF_HEAD_MTP) ? s->source.first_block : layer, name);
+}
+
+static tensor_name placed_name(const search *s, int layer, const char *name)
+{
+    return s->source.in_gguf ? gguf_name(s, layer, name)
+                             : full_name(strcmp(name, "lm_head.weight") ? s->hf_root : "", "layers", layer, name);
+}
+
 static tensor_name stored_name(const search *s, const rf_part *part, const char *hf, const char *gguf)
 {
-    return s->source.in_gguf ? full_name("", "blk", part->layer, gguf)
-                             : full_name(part->flags & RF_PART_HEAD ? "" : s->hf_root, "layers", part->layer, hf);
+    const char *usual = s->source.in_gguf ? gguf : hf;
+    for (size_t i = 0; is_head(s, RF_HEAD_DFLASH) && i < RF_COUNT(dflash_aliases); i++) {
+        tensor_name other = placed_name(s, part->layer, dflash_aliases[i].other);
+        if (strcmp(usual, dflash_aliases[i].usual) == 0 && rf_archive_find(s->archive, other.text))
+            return other;
+    }
+    return placed_name(s, part->layer, usual);
 }
 
 /* Points `n_slices` of the part into a tensor whose matrices are `n_halves` times as tall, at one of those halves. */
@@ -178,7 +255,9 @@ static bool add_part(search *s, rf_parts *parts, const part_kind *kind, int laye
         .flags = pending_flags(s, kind->flags),
         .layer = layer,
         .offset = kind->offset,
-        .n_stack = kind->scope == ROUTED ? s->sizes[E] : 1,
+        .n_stack = kind->scope == ROUTED ? s->sizes[E]
+                   : kind->rows == LAGS  ? 2
+                                         : 1,
         .n_rows = s->sizes[kind->rows],
         .n_cols = s->sizes[kind->cols],
     };
@@ -186,11 +265,12 @@ static bool add_part(search *s, rf_parts *parts, const part_kind *kind, int laye
     if (part.flags & RF_PART_OPTIONAL && !rf_archive_find(s->archive, name.text))
         return true;
     rf_arena *arena = &s->archive->arena;
-    part.gguf_name = rf_arena_copy(arena, rf_cstr(full_name("", "blk", layer, kind->gguf).text), err).p;
+    part.gguf_name = rf_arena_copy(arena, rf_cstr(gguf_name(s, layer, kind->gguf).text), err).p;
     part.slices = rf_arena_alloc(arena, part.n_stack, sizeof *part.slices, err);
     if (!part.gguf_name || !part.slices)
         return false;
-    bool found = kind->scope == ROUTED ? claim_experts(s, &part, kind, err) : claim(s, &part, name.text, 0, 1, 1, err);
+    bool found = kind->scope == ROUTED ? claim_experts(s, &part, kind, err)
+                                       : claim(s, &part, name.text, 0, part.n_stack, 1, err);
     return found && rf_array_push(parts, part, err);
 }
 
@@ -211,25 +291,35 @@ static bool find_all(search *s, rf_parts *parts, rf_error *err)
 {
     for (int layer = -1; layer < s->config->n_layers; layer++)
         for (const part_kind *kind = kinds; kind < kinds + RF_COUNT(kinds); kind++)
-            if (has_part(s->config, kind->scope, layer) && !add_part(s, parts, kind, layer, err))
+            if (has_part(s, kind->scope, layer) && !add_part(s, parts, kind, layer, err))
                 return false;
-    for (size_t i = 0; i < s->archive->tensors.n; i++)
+    for (size_t i = 0; !is_head(s, RF_HEAD_MTP) && i < s->archive->tensors.n; i++)
         if (!s->used[i] && !is_ignored(s, s->archive->tensors.items[i].name))
-            return rf_fail(err, RF_ERR_UNSUPPORTED,
-                           "riffle knows no use for the tensor %s in this %s; " RF_TRY_UPSTREAM,
-                           s->archive->tensors.items[i].name, rf_arch_name(s->config->arch));
+            return rf_fail(
+                err, RF_ERR_UNSUPPORTED, "riffle knows no use for the tensor %s in this %s; " RF_TRY_UPSTREAM,
+                s->archive->tensors.items[i].name, s->source.head ? "DFlash head" : rf_arch_name(s->config->arch));
     return true;
+}
+
+static const char *find_hf_root(const rf_archive *archive, const rf_draft_head_config *head)
+{
+    if (!head)
+        return rf_archive_find(archive, "model.language_model.embed_tokens.weight") ? "model.language_model."
+                                                                                    : "model.";
+    if (head->kind == RF_HEAD_MTP)
+        return rf_archive_find(archive, "model.mtp.fc.weight") ? "model.mtp." : "mtp.";
+    return rf_archive_find(archive, "model.fc.weight") ? "model." : "";
 }
 
 bool rf_parts_find(rf_parts *parts, const rf_model_config *c, rf_archive *archive, rf_parts_source source,
                    rf_error *err)
 {
-    bool multimodal = rf_archive_find(archive, "model.language_model.embed_tokens.weight") != NULL;
+    rf_draft_head_config head = source.head ? *source.head : (rf_draft_head_config){0};
     search s = {
         .config = c,
         .archive = archive,
         .source = source,
-        .hf_root = multimodal ? "model.language_model." : "model.",
+        .hf_root = find_hf_root(archive, source.head),
         .sizes = {[ONE] = 1,
                   [D] = c->width,
                   [F] = c->ffn_width,
@@ -244,12 +334,39 @@ bool rf_parts_find(rf_parts *parts, const rf_model_config *c, rf_archive *archiv
                   [DV] = c->value_dim,
                   [KERNEL] = c->conv_kernel,
                   [E] = c->n_experts,
-                  [FE] = c->expert_width},
+                  [FE] = c->expert_width,
+                  [FUSED] = head.n_inputs * c->width,
+                  [LAGS] = head.n_lags,
+                  [VARYING] = 2 * head.n_lags * head.n_groups,
+                  [RANK] = head.selector_rank},
         .used = rf_alloc(archive->tensors.n + 1, sizeof(bool), err),
     };
     bool ok = s.used && find_all(&s, parts, err);
     free(s.used);
     return ok;
+}
+
+rf_part *rf_parts_with(const rf_parts *parts, rf_part_flag flag)
+{
+    for (size_t i = 0; i < parts->n; i++)
+        if (parts->items[i].flags & flag)
+            return &parts->items[i];
+    return NULL;
+}
+
+const rf_stored *rf_parts_fusion(const rf_archive *archive, rf_draft_head_kind kind)
+{
+    static const char *const dflash_names[] = {"fc.weight", "model.fc.weight", "dflash.fc.weight", "dflash_fc.weight"};
+    for (size_t i = 0; i < archive->tensors.n; i++) {
+        rf_str name = rf_cstr(archive->tensors.items[i].name);
+        bool found =
+            kind == RF_HEAD_MTP && (rf_str_ends(name, "mtp.fc.weight") || rf_str_ends(name, ".eh_proj.weight"));
+        for (size_t n = 0; kind == RF_HEAD_DFLASH && n < RF_COUNT(dflash_names); n++)
+            found = found || rf_str_is(name, dflash_names[n]);
+        if (found)
+            return &archive->tensors.items[i];
+    }
+    return NULL;
 }
 
 void rf_part_decode(const rf_part *part, int slice, size_t first, size_t n_values, float *out)

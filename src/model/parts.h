@@ -18,11 +18,16 @@ typedef enum {
     RF_PART_SECOND_HALF = 1 << 6,
 
     /* What safetensors leaves undone, and GGUF has done. */
-    RF_PART_PLUS_ONE = 1 << 7,      /* in a hybrid, a gain is 1 + w */
-    RF_PART_LOG_DECAY = 1 << 8,     /* the decay is -exp(w) */
-    RF_PART_ROTARY_ROWS = 1 << 9,   /* in llama, each head's halves are interleaved */
-    RF_PART_VALUE_ROWS = 1 << 10,   /* the delta net's value heads are tiled, in the last rows, */
-    RF_PART_VALUE_COLUMNS = 1 << 11 /* or in the columns */
+    RF_PART_PLUS_ONE = 1 << 7,       /* in a hybrid, a gain is 1 + w */
+    RF_PART_LOG_DECAY = 1 << 8,      /* the decay is -exp(w) */
+    RF_PART_ROTARY_ROWS = 1 << 9,    /* in llama, each head's halves are interleaved */
+    RF_PART_VALUE_ROWS = 1 << 10,    /* the delta net's value heads are tiled, in the last rows, */
+    RF_PART_VALUE_COLUMNS = 1 << 11, /* or in the columns */
+
+    RF_PART_EMBEDDING = 1 << 12,
+    RF_PART_QUERY_GAIN = 1 << 13,
+    RF_PART_PREDECESSORS = 1 << 14, /* DFlash2's codebooks, whose few rows are read from the file as they are needed */
+    RF_PART_SUCCESSORS = 1 << 15,
 } rf_part_flag;
 
 /* A tensor that was found and checked: `n_stack` matrices of [n_rows, n_cols]. A plain vector is one column. */
@@ -41,13 +46,22 @@ typedef RF_ARRAY(rf_part) rf_parts;
 typedef struct {
     bool in_gguf;
     int n_mtp_layers; /* GGUF: the blocks after the last layer */
+
+    const rf_draft_head_config *head; /* the parts of this draft head are wanted, and not a whole model's */
+    int first_block;                  /* GGUF: the number of its first layer */
 } rf_parts_source;
 
 /* Lists every tensor that the config calls for, a layer after another, with memory from the archive's arena. Fails if
- * one is missing or misshapen, or if the archive has a tensor of unknown purpose. MTP and vision tensors are ignored.
- */
+ * one is missing or misshapen, or if the archive has a tensor of unknown purpose. A model ignores vision and MTP
+ * tensors, and an MTP head all but its own. */
 bool rf_parts_find(rf_parts *parts, const rf_model_config *config, rf_archive *archive, rf_parts_source source,
                    rf_error *err);
+
+/* The first with this flag, or NULL. */
+rf_part *rf_parts_with(const rf_parts *parts, rf_part_flag flag);
+
+/* The matrix with which a draft head fuses its inputs, or NULL. That is how heads are recognised. */
+const rf_stored *rf_parts_fusion(const rf_archive *archive, rf_draft_head_kind kind);
 
 static inline size_t rf_part_slice_values(const rf_part *part)
 {

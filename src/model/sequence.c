@@ -5,9 +5,21 @@
 #include "backend/kv_codec.h"
 #include "base/macros.h"
 
-bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model_config *config, int n_layers,
+static rf_page_part add_to_page(rf_store_layout *layout, rf_backend *be, const rf_model_config *config, int n_layers,
+                                rf_kv_type k_type, rf_kv_type v_type)
+{
+    bool takes_blocks = config->head_dim % RF_KV_BLOCK == 0;
+    rf_kv_shape kv = {config->n_kv_heads, config->head_dim, takes_blocks ? k_type : RF_KV_F16,
+                      takes_blocks ? v_type : RF_KV_F16};
+    rf_page_part part = {kv, layout->page_bytes, be->kv_page_bytes(be, kv)};
+    layout->page_bytes += part.layer_bytes * n_layers;
+    return part;
+}
+
+bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model *model, int n_layers,
                          rf_kv_type k_type, rf_kv_type v_type, rf_error *err)
 {
+    const rf_model_config *config = &model->config;
     if ((k_type != RF_KV_F16 || v_type != RF_KV_F16) && config->head_dim % RF_KV_BLOCK)
         return rf_fail(err, RF_ERR_UNSUPPORTED,
                        "a quantised cache needs heads of a multiple of %d values, and this model's have %d; "
@@ -17,15 +29,22 @@ bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model
         n_layers = config->n_layers;
     int n_attending = n_layers / config->attention_interval;
 
-    *layout = (rf_store_layout){.kv = {config->n_kv_heads, config->head_dim, k_type, v_type}};
-    layout->layer_page_bytes = be->kv_page_bytes(be, layout->kv);
-    layout->page_bytes = layout->layer_page_bytes * n_attending;
+    *layout = (rf_store_layout){0};
+    layout->own = add_to_page(layout, be, config, n_attending, k_type, v_type);
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
+        const rf_model *head = model->draft_heads[kind];
+        if (head)
+            layout->draft_heads[kind] = add_to_page(layout, be, &head->config, head->config.n_layers, k_type, v_type);
+    }
     if (n_attending < n_layers) {
         size_t n_floats = (size_t)config->n_value_heads * config->key_dim * config->value_dim +
                           (size_t)(config->conv_kernel - 1) * rf_delta_channels(config);
         layout->layer_state_bytes = RF_ROUND_UP(n_floats * sizeof(float), 256);
         layout->state_bytes = layout->layer_state_bytes * (n_layers - n_attending);
     }
+    layout->hidden_offset = layout->state_bytes;
+    if (model->draft_heads[RF_HEAD_MTP])
+        layout->state_bytes += RF_ROUND_UP(sizeof(float) * RF_EXACT_ROWS * config->width, 256);
     return true;
 }
 

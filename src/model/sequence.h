@@ -7,17 +7,24 @@
 
 #include "backend/backend.h"
 #include "base/memory.h"
-#include "model/config.h"
+#include "model/model.h"
 
-/* The sizes of a model's state on one back end. */
+/* Where the attention layers of a model, or of one of its draft heads, lie in a page. */
 typedef struct {
     rf_kv_shape kv;
-    size_t layer_page_bytes, page_bytes;   /* a page holds every attention layer, in order */
-    size_t layer_state_bytes, state_bytes; /* a slot holds every delta net; 0 if there is none */
+    size_t first_byte, layer_bytes;
+} rf_page_part;
+
+/* The sizes of a model's state on one back end. A slot holds every delta net and then, for an MTP head, the final
+ * hidden rows that came before the latest RF_EXACT_ROWS positions: that of position p is row p % RF_EXACT_ROWS. */
+typedef struct {
+    rf_page_part own, draft_heads[RF_N_HEAD_KINDS];
+    size_t page_bytes;
+    size_t layer_state_bytes, hidden_offset, state_bytes; /* 0 if it needs no slot */
 } rf_store_layout;
 
 /* For the first `n_layers`, or all if that is 0. Fails if the model's heads cannot take the cache types. */
-bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model_config *config, int n_layers,
+bool rf_store_layout_get(rf_store_layout *layout, rf_backend *be, const rf_model *model, int n_layers,
                          rf_kv_type k_type, rf_kv_type v_type, rf_error *err);
 
 /* A fixed number of pages and slots. Read the fields freely. */

@@ -1,11 +1,15 @@
 /* Placing a checkpoint's parts on a back end, and taking them off again. */
+#include <assert.h>
 #include <math.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/macros.h"
 #include "format/blocks.h"
 #include "model/checkpoint.h"
 
 enum { VECTOR_ALIGNMENT = 256, RUN_VALUES = 4096 };
+enum { TABLE = RF_PART_EMBEDDING | RF_PART_HEAD, CODEBOOK = RF_PART_PREDECESSORS | RF_PART_SUCCESSORS };
 
 static int placed_layers(const rf_model *model, rf_placement placement)
 {
@@ -14,7 +18,18 @@ static int placed_layers(const rf_model *model, rf_placement placement)
 
 static bool is_placed(const rf_model *model, const rf_part *part, rf_placement placement)
 {
-    return part->layer < placed_layers(model, placement) && !(placement.n_layers > 0 && part->flags & RF_PART_HEAD);
+    return part->layer < placed_layers(model, placement) &&
+           !(part->flags & (placement.n_layers > 0 ? RF_PART_HEAD : CODEBOOK));
+}
+
+/* A draft head need be no more exact than its target, and half the bytes take half the time. */
+static rf_placement placement_of_heads(const rf_model *model, rf_placement placement)
+{
+    assert(placement.n_layers <= 0);
+    const rf_parts *parts = &model->checkpoint->parts;
+    for (const rf_part *part = parts->items; part < parts->items + parts->n; part++)
+        placement.quantise = placement.quantise || rf_type_get(part->type)->block_values > 1;
+    return placement;
 }
 
 /* The field of `weights` that points to the part. */
@@ -34,14 +49,14 @@ static size_t all_vector_bytes(const rf_model *model, rf_placement placement)
     size_t n_bytes = vector_bytes(model->config.rope_dims / 2);
     for (const rf_part *part = parts->items; part < parts->items + parts->n; part++)
         if (part->flags & RF_PART_VECTOR && is_placed(model, part, placement))
-            n_bytes += vector_bytes(rf_part_slice_values(part));
+            n_bytes += vector_bytes(part->n_stack * rf_part_slice_values(part));
     return n_bytes;
 }
 
 /* The matrix that the back end will be given. It has no data if the files do not hold it so, in one piece. */
 static rf_matrix matrix_of(const rf_part *part, rf_placement placement)
 {
-    bool quantise = placement.quantise && part->layer >= 0 && !(part->flags & RF_PART_EXACT) &&
+    bool quantise = placement.quantise && !(part->flags & (TABLE | RF_PART_EXACT)) &&
                     rf_type_get(part->type)->block_values == 1 && part->n_cols % RF_BLOCK == 0;
     bool in_file = !quantise;
     for (int i = 1; i < part->n_stack; i++)
@@ -63,6 +78,9 @@ size_t rf_model_bytes(const rf_model *model, rf_backend *be, rf_placement placem
             rf_matrix matrix = matrix_of(part, placement);
             n_bytes += be->weight_bytes(be, &matrix);
         }
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        if (model->draft_heads[kind])
+            n_bytes += rf_model_bytes(model->draft_heads[kind], be, placement_of_heads(model, placement));
     return n_bytes;
 }
 
@@ -106,7 +124,7 @@ static bool place_matrices(rf_model *model, rf_placement placement, rf_error *er
         if (!(part->flags & RF_PART_VECTOR) && is_placed(model, part, placement) &&
             !(*(const rf_weight **)slot_of(w, part) = load_matrix(w->be, part, placement, err)))
             return false;
-    if (placement.n_layers <= 0 && !w->head)
+    if (placement.n_layers <= 0 && !w->head && !w->fusion)
         w->head = w->embedding;
     return true;
 }
@@ -118,6 +136,15 @@ static void fill_frequencies(float *frequencies, const rf_checkpoint *checkpoint
         double divisor = checkpoint->rope_scaling.present ? checkpoint->rope_scaling.divisors[i] : 1;
         frequencies[i] = (float)(pow(c->rope_theta, -2.0 * i / c->rope_dims) / divisor);
     }
+}
+
+static void decode_vector(float *out, const rf_model *model, const rf_part *part)
+{
+    size_t n_values = rf_part_slice_values(part);
+    for (int i = 0; i < part->n_stack; i++)
+        rf_part_decode(part, i, 0, n_values, out + i * n_values);
+    for (size_t i = 0; part->flags & RF_PART_QUERY_GAIN && model->as_head.score_scale && i < n_values; i++)
+        out[i] *= model->as_head.score_scale;
 }
 
 /* They are laid out on the host, after the RoPE frequencies, and go up as one. */
@@ -135,10 +162,10 @@ static bool place_vectors(rf_model *model, rf_placement placement, rf_error *err
     w->rope = (rf_rope){model->config.rope_dims, model->config.rope_adjacent, w->vectors};
     for (const rf_part *part = parts->items; part < parts->items + parts->n; part++)
         if (part->flags & RF_PART_VECTOR && is_placed(model, part, placement)) {
-            rf_part_decode(part, 0, 0, rf_part_slice_values(part), host + at / sizeof *host);
+            decode_vector(host + at / sizeof *host, model, part);
             rf_part_release(part);
             *(const float **)slot_of(w, part) = (const float *)w->vectors + at / sizeof *host;
-            at += vector_bytes(rf_part_slice_values(part));
+            at += vector_bytes(part->n_stack * rf_part_slice_values(part));
         }
     w->be->upload(w->be, w->vectors, host, n_bytes);
     free(host);
@@ -165,6 +192,29 @@ static rf_layer blank_layer(const rf_model_config *c)
     };
 }
 
+/* Has the system read a codebook now, and not a row at a time in the middle of replies. */
+static void read_ahead(const rf_part *codebook)
+{
+    size_t n_before = (uintptr_t)codebook->slices[0] % (size_t)sysconf(_SC_PAGESIZE);
+    madvise((void *)(codebook->slices[0] - n_before), n_before + rf_part_slice_bytes(codebook), MADV_WILLNEED);
+}
+
+static bool place_draft_head(rf_model *head, const rf_model *target, rf_placement placement, rf_error *err)
+{
+    const rf_weights *lent = &target->weights;
+    rf_weights *w = &head->weights;
+    if (!rf_model_place(head, lent->be, placement_of_heads(target, placement), err))
+        return false;
+    w->embedding = w->embedding ? w->embedding : lent->embedding;
+    w->head = w->head ? w->head : lent->head;
+    w->final_norm = w->final_norm.gain ? w->final_norm : lent->final_norm;
+    const rf_parts *parts = &head->checkpoint->parts;
+    for (const rf_part *part = parts->items; part < parts->items + parts->n; part++)
+        if (part->flags & CODEBOOK)
+            read_ahead(part);
+    return true;
+}
+
 bool rf_model_place(rf_model *model, rf_backend *be, rf_placement placement, rf_error *err)
 {
     rf_model_park(model);
@@ -174,9 +224,13 @@ bool rf_model_place(rf_model *model, rf_backend *be, rf_placement placement, rf_
         return false;
     for (int i = 0; i < n_layers; i++)
         layers[i] = blank_layer(&model->config);
-    model->weights =
-        (rf_weights){.be = be, .layers = layers, .n_layers = n_layers, .final_norm.eps = model->config.norm_eps};
-    if (place_vectors(model, placement, err) && place_matrices(model, placement, err))
+    rf_norm norm = {.eps = model->config.norm_eps};
+    model->weights = (rf_weights){
+        be, .layers = layers, .n_layers = n_layers, .final_norm = norm, .embedding_norm = norm, .hidden_norm = norm};
+    bool ok = place_vectors(model, placement, err) && place_matrices(model, placement, err);
+    for (int kind = 0; ok && kind < RF_N_HEAD_KINDS; kind++)
+        ok = !model->draft_heads[kind] || place_draft_head(model->draft_heads[kind], model, placement, err);
+    if (ok)
         return true;
     rf_model_park(model);
     return rf_fail_in(err, "loading %s", model->name);
@@ -187,9 +241,12 @@ void rf_model_park(rf_model *model)
     rf_weights *w = &model->weights;
     if (!w->be)
         return;
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        if (model->draft_heads[kind])
+            rf_model_park(model->draft_heads[kind]);
     const rf_parts *parts = &model->checkpoint->parts;
     for (const rf_part *part = parts->items; part < parts->items + parts->n; part++)
-        if (!(part->flags & RF_PART_VECTOR) && part->layer < w->n_layers)
+        if (!(part->flags & (RF_PART_VECTOR | CODEBOOK)) && part->layer < w->n_layers)
             w->be->weight_free(w->be, (rf_weight *)*(const rf_weight **)slot_of(w, part));
     w->be->free(w->be, w->vectors);
     free(w->layers);

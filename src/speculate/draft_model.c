@@ -69,7 +69,7 @@ static rf_store_layout layout_for(const rf_model *draft, rf_backend *be)
 {
     rf_store_layout layout;
     rf_error never; /* any head takes f16 */
-    rf_store_layout_get(&layout, be, &draft->config, 0, RF_KV_F16, RF_KV_F16, &never);
+    rf_store_layout_get(&layout, be, draft, 0, RF_KV_F16, RF_KV_F16, &never);
     return layout;
 }
 
@@ -78,7 +78,7 @@ size_t rf_draft_model_bytes(const rf_model *draft, rf_backend *be, int n_paralle
     seating room = seating_for(draft, be, n_parallel);
     rf_store_layout layout = layout_for(draft, be);
     return rf_model_bytes(draft, be, placement) + room.n_pages * layout.page_bytes +
-           2 * layout.state_bytes * room.n_seats + rf_runner_bytes(&draft->config, be, CHUNK_ROWS, room.n_most);
+           2 * layout.state_bytes * room.n_seats + rf_runner_bytes(draft, be, CHUNK_ROWS, room.n_most);
 }
 
 static seat *find_seat(draft_model *d, const void *owner)

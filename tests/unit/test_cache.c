@@ -84,7 +84,7 @@ static void start(bench *b, int n_pages, int n_slots, rf_kv_type kv_type)
         skip();
     stop(b);
     rf_store_layout layout;
-    rf_expect_ok(rf_store_layout_get(&layout, b->be, &b->model->config, 0, kv_type, kv_type, &err) &&
+    rf_expect_ok(rf_store_layout_get(&layout, b->be, b->model, 0, kv_type, kv_type, &err) &&
                      (b->store = rf_store_new(b->be, &layout, n_pages, n_slots, &err)) &&
                      (b->cold_store = rf_store_new(b->be, &layout, MAX_PAGES, 1, &err)) &&
                      (b->cache = rf_cache_new(b->store, 4, &b->tiers, &err)),
@@ -252,7 +252,7 @@ static void small_requests_do_not_evict_a_large_one(void **state)
 static size_t bytes_for(const bench *b, int n_pages, int n_states)
 {
     rf_store_layout layout;
-    rf_expect_ok(rf_store_layout_get(&layout, b->be, &b->model->config, 0, RF_KV_F16, RF_KV_F16, &err), &err);
+    rf_expect_ok(rf_store_layout_get(&layout, b->be, b->model, 0, RF_KV_F16, RF_KV_F16, &err), &err);
     return n_pages * layout.page_bytes + n_states * layout.state_bytes;
 }
 

@@ -1,0 +1,54 @@
+#include "speculate/heads.h"
+
+#include "model/draft_head.h"
+
+typedef struct {
+    rf_proposer calls;
+    rf_runner *runner;
+    rf_draft_head_kind kind;
+} head_proposer;
+
+static bool take(void *draft, rf_token guess, float probability)
+{
+    return rf_guess_add(draft, guess, probability);
+}
+
+static bool propose(rf_proposer *proposer, rf_guesses *const *drafts, int n_drafts, rf_error *err)
+{
+    const head_proposer *head = (head_proposer *)proposer;
+    rf_draft_order orders[RF_EXACT_ROWS];
+    for (int i = 0; i < n_drafts; i++) {
+        rf_guesses *draft = drafts[i];
+        orders[i] = (rf_draft_order){draft->seq, draft->text[draft->seq->n_tokens], draft->n_wanted, take, draft, NULL};
+    }
+    return rf_draft_head_guess(head->runner, head->kind, orders, n_drafts, err);
+}
+
+static void close_proposer(rf_proposer *proposer)
+{
+    free(proposer);
+}
+
+rf_method rf_head_method(const rf_model *head)
+{
+    const rf_draft_head_config *c = &head->as_head;
+    return c->kind == RF_HEAD_MTP ? RF_MTP : c->n_lags || c->selector_rank ? RF_DFLASH2 : RF_DFLASH;
+}
+
+rf_proposer *rf_head_proposer_open(rf_runner *runner, rf_draft_head_kind kind, rf_error *err)
+{
+    const rf_model *head = rf_runner_model(runner)->draft_heads[kind];
+    head_proposer *proposer = rf_alloc(1, sizeof *proposer, err);
+    if (!proposer)
+        return NULL;
+    *proposer = (head_proposer){.runner = runner, .kind = kind};
+    proposer->calls = (rf_proposer){
+        .method = rf_head_method(head),
+        .max_guesses = head->as_head.reach - 1,
+        .at_once = kind == RF_HEAD_DFLASH,
+        .reach = head->as_head.reach,
+        .close = close_proposer,
+        .propose = propose,
+    };
+    return &proposer->calls;
+}

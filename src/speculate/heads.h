@@ -1,0 +1,9 @@
+/* heads.h: a model's draft heads as proposers. */
+#pragma once
+
+#include "speculate/proposer.h"
+
+/* For the head of this kind that the runner's model has. Borrows the runner. On failure: NULL, with `err` set. */
+rf_proposer *rf_head_proposer_open(rf_runner *runner, rf_draft_head_kind kind, rf_error *err);
+
+rf_method rf_head_method(const rf_model *head);

@@ -1,0 +1,285 @@
+/* test_draft_heads.c: draft heads on every back end: against the reference, and whatever way a sequence came by its
+ * tokens. tests/test_draft_heads.py holds them to PyTorch. */
+#include <stdio.h>
+
+#include "base/file.h"
+#include "base/macros.h"
+#include "model/draft_head.h"
+#include "support/check.h"
+#include "support/rig.h"
+
+enum { N_SEQS = 3, N_TEXT = 150, N_VOCAB = 512, N_WANTED = 4 };
+
+typedef struct {
+    const char *model, *dflash;
+    rf_kv_type kv_type;
+} pairing;
+
+static const pairing pairings[] = {
+    {"qwen35", "qwen35-dflash", RF_KV_F16},
+    {"qwen35", "qwen35-dflash2", RF_KV_F16},
+    {"qwen35moe", NULL, RF_KV_Q8_0},
+    {"llama", "llama-dflash", RF_KV_F16},
+};
+
+static rf_backend *reference, *backends[2];
+static int n_backends;
+static rf_token texts[N_SEQS][N_TEXT + 1];
+static const int lengths[N_SEQS] = {N_TEXT, 64, 1};
+static rf_error err;
+
+typedef struct {
+    rf_model *model;
+    rf_store *store;
+    rf_runner *runner;
+    rf_seq *seqs[N_SEQS];
+} bench;
+
+static rf_path tiny(const char *name)
+{
+    rf_path path;
+    rf_expect_ok(rf_path_format(&path, &err, "%s/%s", RF_TINY_MODELS, name), &err);
+    return path;
+}
+
+static rf_model *open_model(const pairing *p, bool with_heads)
+{
+    rf_model *model = rf_model_open(tiny(p->model).text, &err);
+    rf_expect_ok(model && (!with_heads || rf_model_attach(model, NULL, &err)), &err);
+    rf_expect_ok(!with_heads || !p->dflash || rf_model_attach(model, tiny(p->dflash).text, &err), &err);
+    return model;
+}
+
+/* Whatever is read before it is written is NaN. */
+static bench set_up(rf_backend *be, const pairing *p, bool with_heads, int n_pages)
+{
+    bench b = {.model = open_model(p, with_heads)};
+    rf_store_layout layout;
+    rf_expect_ok(rf_store_layout_get(&layout, be, b.model, 0, p->kv_type, p->kv_type, &err) &&
+                     rf_model_place(b.model, be, (rf_placement){0}, &err) &&
+                     (b.store = rf_store_new(be, &layout, n_pages, N_SEQS + 1, &err)) &&
+                     (b.runner = rf_runner_new(b.model, &err)),
+                 &err);
+    void *poison = rf_alloc(n_pages, layout.page_bytes, &err);
+    rf_expect_ok(poison, &err);
+    be->upload(be, b.store->pages, memset(poison, 0xFF, n_pages * layout.page_bytes), n_pages * layout.page_bytes);
+    free(poison);
+    for (int i = 0; i < N_SEQS; i++)
+        rf_expect_ok(b.seqs[i] = rf_seq_new(b.store, &err), &err);
+    return b;
+}
+
+static void tear_down(bench *b)
+{
+    for (int i = 0; i < N_SEQS; i++)
+        rf_seq_free(b->seqs[i]);
+    rf_runner_free(b->runner);
+    rf_store_free(b->store);
+    rf_model_close(b->model);
+}
+
+static void read_plainly(bench *b, int step_rows)
+{
+    for (int i = 0; i < N_SEQS; i++)
+        for (rf_seq *seq = b->seqs[i]; seq->n_tokens < lengths[i];) {
+            rf_feed feed = {seq, texts[i] + seq->n_tokens, .n_tokens = RF_MIN(step_rows, lengths[i] - seq->n_tokens)};
+            rf_expect_ok(rf_forward(b->runner, &feed, 1, NULL, &err), &err);
+        }
+}
+
+static bool take_any(void *context, rf_token guess, float probability)
+{
+    (void)context;
+    assert_in_range(guess, 0, N_VOCAB - 1);
+    assert_true(probability > 0 && probability <= 1);
+    return true;
+}
+
+/* Appends the logits of each head's guesses for each sequence. Only the first of MTP's are compared between back ends,
+ * since rounding may change a guess, and with it all that follows. */
+static void guess(bench *b, rf_values *values, bool together, int n_chained)
+{
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
+        if (!b->model->draft_heads[kind])
+            continue;
+        rf_draft_order orders[N_SEQS];
+        rf_expect_ok(rf_array_reserve(values, N_SEQS * N_WANTED * N_VOCAB, &err), &err);
+        for (int i = 0; i < N_SEQS; i++) {
+            rf_seq *seq = b->seqs[i];
+            int n_wanted = RF_MIN(N_WANTED - i, kind == RF_HEAD_MTP ? n_chained : N_WANTED);
+            orders[i] =
+                (rf_draft_order){seq, texts[i][seq->n_tokens], n_wanted, take_any, NULL, values->items + values->n};
+            values->n += (size_t)n_wanted * N_VOCAB;
+        }
+        for (int i = 0, n = together ? N_SEQS : 1; i < N_SEQS; i += n)
+            rf_expect_ok(rf_draft_head_guess(b->runner, kind, orders + i, n, &err), &err);
+    }
+}
+
+/* The sequences share steps whose ends are wrong, guess in between, and are now and then replaced by a fork. */
+static void read_with_rejections(bench *b, rf_random *random)
+{
+    while (b->seqs[0]->n_tokens < lengths[0] || b->seqs[1]->n_tokens < lengths[1]) {
+        rf_feed feeds[N_SEQS];
+        rf_token rows[RF_EXACT_ROWS];
+        int n_kept[N_SEQS], n_feeds = 0, n_rows = 0;
+        for (int i = N_SEQS - 1; i >= 0 && n_rows < RF_EXACT_ROWS; i--) {
+            int at = b->seqs[i]->n_tokens, n = 1 + rf_random_below(random, RF_EXACT_ROWS - n_rows);
+            if (at == lengths[i])
+                continue;
+            n_kept[n_feeds] = 1 + rf_random_below(random, RF_MIN(n, lengths[i] - at));
+            for (int t = 0; t < n; t++)
+                rows[n_rows + t] = t < n_kept[n_feeds] ? texts[i][at + t] : rf_random_below(random, N_VOCAB);
+            feeds[n_feeds++] = (rf_feed){b->seqs[i], rows + n_rows, .n_tokens = n};
+            n_rows += n;
+        }
+        rf_expect_ok(rf_forward_try(b->runner, feeds, n_feeds, &err) &&
+                         rf_forward_keep(b->runner, feeds, n_kept, n_feeds, &err),
+                     &err);
+        rf_seq *original = b->seqs[0];
+        rf_values ignored = {0};
+        rf_expect_ok(b->seqs[0] = rf_seq_fork(original, original->n_tokens, &err), &err);
+        guess(b, &ignored, true, N_WANTED);
+        free(ignored.items);
+        rf_seq_free(original);
+    }
+}
+
+static rf_values guess_after_reading(rf_backend *be, const pairing *p, int step_rows, int n_chained)
+{
+    bench b = set_up(be, p, true, 12);
+    rf_values values = {0};
+    read_plainly(&b, step_rows);
+    guess(&b, &values, false, n_chained);
+    tear_down(&b);
+    return values;
+}
+
+static void expect_agreement(rf_values got, const rf_values *want, double tolerance, rf_backend *be, const pairing *p)
+{
+    char what[128];
+    snprintf(what, sizeof what, "%s, %s with %s", be->name, p->model, p->dflash ? p->dflash : "MTP alone");
+    assert_true(rf_values_agree(&got, want, tolerance, what));
+    free(got.items);
+}
+
+static void test_every_back_end_agrees_with_the_reference(void **state)
+{
+    (void)state;
+    static const int steps[] = {N_TEXT, 37, 5};
+    for (const pairing *p = pairings; p < pairings + RF_COUNT(pairings); p++) {
+        rf_values want = guess_after_reading(reference, p, N_TEXT, 1);
+        for (int i = 0; i < n_backends; i++)
+            for (size_t s = 0; s < RF_COUNT(steps); s++)
+                expect_agreement(guess_after_reading(backends[i], p, steps[s], 1), &want,
+                                 p->kv_type == RF_KV_F16 ? 5e-3 : 3e-2, backends[i], p);
+        free(want.items);
+    }
+}
+
+static void test_rejections_forks_and_company_leave_no_trace(void **state)
+{
+    (void)state;
+    for (int i = 0; i < n_backends; i++)
+        for (const pairing *p = pairings; p < pairings + RF_COUNT(pairings); p++) {
+            rf_values want = guess_after_reading(backends[i], p, 1, N_WANTED);
+            for (uint64_t seed = 1; seed <= 2; seed++) {
+                bench b = set_up(backends[i], p, true, 12);
+                rf_values got = {0};
+                read_with_rejections(&b, &(rf_random){seed});
+                guess(&b, &got, true, N_WANTED);
+                expect_agreement(got, &want, 0, backends[i], p);
+                tear_down(&b);
+            }
+            free(want.items);
+        }
+}
+
+static rf_values target_logits(rf_backend *be, const pairing *p, bool with_heads)
+{
+    bench b = set_up(be, p, with_heads, 12);
+    rf_values values = {0};
+    read_plainly(&b, 40);
+    guess(&b, &values, true, N_WANTED);
+    rf_expect_ok(rf_array_reserve(&values, N_VOCAB, &err), &err);
+    values.n = N_VOCAB;
+    rf_feed feed = {b.seqs[0], texts[0] + N_TEXT, 1, .n_logits = 1, .logits = values.items};
+    rf_expect_ok(rf_forward(b.runner, &feed, 1, NULL, &err), &err);
+    tear_down(&b);
+    return values;
+}
+
+static void test_the_target_is_untouched(void **state)
+{
+    (void)state;
+    for (int i = 0; i < n_backends; i++)
+        for (const pairing *p = pairings; p < pairings + RF_COUNT(pairings); p++) {
+            rf_values want = target_logits(backends[i], p, false);
+            expect_agreement(target_logits(backends[i], p, true), &want, 0, backends[i], p);
+            free(want.items);
+        }
+}
+
+static void test_guessing_needs_pages(void **state)
+{
+    (void)state;
+    bench b = set_up(backends[0], &pairings[0], true, 5);
+    read_plainly(&b, N_TEXT);
+    rf_draft_order order = {b.seqs[1], 0, 1, take_any, NULL, NULL};
+    rf_expect_error(rf_draft_head_guess(b.runner, RF_HEAD_DFLASH, &order, 1, &err), &err, "is full");
+    order.seq = b.seqs[2];
+    rf_expect_ok(rf_draft_head_guess(b.runner, RF_HEAD_DFLASH, &order, 1, &err), &err);
+    tear_down(&b);
+}
+
+static void test_a_head_counts_only_while_it_is_attached(void **state)
+{
+    (void)state;
+    rf_backend *be = backends[0];
+    rf_model *bare = open_model(&pairings[0], false), *model = open_model(&pairings[0], true);
+    uint64_t with_both = model->fingerprint;
+    assert_true(with_both != bare->fingerprint);
+    assert_true(rf_model_bytes(model, be, (rf_placement){0}) > rf_model_bytes(bare, be, (rf_placement){0}));
+    assert_true(rf_runner_bytes(model, be, 256, 256) > rf_runner_bytes(bare, be, 256, 256));
+
+    rf_expect_error(rf_model_attach(model, tiny("llama-dflash").text, &err), &err, "a model with 3 layers");
+    assert_true(model->fingerprint == with_both);
+    rf_expect_ok(rf_model_attach(model, tiny("qwen35-dflash2").text, &err), &err);
+    assert_true(model->fingerprint != with_both);
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        rf_model_detach(model, kind);
+    assert_true(model->fingerprint == bare->fingerprint);
+    rf_model_close(bare);
+    rf_model_close(model);
+
+    assert_true(rf_is_draft_head(tiny("qwen35-dflash").text));
+    assert_false(rf_is_draft_head(tiny("qwen35").text) || rf_is_draft_head(tiny("qwen35moe").text) ||
+                 rf_is_draft_head(tiny("qwen3").text) || rf_is_draft_head(tiny("missing").text));
+}
+
+int main(void)
+{
+    rf_random random = {7};
+    for (int i = 0; i < N_SEQS; i++)
+        for (int t = 0; t <= N_TEXT; t++)
+            texts[i][t] = rf_random_below(&random, N_VOCAB);
+    if (!(reference = rf_ref_open(&err)) || !(backends[n_backends++] = rf_cpu_open(2, NULL, &err)))
+        return 1;
+    if ((backends[n_backends] = rf_backend_open(RF_DEVICE_CUDA, 0, &err)))
+        n_backends++;
+    else
+        printf("CUDA is not tested: %s\n", err.message);
+
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_every_back_end_agrees_with_the_reference),
+        cmocka_unit_test(test_rejections_forks_and_company_leave_no_trace),
+        cmocka_unit_test(test_the_target_is_untouched),
+        cmocka_unit_test(test_guessing_needs_pages),
+        cmocka_unit_test(test_a_head_counts_only_while_it_is_attached),
+    };
+    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    while (n_backends--)
+        backends[n_backends]->close(backends[n_backends]);
+    reference->close(reference);
+    return n_failed;
+}

@@ -57,6 +57,13 @@ def linked_copy(source, folder):
     return shutil.copytree(source, folder, copy_function=lambda old, new: Path(new).symlink_to(Path(old).resolve()))
 
 
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def rewrite_gguf(source, target, keys=None, edit_tensors=None, **writer_options):
     """Copies a GGUF with the gguf package. A key set to None goes; tensors are a dict of name: (array, type)."""
     reader = gguf.GGUFReader(source)
@@ -71,8 +78,5 @@ def rewrite_gguf(source, target, keys=None, edit_tensors=None, **writer_options)
         edit_tensors(tensors)
     for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return target

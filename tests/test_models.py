@@ -85,7 +85,7 @@ def test_experts_stored_singly(build, tiny, tmp_path):
     assert outputs(build, folder).tolist() == outputs(build, tiny / "qwen35moe").tolist()
 
 
-def test_gguf_with_fused_experts_and_an_mtp_block(build, converted, tmp_path):
+def test_gguf_with_fused_experts_and_a_broken_mtp_block(build, converted, tmp_path):
     def edit(tensors):
         for i in range(4):
             halves = [tensors.pop(f"blk.{i}.ffn_{half}_exps.weight")[0] for half in ("gate", "up")]
@@ -96,8 +96,7 @@ def test_gguf_with_fused_experts_and_an_mtp_block(build, converted, tmp_path):
             )
         tensors["blk.4.nextn.eh_proj.weight"] = np.zeros((64, 128), np.int8), Type.I8
 
-    keys = {"qwen35moe.block_count": 5, "qwen35moe.nextn_predict_layers": 1}
-    path = rewrite_gguf(converted["qwen35moe"], tmp_path / "m.gguf", keys, edit)
+    path = rewrite_gguf(converted["qwen35moe"], tmp_path / "m.gguf", {}, edit)
     assert outputs(build, path).tolist() == outputs(build, converted["qwen35moe"]).tolist()
 
 

@@ -1,8 +1,11 @@
 """tools/shape_model.py writes what riffle reads."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import shape_model
+from head_tools import guesses
 from model_tools import log_probs, model_info
 
 
@@ -10,7 +13,15 @@ from model_tools import log_probs, model_info
 def test_a_shrunken_shape_runs(build, tiny, tmp_path, monkeypatch, experts, arch):
     monkeypatch.setattr(shape_model, "VOCAB", 512)
     monkeypatch.setattr(shape_model, "KEY_HEADS", 1)
-    shape = shape_model.Shape(layers=4, width=256, ffn=256, heads=2, kv_heads=1, value_heads=2, experts=experts)
+    shape = shape_model.Shape(
+        layers=4, width=256, ffn=256, heads=2, kv_heads=1, value_heads=2, experts=experts, mtp=True
+    )
     shape_model.Model(tmp_path / "m.gguf", shape).write(tiny / "llama" / "tokenizer.json")
     assert model_info(build, tmp_path / "m.gguf")["arch"] == arch
     assert -log_probs(build, tmp_path / "m.gguf", [range(40)]).mean() == pytest.approx(np.log(512) + 0.5, abs=1)
+    assert guesses(build, tmp_path / "m.gguf", None, 3)[2].std() == pytest.approx(1, abs=0.3)
+
+    for name in "27b-dflash", "27b-dflash2":
+        head = replace(shape_model.SHAPES[name], layers=2, width=256, ffn=256, heads=2, kv_heads=1, taps=(0, 2))
+        shape_model.Model(tmp_path / "head.gguf", head).write(tiny / "llama" / "tokenizer.json")
+        assert guesses(build, tmp_path / "m.gguf", tmp_path / "head.gguf", 7)[2].std() == pytest.approx(1, abs=0.3)

@@ -16,7 +16,7 @@ enum { VERSION = 1, SETTING_DIGITS = 16 };
 static bool tuning_path(rf_path *path, const rf_batch *batch, const char *cache_dir, rf_error *err)
 {
     const rf_backend *be = batch->store->be;
-    const rf_kv_shape *kv = &batch->store->layout.kv;
+    const rf_kv_shape *kv = &batch->store->layout.own.kv;
     char setting[512];
     snprintf(setting, sizeof setting, "%s %s %s %s %d %d", RF_VERSION, be->layout, be->device,
              rf_machine_processor().text, kv->k_type, kv->v_type);

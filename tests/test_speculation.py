@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,11 +23,14 @@ def words(seed, n):
 
 def pinned(method, tiny, name):
     """The flags that make a server draft by that method in every step."""
-    checkpoint = {"draft": ["--drafter", tiny / name]}
+    checkpoint = {"draft": ["--drafter", tiny / name]} | {
+        kind: ["--draft-head", tiny / f"{name}-{kind}"] for kind in ("dflash", "dflash2")
+    }
     return ["--speculate", method, "--draft-width", 4, *checkpoint.get(method, [])]
 
 
-CASES = [(name, method) for name in ("llama", "qwen35") for method in ("lookup", "draft")]
+CASES = [(name, method) for name in ("llama", "qwen35") for method in ("lookup", "draft", "dflash")]
+CASES += [("qwen35", "mtp"), ("qwen35", "dflash2")]
 
 
 @pytest.fixture(scope="module")
@@ -151,11 +155,24 @@ def test_what_cannot_draft_is_reported_and_the_model_serves(build, tiny, tmp_pat
     for flags, why in [
         (["--drafter", other], "another vocabulary"),
         (["--drafter", tmp_path / "absent.gguf"], "absent.gguf"),
-        (["--speculate", "draft"], "no method is loaded"),
+        (["--speculate", "mtp"], "no method is loaded"),
+        (["--draft-head", tiny / "qwen35-dflash"], "qwen35-dflash"),
+        (["--draft-head", tmp_path / "absent"], "absent"),
+        (["-md", tiny / "llama-dflash", "--speculate", "dflash2"], "is a head for dflash;"),
     ]:
         with serve(build, tiny / "llama", *flags) as server:
             assert why in server.chat("Hello.", **LONG)["riffle"]["reason"]
             assert "going on without speculation" in server.log
+
+
+def test_all_methods_load_together_and_give_way_to_the_context(build, tiny, plain):
+    flags = ["--drafter", tiny / "llama", "--draft-head", tiny / "qwen35-dflash2", "--context", 8192, "--cache-ram", 0]
+    with serve(build, tiny / "qwen35", *flags, "--device", "cpu") as server:
+        assert "drafted ahead by: lookup, draft, mtp, dflash2" in server.log
+        assert server.chat("Hello.", **LONG, **FEW)["riffle"]["speculation"]
+        weights, pages = (float(re.search(rf"{part} ([\d.]+) MiB", server.log)[1]) for part in ("weights", "KV"))
+    with serve(build, tiny / "qwen35", *flags, "--device", "cpu", "--vram", f"{weights + pages}M") as server:
+        assert "lower --context to make room" in server.chat("Hello.", **LONG)["riffle"]["reason"]
 
 
 def test_bench_is_plain_unless_asked(riffle, tiny):

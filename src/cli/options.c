@@ -114,8 +114,10 @@ const rf_option rf_options[] = {
     {"--explain", NULL, RF_COMPRESS, RF_OPT_SWITCH, AT(explain), .help = "Show what is dropped too, with the scores."},
     {"--html", "FILE", RF_COMPRESS, RF_OPT_TEXT, AT(html), .help = "Write that as a web page."},
 
-    {"--speculate", "METHOD", ANSWER | RF_BENCH, RF_OPT_CHOICE, AT(engine.speculation.mode), .choices = methods,
+    {"--speculate", "METHOD", ANSWER | RF_BENCH | RF_TUNE, RF_OPT_CHOICE, AT(engine.speculation.mode), .choices = methods,
      .help = "How replies are drafted ahead; unless given, auto, but off for bench. A request can turn it off."},
+    {"--draft-head", "MODEL", ANSWER | RF_BENCH | RF_TUNE, RF_OPT_TEXT, AT(engine.speculation.head),
+     .help = "A DFlash, DFlash2 or MTP checkpoint for the model. Its own MTP head is found without this."},
     {"--draft-width", "N", ANSWER | RF_BENCH, RF_OPT_INT, AT(engine.speculation.width), .initial = "0",
      .max = RF_MAX_GUESSES, .help = "Tokens to draft for each step; 0 is as many as pay, chosen step by step."},
 

@@ -9,6 +9,7 @@
 #include "cli/options.h"
 #include "engine/fit.h"
 #include "engine/plan/curve.h"
+#include "model/draft_head.h"
 
 typedef struct {
     rf_config *config;
@@ -192,7 +193,12 @@ static bool read_option(parser *p, const char *word, rf_error *err)
                        option->value);
     if (option->kind == RF_OPT_CURVE && !(text = join_points(p, text, err)))
         return false;
-    p->config->engine.plan.chosen |= option->offset == offsetof(rf_config, engine.drafter);
+    bool is_drafter = option->offset == offsetof(rf_config, engine.drafter);
+    if (is_drafter && rf_is_draft_head(text)) {
+        p->config->engine.speculation.head = text; /* llama-server's -md takes heads too */
+        return true;
+    }
+    p->config->engine.plan.chosen |= is_drafter;
     p->config->names_scorer |= option->kind == RF_OPT_MODEL;
     return read_value(p->config, option, text, err) || rf_fail_in(err, "%.*s", RF_STR_ARG(name));
 }

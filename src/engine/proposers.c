@@ -4,11 +4,14 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "hub/hub.h"
+#include "model/draft_head.h"
 #include "speculate/draft_model.h"
+#include "speculate/heads.h"
 #include "speculate/lookup.h"
 
 enum {
     DRAFT_MODEL_CONTEXT = 32768,
+    HEAD_CONTEXT = 16384,
     SIZE_RATIO = 4, /* a drafter that the user did not name must be so many times smaller than the target */
 };
 
@@ -42,7 +45,7 @@ static bool open_draft_model(rf_proposers *p, const rf_error *no_drafter, rf_err
     rf_path path;
     if (!name || rf_is_url(name))
         return rf_fail(why, RF_ERR_INPUT, "no drafter runs here; give --drafter a small model of the same family");
-    p->is_missed[RF_DRAFT_MODEL] = is_wanted;
+    p->is_expected[RF_DRAFT_MODEL] = is_wanted;
     if (no_drafter && no_drafter->code) {
         *why = *no_drafter;
         return false;
@@ -60,22 +63,59 @@ static void close_draft_model(rf_proposers *p)
     p->draft_model = NULL;
 }
 
+static void attach_own_mtp(rf_proposers *p)
+{
+    rf_error why;
+    if (rf_model_attach(p->target, NULL, &why))
+        return;
+    p->gaps[RF_MTP] = why;
+    p->is_expected[RF_MTP] = true;
+}
+
+static void attach_named_head(rf_proposers *p, const char *name)
+{
+    rf_path path;
+    rf_error why;
+    if (rf_hub_resolve(name, &path, &why) && rf_model_attach(p->target, path.text, &why))
+        return;
+    /* Its kind is not known, so it counts for the pinned one, or else for DFlash. */
+    rf_method method = is_pinned(p, RF_MTP) ? RF_MTP : is_pinned(p, RF_DFLASH2) ? RF_DFLASH2 : RF_DFLASH;
+    p->gaps[method] = why;
+    p->is_expected[method] = true;
+}
+
+static void attach_heads(rf_proposers *p)
+{
+    if (p->config->speculation.head && (is_allowed(p, RF_MTP) || is_allowed(p, RF_DFLASH) || is_allowed(p, RF_DFLASH2)))
+        attach_named_head(p, p->config->speculation.head);
+    if (is_allowed(p, RF_MTP) && !p->target->draft_heads[RF_HEAD_MTP])
+        attach_own_mtp(p);
+    for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
+        const rf_model *head = p->target->draft_heads[kind];
+        if (!head || is_allowed(p, rf_head_method(head)))
+            continue;
+        rf_error_set(&p->gaps[p->config->speculation.mode - RF_SPECULATE_ONLY], RF_ERR_INPUT,
+                     "%s is a head for %s; pin that, or use --speculate auto", head->name,
+                     rf_method_name(rf_head_method(head)));
+        rf_model_detach(p->target, kind);
+    }
+}
+
 void rf_proposers_open(rf_proposers *p, rf_model *target, const rf_engine_config *config, const rf_error *no_drafter)
 {
     p->config = config;
     p->target = target;
     rf_controller_init(&p->controller, config->speculation.width);
     for (rf_method method = 0; method < RF_N_METHODS; method++) {
-        p->is_missed[method] = is_pinned(p, method);
+        p->is_expected[method] = is_pinned(p, method);
         if (!is_allowed(p, method))
             rf_error_set(&p->gaps[method], RF_ERR_INPUT, "--speculate leaves it out");
         else if (method >= RF_MTP)
-            rf_error_set(&p->gaps[method], RF_ERR_INPUT, "there is no such head; name one with --draft-head");
+            rf_error_set(&p->gaps[method], RF_ERR_INPUT, "the model has no such head; name one with --draft-head");
     }
     if (is_allowed(p, RF_DRAFT_MODEL) && !open_draft_model(p, no_drafter, &p->gaps[RF_DRAFT_MODEL]))
         close_draft_model(p);
-    else if (p->draft_model)
-        p->gaps[RF_DRAFT_MODEL].code = RF_OK;
+    attach_heads(p);
 }
 
 void rf_proposers_close(rf_proposers *p)
@@ -91,18 +131,36 @@ size_t rf_proposers_bytes(const rf_proposers *p, rf_backend *be)
     return p->draft_model ? rf_draft_model_bytes(p->draft_model, be, count_places(p)) : 0;
 }
 
+/* The least gain for its memory goes first. Lookup takes none, and stands for "nothing". */
+static rf_method next_to_shed(const rf_proposers *p)
+{
+    rf_model *const *heads = p->target->draft_heads;
+    return p->draft_model          ? RF_DRAFT_MODEL
+           : heads[RF_HEAD_DFLASH] ? rf_head_method(heads[RF_HEAD_DFLASH])
+           : heads[RF_HEAD_MTP]    ? RF_MTP
+                                   : RF_LOOKUP;
+}
+
 int rf_proposers_least_context(const rf_proposers *p)
 {
-    if (p->draft_model)
-        return is_pinned(p, RF_DRAFT_MODEL) ? 0 : DRAFT_MODEL_CONTEXT;
-    return -1;
+    rf_method method = next_to_shed(p);
+    return method == RF_LOOKUP        ? -1
+           : is_pinned(p, method)     ? 0
+           : method == RF_DRAFT_MODEL ? DRAFT_MODEL_CONTEXT
+                                      : HEAD_CONTEXT;
 }
 
 void rf_proposers_shed(rf_proposers *p)
 {
-    rf_error_set(&p->gaps[RF_DRAFT_MODEL], RF_ERR_MEMORY,
+    rf_method method = next_to_shed(p);
+    rf_error_set(&p->gaps[method], RF_ERR_MEMORY,
                  "it would take memory that the context needs; lower --context to make room");
-    close_draft_model(p);
+    if (method == RF_DRAFT_MODEL) {
+        close_draft_model(p);
+    } else {
+        rf_model_detach(p->target, method == RF_MTP ? RF_HEAD_MTP : RF_HEAD_DFLASH);
+        p->is_expected[method] = true;
+    }
 }
 
 static void log_methods(const rf_proposers *p)
@@ -111,7 +169,7 @@ static void log_methods(const rf_proposers *p)
     for (rf_method method = 0; method < RF_N_METHODS; method++)
         if (p->controller.proposers[method])
             rf_buf_printf(&names, "%s%s", names.n ? ", " : "", rf_method_name(method));
-        else if (p->is_missed[method])
+        else if (p->is_expected[method])
             rf_warn("going on without speculation by %s: %s", rf_method_name(method), p->gaps[method].message);
     if (names.n)
         rf_log("replies are drafted ahead by: %s", names.p);
@@ -120,15 +178,19 @@ static void log_methods(const rf_proposers *p)
 
 void rf_proposers_start(rf_proposers *p, rf_runner *runner)
 {
-    (void)runner;
     rf_proposer **proposers = p->controller.proposers;
     if (is_allowed(p, RF_LOOKUP))
         proposers[RF_LOOKUP] = rf_lookup();
     if (p->draft_model)
         proposers[RF_DRAFT_MODEL] = rf_draft_model_open(p->draft_model, p->target, p->target->weights.be,
                                                         count_places(p), &p->gaps[RF_DRAFT_MODEL]);
-    if (p->draft_model && !proposers[RF_DRAFT_MODEL])
-        p->is_missed[RF_DRAFT_MODEL] = true;
+    p->is_expected[RF_DRAFT_MODEL] |= p->draft_model != NULL;
+    for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        if (p->target->draft_heads[kind]) {
+            rf_method method = rf_head_method(p->target->draft_heads[kind]);
+            proposers[method] = rf_head_proposer_open(runner, kind, &p->gaps[method]);
+            p->is_expected[method] = true;
+        }
     log_methods(p);
 }
 
@@ -155,6 +217,6 @@ void rf_proposers_explain(const rf_proposers *p, const rf_speculation *speculati
     if (speculation->failure.code)
         rf_report_note(report, "%s", speculation->failure.message);
     for (rf_method method = 0; method < RF_N_METHODS && !speculation->is_off; method++)
-        if (p->is_missed[method] && !p->controller.proposers[method])
+        if (p->is_expected[method] && !p->controller.proposers[method])
             rf_report_note(report, "no speculation by %s: %s", rf_method_name(method), p->gaps[method].message);
 }

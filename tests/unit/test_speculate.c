@@ -101,8 +101,8 @@ static void open_rig(rig *r, const char *name, rf_device device, rf_kv_type kv_t
     rf_expect_ok(r->be = rf_backend_open(device, 1, &err), &err);
     rf_expect_ok(r->model = rf_model_open(path.text, &err), &err);
     rf_expect_ok(rf_model_place(r->model, r->be, (rf_placement){0}, &err), &err);
-    if (!rf_store_layout_get(&layout, r->be, &r->model->config, 0, kv_type, kv_type, &err))
-        rf_expect_ok(rf_store_layout_get(&layout, r->be, &r->model->config, 0, RF_KV_F16, RF_KV_F16, &err), &err);
+    if (!rf_store_layout_get(&layout, r->be, r->model, 0, kv_type, kv_type, &err))
+        rf_expect_ok(rf_store_layout_get(&layout, r->be, r->model, 0, RF_KV_F16, RF_KV_F16, &err), &err);
     rf_expect_ok(r->store = rf_store_new(r->be, &layout, 32, 2 * N_USERS, &err), &err);
     rf_expect_ok(r->runner = rf_runner_new(r->model, &err), &err);
 }

@@ -68,6 +68,12 @@ def headless(riffle, tiny, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def with_mtp(riffle, tiny, tmp_path_factory):
+    riffle("convert", tiny / "qwen35", path := tmp_path_factory.mktemp("gguf") / "m.gguf")
+    return path
+
+
 @pytest.fixture
 def small_machine(riffle, env):
     if not listing(riffle, env, *SMALL_MACHINE)["qwen3.5-2b"]["proposed"]:
@@ -173,6 +179,18 @@ def test_models_shows_both_where_file_and_catalog_disagree(riffle, hub, env, hea
     table = riffle("models", env=env).stdout
     assert "drafting: the catalog says mtp, the file draft (it has no MTP head)" in table
     assert f"the file {headless.stat().st_size}\n" in table and not hub.requests
+
+
+def test_an_mtp_head_in_the_file_is_seen(riffle, env, with_mtp):
+    plant(env, "qwen3.6-27b", with_mtp), plant(env, "qwen3.5-9b", with_mtp)
+    rows = listing(riffle, env)
+    assert "drafting" not in [difference["what"] for difference in rows["qwen3.6-27b"]["file"]["differences"]]
+    assert {"what": "drafting", "catalog": "draft", "file": "mtp"} in rows["qwen3.5-9b"]["file"]["differences"]
+
+
+def test_a_named_entry_that_cannot_fit_is_warned_of_before_its_download(riffle, env):
+    log = riffle("serve", "--model", "qwen3.5-2b", "--vram", "1GiB", "--port", 0, env=env, fails=True).stderr
+    assert log.index("will probably not fit") < log.index("downloading")
 
 
 def test_with_nobody_to_ask_it_serves_what_is_here(build, hub, env, headless, small_machine):

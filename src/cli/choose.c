@@ -80,9 +80,28 @@ static const rf_fit *choose(const rf_fit *fits, const char *device, bool yes, rf
     return best->is_downloaded ? best : settle(fits, best, yes, err);
 }
 
+/* The estimate may be wrong, so it is for the user to interrupt. */
+static void warn_if_too_large(const rf_entry *entry, const rf_engine_config *engine)
+{
+    rf_error ignored;
+    rf_path path;
+    rf_holding holding;
+    rf_fit fit;
+    if (!rf_hub_look(&entry->target, &path, &holding, &ignored) || holding.is_here)
+        return;
+    rf_backend *be = rf_backend_open(engine->device, engine->n_threads, &ignored);
+    if (be && rf_fit_assess(&fit, entry, be, engine, &ignored) && !fit.n_context)
+        rf_warn("%s will probably not fit the free memory; `riffle models` shows what would", name_of(&fit));
+    if (be)
+        be->close(be);
+}
+
 bool rf_choose_model(const rf_config *config, rf_engine_config *engine, rf_error *err)
 {
     *engine = config->engine;
+    const rf_entry *named = rf_hub_entry(engine->model);
+    if (named)
+        warn_if_too_large(named, engine);
     if (engine->model || config->is_modelless)
         return true;
     rf_backend *be = rf_backend_open(engine->device, engine->n_threads, err);

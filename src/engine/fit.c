@@ -3,7 +3,7 @@
 #include "base/machine.h"
 #include "base/macros.h"
 #include "engine/memory_plan.h"
-#include "model/forward.h"
+#include "model/draft_head.h"
 
 /* Compression serves longer prompts than the context, so a better model is worth more than room beyond this. */
 enum { ENOUGH_CONTEXT = 16384 };
@@ -15,35 +15,38 @@ enum { MOST_USEFUL_CORES = 10 };
 
 typedef struct {
     rf_backend *be;
-    const rf_model_config *shape;
+    const rf_engine_config *config;
+    size_t scorer_bytes;
+    const rf_model *model;
 } sizing;
 
 static size_t scratch_bytes(void *context, int n_rows, int n_context)
 {
     const sizing *s = context;
-    return rf_runner_bytes(&(rf_model){.config = *s->shape}, s->be, n_rows, n_context);
+    return rf_runner_bytes(s->model, s->be, n_rows, n_context);
 }
 
-static int plan_context(sizing s, const rf_engine_config *config, size_t weight_bytes, size_t scorer_bytes)
+static int plan_context(sizing s, size_t weight_bytes)
 {
+    const rf_engine_config *config = s.config;
+    int own_context = s.model->config.n_context;
     rf_error ignored;
     rf_store_layout layout;
-    if (!rf_store_layout_get(&layout, s.be, &(rf_model){.config = *s.shape}, 0, config->k_type, config->v_type,
-                             &ignored))
+    if (!rf_store_layout_get(&layout, s.be, s.model, 0, config->k_type, config->v_type, &ignored))
         return 0;
     rf_memory_needs needs = {
         .on_card = s.be->on_card,
         .free_bytes = s.be->available_bytes(s.be),
         .cap_bytes = config->vram_bytes,
         .weight_bytes = weight_bytes,
-        .scorer_bytes = scorer_bytes,
+        .scorer_bytes = s.scorer_bytes,
         .page_bytes = layout.page_bytes,
         .state_bytes = layout.state_bytes,
         .scratch_bytes = scratch_bytes,
         .context = &s,
         .prefill_rows = s.be->prefill_rows,
-        .model_context = s.shape->n_context,
-        .n_context = RF_MIN(config->n_context, s.shape->n_context),
+        .model_context = own_context,
+        .n_context = RF_MIN(config->n_context, own_context),
         .n_parallel = RF_MAX(config->n_parallel, 1),
         .skip_park = config->skip_park,
     };
@@ -51,19 +54,37 @@ static int plan_context(sizing s, const rf_engine_config *config, size_t weight_
     return rf_memory_plan_make(&plan, &needs, &ignored) ? plan.n_context : 0;
 }
 
-/* Yields what the weights take on the back end, or 0 if they cannot be read. */
-static size_t read_file(rf_fit *fit, rf_backend *be)
+/* With stand-ins that have only the sizes. */
+static int plan_from_catalog(sizing s, const rf_entry *entry)
+{
+    rf_model target = {.config = entry->shape};
+    rf_model mtp = {.config = entry->shape, .as_head = {RF_HEAD_MTP, .n_inputs = 2, .reach = RF_EXACT_ROWS}};
+    rf_model dflash = {.config = entry->checkpoint_shape,
+                       .as_head = {RF_HEAD_DFLASH, entry->checkpoint_shape.n_layers, .reach = RF_EXACT_ROWS}};
+    mtp.config.n_layers = mtp.config.attention_interval = 1;
+    target.draft_heads[RF_HEAD_MTP] = strcmp(entry->drafting, "mtp") == 0 ? &mtp : NULL;
+    target.draft_heads[RF_HEAD_DFLASH] = entry->checkpoint.name ? &dflash : NULL;
+    s.model = &target;
+    return plan_context(s, entry->target.n_bytes + entry->checkpoint.n_bytes);
+}
+
+/* `checkpoint` is its path, or NULL. False if the target cannot be read. */
+static bool plan_from_file(rf_fit *fit, sizing s, const char *checkpoint)
 {
     rf_error problem;
     rf_model *model = rf_model_open(fit->file.path.text, &problem);
     if (!model) {
         fit->file.problem = problem;
-        return 0;
+        return false;
     }
     fit->file.shape = model->config;
-    size_t n_bytes = rf_model_bytes(model, be, (rf_placement){0});
+    fit->file.has_mtp = rf_model_attach(model, NULL, &problem) && model->draft_heads[RF_HEAD_MTP];
+    bool counts_checkpoint = checkpoint && rf_model_attach(model, checkpoint, &problem);
+    s.model = model;
+    fit->n_context = plan_context(s, rf_model_bytes(model, s.be, (rf_placement){0}) +
+                                         (counts_checkpoint ? 0 : fit->entry->checkpoint.n_bytes));
     rf_model_close(model);
-    return n_bytes;
+    return true;
 }
 
 /* Adds what a pin lacks to the fit's missing bytes. */
@@ -81,20 +102,22 @@ static bool look(rf_fit *fit, const rf_pin *pin, rf_path *path, rf_holding *hold
 bool rf_fit_assess(rf_fit *fit, const rf_entry *entry, rf_backend *be, const rf_engine_config *config, rf_error *err)
 {
     const rf_pin *drafter = rf_catalog_pin(entry->drafter);
-    rf_holding checkpoint = {.is_here = true};
-    rf_path path;
+    rf_holding checkpoint = {0};
+    rf_path checkpoint_path, drafter_path;
     *fit = (rf_fit){.entry = entry};
     if (!look(fit, &entry->target, &fit->file.path, &fit->file.holding, err) ||
-        (entry->checkpoint.name && !look(fit, &entry->checkpoint, &path, &checkpoint, err)) ||
-        (drafter != &entry->target && !look(fit, drafter, &path, &(rf_holding){0}, err)))
+        (entry->checkpoint.name && !look(fit, &entry->checkpoint, &checkpoint_path, &checkpoint, err)) ||
+        (drafter != &entry->target && !look(fit, drafter, &drafter_path, &(rf_holding){0}, err)))
         return false;
 
-    size_t read_bytes = fit->file.holding.is_here ? read_file(fit, be) : 0;
-    const rf_model_config *shape = read_bytes ? &fit->file.shape : &entry->shape;
-    size_t weight_bytes = (read_bytes ? read_bytes : entry->target.n_bytes) + entry->checkpoint.n_bytes;
-    fit->is_downloaded = read_bytes && checkpoint.is_here;
-    fit->n_context = plan_context((sizing){be, shape}, config, weight_bytes, drafter->n_bytes + SCORING_SCRATCH_BYTES);
+    sizing s = {be, config, .scorer_bytes = drafter->n_bytes + SCORING_SCRATCH_BYTES};
+    bool was_read =
+        fit->file.holding.is_here && plan_from_file(fit, s, checkpoint.is_here ? checkpoint_path.text : NULL);
+    if (!was_read)
+        fit->n_context = plan_from_catalog(s, entry);
+    fit->is_downloaded = was_read && (!entry->checkpoint.name || checkpoint.is_here);
 
+    const rf_model_config *shape = was_read ? &fit->file.shape : &entry->shape;
     int n_cores = config->n_threads ? RF_MIN(config->n_threads, rf_machine_cores()) : rf_machine_cores();
     int enough_context = RF_MIN(config->n_context ? config->n_context : ENOUGH_CONTEXT, shape->n_context);
     fit->suits = fit->n_context >= enough_context &&
@@ -132,4 +155,6 @@ void rf_fit_complete(rf_engine_config *config)
     const rf_entry *entry = rf_hub_entry(config->model);
     if (entry && !config->plan.chosen)
         config->drafter = entry->drafter;
+    if (entry && !config->speculation.head)
+        config->speculation.head = entry->checkpoint.name;
 }

@@ -10,6 +10,7 @@
 #include "base/machine.h"
 #include "base/macros.h"
 #include "engine/survey.h"
+#include "model/checkpoint.h"
 
 enum { VERSION = 1, SETTING_DIGITS = 16 };
 
@@ -18,10 +19,11 @@ static bool tuning_path(rf_path *path, const rf_batch *batch, const char *cache_
     const rf_backend *be = batch->store->be;
     const rf_kv_shape *kv = &batch->store->layout.own.kv;
     char setting[512];
-    snprintf(setting, sizeof setting, "%s %s %s %s %d %d", RF_VERSION, be->layout, be->device,
-             rf_machine_processor().text, kv->k_type, kv->v_type);
+    snprintf(setting, sizeof setting, "%s %" PRIx64 " %s %s %s %d %d", RF_VERSION, batch->model->fingerprint,
+             be->layout, be->device, rf_machine_processor().text, kv->k_type, kv->v_type);
     return rf_path_format(path, err, "%s/tuning/%016" PRIx64 "-%0*" PRIx64 ".json", cache_dir,
-                          batch->model->fingerprint, SETTING_DIGITS, XXH3_64bits(setting, strlen(setting)));
+                          rf_checkpoint_fingerprint(batch->model->checkpoint), SETTING_DIGITS,
+                          XXH3_64bits(setting, strlen(setting)));
 }
 
 static void mention_other_settings(rf_path path)
@@ -30,7 +32,8 @@ static void mention_other_settings(rf_path path)
     memcpy(path.text + strlen(path.text) - strlen(".json") - SETTING_DIGITS, "*", sizeof "*");
     if (glob(path.text, 0, NULL, &found) != 0)
         return;
-    rf_log("this model was tuned for other hardware, threads, cache types or another riffle; run `riffle tune` again");
+    rf_log("this model was tuned for other hardware, threads, cache types, draft heads or another riffle; run `riffle "
+           "tune` again");
     globfree(&found);
 }
 

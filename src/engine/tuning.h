@@ -1,7 +1,7 @@
 /* tuning.h: the rates that `riffle tune` measured, from which an engine starts in place of its quick guesses.
  *
- * They are kept as CACHE_DIR/tuning/MODEL-SETTING.json, where SETTING is a hash of the hardware, the cache types and
- * riffle's version. docs/tuning.md has the format. */
+ * They are kept as CACHE_DIR/tuning/MODEL-SETTING.json, where SETTING is a hash of the hardware, the cache types, the
+ * draft heads and riffle's version. docs/tuning.md has the format. */
 #pragma once
 
 #include "engine/engine.h"

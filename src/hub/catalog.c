@@ -50,16 +50,17 @@ static bool read_shape(rf_model_config *c, json_t *value)
 
 static bool read_entry(rf_entry *entry, json_t *value)
 {
-    json_t *target, *checkpoint = NULL, *shape;
+    json_t *target, *checkpoint = NULL, *shape, *checkpoint_shape = NULL;
     int was_run;
-    if (json_unpack(value, "{s:s, s:s, s:b, s:F, s:s, s:s, s:o, s?o, s:o !}", "name", &entry->target.name, "licence",
-                    &entry->licence, "run_on_real_weights", &was_run, "active_billions", &entry->active_billions,
-                    "drafter", &entry->drafter, "drafting", &entry->drafting, "target", &target, "checkpoint",
-                    &checkpoint, "shape", &shape))
+    if (json_unpack(value, "{s:s, s:s, s:b, s:F, s:s, s:s, s:o, s?o, s:o, s?o !}", "name", &entry->target.name,
+                    "licence", &entry->licence, "run_on_real_weights", &was_run, "active_billions",
+                    &entry->active_billions, "drafter", &entry->drafter, "drafting", &entry->drafting, "target",
+                    &target, "checkpoint", &checkpoint, "shape", &shape, "checkpoint_shape", &checkpoint_shape))
         return false;
     entry->was_run = was_run;
-    return read_pin(&entry->target, target) && (!checkpoint || read_pin(&entry->checkpoint, checkpoint)) &&
-           read_shape(&entry->shape, shape);
+    return read_pin(&entry->target, target) && read_shape(&entry->shape, shape) &&
+           (!checkpoint ||
+            (read_pin(&entry->checkpoint, checkpoint) && read_shape(&entry->checkpoint_shape, checkpoint_shape)));
 }
 
 static void read_catalog(void)

@@ -21,9 +21,9 @@ typedef struct {
     const char *drafting; /* the best method that it has for drafting replies, as rf_method_name spells it */
     rf_pin checkpoint;    /* which that method needs */
     const char *licence;
-    bool was_run;           /* riffle has been run on these very weights */
-    double active_billions; /* the parameters that a token passes through */
-    rf_model_config shape;  /* only the sizes, which are enough to plan memory before a download */
+    bool was_run;                            /* riffle has been run on these very weights */
+    double active_billions;                  /* the parameters that a token passes through */
+    rf_model_config shape, checkpoint_shape; /* only the sizes, which are enough to plan memory before a download */
 } rf_entry;
 
 typedef struct {

@@ -351,6 +351,7 @@ static void a_full_queue_refuses(void **state)
 static void a_failed_step_fails_only_its_requests(void **state)
 {
     (void)state;
+    config.speculation.mode = RF_SPECULATE_ONLY + RF_LOOKUP; /* a head that fails does not fail its request */
     start();
     reply clean = good_reply(submit(new_request(1, 150, 6)));
     for (int step = 1; step < 8; step++) {

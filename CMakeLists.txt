@@ -22,6 +22,7 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
   jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash)
+pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/text/*/*.c src/engine/*/*.c src/server/*/*.c src/backend/ref/*.c)
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
@@ -56,10 +57,11 @@ foreach(path ${page_files})
   embed_file(${symbol} ${path})
 endforeach()
 
-if(cli_sources)
-  add_executable(riffle ${cli_sources})
-  target_link_libraries(riffle PRIVATE core)
-endif()
+list(FILTER cli_sources EXCLUDE REGEX "/main\\.c$")
+add_library(cli STATIC ${cli_sources})
+target_link_libraries(cli PUBLIC core PkgConfig::EDIT)
+add_executable(riffle src/cli/main.c)
+target_link_libraries(riffle PRIVATE cli)
 
 # One program for each file in bench/, built on request: `make benches`.
 add_custom_target(benches)

@@ -12,7 +12,7 @@ JOBS ?= $(shell nproc)
 VENV = .venv
 MAKEFLAGS += --no-print-directory
 
-BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libjansson-dev \
+BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev
 C_FILES = $(shell find src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 

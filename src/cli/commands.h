@@ -1,10 +1,23 @@
-/* commands.h: one function for each command. The options and the number of arguments have been checked. */
+/* commands.h: the table of commands, and a function for each. */
 #pragma once
 
 #include "cli/config.h"
 
+typedef struct {
+    const char *name, *usage;
+    unsigned bit;
+    bool (*run)(const rf_config *config, rf_error *err);
+    size_t min_arguments, max_arguments;
+    const char *summary;
+} rf_command;
+
+extern const rf_command rf_commands[];
+extern const size_t rf_n_commands;
+
+/* The options and the number of arguments have been checked. */
 bool rf_command_serve(const rf_config *config, rf_error *err);
 bool rf_command_ask(const rf_config *config, rf_error *err);
+bool rf_command_chat(const rf_config *config, rf_error *err);
 bool rf_command_models(const rf_config *config, rf_error *err);
 bool rf_command_pull(const rf_config *config, rf_error *err);
 bool rf_command_compress(const rf_config *config, rf_error *err);

@@ -14,7 +14,7 @@ typedef struct {
     bool json;
     bool yes; /* to a large download */
 
-    const char *system; /* ask */
+    const char *system; /* ask and chat */
     int max_tokens;
     rf_sampling sampling;
     rf_words stops;

@@ -9,7 +9,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 
-enum { MAX_DOCUMENT_BYTES = 256 << 20, SAMPLE_BYTES = 4096 };
+enum { SAMPLE_BYTES = 4096 };
 
 /* How files begin. */
 #define MAGIC(literal)               \
@@ -166,7 +166,7 @@ static bool read_document(const char *path, rf_buf *document, rf_error *err)
 {
     bool piped = strcmp(path, "-") == 0;
     const char *name = piped ? "standard input" : path;
-    rf_buf bytes = {.max_bytes = MAX_DOCUMENT_BYTES}, text = {0};
+    rf_buf bytes = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, text = {0};
     bool ok = rf_file_read(path, &bytes, err) && refuse_known_format(rf_buf_str(&bytes), name, err) &&
               decode(&text, rf_buf_str(&bytes), name, err) && rf_buf_check(&text, err);
     if (ok && looks_binary(rf_buf_str(&text)))
@@ -180,22 +180,25 @@ static bool read_document(const char *path, rf_buf *document, rf_error *err)
     return ok && rf_buf_check(document, err);
 }
 
+bool rf_input_file(const char *path, bool headed, rf_buf *document, rf_error *err)
+{
+    if (headed && document->n)
+        rf_buf_puts(document, rf_str_ends(rf_buf_str(document), "\n") ? "\n" : "\n\n");
+    if (headed) {
+        rf_buf_puts(document, "==> ");
+        rf_utf8_mend(document, rf_cstr(path));
+        rf_buf_puts(document, " <==\n");
+    }
+    return read_document(path, document, err);
+}
+
 bool rf_input_read(const rf_config *config, rf_buf *document, rf_error *err)
 {
     if (!config->files.n)
         return isatty(STDIN_FILENO) || read_document("-", document, err);
-    for (size_t i = 0; i < config->files.n; i++) {
-        const char *path = config->files.items[i];
-        if (config->files.n > 1) {
-            if (i)
-                rf_buf_puts(document, rf_str_ends(rf_buf_str(document), "\n") ? "\n" : "\n\n");
-            rf_buf_puts(document, "==> ");
-            rf_utf8_mend(document, rf_cstr(path));
-            rf_buf_puts(document, " <==\n");
-        }
-        if (!read_document(path, document, err))
+    for (size_t i = 0; i < config->files.n; i++)
+        if (!rf_input_file(config->files.items[i], config->files.n > 1, document, err))
             return false;
-    }
     return true;
 }
 

@@ -3,7 +3,12 @@
 
 #include "cli/config.h"
 
-/* Appends the --file documents, or else what is piped in, as UTF-8. Several files each get their name as a heading. */
+enum { RF_MAX_DOCUMENT_BYTES = 256 << 20 };
+
+/* Appends a file as UTF-8, on request with its name as a heading. The path "-" is standard input. */
+bool rf_input_file(const char *path, bool headed, rf_buf *document, rf_error *err);
+
+/* Appends the --file documents, or else what is piped in. Several files are headed. */
 bool rf_input_read(const rf_config *config, rf_buf *document, rf_error *err);
 
 /* Appends the command's arguments, joined by spaces, as UTF-8. */

@@ -6,7 +6,8 @@
 #define AT(field) offsetof(rf_config, field)
 
 enum {
-    ANSWER = RF_SERVE | RF_ASK,
+    TALK = RF_ASK | RF_CHAT,
+    ANSWER = RF_SERVE | TALK,
     LOAD = ANSWER | RF_TUNE,
     FIT = LOAD | RF_MODELS,
     SCORE = ANSWER | RF_COMPRESS | RF_TUNE,
@@ -37,7 +38,7 @@ const rf_option rf_options[] = {
      .required = RF_ASK | RF_BENCH,
      .help = "The model that answers: a name from `riffle models`, a GGUF file, a folder of safetensors, or "
              "OWNER/REPO[:QUANT] on huggingface.co."},
-    {"--yes -y", NULL, RF_TUNE | RF_SERVE, RF_OPT_SWITCH, AT(yes),
+    {"--yes -y", NULL, RF_SERVE | RF_CHAT | RF_TUNE, RF_OPT_SWITCH, AT(yes),
      .help = "With no --model, download the best one for this machine without asking."},
     {"--drafter -md --model-draft --prefill-drafter", "MODEL", SCORE | RF_BENCH, RF_OPT_MODEL, AT(engine.drafter),
      .initial = "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -46,7 +47,7 @@ const rf_option rf_options[] = {
              "drafts replies too."},
     {"--reranker", "MODEL", SCORE, RF_OPT_MODEL, AT(engine.reranker), .initial = "cross-encoder/ms-marco-MiniLM-L6-v2",
      .help = "The BERT cross-encoder that scores them too, or none."},
-    {"--file -f", "FILE", RF_ASK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
+    {"--file -f", "FILE", TALK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
      .help = "A file to read; may be repeated. With none, a pipe is read."},
     {"--json", NULL, RF_ASK | RF_BENCH | RF_MODELS | RF_TUNE, RF_OPT_SWITCH, AT(json), .help = "Print one JSON object."},
 
@@ -74,21 +75,21 @@ const rf_option rf_options[] = {
     {"--upstream-timeout", "SECONDS", RF_SERVE, RF_OPT_REAL, AT(engine.upstream.patience_s), .initial = "600",
      .min = 0.1, .max = 1e6, .help = "How long it may stay silent."},
 
-    {"--system", "TEXT", RF_ASK, RF_OPT_TEXT, AT(system), .help = "A system prompt."},
-    {"--max-tokens", "N", RF_ASK, RF_OPT_INT, AT(max_tokens), .initial = "4096", .min = 1, .max = MOST_TOKENS,
+    {"--system", "TEXT", TALK, RF_OPT_TEXT, AT(system), .help = "A system prompt."},
+    {"--max-tokens", "N", TALK, RF_OPT_INT, AT(max_tokens), .initial = "4096", .min = 1, .max = MOST_TOKENS,
      .help = "The longest reply."},
-    {"--temperature", "T", RF_ASK, RF_OPT_REAL, AT(sampling.temperature), .initial = "0", .max = 100,
+    {"--temperature", "T", TALK, RF_OPT_REAL, AT(sampling.temperature), .initial = "0", .max = 100,
      .help = "0 always takes the likeliest token."},
-    {"--top-k", "N", RF_ASK, RF_OPT_INT, AT(sampling.top_k), .initial = "0", .max = MOST_TOKENS,
+    {"--top-k", "N", TALK, RF_OPT_INT, AT(sampling.top_k), .initial = "0", .max = MOST_TOKENS,
      .help = "Sample among the N likeliest tokens; 0 is all."},
-    {"--top-p", "P", RF_ASK, RF_OPT_REAL, AT(sampling.top_p), .initial = "1", .max = 1,
+    {"--top-p", "P", TALK, RF_OPT_REAL, AT(sampling.top_p), .initial = "1", .max = 1,
      .help = "Sample among the likeliest tokens that add up to P."},
-    {"--min-p", "P", RF_ASK, RF_OPT_REAL, AT(sampling.min_p), .initial = "0", .max = 1,
+    {"--min-p", "P", TALK, RF_OPT_REAL, AT(sampling.min_p), .initial = "0", .max = 1,
      .help = "Sample among tokens at least P times as likely as the best."},
-    {"--repeat-penalty", "X", RF_ASK, RF_OPT_REAL, AT(sampling.repeat_penalty), .initial = "1", .min = 0.01, .max = 100,
+    {"--repeat-penalty", "X", TALK, RF_OPT_REAL, AT(sampling.repeat_penalty), .initial = "1", .min = 0.01, .max = 100,
      .help = "Above 1, discourages the last 64 tokens."},
-    {"--seed", "N", RF_ASK, RF_OPT_SEED, AT(sampling), .max = 1e15, .help = "Makes sampling repeatable."},
-    {"--stop", "TEXT", RF_ASK, RF_OPT_LIST, AT(stops), .help = "Ends the reply; may be repeated."},
+    {"--seed", "N", TALK, RF_OPT_SEED, AT(sampling), .max = 1e15, .help = "Makes sampling repeatable."},
+    {"--stop", "TEXT", TALK, RF_OPT_LIST, AT(stops), .help = "Ends the reply; may be repeated."},
 
     {"--compress --prefill-compression", "WHEN", ANSWER, RF_OPT_CHOICE, AT(engine.plan.mode), .initial = "auto",
      .choices = modes, .help = "Whether long prompts are compressed. A request can say otherwise."},

@@ -1,0 +1,170 @@
+/* chat.c: a conversation in the terminal. */
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+#include <wordexp.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "cli/choose.h"
+#include "cli/commands.h"
+#include "cli/editor.h"
+#include "cli/input.h"
+#include "cli/turn.h"
+
+static const char help[] = "  /file PATH...  send files with the next message; Tab completes their names\n"
+                           "  /new           forget the conversation\n"
+                           "  /quit          leave, as Ctrl-D does\n"
+                           "  Ctrl-C         stop a reply, or clear the line\n";
+
+typedef struct {
+    const rf_config *config;
+    rf_engine *engine;
+    RF_ARRAY(rf_message) messages;
+    rf_arena arena; /* their text */
+    rf_buf files;   /* for the next message */
+    bool is_over;
+} conversation;
+
+static atomic_bool interrupted; /* a handler can reach nothing but a global */
+
+static void on_interrupt(int number)
+{
+    (void)number;
+    interrupted = true;
+}
+
+static void forget(conversation *c)
+{
+    c->messages.n = 0;
+    rf_arena_free(&c->arena);
+    rf_buf_free(&c->files);
+}
+
+/* On failure, the files are as they were. */
+static bool attach(conversation *c, const char *path, rf_error *err)
+{
+    size_t n_before = c->files.n;
+    if (rf_input_file(path, true, &c->files, err)) {
+        rf_log("%s goes with your next message", path);
+        return true;
+    }
+    c->files.failure = RF_OK;
+    rf_buf_truncate(&c->files, n_before);
+    return false;
+}
+
+/* A path as it stands, or else paths as a shell would read them: with quotes, ~ and patterns. */
+static bool attach_all(conversation *c, const char *paths, rf_error *err)
+{
+    wordexp_t words;
+    if (!*paths)
+        return rf_fail(err, RF_ERR_INPUT, "/file needs a path; write it like /file notes.txt");
+    if (rf_is_file(paths) || wordexp(paths, &words, WRDE_NOCMD) != 0)
+        return attach(c, paths, err);
+    bool ok = true;
+    for (size_t i = 0; ok && i < words.we_wordc; i++)
+        ok = attach(c, words.we_wordv[i], err);
+    wordfree(&words);
+    return ok;
+}
+
+static bool remember(conversation *c, const rf_turn *turn, rf_error *err)
+{
+    rf_message asked = {RF_USER, .content = rf_arena_copy(&c->arena, rf_buf_str(&turn->message), err)};
+    rf_message answered = {RF_ASSISTANT, .content = rf_arena_copy(&c->arena, rf_buf_str(&turn->text), err),
+                           .reasoning = rf_arena_copy(&c->arena, rf_buf_str(&turn->reasoning), err)};
+    if (!asked.content.p || !answered.content.p || !answered.reasoning.p || !rf_array_reserve(&c->messages, 2, err))
+        return false;
+    c->messages.items[c->messages.n++] = asked;
+    c->messages.items[c->messages.n++] = answered;
+    rf_buf_free(&c->files);
+    return true;
+}
+
+/* A turn that fails, or is stopped before any answer, leaves no trace, and its files wait for the next. */
+static bool say(conversation *c, rf_str question, rf_error *err)
+{
+    rf_turn turn = {c->messages.items, (int)c->messages.n, rf_buf_str(&c->files), question, .stop = &interrupted};
+    interrupted = false;
+    bool ok = rf_turn_take(&turn, c->engine, c->config, err), counts = turn.is_done || turn.text.n;
+    if (ok && !turn.is_done)
+        rf_log("stopped%s", counts ? "" : "; that message is withdrawn");
+    ok = ok && (!counts || remember(c, &turn, err));
+    rf_turn_free(&turn);
+    return ok;
+}
+
+/* A command is a slash and a word, so a message may begin with a path such as /etc/hosts. */
+static bool obey(conversation *c, rf_str line, rf_error *err)
+{
+    size_t n = line.p[0] == '/' ? 1 + strspn(line.p + 1, "abcdefghijklmnopqrstuvwxyz?") : 0;
+    rf_str command = {line.p, n};
+    if (n < 2 || (n < line.n && !rf_is_space(line.p[n])))
+        return say(c, line, err);
+    if (rf_str_is(command, "/file"))
+        return attach_all(c, line.p + n + strspn(line.p + n, " \t"), err);
+    if (rf_str_is(command, "/new")) {
+        forget(c);
+        rf_log("this is a new conversation");
+    } else if (rf_str_is(command, "/quit")) {
+        c->is_over = true;
+    } else if (rf_str_is(command, "/help")) {
+        fputs(help, stderr);
+    } else {
+        return rf_fail(err, RF_ERR_INPUT, "there is no command %.*s; use /file, /new, /help or /quit",
+                       RF_STR_ARG(command));
+    }
+    return true;
+}
+
+/* A person is told of a failure and goes on. A script's later lines would make no sense, so it ends there. */
+static bool converse(conversation *c, rf_editor *editor, rf_error *err)
+{
+    bool ok = true, is_person = isatty(STDIN_FILENO);
+    if (is_person) {
+        sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
+        fprintf(stderr, "\nTalking with %s.\n%s", rf_engine_status_get(c->engine).name, help);
+    }
+    rf_buf line = {0};
+    while (ok && !c->is_over) {
+        if (is_person)
+            fputc('\n', stderr);
+        rf_typed typed = rf_editor_read(editor, &line);
+        c->is_over = typed == RF_TYPED_END;
+        if (typed == RF_TYPED_INTERRUPT)
+            rf_log("Ctrl-D or /quit leaves");
+        ok = rf_buf_check(&line, err) && (typed != RF_TYPED_LINE || !line.n || obey(c, rf_buf_str(&line), err));
+        if (!ok && is_person && !ferror(stdout)) {
+            rf_log("%s%s", err->message, err->code == RF_ERR_OVERFLOW ? "; /new starts again" : "");
+            rf_buf_free(&line);
+            ok = true;
+        }
+    }
+    signal(SIGINT, SIG_DFL);
+    rf_buf_free(&line);
+    return ok;
+}
+
+bool rf_command_chat(const rf_config *config, rf_error *err)
+{
+    rf_config own = *config;
+    own.engine.n_parallel =
+        2; /* with a place for another, prefill takes short steps, so progress shows and Ctrl-C bites */
+    own.engine.cache_disk_bytes = 0;
+
+    conversation c = {config, .files = {.max_bytes = RF_MAX_DOCUMENT_BYTES}};
+    bool ok = true;
+    for (size_t i = 0; ok && i < config->files.n; i++)
+        ok = attach(&c, config->files.items[i], err);
+    rf_engine_config chosen;
+    ok = ok && rf_choose_model(&own, &chosen, err) && (c.engine = rf_engine_open(&chosen, err));
+    rf_editor *editor = ok ? rf_editor_open(err) : NULL;
+    ok = editor && converse(&c, editor, err);
+
+    rf_editor_close(editor);
+    rf_engine_close(c.engine);
+    forget(&c);
+    free(c.messages.items);
+    return ok;
+}

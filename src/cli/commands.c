@@ -1,0 +1,28 @@
+#include "cli/commands.h"
+
+#include <limits.h>
+
+#include "base/macros.h"
+#include "cli/options.h"
+
+const rf_command rf_commands[] = {
+    {"serve", "[--model MODEL | --upstream URL] [OPTIONS]", RF_SERVE, rf_command_serve, 0, 0,
+     "Answer OpenAI and Anthropic clients."},
+    {"ask", "--model MODEL [--file FILE]... [OPTIONS] QUESTION", RF_ASK, rf_command_ask, 1, INT_MAX,
+     "Answer one question, about files or a pipe."},
+    {"chat", "[--model MODEL] [--file FILE]... [OPTIONS]", RF_CHAT, rf_command_chat, 0, 0,
+     "Talk with a model in the terminal."},
+    {"models", "[OPTIONS]", RF_MODELS, rf_command_models, 0, 0, "List the catalog: what is downloaded, and what fits."},
+    {"pull", "MODEL...", RF_PULL, rf_command_pull, 1, INT_MAX,
+     "Download models, or check and mend those that are here."},
+    {"compress", "[--file FILE]... [OPTIONS] QUESTION", RF_COMPRESS, rf_command_compress, 0, INT_MAX,
+     "Print the part of a text that matters to a question."},
+    {"convert", "MODEL OUT.gguf [OPTIONS]", RF_CONVERT, rf_command_convert, 2, 2, "Write a model as a GGUF file."},
+    {"check", "MODEL [OPTIONS]", RF_CHECK, rf_command_check, 1, 1, "Test whether riffle reads a model correctly."},
+    {"bench", "--model MODEL [OPTIONS]", RF_BENCH, rf_command_bench, 0, 0, "Time plain prefill and decode."},
+    {"tune", "[--model MODEL | --file CASES.jsonl] [OPTIONS]", RF_TUNE, rf_command_tune, 0, 0,
+     "Measure this machine, or fit the scorer to your own cases."},
+    {"clear-cache", "[OPTIONS]", RF_CLEAR_CACHE, rf_command_clear_cache, 0, 0, "Delete the prompts kept on disk."},
+};
+
+const size_t rf_n_commands = RF_COUNT(rf_commands);

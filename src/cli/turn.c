@@ -1,0 +1,178 @@
+#include "cli/turn.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/utf8.h"
+
+enum { WATCH_MS = 50, BAR_CELLS = 24 };
+
+/* Asking */
+
+static void write_message(rf_turn *turn)
+{
+    rf_str document = turn->document;
+    while (document.n && rf_is_space(document.p[document.n - 1]))
+        document.n--;
+    rf_buf_put(&turn->message, document);
+    if (document.n)
+        rf_buf_puts(&turn->message, "\n\n");
+    rf_buf_put(&turn->message, turn->question);
+}
+
+/* The request has its own copy of all text, since the engine may still read it after a turn was stopped. */
+static rf_str hold(rf_request *request, rf_str text, rf_error *err)
+{
+    rf_buf mended = {0};
+    rf_utf8_mend(&mended, text);
+    rf_str copy = rf_buf_check(&mended, err) ? rf_arena_copy(&request->arena, rf_buf_str(&mended), err) : (rf_str){0};
+    rf_buf_free(&mended);
+    return copy;
+}
+
+static bool fill_request(rf_request *request, const rf_turn *turn, const rf_config *config, rf_error *err)
+{
+    rf_message *messages = rf_arena_alloc(&request->arena, turn->n_earlier + 2, sizeof *messages, err);
+    rf_str *stops = rf_arena_alloc(&request->arena, config->stops.n + 1, sizeof *stops, err);
+    if (!messages || !stops)
+        return false;
+    int n_messages = 0;
+    if (config->system)
+        messages[n_messages++] = (rf_message){RF_SYSTEM, .content = rf_cstr(config->system)};
+    for (int i = 0; i < turn->n_earlier; i++)
+        messages[n_messages++] = turn->earlier[i];
+    messages[n_messages++] = (rf_message){RF_USER, .content = rf_buf_str(&turn->message)};
+    for (rf_message *m = messages; m < messages + n_messages; m++)
+        if (!(m->content = hold(request, m->content, err)).p || !(m->reasoning = hold(request, m->reasoning, err)).p)
+            return false;
+    for (size_t i = 0; i < config->stops.n; i++)
+        if (*config->stops.items[i])
+            stops[request->n_stops++] = rf_cstr(config->stops.items[i]);
+
+    request->input = RF_INPUT_CHAT;
+    request->chat = (rf_chat){.messages = messages, .n_messages = n_messages};
+    request->stops = stops;
+    request->max_tokens = config->max_tokens;
+    request->sampling = config->sampling;
+    /* Without a document the question may hold one, and the planner is left to tell the two apart. */
+    return !turn->document.n || (request->compress.query = hold(request, turn->question, err)).p;
+}
+
+static rf_stream *submit(rf_turn *turn, rf_engine *engine, const rf_config *config, rf_error *err)
+{
+    write_message(turn);
+    rf_request *request = rf_buf_check(&turn->message, err) ? rf_request_new(err) : NULL;
+    if (request && fill_request(request, turn, config, err))
+        return rf_engine_submit(engine, request, err);
+    rf_request_free(request);
+    return NULL;
+}
+
+/* Showing */
+
+typedef struct {
+    bool silent, showing_progress;
+    FILE *unfinished; /* where a line has been begun, or NULL */
+} display;
+
+/* Ends or erases the line, unless `next` is to go on with it. */
+static void turn_to(display *d, FILE *next)
+{
+    if (d->showing_progress)
+        fputs("\r\033[K", stderr);
+    if (d->unfinished && d->unfinished != next) {
+        fputc('\n', d->unfinished);
+        fflush(d->unfinished);
+    }
+    d->showing_progress = false;
+    d->unfinished = NULL;
+}
+
+static void show_progress(display *d, const rf_event *event)
+{
+    if (!isatty(STDERR_FILENO) || d->unfinished)
+        return;
+    char bar[BAR_CELLS + 1] = {0};
+    for (int i = 0; i < BAR_CELLS; i++)
+        bar[i] = i + 1 <= event->share_done * BAR_CELLS ? '#' : '-';
+    fprintf(stderr, "\r%s the prompt [%s] %3.0f%%\033[K", event->scoring ? "scoring" : "reading", bar,
+            100 * event->share_done);
+    d->showing_progress = true;
+}
+
+/* A document can talk a model into writing escape codes, which a terminal would obey. */
+static void write_text(FILE *out, rf_str text)
+{
+    bool is_terminal = isatty(fileno(out));
+    for (size_t at = 0, start = 0; at < text.n; start = at) {
+        int32_t c = rf_utf8_next(text, &at);
+        bool is_control = (c < ' ' && c != '\n' && c != '\t') || (c >= 0x7F && c < 0xA0);
+        if (!is_terminal || !is_control)
+            fwrite(text.p + start, 1, at - start, out);
+    }
+    fflush(out);
+}
+
+static void show_text(display *d, rf_buf *gathered, FILE *out, rf_str text)
+{
+    rf_buf_put(gathered, text);
+    if (d->silent || !text.n)
+        return;
+    turn_to(d, out);
+    write_text(out, text);
+    d->unfinished = rf_str_ends(text, "\n") ? NULL : out;
+}
+
+static void print_report(const rf_turn *turn)
+{
+    rf_buf line = {0};
+    rf_report_describe(&line, &turn->report);
+    if (turn->is_cut_short)
+        rf_log("the answer was cut short; --max-tokens and --context set its limit");
+    rf_log("%s", rf_buf_str(&line).p);
+    rf_buf_free(&line);
+}
+
+static bool take(rf_turn *turn, display *d, const rf_event *event, rf_error *err)
+{
+    if (event->kind == RF_EVENT_PROGRESS) {
+        show_progress(d, event);
+    } else if (event->kind == RF_EVENT_TEXT) {
+        show_text(d, &turn->text, stdout, event->text);
+    } else if (event->kind == RF_EVENT_REASONING) {
+        show_text(d, &turn->reasoning, stderr, event->text);
+    } else if (event->kind == RF_EVENT_DONE) {
+        turn->is_done = true;
+        turn->is_cut_short = event->finish == RF_FINISH_LENGTH;
+        turn->report = *event->report;
+    } else if (event->kind == RF_EVENT_ERROR) {
+        *err = *event->error;
+        return false;
+    }
+    return true;
+}
+
+bool rf_turn_take(rf_turn *turn, rf_engine *engine, const rf_config *config, rf_error *err)
+{
+    display d = {.silent = turn->silent};
+    rf_stream *stream = submit(turn, engine, config, err);
+    bool ok = stream;
+    for (rf_event event; ok && !turn->is_done && !ferror(stdout) && !(turn->stop && *turn->stop);)
+        ok = !rf_stream_next(stream, &event, WATCH_MS) || take(turn, &d, &event, err);
+    turn_to(&d, NULL);
+    if (ferror(stdout))
+        ok = rf_fail(err, RF_ERR_IO, "cannot write the answer: %s; send it somewhere else", strerror(errno));
+    rf_stream_close(stream);
+    if (ok && turn->is_done && !turn->silent)
+        print_report(turn);
+    return ok && rf_buf_check(&turn->text, err) && rf_buf_check(&turn->reasoning, err);
+}
+
+void rf_turn_free(rf_turn *turn)
+{
+    rf_buf_free(&turn->message);
+    rf_buf_free(&turn->text);
+    rf_buf_free(&turn->reasoning);
+}

@@ -224,3 +224,18 @@ def test_the_page_waits_for_a_model_that_is_loading(browser, build, tiny, tmp_pa
         browser.wait_for("#trouble", "is loading")
         pipe.write_text("{{ messages[0].content }}")
         browser.wait_for("#status", "Ready")
+
+
+def test_draft_acceptance_agrees_everywhere(browser, build, tiny):
+    with serve(build, tiny / "llama", "--speculate", "lookup", "--draft-width", 3) as server:
+        reply = server.complete("a" * 40, max_tokens=40, ignore_eos=True, logit_bias={"97": 100})
+        tally = reply["riffle"]["speculation"]["lookup"]
+        methods = server.get("/props")["riffle"]["speculation"]
+        assert tally["accepted"] > 0 and methods["lookup"] == tally | {"why_not": None}
+        assert "--speculate" in methods["draft"]["why_not"]
+        for name, n_tokens in tally.items():
+            assert server.metric(f'riffle_{name}_tokens_total{{method="lookup"}}') == n_tokens
+        browser.get(server.url)
+        for place in ("#methods", "#requests"):
+            browser.wait_for(place, f"{tally['accepted']} of {tally['drafted']} drafted tokens accepted")
+        browser.wait_for("#methods", methods["draft"]["why_not"])

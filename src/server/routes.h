@@ -32,6 +32,7 @@ void rf_call_show_failure(const rf_call *call, const rf_error *err); /* on the d
 void rf_call_admit(const rf_call *call, int prompt_tokens, rf_str prompt);
 
 /* status.c */
+json_t *rf_speculation_json(const rf_engine_status *status); /* by method, if the model runs here */
 bool rf_route_health(const rf_call *call, rf_error *err);
 bool rf_route_models(const rf_call *call, rf_error *err);
 bool rf_route_model(const rf_call *call, rf_error *err);

@@ -1,4 +1,5 @@
 /* status.c: the routes that describe the server. Where llama-server has a name for something, it is used. */
+#include <inttypes.h>
 #include <time.h>
 
 #include "base/macros.h"
@@ -61,6 +62,20 @@ static json_t *sampling_json(const rf_sampling *s)
                      s->frequency_penalty);
 }
 
+json_t *rf_speculation_json(const rf_engine_status *status)
+{
+    json_t *methods = json_object();
+    for (rf_method method = 0; status->model && method < RF_N_METHODS; method++) {
+        const rf_tally *tally = &status->speculation[method];
+        json_t *why_not =
+            status->methods & 1u << method ? json_null() : rf_json_string(rf_cstr(status->method_gaps[method]));
+        methods = rf_json_with(methods, rf_method_name(method),
+                               json_pack("{s:I, s:I, s:o}", "drafted", (json_int_t)tally->drafted, "accepted",
+                                         (json_int_t)tally->accepted, "why_not", why_not));
+    }
+    return methods;
+}
+
 bool rf_route_props(const rf_call *call, rf_error *err)
 {
     const rf_service *service = call->service;
@@ -75,6 +90,7 @@ bool rf_route_props(const rf_call *call, rf_error *err)
     json_t *riffle = json_pack("{s:s, s:o, s:i, s:o, s:o}", "backend", status.backend, "device",
                                rf_json_string(rf_cstr(status.device)), "max_prompt", config->plan.max_prompt, "signals",
                                rf_signals_json(status.signals), "fallbacks", rf_planner_fallbacks(status.planner));
+    riffle = rf_json_with(riffle, "speculation", rf_speculation_json(&status));
     rf_respond(call->exchange,
                json_pack("{s:o, s:i, s:o, s:o, s:o, s:{s:b, s:b}, s:s, s:o}", "default_generation_settings", settings,
                          "total_slots", config->n_parallel, "model_alias", rf_json_string(rf_cstr(service->model_name)),
@@ -87,6 +103,25 @@ bool rf_route_props(const rf_call *call, rf_error *err)
 static double per_second(uint64_t count, double ms)
 {
     return ms > 0 ? (double)count * 1e3 / ms : 0;
+}
+
+static void write_heading(rf_buf *text, const char *name, const char *help)
+{
+    const char *type = rf_str_ends(rf_cstr(name), "_total") ? "counter" : "gauge";
+    rf_buf_printf(text, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+}
+
+static void write_tallies(rf_buf *text, const rf_engine_status *status, bool accepted)
+{
+    const char *name = accepted ? "riffle_accepted_tokens_total" : "riffle_drafted_tokens_total";
+    write_heading(text, name,
+                  accepted ? "Drafted tokens that the model accepted." : "Drafted tokens that the model checked.");
+    for (rf_method method = 0; method < RF_N_METHODS; method++) {
+        const rf_tally *tally = &status->speculation[method];
+        if (status->methods & 1u << method)
+            rf_buf_printf(text, "%s{method=\"%s\"} %" PRIu64 "\n", name, rf_method_name(method),
+                          accepted ? tally->accepted : tally->drafted);
+    }
 }
 
 bool rf_route_metrics(const rf_call *call, rf_error *err)
@@ -114,10 +149,11 @@ bool rf_route_metrics(const rf_call *call, rf_error *err)
     };
     rf_buf text = {0};
     for (size_t i = 0; i < RF_COUNT(metrics); i++) {
-        const char *name = metrics[i].name, *type = rf_str_ends(rf_cstr(name), "_total") ? "counter" : "gauge";
-        rf_buf_printf(&text, "# HELP %s %s\n# TYPE %s %s\n%s %.15g\n", name, metrics[i].help, name, type, name,
-                      metrics[i].value);
+        write_heading(&text, metrics[i].name, metrics[i].help);
+        rf_buf_printf(&text, "%s %.15g\n", metrics[i].name, metrics[i].value);
     }
+    write_tallies(&text, &s, false);
+    write_tallies(&text, &s, true);
     bool ok = rf_buf_check(&text, err);
     if (ok)
         rf_exchange_send(call->exchange, 200, "text/plain; version=0.0.4; charset=utf-8", &text);

@@ -63,6 +63,17 @@ static json_t *compression_path(const rf_plan_config *plan)
                 plan->min_saving);
 }
 
+static json_t *speculation_path(const rf_engine_config *config, const rf_engine_status *status)
+{
+    const char *name = "Speculation";
+    if (!status->model)
+        return path(name, "off", "left to the upstream");
+    if (config->speculation.mode == RF_SPECULATE_OFF)
+        return path(name, "off", "--speculate off");
+    return status->methods ? path(name, "on", "replies are drafted ahead, and checked by the model")
+                           : path(name, "failed", "no method of drafting could be loaded");
+}
+
 static json_t *signal_path(const char *name, rf_signal signal, const char *does, const rf_engine_status *status)
 {
     const rf_error *problem = rf_planner_problem(status->planner, signal);
@@ -101,6 +112,8 @@ json_t *rf_paths_json(const rf_service *service, const rf_engine_status *status)
         list, signal_path("Scoring by reranker", RF_RERANKER, "reads each passage beside the question", status));
     list =
         rf_json_push(list, signal_path("Scoring by drafter", RF_DRAFTER, "follows a small model's attention", status));
+    if (answers)
+        list = rf_json_push(list, speculation_path(config, status));
     if (is_on_card(status) || config->shortcuts.fp8)
         list = rf_json_push(list, shortcut_path("FP8 prefill", "--prefill-fp8", config->shortcuts.fp8,
                                                 status->shortcuts.fp8, "a model on an Ada, Hopper or later card"));

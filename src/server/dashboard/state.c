@@ -65,6 +65,7 @@ static json_t *memory_json(const rf_engine_status *status)
         {"weights", plan->weight_bytes},
         {"cache", plan->kv_bytes + plan->state_bytes},
         {"scoring", plan->scorer_bytes + plan->window_bytes},
+        {"drafting", plan->draft_bytes},
     };
     json_t *object = json_pack("{s:I, s:I, s:I}", "total", (json_int_t)plan->total_bytes, "limit",
                                (json_int_t)plan->limit_bytes, "resident", (json_int_t)rf_machine_resident_bytes());
@@ -118,6 +119,7 @@ bool rf_route_state(const rf_call *call, rf_error *err)
     state = rf_json_with(state, "paths", rf_paths_json(service, &status));
     state = rf_json_with(state, "totals",
                          rf_json_with(totals_json(&status), "answered", rf_activity_tokens_json(service->activity)));
+    state = rf_json_with(state, "speculation", rf_speculation_json(&status));
     state = rf_json_with(state, "fallbacks", rf_planner_fallbacks(status.planner));
     state = rf_json_with(state, "requests", rf_activity_json(service->activity));
     rf_exchange_add_header(call->exchange, "Cache-Control", "no-store");

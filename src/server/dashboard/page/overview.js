@@ -32,8 +32,9 @@ function models(list) {
   });
 }
 
-function memory({ total, limit, resident, weights, cache, scoring, backend }) {
-  const parts = { weights, cache, scoring, scratch: total - weights - cache - scoring, free: Math.max(limit - total, 0) };
+function memory({ total, limit, resident, weights, cache, scoring, drafting, backend }) {
+  const scratch = total - weights - cache - scoring - drafting;
+  const parts = { weights, cache, scoring, drafting, scratch, free: Math.max(limit - total, 0) };
   const caption = `Up to ${size(total)}${limit ? ` of ${size(limit)}` : ""}${backend === "cuda" ? " on the card" : ""}`;
   return [total && chart(caption, parts, size), element("p.note", `riffle now holds ${size(resident)} of host memory.`)];
 }
@@ -46,14 +47,20 @@ function fallbacks(counts) {
   return list && `Long prompts that were read whole: ${list}.`;
 }
 
+function acceptance(method, { drafted, accepted }) {
+  if (!drafted) return item("on", method, "on", "nothing drafted yet");
+  const note = `${count(accepted)} of ${plural(drafted, "drafted token")} accepted`;
+  return item("on", method, percent(accepted, drafted), note, bar({ reply: accepted, free: drafted - accepted }));
+}
+
+// Those that are out of use for the same reason share a row.
 function methods(tallies) {
-  if (!Object.keys(tallies).length) return [element("li.note", "Replies are not drafted ahead.")];
-  return Object.entries(tallies).map(([method, { drafted, accepted }]) =>
-    drafted
-      ? item("on", method, percent(accepted, drafted), `${count(accepted)} of ${plural(drafted, "drafted token")} accepted`,
-             bar({ reply: accepted, free: drafted - accepted }))
-      : item("off", method, "–", "nothing drafted yet"),
-  );
+  const rows = [], unused = new Map();
+  for (const [method, tally] of Object.entries(tallies)) {
+    if (tally.why_not === null) rows.push(acceptance(method, tally));
+    else unused.set(tally.why_not, [...(unused.get(tally.why_not) ?? []), method]);
+  }
+  return [...rows, ...[...unused].map(([why, names]) => item("off", names.join(", "), "off", why))];
 }
 
 export function showOverview(state) {
@@ -65,6 +72,6 @@ export function showOverview(state) {
   redraw(byId("models"), state.models, models);
   redraw(byId("memory"), { ...state.memory, backend: state.backend }, memory);
   redraw(byId("paths"), state.paths, paths);
-  redraw(byId("methods"), state.speculation ?? {}, methods);
+  redraw(byId("methods"), state.speculation, methods);
   say(byId("fallbacks"), fallbacks(state.fallbacks));
 }

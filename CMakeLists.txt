@@ -62,6 +62,7 @@ add_library(cli STATIC ${cli_sources})
 target_link_libraries(cli PUBLIC core PkgConfig::EDIT)
 add_executable(riffle src/cli/main.c)
 target_link_libraries(riffle PRIVATE cli)
+include(packaging/packaging.cmake)
 
 # One program for each file in bench/, built on request: `make benches`.
 add_custom_target(benches)

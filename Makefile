@@ -1,4 +1,6 @@
 # make          builds build/riffle, with CUDA if nvcc is there
+# make install  installs it under PREFIX, which is /usr/local unless given
+# make package  makes a .deb and a tarball in build/
 # make demo     answers a question about a long document, compressed and not
 # make test     runs the tests
 # make lint     runs the formatters and linters
@@ -8,15 +10,16 @@
 # Each first installs the packages that it lacks. CMAKE_FLAGS go to CMake: make CMAKE_FLAGS=-DRIFFLE_CUDA=OFF
 
 BUILD ?= build
+PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 VENV = .venv
 MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev
-C_FILES = $(shell find src tests bench -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all configure demo test test-programs lint oracle benches clean
+.PHONY: all configure install package demo test test-programs lint oracle benches clean
 
 all: configure
 	@cmake --build $(BUILD) --parallel $(JOBS)
@@ -25,10 +28,17 @@ configure:
 	@tools/install-packages $(BUILD_PACKAGES) $(EXTRA_PACKAGES)
 	@cmake -S . -B $(BUILD) --log-level=NOTICE $(CMAKE_FLAGS)
 
+install: all
+	cmake --install $(BUILD) --prefix "$(patsubst ~/%,$(HOME)/%,$(PREFIX))"
+
+package: EXTRA_PACKAGES = dpkg-dev file
+package: all
+	cd $(BUILD) && cpack
+
 demo: all
 	@tools/demo $(BUILD)/riffle
 
-test-programs lint: EXTRA_PACKAGES = libcmocka-dev
+test-programs lint: EXTRA_PACKAGES = dpkg-dev file libcmocka-dev
 test-programs: all $(VENV)/ready
 	@cmake --build $(BUILD) --parallel $(JOBS) --target test_programs
 	@$(VENV)/bin/python tests/tiny_models.py $(BUILD)/tiny

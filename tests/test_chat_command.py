@@ -120,7 +120,7 @@ def test_ctrl_c_stops_a_prefill_or_a_reply_but_not_the_chat(build, smol, tmp_pat
         terminal.enter("/new")
 
         terminal.press("Write a long story about a ferry.\r")
-        terminal.expect(r"\?2004l.*\x1b\[K(\w+\W+){4}")
+        terminal.expect(r"\?2004l.*?(\w+,? ){5}")
         terminal.press(CTRL_C)
         assert re.search(r"stopped\s", terminal.expect(PROMPT))
 

@@ -11,7 +11,7 @@ void rf_choices_list(rf_buf *out, const rf_choice *choices)
             rf_buf_printf(out, "%s%s", choice == choices ? "" : " | ", choice->name);
 }
 
-static void write_spellings(rf_buf *out, const rf_option *option)
+void rf_option_spell(rf_buf *out, const rf_option *option)
 {
     for (const char *c = option->spellings; *c; c++)
         rf_buf_put(out, *c == ' ' ? RF_STR(", ") : (rf_str){c, 1});
@@ -23,7 +23,7 @@ static void write_spellings(rf_buf *out, const rf_option *option)
         rf_buf_puts(out, option->value);
 }
 
-static void write_meaning(rf_buf *out, const rf_option *option)
+void rf_option_explain(rf_buf *out, const rf_option *option)
 {
     rf_buf_puts(out, option->help);
     if (option->initial)
@@ -49,8 +49,8 @@ void rf_options_help(FILE *out, unsigned command)
         if (!(option->commands & command))
             continue;
         rf_buf spellings = {0}, meaning = {0};
-        write_spellings(&spellings, option);
-        write_meaning(&meaning, option);
+        rf_option_spell(&spellings, option);
+        rf_option_explain(&meaning, option);
         fprintf(out, "  %s", rf_buf_str(&spellings).p);
         print_wrapped(out, rf_buf_str(&meaning).p);
         rf_buf_free(&spellings);

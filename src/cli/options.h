@@ -64,4 +64,8 @@ void rf_config_free(rf_config *config);
 /* Lists a command's options, for a terminal. */
 void rf_options_help(FILE *out, unsigned command);
 
+/* The two parts of that for one option: "--keep, --prefill-keep-ratio SHARE", and its help with any default. */
+void rf_option_spell(rf_buf *out, const rf_option *option);
+void rf_option_explain(rf_buf *out, const rf_option *option);
+
 void rf_choices_list(rf_buf *out, const rf_choice *choices);

@@ -11,6 +11,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from head_tools import dflash_to_gguf
 from mock_hub import Hub
 from serving import serve
 
@@ -186,6 +187,20 @@ def test_an_mtp_head_in_the_file_is_seen(riffle, env, with_mtp):
     rows = listing(riffle, env)
     assert "drafting" not in [difference["what"] for difference in rows["qwen3.6-27b"]["file"]["differences"]]
     assert {"what": "drafting", "catalog": "draft", "file": "mtp"} in rows["qwen3.5-9b"]["file"]["differences"]
+
+
+def test_a_name_brings_its_drafter_and_checkpoint(riffle, tiny, hub, env, with_mtp):
+    pin = ENTRIES["qwen3.8-27b-dflash"]["checkpoint"]
+    folder = Path(env["HF_HOME"], "hub/models--z-lab--Qwen3.8-27B-DFlash2-GGUF/snapshots", pin["revision"])
+    folder.mkdir(parents=True)
+    dflash_to_gguf(tiny / "qwen35-dflash2", folder / pin["files"][0]["path"])
+    plant(env, "qwen3.8-27b-dflash", with_mtp)
+    command = "ask", "--model", "qwen3.8-27b-dflash", "--reranker", "none", "--max-tokens", 1, "Hi."
+    assert re.search("drafted ahead by: .*dflash2", riffle(*command, env=env).stderr)
+    assert hub.fetched() == ["Qwen3.5-0.8B-Q8_0.gguf"]
+    hub.requests.clear()
+    riffle(*command, "--drafter", "none", env=env)
+    assert not hub.requests
 
 
 def test_a_named_entry_that_cannot_fit_is_warned_of_before_its_download(riffle, env):

@@ -176,6 +176,21 @@ def test_an_unknown_quant_lists_the_others(build, hub, env, ggufs):
     assert ":UD-Q4_K_M :Q4_K_M :BF16 :UD-Q2_K_XL :F16 :Q8_0" in refusal(build, REPO + ":Q5_K_M", env)
 
 
+def test_a_draft_head_needs_no_tokenizer(riffle, tiny, hub, env):
+    hub.files = {path.name: path.read_bytes() for path in (tiny / "qwen35-dflash").iterdir()}
+    flags = "--model", tiny / "qwen35", "--draft-head", REPO, "--drafter", "none", "--reranker", "none"
+    for expected in sorted(hub.files), []:
+        hub.requests.clear()
+        assert "by: lookup, mtp, dflash" in riffle("ask", *flags, "--max-tokens", 1, "Hi.", env=env).stderr
+        assert sorted(hub.fetched()) == expected and bool(hub.requests) == bool(expected)
+
+
+def test_a_model_without_its_tokenizer_is_not_whole(build, hub, env):
+    (assert_whole(build, hub, env) / "tokenizer_config.json").unlink()
+    (assert_whole(build, hub, env) / "tokenizer.json").unlink()
+    assert (assert_whole(build, hub, env) / "tokenizer.json").exists()
+
+
 def test_pull_updates_and_mends(riffle, hub, env):
     old = Path(riffle("pull", REPO, env=env).stdout.strip())
     (old / WEIGHTS).write_bytes(bytes(len(hub.files[WEIGHTS])))

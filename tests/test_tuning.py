@@ -88,4 +88,4 @@ def test_the_table_and_a_refusal(riffle, tiny, tmp_path):
     flags = "--model", tiny / "llama", "--drafter", "none", "--cache-dir", tmp_path, *SETTINGS
     table = riffle("tune", *flags).stdout
     assert "\nprefill " in table and str(next((tmp_path / "tuning").iterdir())) in table
-    assert "give one of them" in riffle("tune", *flags, "--file", "cases.jsonl", fails=True).stderr
+    assert "give one or the other" in riffle("tune", *flags, "--file", "cases.jsonl", fails=True).stderr

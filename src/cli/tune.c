@@ -106,8 +106,11 @@ static bool measure(const rf_config *config, rf_error *err)
 
 bool rf_command_tune(const rf_config *config, rf_error *err)
 {
-    if (config->files.n && config->engine.model)
-        return rf_fail(err, RF_ERR_INPUT, "--file fits the scorer and --model measures this machine; give one of them");
-    return config->files.n || (!config->engine.model && has_cases_piped_in()) ? rf_refit(config, err)
-                                                                              : measure(config, err);
+    bool asks_to_measure = config->engine.model || config->json || config->yes;
+    if (config->files.n && asks_to_measure)
+        return rf_fail(err, RF_ERR_INPUT,
+                       "--file fits the scorer, while --model, --json and --yes are for measuring this machine; give "
+                       "one or the other");
+    bool has_cases = config->files.n || (!asks_to_measure && has_cases_piped_in());
+    return has_cases ? rf_refit(config, err) : measure(config, err);
 }

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "format/safetensors.h"
+#include "model/draft_head.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
@@ -125,7 +126,8 @@ static bool find_in_snapshot(const request *r, const char *commit, bool last_res
     bool found = path_of_model(path, r, commit, NULL, &ignored) && list_folder(&listing, path->text, "", 3, &ignored) &&
                  rf_listing_choose(&listing, r->quant, last_resort, &gguf_path, &ignored) &&
                  (gguf_path ? path_of_model(path, r, commit, gguf_path, &ignored)
-                            : rf_safetensors_open(&shards, path->text, &ignored));
+                            : rf_safetensors_open(&shards, path->text, &ignored) &&
+                                  (rf_listing_has_tokenizer(&listing) || rf_is_draft_head(path->text)));
     rf_archive_close(&shards);
     rf_listing_free(&listing);
     return found;

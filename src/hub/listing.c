@@ -35,6 +35,11 @@ static bool has_file(const rf_listing *listing, const char *path)
     return false;
 }
 
+bool rf_listing_has_tokenizer(const rf_listing *listing)
+{
+    return has_file(listing, "tokenizer.json") || has_file(listing, "vocab.txt");
+}
+
 static void keep_safetensors(rf_listing *listing)
 {
     bool sharded = !has_file(listing, "model.safetensors");
@@ -138,7 +143,9 @@ bool rf_listing_choose(rf_listing *listing, const char *quant, bool whole, const
     *gguf_path = NULL;
     if (!quant && has_file(listing, "config.json") &&
         (has_file(listing, "model.safetensors") || has_file(listing, "model.safetensors.index.json"))) {
-        if (!has_file(listing, "tokenizer.json") && !has_file(listing, "vocab.txt"))
+        /* A draft head has no tokenizer at all. */
+        if (!rf_listing_has_tokenizer(listing) &&
+            (has_file(listing, "tokenizer_config.json") || has_file(listing, "tokenizer.model")))
             return rf_fail(err, RF_ERR_UNSUPPORTED, "there is no tokenizer.json; use a GGUF of this model");
         keep_safetensors(listing);
         return true;

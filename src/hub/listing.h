@@ -22,6 +22,8 @@ typedef struct {
 bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err);
 void rf_listing_free(rf_listing *listing); /* leaves it empty and usable */
 
+bool rf_listing_has_tokenizer(const rf_listing *listing); /* of a kind that riffle reads */
+
 /* Keeps only the model's files. With no `quant` those are the safetensors and their settings, if there are any, and
  * `gguf_path` becomes NULL; otherwise they are one GGUF, or its parts, and it becomes the first.
  * A listing that is not `whole` may lack a better match than its best, so only an exact one will do. */

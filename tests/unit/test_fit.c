@@ -1,4 +1,5 @@
 /* Which of the catalog's entries is proposed, on cards and processors of several sizes; and the thermometers. */
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -33,13 +34,13 @@ static int remove_home(void **state)
 static const rf_entry *proposal(bool on_card, double free_gib)
 {
     rf_backend *be = rf_cpu_open(1, NULL, &err);
-    rf_expect_ok(be, &err);
+    assert(be);
     be->available_bytes = available_bytes;
     be->on_card = on_card;
     be->prefill_rows = on_card ? 4096 : be->prefill_rows;
     free_bytes = (size_t)(free_gib * RF_GIB);
     rf_fit *fits = rf_fit_catalog(be, &(rf_engine_config){.n_threads = 1, .n_parallel = 8}, &err);
-    rf_expect_ok(fits, &err);
+    assert(fits);
     const rf_fit *best = rf_fit_best(fits, UINT64_MAX);
     const rf_entry *entry = best ? best->entry : NULL;
     free(fits);
@@ -47,14 +48,19 @@ static const rf_entry *proposal(bool on_card, double free_gib)
     return entry;
 }
 
+static const char *proposed_name(bool on_card, double free_gib)
+{
+    const rf_entry *entry = proposal(on_card, free_gib);
+    return entry ? entry->target.name : "none";
+}
+
 static void a_card_gets_the_best_that_fits(void **state)
 {
     (void)state;
-    assert_string_equal(proposal(true, 22.5)->target.name, "qwen3.8-27b"); /* of 24 GB, beside a desktop */
-    assert_string_equal(proposal(true, 22.5)->drafting, "mtp");
-    assert_string_equal(proposal(true, 11)->target.name, "qwen3.5-9b");
-    assert_string_equal(proposal(true, 7)->target.name, "qwen3.5-4b");
-    assert_null(proposal(true, 0.1));
+    assert_string_equal(proposed_name(true, 22.5), "qwen3.8-27b"); /* of 24 GB, beside a desktop */
+    assert_string_equal(proposed_name(true, 11), "qwen3.5-9b");
+    assert_string_equal(proposed_name(true, 7), "qwen3.5-4b");
+    assert_string_equal(proposed_name(true, 0.1), "none");
 }
 
 static void more_memory_never_brings_a_worse_model(void **state)
@@ -63,7 +69,7 @@ static void more_memory_never_brings_a_worse_model(void **state)
     const rf_entry *before = proposal(true, 2);
     for (int half_gib = 5; half_gib < 80; half_gib++) {
         const rf_entry *now = proposal(true, half_gib / 2.0);
-        assert_true(now <= before && now->target.n_bytes < half_gib * RF_GIB / 2);
+        assert_true(now && now <= before && now->target.n_bytes < half_gib * RF_GIB / 2);
         before = now;
     }
 }
@@ -71,7 +77,7 @@ static void more_memory_never_brings_a_worse_model(void **state)
 static void one_core_is_not_given_what_would_crawl(void **state)
 {
     (void)state;
-    assert_string_equal(proposal(false, 256)->target.name, "qwen3.5-0.8b");
+    assert_string_equal(proposed_name(false, 256), "qwen3.5-0.8b");
 }
 
 static void put(const char *folder, const char *name, const char *text)

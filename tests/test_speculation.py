@@ -103,7 +103,6 @@ def test_several_users_get_what_each_would_alone(pair):
     alone = [ask(pair[1], user) for user in range(6)]
     with ThreadPoolExecutor(6) as pool:
         together = list(pool.map(lambda user: ask(pair[0], user), range(6)))
-    # On a card only prompts that are read in the same way agree to the bit, and these are too long to share a step.
     assert [reply["choices"] for reply in together] == [reply["choices"] for reply in alone]
     assert "the request turns speculation off" in together[2]["riffle"]["reason"]
     assert together[2]["riffle"]["speculation"] == {} and any(reply["riffle"]["speculation"] for reply in together)
@@ -125,6 +124,18 @@ def test_a_compressed_prompt_gets_the_same_reply(pair):
     paste = "\n\n".join(words(seed, 60) + "." for seed in range(30)) + "\n\nWho said what about the people?"
     reply = same(pair, paste, riffle={"compress": "on", "keep": 0.1}, **LONG, **FEW)
     assert reply["riffle"]["path"] == "compressed" and tally(pair, reply)["drafted"] > 0
+
+
+def test_lookup_copies_from_text_that_compression_left_out(build, tiny):
+    code = "QZXJKVWYBGHMPRDF"
+    paragraphs = [words(seed, 60) + "." for seed in range(30)]
+    paragraphs[15] = f"{code}."
+    paste = "\n\n".join(paragraphs) + "\n\nWho said what about the people?"
+    form = {"type": "json_schema", "json_schema": {"name": "code", "schema": {"const": code}}}
+    with serve(build, tiny / "llama", *pinned("lookup", tiny, "llama")) as server:
+        reply = server.chat(paste, response_format=form, riffle={"compress": "on", "keep": 0.05})
+    assert json.loads(text(reply)) == code and reply["riffle"]["path"] == "compressed"
+    assert reply["riffle"]["speculation"]["lookup"]["accepted"] >= 10
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen35"])

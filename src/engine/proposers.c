@@ -46,6 +46,9 @@ static bool open_draft_model(rf_proposers *p, const rf_error *no_drafter, rf_err
     if (!name || rf_is_url(name))
         return rf_fail(why, RF_ERR_INPUT, "no drafter runs here; give --drafter a small model of the same family");
     p->is_expected[RF_DRAFT_MODEL] = is_wanted;
+    if (!is_wanted && (p->target->draft_heads[RF_HEAD_MTP] || p->target->draft_heads[RF_HEAD_DFLASH]))
+        return rf_fail(why, RF_ERR_INPUT,
+                       "a head guesses for less memory; name the drafter with --drafter to try both");
     if (no_drafter && no_drafter->code) {
         *why = *no_drafter;
         return false;
@@ -113,9 +116,9 @@ void rf_proposers_open(rf_proposers *p, rf_model *target, const rf_engine_config
         else if (method >= RF_MTP)
             rf_error_set(&p->gaps[method], RF_ERR_INPUT, "the model has no such head; name one with --draft-head");
     }
+    attach_heads(p);
     if (is_allowed(p, RF_DRAFT_MODEL) && !open_draft_model(p, no_drafter, &p->gaps[RF_DRAFT_MODEL]))
         close_draft_model(p);
-    attach_heads(p);
 }
 
 void rf_proposers_close(rf_proposers *p)

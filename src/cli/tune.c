@@ -32,7 +32,7 @@ static void print_figure(const json_t *result, const char *key, const char *befo
     if (json_is_null(figure))
         printf("%s%*s", before, width, "never");
     else
-        printf("%s%*.*f", before, width, value < 10 ? 2 : value < 1000, value);
+        printf("%s%*.*f", before, width, value < 10 ? 2 : value < 100, value);
 }
 
 static void print_result(const char *name, const json_t *result)

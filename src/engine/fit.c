@@ -11,7 +11,7 @@ enum { ENOUGH_CONTEXT = 16384 };
 /* A core keeps about a billion parameters at reading speed, until the memory's bandwidth is spent. */
 enum { MOST_USEFUL_CORES = 10 };
 
-#define SCORING_SCRATCH_BYTES (256 * RF_MIB) /* with the reranker */
+#define SCORING_SCRATCH_BYTES (32 * RF_MIB) /* beyond the size of the drafter, whose last layers are not loaded */
 
 typedef struct {
     rf_backend *be;

@@ -2,14 +2,14 @@
 
 #include <ftw.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line)
+void rf_fail_test_at(const rf_error *err, const char *file, int line)
 {
-    if (ok)
-        return;
     print_error("failed: %s\n", err->message);
     _fail(file, line);
+    abort(); /* not reached: cmocka jumps out of the test */
 }
 
 void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const char *file, int line)

@@ -12,14 +12,14 @@
 #include "base/str.h"
 
 /* `call` must succeed; if it does not, the test fails with the message that it left in `err`. */
-#define rf_expect_ok(call, err) rf_expect_ok_at(!!(call), (err), __FILE__, __LINE__)
+#define rf_expect_ok(call, err) ((call) ? (void)0 : rf_fail_test_at((err), __FILE__, __LINE__))
 
 /* `call` must fail, with a message that contains `words`. */
 #define rf_expect_error(call, err, words) rf_expect_error_at(!!(call), (err), (words), __FILE__, __LINE__)
 
 #define rf_expect_str(got, want) rf_expect_str_at((got), (want), __FILE__, __LINE__)
 
-void rf_expect_ok_at(bool ok, const rf_error *err, const char *file, int line);
+_Noreturn void rf_fail_test_at(const rf_error *err, const char *file, int line);
 void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const char *file, int line);
 void rf_expect_str_at(rf_str got, const char *want, const char *file, int line);
 

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
@@ -10,15 +9,19 @@
 
 enum { STEM_BYTES = 6 };
 
-static int compare_feature(const void *feature, const void *row)
-{
-    return strcmp(feature, *(const char *const *)row);
-}
-
 static int weight_of(const char *feature)
 {
-    const char *row = bsearch(feature, weights, RF_COUNT(weights), sizeof *weights, compare_feature);
-    return row ? weights[(row - (const char *)weights) / sizeof *weights].weight : 0;
+    for (size_t low = 0, high = RF_COUNT(weights); low < high;) {
+        size_t middle = (low + high) / 2;
+        int order = strcmp(feature, weights[middle].feature);
+        if (order == 0)
+            return weights[middle].weight;
+        if (order < 0)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return 0;
 }
 
 static bool is_name(rf_str text, size_t at)

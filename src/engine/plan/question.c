@@ -142,6 +142,8 @@ static bool is_one_candidate(rf_str text, size_t start)
 static bool is_marked(rf_str text)
 {
     enum { LABEL_BYTES = 24 };
+    if (!text.n)
+        return false;
     size_t n_head = RF_MIN(text.n, LABEL_BYTES);
     return memchr(text.p, '?', text.n) || memchr(text.p, ':', n_head) || memchr(text.p, '<', n_head) ||
            rf_str_find(text, RF_STR("？"), 0) != RF_NOT_FOUND || rf_str_find(text, RF_STR("؟"), 0) != RF_NOT_FOUND;

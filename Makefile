@@ -47,7 +47,7 @@ test-programs: all $(VENV)/ready
 test: test-programs
 	-@tools/install-packages chromium chromium-driver
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
-	$(VENV)/bin/pytest --build $(BUILD)
+	$(VENV)/bin/pytest --build=$(BUILD)
 
 lint: configure $(VENV)/ready
 	@tools/install-packages clang-format clang-tidy
@@ -59,7 +59,7 @@ lint: configure $(VENV)/ready
 
 oracle: test-programs
 	$(VENV)/bin/pip install -q -r tests/oracle/requirements.txt
-	$(VENV)/bin/pytest --build $(BUILD) -o addopts=-ra tests/oracle
+	$(VENV)/bin/pytest --build=$(BUILD) -o addopts=-ra tests/oracle
 
 benches: all
 	@cmake --build $(BUILD) --parallel $(JOBS) --target benches

@@ -104,7 +104,8 @@ def test_lines_are_edited_recalled_pasted_and_completed(build, riffle, tiny, tmp
         assert "is a PDF" in terminal.enter("/file scan.pdf")
         assert "long name.txt goes with" in terminal.enter("/file lo\t")
         assert "long name.txt goes with" in terminal.enter("/file *.txt")
-        assert counts(terminal.enter("Why?"))[0][0] > 2 * length_of(FILLER[:100])
+        output = terminal.enter("Why?")
+        assert counts(output)[0][0] > 2 * length_of(FILLER[:100]) and "cut short" in output
         terminal.press(CTRL_D)
         assert terminal.process.wait(60) == 0
 

@@ -7,7 +7,7 @@ import re
 import browsing
 import pytest
 from mock_upstream import Upstream, chunk, dead_url, front, whole
-from serving import read_events, serve, wait_until
+from serving import DEFAULTS, read_events, serve, wait_until
 
 STATE = "/dashboard/state"
 MARKUP = '<img src=x onerror="document.title=`run`"><script>document.title="run"</script></textarea><b>&amp;'
@@ -94,11 +94,14 @@ def test_the_log_is_bounded_and_keeps_what_still_runs(build):
 def test_each_path_that_is_out_of_use_says_why(build, tiny, tmp_path):
     (tmp_path / "file").touch()
     flags = "--device", "cpu", "--compress", "off", "--prefill-fp8", "--reranker", tmp_path / "absent"
+    flags += "--draft-head", tmp_path / "absent"
     with serve(build, tiny / "llama", *flags, "--cache-dir", tmp_path / "file" / "cache") as server:
         server.chat(DOCUMENT[:600], max_tokens=1)
         server.wait_for_log("will not survive a restart")
         wait_until(lambda: paths(server)["Disk cache"][0] == "failed")
         found = paths(server)
+        models = {model["role"]: model["is_down"] for model in server.get(STATE)["models"]}
+    assert models == {"answers": False, "draft head": True, "reranker": True}
     for name, state, words in [
         ("GPU", "off", "--device cpu"),
         ("Compression", "off", "--compress off"),
@@ -107,6 +110,17 @@ def test_each_path_that_is_out_of_use_says_why(build, tiny, tmp_path):
         ("FP8 prefill", "failed", "card"),
     ]:
         assert found[name][0] == state and words in found[name][1]
+
+
+def test_a_signal_that_does_not_pay_is_idle(build, tiny, reranker, tmp_path, monkeypatch):
+    """Beside a tiny model's prefill, a real reranker is slow. Naming a drafter would make it run all the same."""
+    monkeypatch.delitem(DEFAULTS, "--drafter")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    with serve(build, tiny / "llama", "--reranker", reranker, "--device", "cpu") as server:
+        assert paths(server)["Scoring by reranker"][0] == "on"
+        report = server.chat(f"{DOCUMENT}\n\nWhere is it?", max_tokens=1, riffle={"compress": "on"})["riffle"]
+        assert report["signals"] == ["words"] and paths(server)["Scoring by reranker"][0] == "idle"
 
 
 def test_no_password_of_a_peer_is_shown(build):

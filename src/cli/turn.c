@@ -162,6 +162,8 @@ bool rf_turn_take(rf_turn *turn, rf_engine *engine, const rf_config *config, rf_
     for (rf_event event; ok && !turn->is_done && !ferror(stdout) && !(turn->stop && *turn->stop);)
         ok = !rf_stream_next(stream, &event, WATCH_MS) || take(turn, &d, &event, err);
     turn_to(&d, NULL);
+    if (turn->stop && *turn->stop)
+        clearerr(stdout); /* the signal may have cut a write short */
     if (ferror(stdout))
         ok = rf_fail(err, RF_ERR_IO, "cannot write the answer: %s; send it somewhere else", strerror(errno));
     rf_stream_close(stream);

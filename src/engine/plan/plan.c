@@ -274,6 +274,8 @@ static bool shrink(rf_draft *d, bool asks_anew, bool *rebuilt, rf_error *err)
     rf_round round = {0};
     bool ok = choose_round(&round, d, must, err);
     rf_signals signals = rf_worth_signals(d->planner, d->host->prefill_tok_s, round.n_droppable);
+    if (round.parts.n)
+        d->planner->idle_signals = rf_scorer_signals(d->planner->scorer) & ~signals;
     if (ok && !round.parts.n && !d->view.passages.n)
         because(d, d->forced ? "there is no long text to drop from" : "there is no long text that is not cached");
     else if (ok && round.parts.n && (must || d->forced || pays(d, &round, signals)))

@@ -47,6 +47,11 @@ static json_t *models_json(const rf_service *service, const rf_engine_status *st
         json_t *detail = json_string(replica.is_down ? "not answering" : "");
         list = rf_json_push(list, model_json("upstream", replica.peer->url, detail, replica.is_down));
     }
+    if (service->model && config->speculation.head) {
+        bool is_down = !(status->methods >> RF_MTP);
+        list = rf_json_push(list, model_json("draft head", config->speculation.head,
+                                             json_string(is_down ? "not loaded" : ""), is_down));
+    }
     if (config->drafter)
         list = rf_json_push(list, scoring_json(config->drafter, RF_DRAFTER, status));
     if (config->reranker)

@@ -131,12 +131,15 @@ static double likelihood(const selection *s, int rank)
     return s->units[s->order[rank].unit].n_tokens * exp(SHARPNESS * (s->order[rank].score - s->order[0].score));
 }
 
-/* How many of the best units make up the evidence. */
+/* How many of the best units make up the evidence. One that does not stand out by a deviation is no part of it. */
 static int count_evidence(const selection *s)
 {
     int rank = 0;
-    for (int n_tokens = 0; rank < s->n_units && n_tokens < EVIDENCE_TOKENS; rank++)
+    for (int n_tokens = 0; rank < s->n_units && n_tokens < EVIDENCE_TOKENS; rank++) {
+        if (rank > 0 && s->order[rank].score < 1)
+            break;
         n_tokens += s->units[s->order[rank].unit].n_tokens;
+    }
     return rank;
 }
 

@@ -87,7 +87,7 @@ static void test_only_missing_evidence_is_recalled(void **state)
     rf_spans missing = {0}, served = {(rf_span[]){{570, 580}, {1230, 1240}}, .n = 1};
     rf_expect_ok(rf_select_missing(&d.scores, &served, 1000, &missing, &err), &err);
     assert_true(holds(&missing, &d, 123) && holds(&missing, &d, 120) && !holds(&missing, &d, 57));
-    assert_true(count_tokens(&missing, &d) < 600); /* the best few hundred tokens, not the whole budget */
+    assert_true(count_tokens(&missing, &d) < 100);
 
     d.scores.flat = true;
     rf_expect_ok(rf_select_missing(&d.scores, &served, 1000, &missing, &err), &err);

@@ -153,14 +153,15 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
     rf_passages with = {0};
     rf_prompt prompt = {0};
     bool ok = find_served(&served, round, &d->view, err), fits = false;
-    for (int budget = RF_MIN(RF_RECALL_TOKENS, d->max_prompt - n_before); ok && !fits && budget > 0; budget /= 2) {
+    int n_room = RF_MIN(RF_RECALL_TOKENS, d->max_prompt - n_before);
+    for (int budget = n_room; ok && !fits && budget > 0; budget = budget * 3 / 4) { /* the scorer counts otherwise */
         with.n = 0;
         if (!(ok = rf_select_missing(round->scores, &served, budget, &missing, err)) || !missing.n)
             break;
         ok = rf_passages_append(&with, &d->view.passages, err) &&
              rf_passages_from_spans(&with, &round->parts, &missing, newest, err) &&
              rf_draft_render(d, &with, &prompt, err);
-        fits = ok && rf_prompt_length(&prompt) <= d->max_prompt;
+        fits = ok && rf_prompt_length(&prompt) - n_before <= n_room;
     }
     if (fits) {
         RF_SWAP(rf_passages, d->view.passages, with);

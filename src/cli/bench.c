@@ -115,7 +115,7 @@ static bool time_rounds(bench *b, int n_prompt, int n_generate, double *figures,
     figures[PLAIN] = figures[DECODE];
     figures[DECODE] = (b->n_text - n_prompt - 1) / seconds;
     figures[ROUND_STEPS] = figures[PLAIN] * seconds / RF_MAX(b->speculation.n_rounds, 1);
-    rf_controller_forget(&b->proposers.controller, &b->speculation);
+    rf_controller_conclude(&b->proposers.controller, &b->speculation);
     rf_seq_free(seq);
     return ok;
 }

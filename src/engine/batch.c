@@ -39,7 +39,7 @@ void rf_batch_retire(rf_batch *batch, rf_job *job, const rf_error *error)
         job->cursor.seq = NULL;
     }
     rf_cache_release(batch->cache, &job->cursor);
-    rf_controller_forget(&batch->proposers->controller, &job->speculation);
+    rf_controller_conclude(&batch->proposers->controller, &job->speculation);
     if (!error)
         rf_proposers_explain(batch->proposers, &job->speculation, &job->plan.report);
     job->plan.report.backend = batch->store->be->name;

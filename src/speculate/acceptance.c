@@ -10,7 +10,7 @@ enum {
 };
 
 #define FIRST_HOPE 0.7f
-#define FADE 0.995f
+#define FADE 0.998f
 
 static float odds_of(const rf_acceptance *record, int grade, float expected)
 {

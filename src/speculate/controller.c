@@ -11,9 +11,10 @@
 #define FIRST_TOKEN_PRICE 0.01
 
 enum {
-    LEAST_HORIZON = 6, /* rounds that any reply is expected to have left */
-    WIDE_STEPS = 12,   /* in a row, when guessing barely pays */
-    PASS_TOKENS = 8,   /* a pass costs as much as reading so many more */
+    LEAST_TOKENS_LEFT = 4,
+    ROUND_TOKENS = 2, /* what a round with a model's guesses usually writes */
+    WIDE_STEPS = 12,  /* in a row, when guessing barely pays */
+    PASS_TOKENS = 8,  /* a pass costs as much as reading so many more */
 };
 
 /* The turns of one step. */
@@ -90,15 +91,27 @@ static void look_up(const round_of_guesses *r, int i, rf_guesses *draft)
         lookup->propose(lookup, &draft, 1, &never);
 }
 
-/* Each round's share of reading what the proposer has missed, or INFINITY if it cannot serve this turn. A reply is
- * expected to go on for as long again as it has. */
+/* The mean of what the recent replies that got this far had left, and of as long again. */
+static double expect_tokens_left(const rf_controller *c, const rf_turn *turn)
+{
+    int n_written = turn->speculation->n_tokens, n_replies = 1;
+    double n_left = RF_MIN(n_written + LEAST_TOKENS_LEFT, turn->n_left);
+    for (const int *length = c->reply_lengths; length < c->reply_lengths + RF_RECENT_REPLIES; length++)
+        if (*length > n_written) {
+            n_left += RF_MIN(*length - n_written, turn->n_left);
+            n_replies++;
+        }
+    return n_left / n_replies;
+}
+
+/* Each round's share of reading what the proposer has missed, or INFINITY if it cannot serve this turn. */
 static double entry_price(const rf_controller *c, rf_proposer *proposer, const rf_turn *turn)
 {
     const rf_speculation *s = turn->speculation;
     int n_behind = proposer->n_behind ? proposer->n_behind(proposer, &turn->modelled) : 0;
     if (!turn->modelled.n_wanted || s->failure.code || n_behind < 0)
         return INFINITY;
-    double n_rounds = RF_MIN(LEAST_HORIZON + s->n_rounds, turn->n_left / 2.0);
+    double n_rounds = expect_tokens_left(c, turn) / ROUND_TOKENS;
     return n_behind && !c->width ? (n_behind + PASS_TOKENS) * c->prices[proposer->method].token / n_rounds : 0;
 }
 
@@ -300,6 +313,7 @@ void rf_controller_learn(rf_controller *c, rf_turn *turn, const rf_token *writte
     rf_acceptance_note(&s->records[turn->method], &shared[turn->method], &turn->modelled, turn->n_modelled, written,
                        n_written);
     s->n_rounds++;
+    s->n_tokens += n_written;
     for (int i = 0; i < turn->width; i++) {
         rf_tally *tally =
             &s->tallies[turn->chosen == &turn->modelled && i < turn->n_modelled ? turn->method : RF_LOOKUP];
@@ -313,4 +327,13 @@ void rf_controller_forget(rf_controller *c, const rf_speculation *speculation)
     for (rf_method method = 0; method < RF_N_METHODS; method++)
         if (c->proposers[method] && c->proposers[method]->forget)
             c->proposers[method]->forget(c->proposers[method], speculation);
+}
+
+void rf_controller_conclude(rf_controller *c, const rf_speculation *speculation)
+{
+    rf_controller_forget(c, speculation);
+    if (!speculation->n_tokens)
+        return;
+    memmove(c->reply_lengths + 1, c->reply_lengths, (RF_RECENT_REPLIES - 1) * sizeof *c->reply_lengths);
+    c->reply_lengths[0] = speculation->n_tokens;
 }

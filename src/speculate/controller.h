@@ -14,7 +14,7 @@ typedef struct {
 
     rf_tally tallies[RF_N_METHODS];
     rf_acceptance records[RF_N_METHODS];
-    int n_rounds;
+    int n_rounds, n_tokens;
     rf_error failure; /* of a model that guessed; lookup then goes on alone */
 } rf_speculation;
 
@@ -38,6 +38,8 @@ typedef struct {
     double token;               /* when catching up */
 } rf_prices;
 
+enum { RF_RECENT_REPLIES = 16 };
+
 typedef struct {
     rf_proposer *proposers[RF_N_METHODS]; /* borrowed; NULL where there is none */
     int width;                            /* pinned, or 0 */
@@ -46,6 +48,7 @@ typedef struct {
     int n_wide_steps; /* since the last without a guess */
     rf_prices prices[RF_N_METHODS];
     rf_acceptance records[2][RF_N_METHODS]; /* of greedy replies, and of sampled ones */
+    int reply_lengths[RF_RECENT_REPLIES];   /* the latest first */
 } rf_controller;
 
 /* Starts with no proposer. */
@@ -57,5 +60,6 @@ void rf_controller_draft(rf_controller *controller, rf_turn *turns, int n_turns)
 /* Tells it the tokens that a turn wrote. */
 void rf_controller_learn(rf_controller *controller, rf_turn *turn, const rf_token *written, int n_written);
 
-/* Call when a reply is over or set aside. */
+/* Call one when a reply is set aside, and the other when it is over. */
 void rf_controller_forget(rf_controller *controller, const rf_speculation *speculation);
+void rf_controller_conclude(rf_controller *controller, const rf_speculation *speculation);

@@ -400,6 +400,44 @@ static void test_the_controller_follows_the_better_proposer(void **state)
     assert_true(seers[0].n_calls > 5 * seers[1].n_calls);
 }
 
+static int is_far_behind(rf_proposer *proposer, const rf_guesses *draft)
+{
+    (void)draft;
+    return ((seer *)proposer)->n_calls ? 0 : 500;
+}
+
+static bool catch_up(rf_proposer *proposer, const rf_guesses *draft, rf_error *error)
+{
+    (void)proposer, (void)draft, (void)error;
+    return true;
+}
+
+/* How many tokens of a reply with no limit go by before a proposer with much to read is asked. */
+static int count_wait(int usual_length)
+{
+    static machine m;
+    static const rf_token text[256];
+    seer proposer = new_seer(RF_DRAFT_MODEL, 1);
+    proposer.calls.n_behind = is_far_behind;
+    proposer.calls.catch_up = catch_up;
+    start_machine(&m, 1, 0.1, &proposer, 1);
+    for (int i = 0; i < RF_RECENT_REPLIES; i++)
+        rf_controller_conclude(&m.controller, &(rf_speculation){.n_tokens = usual_length});
+    for (rf_seq seq = {0}; !proposer.n_calls && seq.n_tokens < 200; seq.n_tokens++) {
+        rf_turn turn = {&m.speculation, &seq, text, .n_left = 4096};
+        rf_controller_draft(&m.controller, &turn, 1);
+        rf_controller_learn(&m.controller, &turn, text, 1);
+    }
+    return m.speculation.n_tokens - 1;
+}
+
+static void test_a_long_prompt_is_not_read_again_for_a_short_reply(void **state)
+{
+    (void)state;
+    assert_int_equal(count_wait(300), 0);
+    assert_in_range(count_wait(4), 4, 30);
+}
+
 static void test_a_proposer_that_fails_is_left_out_and_named(void **state)
 {
     (void)state;
@@ -423,6 +461,7 @@ int main(void)
         cmocka_unit_test(test_costs_are_measured_for_every_width),
         cmocka_unit_test(test_the_controller_comes_near_the_best_width_and_never_far_under_plain),
         cmocka_unit_test(test_the_controller_follows_the_better_proposer),
+        cmocka_unit_test(test_a_long_prompt_is_not_read_again_for_a_short_reply),
         cmocka_unit_test(test_a_proposer_that_fails_is_left_out_and_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -30,7 +30,7 @@ static json_t *card_path(const rf_engine_config *config, const rf_engine_status 
 {
     if (is_on_card(status))
         return path("GPU", "on", "%s", status->device);
-    return path("GPU", "off", "%s", config->device == RF_DEVICE_CPU ? "--device cpu" : NO_CARD);
+    return path("GPU", "off", "%s", config->device == RF_DEVICE_CPU ? "turned off by --device cpu" : NO_CARD);
 }
 
 static json_t *cache_path(const rf_engine_status *status)
@@ -45,7 +45,7 @@ static json_t *disk_path(const rf_engine_config *config, const rf_engine_status 
 {
     const char *name = "Disk cache";
     if (!config->cache_disk_bytes)
-        return path(name, "off", "--cache-disk 0");
+        return path(name, "off", "turned off by --cache-disk 0");
     if (status->disk_fails)
         return path(name, "failed", "cannot write in %s; the log has the cause", config->cache_dir);
     return path(name, "on", "up to %s of conversations survive a restart",
@@ -56,7 +56,7 @@ static json_t *compression_path(const rf_plan_config *plan)
 {
     const char *name = "Compression";
     if (plan->mode == RF_COMPRESS_OFF)
-        return path(name, "off", "--compress off; a request can still ask for it");
+        return path(name, "off", "turned off by --compress off; a request can still ask for it");
     if (plan->mode == RF_COMPRESS_ON)
         return path(name, "on", "for every long text, by --compress on");
     return path(name, "on", "if a prompt does not fit, or has %d new tokens and %g s can be saved", plan->min_tokens,
@@ -69,7 +69,7 @@ static json_t *speculation_path(const rf_engine_config *config, const rf_engine_
     if (!status->model)
         return path(name, "off", "left to the upstream");
     if (config->speculation.mode == RF_SPECULATE_OFF)
-        return path(name, "off", "--speculate off");
+        return path(name, "off", "turned off by --speculate off");
     return status->methods ? path(name, "on", "replies are drafted ahead, and checked by the model")
                            : path(name, "failed", "no method of drafting could be loaded");
 }
@@ -80,7 +80,7 @@ static json_t *signal_path(const char *name, rf_signal signal, const char *does,
     if (problem)
         return path(name, "failed", "%s", problem->message);
     if (!(status->signals & RF_SIGNAL(signal)))
-        return path(name, "off", "--%s none", rf_signal_name(signal));
+        return path(name, "off", "turned off by --%s none", rf_signal_name(signal));
     if (rf_planner_idle_signals(status->planner) & RF_SIGNAL(signal))
         return path(name, "idle", "too slow beside this model's prefill to pay; naming a --drafter makes it run");
     return path(name, "on", "%s", does);

@@ -1,34 +1,35 @@
 // overview.js: the server as a whole: totals, models, memory, paths and drafting.
-import { bar, byId, chart, count, element, percent, plural, rate, redraw, say, size } from "./widgets.js";
+import { bar, byId, chart, count, element, note, percent, plural, rate, redraw, say, size } from "./widgets.js";
 
 function summary({ mode, names, device, context, version }) {
   const what = { local: names[0], upstream: `in front of ${names[0]}`, scorer: "scoring only" }[mode];
   const room = mode !== "scorer" && `context of ${count(context)}`;
-  return [what, mode !== "upstream" && device, room, `v${version}`].filter(Boolean).join("  ·  ");
+  return [what, mode !== "upstream" && device, room, `v${version}`].filter(Boolean).join("\u00a0\u00a0·  ");
 }
 
 function totals(t) {
-  const tile = (name, value, note) => element("div.card", element("dt", name), element("dd", element("b", value || "–"), note));
-  const { sent, cached, dropped } = t.answered;
+  const tile = (name, value, unit) => element("div.card", element("dt", name), element("dd", element("b", value || "–"), unit));
+  const { sent } = t.answered;
+  const [cached, dropped] = [t.answered.cached, t.answered.dropped].map((n) => Math.floor((100 * n) / sent));
   return [
     tile("Requests", count(t.requests), `${count(t.compressed)} compressed`),
-    tile("Prompt tokens spared", sent && percent(cached + dropped, sent),
-         sent ? `${percent(cached, sent)} cached, ${percent(dropped, sent)} dropped` : "by cache and compression"),
+    tile("Prompt tokens spared", sent && `${cached + dropped}%`,
+         sent ? `${cached}% cached, ${dropped}% dropped` : "by cache and compression"),
     tile("Prefill", t.prefill_ms >= 1 && rate(t.prefilled_tokens, t.prefill_ms), "tokens a second"),
     tile("Replies", t.decode_ms >= 1 && rate(t.reply_tokens, t.decode_ms), "tokens a second"),
   ];
 }
 
-function item(state, name, tag, note, ...more) {
+function item(state, name, tag, detail, ...more) {
   const heading = element("div.heading", element("b", name), element(`span.tag.${state}`, tag));
-  return element("li", heading, note && element("p.note", note), ...more);
+  return element("li", heading, detail && note(detail), ...more);
 }
 
 function models(list) {
   if (!list.length) return [element("li.note", "None: text is scored by its words alone.")];
   return list.map(({ role, name, detail, is_down }) => {
     const [, place, file] = (!name.includes("://") && name.match(/^(.+)\/([^/]+)\/?$/)) || [name, "", name];
-    return item(is_down ? "failed" : "off", file, role, [place, detail].filter(Boolean).join(", "));
+    return item(is_down ? "failed" : "off", file, role, [place && `from ${place}`, detail].filter(Boolean).join(", "));
   });
 }
 
@@ -49,8 +50,8 @@ function fallbacks(counts) {
 
 function acceptance(method, { drafted, accepted }) {
   if (!drafted) return item("on", method, "on", "nothing drafted yet");
-  const note = `${count(accepted)} of ${plural(drafted, "drafted token")} accepted`;
-  return item("on", method, percent(accepted, drafted), note, bar({ reply: accepted, free: drafted - accepted }));
+  const detail = `${count(accepted)} of ${plural(drafted, "drafted token")} accepted`;
+  return item("on", method, percent(accepted, drafted), detail, bar({ reply: accepted, free: drafted - accepted }));
 }
 
 // Those that are out of use for the same reason share a row.

@@ -12,7 +12,7 @@ let running = null; // an AbortController
 
 export function suitPlayground({ mode, names }) {
   onlyScores = mode === "scorer";
-  byId("ask").textContent = onlyScores ? "Show what is kept" : "Ask";
+  byId("ask").textContent = onlyScores ? "Compress" : "Ask";
   byId("model-label").hidden = names.length < 2;
   redraw(byId("model"), names, () => names.map((name) => new Option(name, name)));
 }

@@ -1,5 +1,5 @@
 // requests.js: the live log. Each request keeps its own element, so that rows do not flicker as others arrive.
-import { byId, duration, element, plural, progress, redraw, reportCharts, reportNote, sentence } from "./widgets.js";
+import { byId, duration, element, note, plural, progress, redraw, reportCharts, reportNote, sentence } from "./widgets.js";
 
 const rows = new Map(); // by the server's start and the request's number
 
@@ -15,7 +15,7 @@ function draw({ route, began_s, ms, stage, share_done, prompt_tokens, excerpt, p
     excerpt && element("blockquote", excerpt),
     isRunning && progress(stage, share_done),
     report && reportCharts(report),
-    !isRunning && element("p.note", report ? reportNote(report) : sentence(problem)),
+    !isRunning && note(report ? reportNote(report) : sentence(problem)),
   ];
 }
 

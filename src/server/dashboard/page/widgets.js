@@ -11,6 +11,10 @@ export function element(selector, ...children) {
   return node;
 }
 
+// Small print, in which a flag is set as code and never broken.
+export const note = (text) =>
+  element("p.note", ...text.split(/(--[a-z][a-z0-9-]*)/).map((piece, i) => (i % 2 ? element("code.flag", piece) : piece)));
+
 // Sets an element's text, and hides it if there is none.
 export function say(node, text) {
   node.textContent = text;
@@ -31,7 +35,7 @@ export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = (part, whole) => `${Math.round((100 * part) / whole)}%`;
 export const rate = (n, ms) => ((n * 1000) / ms < 100 ? ((n * 1000) / ms).toFixed(1) : count((n * 1000) / ms));
 export const duration = (ms) => (ms < 999.5 ? `${count(ms)} ms` : `${(ms / 1000).toFixed(ms < 99950 ? 1 : 0)} s`);
-export const size = (bytes) => (bytes < 2 ** 30 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+export const size = (bytes) => (bytes < 999.5 * 2 ** 20 ? `${count(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
 
 // `parts` maps a name, which is also its colour's class, to an amount.
 export function bar(parts) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 
 import browsing
@@ -137,6 +138,19 @@ def test_a_short_prompt_is_kept_whole(server):
     with server.open("/dashboard/ask", body) as connection:
         events = list(read_events(connection.getresponse()))
     assert events[0] == {"type": "kept", "spans": [[0, 7]]} and events[-1]["report"]["path"] == "full"
+
+
+def test_the_spans_are_what_is_served_of_any_document(build):
+    words = ["ferry", "mill", "café", "日本語", "📦", "<b>", "pier.", "noon.\n", "river.\n\n", "\r\n", "\t"]
+    with Upstream() as upstream, front(build, upstream) as server:
+        for seed in range(20):
+            chance = random.Random(seed)
+            text = " ".join(chance.choices(words, k=chance.randint(1, 3000))) + "\n\nWhere is the mill?"
+            wish = {"compress": "on", "keep": chance.uniform(0.01, 1)}
+            events = server.stream("/dashboard/ask", {"messages": [{"role": "user", "content": text}], "riffle": wish})
+            kept = "".join(text.encode()[start:end].decode() for start, end in events[0]["spans"])
+            served = upstream.last["messages"][0]["content"].replace("[...]", "")
+            assert "".join(kept.split()) == "".join(served.split()), seed
 
 
 def test_the_log_draws_each_request_and_text_stays_text(browser, server):

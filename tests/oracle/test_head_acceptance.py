@@ -7,6 +7,7 @@ two successors, so even a perfect head is often wrong.
 import json
 import random
 import shutil
+import urllib.request
 from collections import Counter
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from draft_heads import Target, open_head
 from head_tools import PAIRS
 from serving import serve
+from test_real_upstreams import running
 from tiny_models import CONFIGS, HEADS, WORDS, write_head
 from tokenizers import Tokenizer
 from torch.nn.functional import cross_entropy, pad
@@ -31,15 +33,18 @@ class Corpus:
         self.phrases = [self.rng.choices(words, k=self.rng.randint(4, 8)) for _ in range(N_PHRASES)]
         self.successors = [[(i + 1) % N_PHRASES, self.rng.randrange(N_PHRASES)] for i in range(N_PHRASES)]
 
-    def text(self, length):
-        at, tokens = self.rng.randrange(N_PHRASES), []
+    def text(self, length, rng):
+        at, tokens = rng.randrange(N_PHRASES), []
         while len(tokens) < length:
             tokens += self.phrases[at]
-            at = self.successors[at][self.rng.random() < 0.3]
+            at = self.successors[at][rng.random() < 0.3]
         return tokens[:length]
 
     def batch(self):
-        return torch.tensor([self.text(LENGTH) for _ in range(BATCH)])
+        return torch.tensor([self.text(LENGTH, self.rng) for _ in range(BATCH)])
+
+    def prompt(self, seed):
+        return self.text(PROMPT_TOKENS, random.Random(seed))
 
 
 def fit(name, tensors, loss_of, n_steps):
@@ -114,24 +119,73 @@ def replay(head, prompt, reply, width):
     return tally
 
 
+class Trial:
+    """Counts for the same replies, from a server and from PyTorch."""
+
+    def __init__(self, folder, method):
+        model, name, self.width = PAIRS[method]
+        self.method, self.got, self.want = method, Counter(), Counter()
+        self.tokenizer = Tokenizer.from_file(str(folder / model / "tokenizer.json"))
+        self.head = open_head(Target(folder / model), folder / model, name and folder / name)
+        self.flags = [folder / model, "--speculate", method, "--draft-width", self.width]
+        self.flags += ["--draft-head", folder / name] if name else []
+
+    def ask(self, server, prompt, **settings):
+        answer = server.complete(prompt, max_tokens=REPLY_TOKENS, min_p=0.05, **settings)
+        reply = self.tokenizer.encode(answer["choices"][0]["text"]).ids
+        assert len(reply) == REPLY_TOKENS
+        self.got.update(answer["riffle"]["speculation"][self.method])
+        with torch.no_grad():
+            self.want.update(replay(self.head, prompt, reply, self.width))
+        return reply, answer["riffle"]
+
+    def conclude(self, title):
+        print(f"{self.method}, {title}: riffle {json.dumps(self.got)}, PyTorch {json.dumps(self.want)}")
+        assert self.got["accepted"] == pytest.approx(self.want["accepted"], rel=0.01)
+        assert self.got["drafted"] == pytest.approx(self.want["drafted"], rel=0.03)
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
 @pytest.mark.parametrize("method", METHODS)
-def test_acceptance_is_that_of_pytorch(build, trained, method):
-    (folder, corpus), (model, name, width) = trained, PAIRS[method]
-    tokenizer = Tokenizer.from_file(str(folder / model / "tokenizer.json"))
-    head = open_head(Target(folder / model), folder / model, name and folder / name)
-    flags = ["--speculate", method, "--draft-width", width, *(["--draft-head", folder / name] if name else [])]
-    with serve(build, folder / model, *flags) as server, torch.no_grad():
-        for temperature in 0, 0.8:
-            got, want = Counter(), Counter()
-            for seed in range(N_REPLIES):
-                prompt = corpus.text(PROMPT_TOKENS)
-                settings = {"max_tokens": REPLY_TOKENS, "temperature": temperature, "min_p": 0.05, "seed": seed}
-                answer = server.complete(tokenizer.decode(prompt), **settings)
-                reply = tokenizer.encode(answer["choices"][0]["text"]).ids
-                assert len(reply) == REPLY_TOKENS
-                got.update(answer["riffle"]["speculation"][method])
-                want.update(replay(head, prompt, reply, width))
-            print(f"{method} at temperature {temperature}: riffle {json.dumps(got)}, PyTorch {json.dumps(want)}")
-            assert want["accepted"] > N_REPLIES * REPLY_TOKENS / 2, "the head has not learnt"
-            assert got["accepted"] == pytest.approx(want["accepted"], rel=0.01)
-            assert got["drafted"] == pytest.approx(want["drafted"], rel=0.03)
+def test_acceptance_is_that_of_pytorch(build, trained, method, temperature):
+    folder, corpus = trained
+    trial = Trial(folder, method)
+    with serve(build, *trial.flags) as server:
+        for seed in range(N_REPLIES):
+            trial.ask(server, corpus.prompt(seed), temperature=temperature, seed=seed)
+    trial.conclude(f"temperature {temperature}")
+    assert trial.want["accepted"] > N_REPLIES * REPLY_TOKENS / 2, "the head has not learnt"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_prompt_from_memory_or_disk_is_drafted_for_as_well(build, trained, tmp_path, method):
+    folder, corpus = trained
+    trial, prompt = Trial(folder, method), corpus.text(n_first := 64, random.Random(0))  # two turns fill two pages
+    for _ in "a start", "and a restart":
+        with serve(build, *trial.flags, "--cache-dir", tmp_path) as server:
+            for _ in range(2):
+                reply, report = trial.ask(server, prompt, temperature=0.8, seed=len(prompt))
+                assert report["cached_tokens"] >= len(prompt) - 1 or len(prompt) == n_first
+                prompt += reply
+    trial.conclude("resumed")
+
+
+def test_llama_cpp_drafts_as_well_with_the_converted_mtp_head(build, riffle, trained, tmp_path):
+    """So the formula and the tensors' names are another program's too."""
+    folder, corpus = trained
+    riffle("convert", folder / "qwen35", model := tmp_path / "m.gguf", "--type", "f16")
+    flags = ["-m", model, "-c", 512, "-np", 1, "-t", 1, "--host", "127.0.0.1", "--port", "{port}"]
+    flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "--spec-draft-p-min", 0]
+    ours, theirs = Counter(), Counter()
+    with (
+        running("llama-server", flags, tmp_path / "log") as url,
+        serve(build, model, "--speculate", "mtp", "--draft-width", 3) as server,
+    ):
+        for seed in range(N_REPLIES):
+            body = {"prompt": corpus.prompt(seed), "max_tokens": REPLY_TOKENS, "temperature": 0}
+            ours.update(server.complete(**body)["riffle"]["speculation"]["mtp"])
+            with urllib.request.urlopen(url + "/completions", json.dumps(body).encode()) as response:
+                timings = json.load(response)["timings"]
+            theirs.update(drafted=timings["draft_n"], accepted=timings["draft_n_accepted"])
+    print(f"riffle {json.dumps(ours)}, llama.cpp {json.dumps(theirs)}")
+    assert ours["accepted"] / ours["drafted"] == pytest.approx(theirs["accepted"] / theirs["drafted"], abs=0.03)

@@ -1,5 +1,6 @@
 /* test_draft_heads.c: draft heads on every back end: against the reference, and whatever way a sequence came by its
  * tokens. tests/test_draft_heads.py holds them to PyTorch. */
+#include <assert.h>
 #include <stdio.h>
 
 #include "base/file.h"
@@ -61,7 +62,7 @@ static bench set_up(rf_backend *be, const pairing *p, bool with_heads, int n_pag
                      (b.runner = rf_runner_new(b.model, &err)),
                  &err);
     void *poison = rf_alloc(n_pages, layout.page_bytes, &err);
-    rf_expect_ok(poison, &err);
+    assert(b.store && poison);
     be->upload(be, b.store->pages, memset(poison, 0xFF, n_pages * layout.page_bytes), n_pages * layout.page_bytes);
     free(poison);
     for (int i = 0; i < N_SEQS; i++)

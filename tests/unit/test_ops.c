@@ -382,7 +382,7 @@ static int32_t *deal_pages(rf_rig *rig, const rf_steps *steps, int pages_each)
     int n = steps->n_seqs * pages_each;
     int32_t *pages = rf_arena_alloc(&rig->host, n, sizeof *pages, &err);
     rf_expect_ok(pages, &err);
-    for (int i = 0; i < n; i++) {
+    for (int i = 0; pages && i < n; i++) {
         int page = i % pages_each * steps->n_seqs + i / pages_each;
         pages[i] = steps->together ? page : n - 1 - page;
     }

@@ -236,6 +236,7 @@ def test_many_cold_prompts_stay_within_the_budgets(build, tiny, tmp_path, model)
     """The prompts share nothing, and need several times what memory and disk may hold."""
     disk_bytes = 2**20
     flags = "--device", "cpu", "--context", 1024, "--cache-ram", "2MiB", "--cache-disk", "1MiB", "--cache-dir", tmp_path
+    flags += "--speculate", "lookup"  # with an MTP head's keys, not one conversation would fit that disk
 
     def peak_bytes():
         return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])

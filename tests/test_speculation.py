@@ -129,7 +129,7 @@ def test_a_compressed_prompt_gets_the_same_reply(pair):
 def test_lookup_copies_from_text_that_compression_left_out(build, tiny):
     code = "QZXJKVWYBGHMPRDF"
     paragraphs = [words(seed, 60) + "." for seed in range(30)]
-    paragraphs[15] = f"{code}."
+    paragraphs[15] = f"{'of the ' * 20}{code}{' of the' * 20}."
     paste = "\n\n".join(paragraphs) + "\n\nWho said what about the people?"
     form = {"type": "json_schema", "json_schema": {"name": "code", "schema": {"const": code}}}
     with serve(build, tiny / "llama", *pinned("lookup", tiny, "llama")) as server:

@@ -47,6 +47,9 @@ PLACES = {
     "in the system prompt, with no user": [["system", QUESTION], ["tool", A]],
     "in a later turn": [["user", A], ["user", QUESTION]],
     "before a go-ahead": [["user", f"{QUESTION}\n\n{A}"], ["user", "Go ahead."]],
+    "in tags": [["user", f"<doc>\n{A}\n</doc>\n<query>\n{QUESTION}\n</query>\nFirst find relevant quotes."]],
+    "as a field of JSON": [["user", json.dumps({"text": A, "question": QUESTION, "notes": B})]],
+    "in quotation marks": [["user", f'{A}\n\nMy aunt asks: "{QUESTION}"']],
     "after other questions": [["user", f"{A}\n\nQ: Who built the mill?\nA: A monk.\n\n{B}\n\n{QUESTION}"]],
 }
 
@@ -93,9 +96,76 @@ def test_the_questions_of_a_transcript_do_not_hide_an_earlier_request(find, role
     assert QUESTION in own["query"] and not own["whole"]
 
 
-def test_a_paste_alone_has_no_question(find):
-    (found,) = find([["user", A]])
-    assert not found["found"] and found["query"]
+@pytest.mark.parametrize("mark", ["## ", "Q: ", "**", "> "])
+def test_a_page_of_questions_does_not_hide_the_request(find, mark):
+    page = "\n\n".join(f"{mark}How is valve {i} opened?\n\nIt turns to the left, {i} times." for i in range(60))
+    alone, *asked = find(
+        [["user", page]],
+        [["user", f"{QUESTION}\n{page}"]],
+        [["user", f"{page}\n\n{QUESTION}\n\n{page}"]],
+        [["user", f"# Question\n{QUESTION}\n\n# Text\n{page}"]],
+        [["system", QUESTION], ["user", page]],
+        [["user", QUESTION], ["user", page], ["user", page]],
+    )
+    assert not alone["found"]
+    for found in asked:
+        assert found["found"] and QUESTION in found["query"] and found["query"].count("valve") <= 1
+
+
+MANNERS = [
+    "Put the answer in a JSON object.",
+    "Write your answer in one sentence.",
+    "Keep it short. Do not add anything else.",
+    "Please answer in French.",
+    "Make sure to cite the source.",
+    "If you don't know, say so.",
+]
+
+
+@pytest.mark.parametrize("form", ["{A}\n\n{asked} {manner}", "{manner}\n{asked}\n\n{A}", "{asked}\n\n{A}\n\n{manner}"])
+def test_how_to_answer_does_not_change_what_is_asked(find, form):
+    for asked, is_whole in [(QUESTION, False), ("Summarise the text.", True)]:
+        results = find(*([["user", form.format(A=A, asked=asked, manner=manner)]] for manner in MANNERS))
+        for manner, found in zip(MANNERS, results, strict=True):
+            assert asked in found["query"] and bool(found["whole"]) == is_whole, manner
+            assert any(manner in pin for pin in found["pins"])
+
+
+@pytest.mark.parametrize("form", ["{A}\n\n{request}", "{request}\n\n{A}", "{A}\n\n{request}\n\n{B}"])
+def test_the_users_own_paragraphs_stay_with_the_request(find, form):
+    story = [f"I gave talk {i} last spring. {filler(i, 1)[:250]}" for i in range(3)]
+    rules = "\n".join(["Rules:", *(f"- The wording follows house style {i} of the society." for i in range(20))])
+    for request in ["\n\n".join([*story, QUESTION]), f"{rules}\n{QUESTION}", f"{QUESTION}\n\n{rules}"]:
+        (found,) = find([["user", form.format(A=A, B=B, request=request)]])
+        assert any(request in pin for pin in found["pins"])
+        assert sum(map(len, found["pins"])) < len(request) + 1000
+
+
+@pytest.mark.parametrize("opening, closing", [("<context>", "</context>"), ("```text", "```"), ('"""', '"""')])
+def test_all_outside_a_marked_paste_is_pinned(find, opening, closing):
+    before = f"### Task:\nRespond to the user query using the context, when it has one.\n\n{filler(5, 2)}"
+    after = f"<user_query>\n{QUESTION}\n</user_query>"
+    (found,) = find([["user", "\n".join([before, opening, A, closing, after])]])
+    assert QUESTION in found["query"] and not found["whole"]
+    assert found["pins"][0] == f"{before}\n{opening}" and found["pins"][-1].endswith(f"{closing}\n{after}")
+
+
+def test_a_stated_limit_is_looked_up_and_not_counted(find):
+    limits = ["How many words may a title have at most?", "How many files can I upload?", "How often must I call?"]
+    counts = ["How many words does this have?", "How many errors can you find?", "How many requests came in May?"]
+    results = find(*([["user", f"{A}\n\n{request}"]] for request in limits + counts))
+    assert [bool(found["whole"]) for found in results] == [False] * 3 + [True] * 3
+
+
+def test_a_request_that_was_wrapped_before_a_name_is_read_whole(find):
+    request = "In which year of the last century did the\nBoard repair the wall?"
+    assert find([["user", f"{A}\n\n{request}"]])[0]["query"] == request
+
+
+@pytest.mark.parametrize("aside", ["", "    return done ? 0 : n_left;\n    }", "## What the mill grinds"])
+def test_a_paste_alone_has_no_question(find, aside):
+    (found,) = find([["user", f"{A}\n\n{aside}\n\n{B}"]])
+    assert not found["found"] and not found["whole"] and found["query"]
 
 
 def test_a_follow_up_leans_on_the_question_before_only_if_it_must(find):

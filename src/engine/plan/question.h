@@ -10,10 +10,11 @@ enum {
 };
 
 typedef struct rf_question {
-    rf_buf query;      /* what the text is scored against; never empty if the chat has text */
-    rf_passages pins;  /* the request and the instructions around it, to be kept verbatim; tidy */
-    bool found;        /* otherwise the query is only the edges of the newest message */
-    const char *whole; /* if it needs the whole document, what it asks for: "a summary" */
+    rf_buf query;         /* what the text is scored against; never empty if the chat has text */
+    rf_passages pins;     /* the request and the instructions around it, to be kept verbatim; tidy */
+    rf_passages requests; /* the lines that were sought out and make the query; tidy */
+    bool found;           /* otherwise the query is a guess: the newest message's edges, or its own questions */
+    const char *whole;    /* if it needs the whole document, what it asks for: "a summary" */
 } rf_question;
 
 /* The index of the last user message, or -1. */

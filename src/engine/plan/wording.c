@@ -26,6 +26,7 @@ static const double broad = 0.6;
     "class|file|row|column|entry|entrie|record|message|comment|review|clause|topic|theme|idea|argument|point|character|speaker)s?"
 #define MENTIONS "(?:say|mention|state|allow|cover|includ|specif|requir|support|permit|ha[sv]|contain|list|defin|appl|" \
     "giv|tell|let|provid|offer|nam|us[ei]|expir|renew|valid|sign|dat|refer|cit|explain|show|accept|call|need|work with)\\w*"
+#define A_LIMIT "\\b(?:(?<!in |of )may|must|shall|can(?! you| be (?:found|seen))|(?:is|are|am i) (?:allowed|permitted|required)|at most)\\b"
 #define AUXILIARY "(?:is|are|was|were|do|does|did|can|could|should|would|will|has|have|had|may|must|am)"
 
 /* Verbs that work on all of a text, and verbs that fetch from it. */
@@ -47,10 +48,26 @@ static const double broad = 0.6;
     "print|output|copy|paste|clarify|confirm|say|pick|grab|fetch|know|wonder(?:ing)?|looking for|remember|" \
     "recall|see (?:if|whether|wh\\w+)|let me know|dig (?:up|out)|track down|spell out"
 
-static rf_pattern label = {.source =
-    "^[\\s#*>_-]*(?:<(?:question|query|task|instructions?)>|(?:(?:my|the|user|your|final) )?"
+#define LABEL "(?:(?:my|the|user(?:['’]s)?|your|final)[ _])?" \
     "(?:question|query|q|task|request|instructions?|prompt|frage|pregunta|问题|問題|質問|вопрос)"
-    "(?: is)?[*_]* ?[:：][*_]*)\\s*"};
+static rf_pattern label = {.source =
+    "^(?:\\s*#+ " LABEL "\\s*$|[\\s#*>_-]*(?:<" LABEL ">|" LABEL "(?: is)?[*_]* ?[:：][*_]*)\\s*)"};
+
+/* How to answer, which says nothing of what is asked. */
+#define THE_ANSWER "(?:your (?:\\w+ )?(?:answer|reply|response|reasoning|work)|(?:the|an?) (?:\\w+ )?answer)\\b(?! (?:to|for|of|key)\\b)"
+static rf_pattern manner = {.source =
+    "^(?:answer|respond to|reply to) (?:the|my|this|that) (?:\\w+ )?(?:question|query) (?:using|based|from|with|in)\\b(?!.*(?:[?？؟]|: \\S))|"
+    "^(?!.*(?:[?？؟]|: \\S|\\b(?:summar|translat|overview|(?:every|each|all|wh(?:at|o|en|ere|ich|y)|how)\\b)))(?:"
+    "(?:answer|respond|reply)(?: \\w+ly| just)*(?: (?:in|with|using|as|from|based on|like|yes|true)\\b|\\W*$)|"
+    "(?:only )?(?:put|write|give|format|return|provide|keep|make|output|state|present|limit|wrap|explain|justify|support|"
+    "show|print|tell|express|base) (?:me )?(?:only |just )?" THE_ANSWER "|" THE_ANSWER " (?:should|must)\\b|"
+    "keep it\\b|be (?:as )?(?:brief|concise|short|precise|specific|exact|accurate|honest|direct)|"
+    "(?:do not|don['’]t|never) (?:add|include|explain|make|guess|output|use|repeat|invent|speculate|write|say|give)\\b[^,;]*$|"
+    "(?:(?:make|be) sure (?:to|you)|remember to|always) (?:cite|quote|answer|respond|memori[sz]e|read)\\b|"
+    "(?:cite|include|give|provide|quote|mention) (?:the |your |an? )?(?:exact |relevant )?"
+    "(?:source|citation|(?:page|line|section) number|reference|unit)s?\\W*$|"
+    "(?:let['’]s )?think (?:step|carefully)|if (?:you (?:do not|don['’]t|cannot|can['’]t|are (?:not |un)sure)|the answer|un(?:sure|certain))|"
+    "read " THE_MATERIAL "(?: \\w+ly| first| above| below)*(?: before \\w+|\\W*$)|find (?:the )?(?:most )?relevant quotes)"};
 
 /* What may come before a request's verb or question word. */
 static rf_pattern preamble = {.source =
@@ -67,8 +84,9 @@ static rf_pattern asks_a_favour = {.source = "^\\W*(?:please|pls|(?:can|could|wo
 static rf_pattern question_word = {.source =
     "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:wh?at|wh?ats|wht|which|who|whom|whose|why|how)\\b|"
     "(?:when|where)(?:['’]?s| " AUXILIARY ")\\b)"};
+static rf_pattern asks_a_limit = {.source = "^how (?:many|much|often|long)\\b[^.?]*" A_LIMIT "[^.?]*\\W*$"};
 static rf_pattern inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
-static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$"};
+static rf_pattern final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$|(?:\\bask(?:s|ed|ing)?|question(?: is)?|know):? [\"“][^\"“”]+\\?[\"”]\\W*$"};
 static rf_pattern command = {.source =
     "^(?:" SUMMARISE "|translate|" REWRITE "|" SURVEY "|" JUDGE "|" COMPOSE "|" FETCH "|answer)(?: [^\\s=]|[.:!]?$)(?<!^continue)"};
 static rf_pattern need = {.source = "^(?:i|we)(?:['’]d| would)? (?:only |just )?(?:need|want|like) (?:an?|the|some)\\b|"
@@ -134,11 +152,11 @@ static struct {
     {"a translation", TELLING, {.source = "\\btranslat(?!ed)|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
     {"a rewrite", TELLING, {.source = "^(?:" REWRITE ")\\b"}},
     {"a count", ASKING, {.source =
-        "^how (?:many times|often|frequently)\\b.*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
-        "^how many (?:\\w+ ){0,2}(?:words|lines|rows|entries|records|sentences|paragraphs|items|errors|warnings|requests|"
+        "^how (?:many times|often|frequently)\\b(?!.*" A_LIMIT ").*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
+        "^how many (?!.*" A_LIMIT ")(?:\\w+ ){0,2}(?:words|lines|rows|entries|records|sentences|paragraphs|items|errors|warnings|requests|"
         "functions|occurrences|mentions|instances|messages|tests|files|sections|of the(?:se)?)\\b|"
-        "^how many (?:different|distinct|unique)\\b|^how long is " THIS "\\W*$|"
-        "^how many\\b.*(?:\\b(?:are|were)(?: there)? in " THIS "|does " THIS " (?:have|contain|define|list|mention|cite)|"
+        "^how many (?!.*" A_LIMIT ")(?:different|distinct|unique)\\b|^how long is " THIS "\\W*$|"
+        "^how many\\b(?!.*" A_LIMIT ").*(?:\\b(?:are|were)(?: there)? in " THIS "|does " THIS " (?:have|contain|define|list|mention|cite)|"
         "mentioned|listed|named|appear|in (?:total|all)\\b|altogether)"}},
     {"a count", ANY, {.source =
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
@@ -190,7 +208,7 @@ static struct {
         "(?:important|relevant|essential|good|best|salient) (?:bits|parts|stuff|things|points)|scale of|out of (?:5|10|ten|five)|"
         "analysis|assessment|evaluation|(?:cheat|fact) ?sheet|study guide|flash ?cards|quiz|mind ?map|change ?log|release notes|"
         "architecture|data ?flow|narrative arc|character arc|suitable for|appropriate for|too (?:long|formal|harsh|technical))\\b|"
-        "^how often (?:does|do|did)\\b|^(?:pick|choose|select)\\b|^(?:give|make|get|show) (?:me|us) (?:an?|some|\\d+|three|five|ten) "
+        "^how often (?:does|do|did)\\b(?!.*" A_LIMIT ")|^(?:pick|choose|select)\\b|^(?:give|make|get|show) (?:me|us) (?:an?|some|\\d+|three|five|ten) "
         "(?!(?:\\w+ )?(?:link|number|date|definition|example|name|quote|contact|reference|figure|price|page)\\b)"}},
     {"work on all of it", ANY, {.source =
         "\\b(?:alle[nsr]?|jede[nrs]?|ganzen?|gesamten?|tous|toutes|chaque|todos|todas|cada|tutt[ie]|ogni|wszystki\\w+|все|всех|"
@@ -237,12 +255,42 @@ static const char *find_task(rf_str core, bool asking)
     return NULL;
 }
 
+bool rf_wording_is_label(rf_str text)
+{
+    return text.n && !after(&label, text).n;
+}
+
+bool rf_wording_is_manner(rf_str sentence)
+{
+    return rf_pattern_in(&manner, rf_str_trim(after(&preamble, after(&label, sentence))));
+}
+
+/* From the first sentence to the last that is more than a label or a word on how to answer. */
+static rf_str substance(rf_str text, bool *labelled)
+{
+    rf_span span = {0};
+    bool after_label = false;
+    for (size_t at = 0, end; at < text.n; at = end) {
+        rf_str sentence = rf_str_slice(text, at, end = rf_sentence_end(text, at));
+        bool is_label = rf_wording_is_label(sentence);
+        if (!is_label && !rf_wording_is_manner(sentence)) {
+            *labelled |= after_label;
+            span = (rf_span){span.end ? span.start : at, end};
+        }
+        after_label = is_label;
+    }
+    return rf_str_slice(text, span.start, span.end);
+}
+
 /* Adds one sentence to `w`. Returns whether the rest of the text is quoted matter: "Which function does this: ...". */
-static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
+static bool read_sentence(rf_wording *w, rf_str sentence, bool labelled, bool follow_up)
 {
     rf_str unlabelled = after(&label, sentence), wanted = after(&disowned, unlabelled);
     rf_str core = rf_str_trim(after(&preamble, wanted));
-    bool labelled = unlabelled.n < sentence.n, marked = rf_pattern_in(&final_mark, core);
+    if (!core.n || rf_pattern_in(&manner, core))
+        return false;
+    labelled |= unlabelled.n < sentence.n;
+    bool marked = rf_pattern_in(&final_mark, core);
     bool worded = rf_pattern_in(&question_word, core), inverted = rf_pattern_in(&inversion, core);
     bool commands = rf_pattern_in(&command, core) || rf_pattern_in(&need, wanted);
     bool polite = rf_pattern_in(&courtesy, sentence);
@@ -273,10 +321,11 @@ static bool read_sentence(rf_wording *w, rf_str sentence, bool follow_up)
 rf_wording rf_wording_read(rf_str text, bool follow_up)
 {
     rf_wording w = {0};
-    bool quotes = false;
+    bool quotes = false, labelled = false;
+    text = substance(text, &labelled);
     for (size_t at = 0, end; at < text.n && !quotes; at = end) {
         end = rf_sentence_end(text, at);
-        quotes = read_sentence(&w, rf_str_slice(text, at, end), follow_up);
+        quotes = read_sentence(&w, rf_str_slice(text, at, end), labelled && at == 0, follow_up);
     }
     if (w.strength && rf_pattern_in(&code_like, text))
         w.strength = RF_MAX(w.strength - 2, 0);
@@ -284,7 +333,8 @@ rf_wording rf_wording_read(rf_str text, bool follow_up)
     w.leans = !w.specific || (text.n < 60 && rf_pattern_in(&leaning, rf_str_trim(text)));
     if (!w.whole && !w.specific && !follow_up && w.strength && !rf_pattern_in(&points_elsewhere, text))
         w.whole = "an account of all of it";
-    if (!w.whole && w.specific && w.strength && !quotes && !follow_up && rf_breadth(text) > broad)
+    if (!w.whole && w.specific && w.strength && !quotes && !follow_up && !rf_pattern_in(&asks_a_limit, text) &&
+        rf_breadth(text) > broad)
         w.whole = "something broad";
     return w;
 }

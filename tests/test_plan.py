@@ -163,6 +163,20 @@ def test_a_pin_may_reach_into_the_question_and_may_come_later(read):
     assert pin in served and read(then(later, THIRD), pins=[pin]).startswith(served)
 
 
+def test_a_named_query_may_be_a_phrase_of_the_text(read):
+    fact = f"{FACTS[THIRD][:-1]}, since the flood."
+    text = document(32, 40).replace(FACTS[THIRD], fact)
+    assert fact in read([user(text)], query="baker keeps saffron")
+
+
+def test_a_record_is_found_and_recalled_by_its_number(read):
+    rows = [json.dumps({"id": 10_000 + i, "town": NOUNS[i % 7], "paid": i % 89}) for i in range(400)]
+    first = [user("\n".join(rows) + "\n\nWhich depot shipped order 10121 to its buyer?")]
+    served = read(first)
+    assert rows[121] in served and rows[333] not in served
+    assert rows[333] in read(then(first, "Which depot shipped order 10333 to its buyer?"))
+
+
 @pytest.mark.parametrize("role", ["system", "assistant"])
 def test_recall_is_verbatim_and_works_whatever_follows_the_question(read, role):
     fact = FACTS[THIRD].replace(" under", " \0 under")

@@ -3,8 +3,9 @@
 #include <math.h>
 
 #include "base/macros.h"
+#include "compress/lines.h"
 
-enum { SUBJECT_TERMS = 4, TELLING_TERMS = 6 };
+enum { SUBJECT_TERMS = 4, TELLING_TERMS = 6, KEY_BYTES = 3, KEY_PASSAGES = 3 };
 
 static const float SATURATION = 1.2f, LENGTH_WEIGHT = 0.75f; /* BM25's k1 and b */
 
@@ -151,6 +152,29 @@ static void score_all(rf_word_scores *words, int *counts)
     words->coverage = wanted ? best / wanted * RF_MAX(1, (float)words->n_asked / TELLING_TERMS) : 0;
 }
 
+/* A number or a code that only a few passages hold finds its record, whatever else the question says. */
+static bool look_for_keys(const table *t, rf_word_scores *words, rf_str question, rf_error *err)
+{
+    rf_terms terms = {0};
+    bool ok = true;
+    for (size_t at = 0, start = 0; ok && at < question.n; start = ++at) {
+        bool has_digit = false;
+        for (; at < question.n &&
+               (rf_is_digit(question.p[at]) || (!(question.p[at] & 0x80) && rf_is_letter(question.p[at])));
+             at++)
+            has_digit |= rf_is_digit(question.p[at]);
+        terms.n = 0;
+        if (!has_digit || at - start < KEY_BYTES || !(ok = rf_terms_of(rf_str_slice(question, start, at), &terms, err)))
+            continue;
+        int entry = t->slots ? *slot_of(t, words, terms.items[terms.n - 1]) : 0;
+        int n_holders = entry ? words->entries.items[entry - 1].n_passages : 0;
+        if (n_holders && n_holders <= KEY_PASSAGES)
+            words->coverage = RF_MAX(words->coverage, 1);
+    }
+    free(terms.items);
+    return ok;
+}
+
 bool rf_words_score(rf_word_scores *words, const rf_outline *outline, rf_str question, rf_error *err)
 {
     table t = {0};
@@ -163,6 +187,7 @@ bool rf_words_score(rf_word_scores *words, const rf_outline *outline, rf_str que
               (counts = rf_alloc(words->n_asked, sizeof *counts, err));
     if (ok)
         score_all(words, counts);
+    ok = ok && look_for_keys(&t, words, question, err);
     free(counts);
     free(t.slots);
     return ok;

@@ -175,13 +175,36 @@ static bool add_excerpts(rf_draft *d, const rf_round *round, rf_error *err)
     return ok;
 }
 
+/* Adds a message to `parts`, less the question that it came with: a like one would find that above any evidence. */
+static bool add_without_request(rf_passages *parts, const rf_draft *d, rf_passage message, rf_error *err)
+{
+    rf_chat then = *d->chat;
+    then.n_messages = message.message + 1;
+    if (then.messages[message.message].role != RF_USER)
+        return rf_array_push(parts, message, err);
+    rf_question *asked = rf_question_find(&then, (rf_str){0}, err);
+    bool ok = asked;
+    for (size_t i = 0; ok && asked->found && i < asked->requests.n; i++) {
+        rf_passage request = asked->requests.items[i];
+        if (request.message != message.message || !rf_view_holds(&d->view, &(rf_passages){&request, 1, 1}))
+            continue;
+        if (request.span.start > message.span.start)
+            ok = rf_passages_add(parts, message.message, message.span.start, request.span.start, err);
+        message.span.start = request.span.end;
+    }
+    rf_question_free(asked);
+    return ok && (message.span.start == message.span.end || rf_array_push(parts, message, err));
+}
+
 bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
 {
     rf_round round = {.recalls = true};
     rf_error failure;
-    bool ok = rf_passages_append(&round.parts, messages, err) &&
-              rf_round_score(&round, d, rf_worth_signals(d->planner, d->host->prefill_tok_s, rf_prompt_length(d->raw)),
-                             &failure, err);
+    bool ok = true;
+    for (size_t i = 0; ok && i < messages->n; i++)
+        ok = add_without_request(&round.parts, d, messages->items[i], err);
+    ok = ok && rf_round_score(&round, d, rf_worth_signals(d->planner, d->host->prefill_tok_s, rf_prompt_length(d->raw)),
+                              &failure, err);
     if (!ok && err->code != RF_ERR_BUSY && err->code != RF_ERR_CANCELLED && !d->planner->config.strict) {
         d->notes[RF_WORDS] = *err;
         ok = true;

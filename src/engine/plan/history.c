@@ -89,7 +89,7 @@ static bool parse_view(rf_view *view, json_t *root, uint64_t key, rf_error *err)
     if (json_unpack(root, "{s:i, s:i, s:F, s:s, s:o, s:s}", "version", &version, "messages", &view->n_messages, "keep",
                     &view->keep, "wish", &wish, "passages", &passages, "check", &check) != 0 ||
         version != VERSION)
-        return rf_fail(err, RF_ERR_INPUT, "it is damaged, or from a later riffle");
+        return rf_fail(err, RF_ERR_INPUT, "it is damaged, unreadable or from a later riffle");
     view->wish = strtoull(wish, NULL, 16);
     for (size_t i = 0; i < json_array_size(passages); i++) {
         rf_passage p = {0};
@@ -110,7 +110,7 @@ static bool load(const rf_history *history, uint64_t key, rf_view *view)
         return false;
     json_t *root = rf_json_read(path.text, &err);
     view->passages.n = 0;
-    bool ok = root && parse_view(view, root, key, &err);
+    bool ok = parse_view(view, root, key, &err);
     json_decref(root);
     if (ok)
         utimensat(AT_FDCWD, path.text, NULL, 0); /* the least recently used go first */

@@ -8,7 +8,7 @@
 
 enum {
     MARKER_TOKENS = 3,     /* with the space or line end after it */
-    EVIDENCE_TOKENS = 480, /* a question's evidence is looked for among its best so many */
+    EVIDENCE_TOKENS = 400, /* a question's evidence is looked for among its best so many */
 };
 
 /* Token for token, a unit is e times likelier to be evidence with each 1 / SHARPNESS of score. That judges whether

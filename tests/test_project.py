@@ -38,6 +38,7 @@ def test_links_in_the_docs_lead_somewhere():
         ("frobnicate", 'unknown command "frobnicate"'),
         ("ask --modle m hello", "did you mean --model?"),
         ("ask --model m --port 1 hello", "unknown option --port"),
+        ("serve --model m -z", "unknown option -z for this command"),
         ("ask hello", "--model is missing"),
         ("ask --model m", "an argument is missing"),
         ("ask --model --json hello", "--model needs a value"),
@@ -60,13 +61,14 @@ def test_a_bad_command_line_names_cause_and_remedy(riffle, words, message):
 
 def test_the_flags_of_llama_server_and_pflash_are_understood(riffle, tmp_path):
     flags = (
-        "-c 4096 -t 1 -np 2 -md none -ctk q8_0 -ctv q4_0 --alias x --api-key k -ngl 99 -fa on --jinja -fa "
+        "-c 4096 -t 1 -np 2 -md none -ctk q8_0 -ctv q4_0 --alias x --api-key k -ngl 99 -fa on --jinja -fa --metrics "
+        "-b 2048 -ub 512 -ngld 99 "
         "--prefill-compression always --prefill-threshold 9 --prefill-keep-ratio 0.1 --prefill-skip-park "
         "--prefill-curve 10:0.5 20:0.4,30:0.3 --prefill-drafter none --max-ctx 4096 --port 0"
     )
     done = riffle("serve", "-m", tmp_path / "absent.gguf", *flags.split(), fails=True)
     assert done.returncode == 1 and "absent.gguf" in done.stderr
-    assert done.stderr.count("has no effect") == 4
+    assert done.stderr.count("has no effect") == 8
 
 
 def test_bench_gives_both_rates(riffle, tiny):

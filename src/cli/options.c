@@ -159,11 +159,14 @@ const rf_option rf_options[] = {
     {"--repeat", "N", RF_BENCH, RF_OPT_INT, AT(n_repeats), .initial = "1", .min = 1, .max = 100,
      .help = "Runs, of which the median is given."},
 
-    {"-ngl --n-gpu-layers --gpu-layers", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
+    {"-ngl --n-gpu-layers --gpu-layers -ngld", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
      .help = "Has no effect: all layers run on one device, which --device chooses."},
     {"-fa --flash-attn", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
      .help = "Has no effect: flash attention is always on."},
     {"--jinja", NULL, RF_SERVE, RF_OPT_IGNORED, .help = "Has no effect: the model's Jinja template is always used."},
+    {"--metrics", NULL, RF_SERVE, RF_OPT_IGNORED, .help = "Has no effect: /metrics is always served."},
+    {"--batch-size -b --ubatch-size -ub", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
+     .help = "Has no effect: riffle sizes its own batches."},
 };
 /* clang-format on */
 

@@ -53,7 +53,7 @@ static size_t count_edits(rf_str a, rf_str b)
 static const rf_option *find_option(const parser *p, rf_str word, rf_error *err)
 {
     const rf_option *near = NULL;
-    size_t fewest_edits = 3;
+    size_t fewest_edits = RF_MIN(3, (word.n - 1) / 2); /* a short word is near to anything */
     for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
         if (!(option->commands & p->command))
             continue;

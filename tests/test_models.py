@@ -1,6 +1,7 @@
 """Reading, refusing, converting and checking models."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -270,6 +271,12 @@ def test_converting_a_gguf_onto_itself_changes_nothing(riffle, tiny, tmp_path, n
     before = path.read_bytes()
     riffle("convert", path, path, "--type", "q4_0", "--threads", 3)
     assert path.read_bytes() == before
+
+
+def test_a_piece_of_the_source_is_not_written_over(riffle, tiny, tmp_path):
+    weights = shutil.copytree(tiny / "llama", tmp_path / "m") / "model.safetensors"
+    assert "another name" in riffle("convert", weights.parent, weights, fails=True).stderr
+    assert weights.read_bytes() == (tiny / "llama" / weights.name).read_bytes()
 
 
 def test_a_failed_conversion_leaves_the_old_file(riffle, tiny, tmp_path):

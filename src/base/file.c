@@ -119,7 +119,8 @@ bool rf_file_map(const char *path, rf_mapping *mapping, rf_error *err)
     if (ok && info.st_size > 0 && (bytes = mmap(NULL, info.st_size, PROT_READ, MAP_PRIVATE, fd, 0)) == MAP_FAILED)
         ok = fail_errno(err, "map", path);
     if (ok)
-        *mapping = (rf_mapping){bytes, info.st_size, info.st_mtim.tv_sec * 1000000000LL + info.st_mtim.tv_nsec};
+        *mapping = (rf_mapping){bytes, info.st_size, info.st_mtim.tv_sec * 1000000000LL + info.st_mtim.tv_nsec,
+                                info.st_dev, info.st_ino};
     close(fd);
     return ok;
 }
@@ -129,6 +130,12 @@ void rf_file_unmap(rf_mapping *mapping)
     if (mapping->bytes)
         munmap((void *)mapping->bytes, mapping->n_bytes);
     *mapping = (rf_mapping){0};
+}
+
+bool rf_file_is_mapped(const char *path, const rf_mapping *mapping)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && info.st_dev == mapping->device && info.st_ino == mapping->inode;
 }
 
 void rf_file_release(const void *bytes, size_t n_bytes)

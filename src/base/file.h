@@ -30,10 +30,12 @@ typedef struct {
     const unsigned char *bytes;
     size_t n_bytes;
     long long modified_ns;
+    unsigned long long device, inode;
 } rf_mapping;
 
 bool rf_file_map(const char *path, rf_mapping *mapping, rf_error *err);
-void rf_file_unmap(rf_mapping *mapping); /* accepts {0} */
+void rf_file_unmap(rf_mapping *mapping);                             /* accepts {0} */
+bool rf_file_is_mapped(const char *path, const rf_mapping *mapping); /* under any name */
 
 /* Takes a mapped range out of this process's resident memory. It can still be read. */
 void rf_file_release(const void *bytes, size_t n_bytes);

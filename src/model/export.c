@@ -225,6 +225,18 @@ static bool write_file(writer *w, const rf_lexicon *lexicon, rf_type type, rf_er
     return ok;
 }
 
+/* A whole GGUF may be converted in place, but a piece of a model may not give way to one. */
+static bool spares_source(const rf_checkpoint *source, const char *path, rf_error *err)
+{
+    if (source->archive.files.n == 1 && !rf_is_folder(source->path.text))
+        return true;
+    for (size_t i = 0; i < source->archive.files.n; i++)
+        if (rf_file_is_mapped(path, &source->archive.files.items[i]))
+            return rf_fail(err, RF_ERR_INPUT,
+                           "%s is a piece of the model that is being converted; write to another name", path);
+    return true;
+}
+
 static bool list_parts(writer *w, rf_error *err)
 {
     rf_error problem;
@@ -244,7 +256,8 @@ bool rf_model_export(const char *source, const char *path, rf_type type, rf_pool
     rf_lexicon lexicon;
     rf_checkpoint *checkpoint = rf_checkpoint_open(source, &lexicon, &arena, err);
     writer w = {.checkpoint = checkpoint, .path = path, .pool = pool};
-    bool ok = checkpoint && list_parts(&w, err) && write_file(&w, &lexicon, type, err);
+    bool ok = checkpoint && list_parts(&w, err) && spares_source(checkpoint, path, err) &&
+              write_file(&w, &lexicon, type, err);
     rf_progress_pause(&w.progress);
     *n_bytes = w.progress.done_bytes;
     free(w.parts.items);

@@ -179,6 +179,11 @@ def test_finish_reasons(server):
     assert (stopped["stop_reason"], stopped["stop_sequence"], stopped["content"]) == ("stop_sequence", "xx", [])
 
 
+def test_n_predict_is_a_length_unless_another_is_given(server):
+    for fields, n in [({}, 3), ({"max_tokens": 2}, 2)]:
+        assert server.chat("Hello.", n_predict=3, ignore_eos=True, **fields)["usage"]["completion_tokens"] == n
+
+
 def test_usage_comes_last_if_asked_for(server):
     *chunks, usage, done = server.stream(CHAT, MINIMAL[CHAT] | {"stream_options": {"include_usage": True}})
     assert (done, usage["choices"]) == ("[DONE]", [])
@@ -248,6 +253,28 @@ def test_history_is_read_leniently(server):
     assert prompt.count("left out") == 2
     assert all(text in prompt for text in ("Never mind \0 that.", '{"given": "parsed"}', '{"rows":3}', "sho"))
     server.chat(messages, max_tokens=1)
+
+
+def test_loosely_typed_history_means_what_it_should(server):
+    def history(first, no_calls, call_id):
+        call = {"id": call_id, "function": {"name": "f", "arguments": "{}"}}
+        return [
+            {"role": "user", "content": first},
+            {"role": "assistant", "content": "Wait.", "tool_calls": no_calls},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call_id, "content": "Done."},
+        ]
+
+    part = {"type": "text", "text": "Hello."}
+    expected = rendered(server, history("Hello.", [], "1"))
+    assert rendered(server, history(part, {}, 1), tools={}, chat_template_kwargs=[], stop={}) == expected
+    assert rendered(server, history([part, {"type": "text", "text": None}], None, None)) == expected
+
+
+def test_what_the_json_library_refuses_is_mended(server):
+    call = {"function": {"name": "f", "arguments": {'"\0\\u0000': "\0: \ud83e"}}}
+    prompt = rendered(server, [*HELLO, {"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps({'"\ufffd\\u0000': "\0: \ufffd"}, ensure_ascii=False) in prompt
 
 
 def test_a_tool_may_have_bounds_beyond_64_bits(server):
@@ -382,6 +409,22 @@ def test_the_riffle_object_steers_compression(server):
     assert usage["input_tokens"] + usage["cache_read_input_tokens"] == sent
 
 
+@pytest.mark.parametrize("model", ["llama", "qwen35"])
+def test_a_warm_head_is_still_read_when_the_tail_is_compressed(build, tiny, model):
+    system = {"role": "system", "content": " ".join(f"Rule {i} holds." for i in range(40))}
+    text = "".join(f"Shelf {i} holds nothing but dust.\n\n" for i in range(60)) + "What is on shelf 7?"
+    fields = {"max_tokens": 8, "ignore_eos": True, "logprobs": True, "riffle": {"compress": "on", "keep": 0.2}}
+    replies = []
+    for earlier in ([], [[system, *HELLO]]):
+        with serve(build, tiny / model) as server:
+            for messages in earlier:
+                server.chat(messages, max_tokens=1)
+            replies.append(server.chat([system, {"role": "user", "content": text}], **fields))
+    cold, warm = replies
+    assert warm["riffle"]["path"] == "compressed" and warm["riffle"]["cached_tokens"] > 120
+    assert warm["choices"] == cold["choices"] and warm["usage"]["prompt_tokens"] == cold["usage"]["prompt_tokens"]
+
+
 def test_compression_leaves_tools_and_system_text_whole(server):
     system = {"role": "system", "content": " ".join(f"Rule {i} holds." for i in range(40))}
     tools = [{"type": "function", "function": FUNCTION}]
@@ -415,6 +458,7 @@ def test_compression_leaves_tools_and_system_text_whole(server):
         (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name", "required"),
         (CHAT, {"tool_choice": "required"}, "tool_choice", "no tools"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format.schema", "required"),
+        (CHAT, {"response_format": {"type": "json_schema", "schema": []}}, "response_format.schema", "an object"),
         (CHAT, {"riffle": {"keep": 2}}, "riffle.keep", "to 1"),
         (CHAT, {"riffle": {"compres": "on"}}, "riffle.compres", "unknown"),
         (TEXT, {"prompt": [1, 999999]}, "prompt[1]", "from 0"),

@@ -22,6 +22,12 @@ static long escaped_unit(rf_str text, size_t at)
     return strtol(digits, NULL, 16);
 }
 
+static void replace_unit(rf_buf *json, size_t at)
+{
+    for (int i = 0; i < 4; i++)
+        json->p[at + 2 + i] = "FFFD"[i];
+}
+
 static void mend_surrogates(rf_buf *json)
 {
     rf_str text = rf_buf_str(json);
@@ -30,8 +36,24 @@ static void mend_surrogates(rf_buf *json)
         if (kind == 0xD800 && (escaped_unit(text, at + 6) & ~0x3FF) == 0xDC00)
             at += 6;
         else if (kind == 0xD800 || kind == 0xDC00)
-            for (int i = 0; i < 4; i++)
-                json->p[at + 2 + i] = "FFFD"[i];
+            replace_unit(json, at);
+    }
+}
+
+/* Jansson refuses a NUL in a key, though not in a value. */
+static void mend_keys(rf_buf *json)
+{
+    rf_str text = rf_buf_str(json);
+    for (size_t at = 0; (at = rf_str_find(text, RF_STR("\""), at)) != RF_NOT_FOUND; at++) {
+        size_t start = ++at;
+        while (at < text.n && text.p[at] != '"')
+            at += text.p[at] == '\\' ? 2 : 1;
+        if (at >= text.n)
+            return;
+        bool is_key = text.p[at + 1 + strspn(text.p + at + 1, " \t\r\n")] == ':';
+        for (size_t i = start; is_key && i < at; i += text.p[i] == '\\' ? 2 : 1)
+            if (escaped_unit(text, i) == 0)
+                replace_unit(json, i);
     }
 }
 
@@ -74,6 +96,7 @@ json_t *rf_json_parse(rf_str text, rf_error *err)
     rf_buf mended = {0}, widened = {0};
     rf_utf8_mend(&mended, text);
     mend_surrogates(&mended);
+    mend_keys(&mended);
     widen_integers(&widened, rf_buf_str(&mended));
     if (rf_buf_check(&mended, err) && rf_buf_check(&widened, err) &&
         !(value = json_loadb(widened.p, widened.n, flags, &problem)))
@@ -89,7 +112,7 @@ json_t *rf_json_read(const char *path, rf_error *err)
     rf_buf text = {.max_bytes = 256 * RF_MIB};
     json_t *value = NULL;
     if (rf_file_read(path, &text, err) && !(value = rf_json_parse(rf_buf_str(&text), err)))
-        rf_error_prefix(err, "%s", path);
+        rf_error_set(err, err->code, "%s: %s; mend the file, or fetch it again", path, err->message);
     rf_buf_free(&text);
     return value;
 }

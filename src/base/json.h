@@ -5,8 +5,8 @@
 
 #include "base/buf.h"
 
-/* Parses any JSON value, leniently where real clients err: NUL is allowed, a BOM is skipped, and bad UTF-8 and lone
- * surrogates read as U+FFFD. On failure: NULL, with `err` set. */
+/* Parses any JSON value, leniently where real clients err: NUL is allowed, a BOM is skipped, and bad UTF-8, lone
+ * surrogates and a NUL in a key read as U+FFFD. On failure: NULL, with `err` set. */
 json_t *rf_json_parse(rf_str text, rf_error *err);
 json_t *rf_json_read(const char *path, rf_error *err);
 

@@ -19,7 +19,11 @@ static void read_calls(rf_reader *reader, rf_field message)
 
 static void read_message(rf_reader *reader, rf_field message)
 {
-    rf_role role = rf_history_role(rf_field_need(message, "role"));
+    rf_field said_by = rf_field_need(message, "role");
+    rf_error unused = {RF_OK};
+    if (reader->request->is_relayed) /* the upstream may know more roles */
+        said_by.err = &unused;
+    rf_role role = rf_history_role(said_by);
     rf_field content = rf_field_get(message, "content");
     if (role == RF_TOOL) {
         rf_history_result(reader, rf_field_get(message, "tool_call_id"), content);
@@ -61,6 +65,7 @@ static void read_chat(rf_reader *reader)
 
     rf_read_settings(reader);
     rf_read_choices(reader, 1);
+    rf_read_max_tokens(reader, rf_field_get(body, "n_predict"));
     rf_read_max_tokens(reader, rf_field_either(body, "max_completion_tokens", "max_tokens"));
     rf_read_stops(reader, rf_field_get(body, "stop"));
     rf_read_thinking(reader, false);

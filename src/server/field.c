@@ -118,9 +118,17 @@ rf_field rf_field_need(rf_field object, const char *key)
     return field;
 }
 
+/* Lua and PHP cannot tell an empty list from an empty object. */
+static bool is_empty(const json_t *value)
+{
+    return (json_is_array(value) || json_is_object(value)) && !json_array_size(value) && !json_object_size(value);
+}
+
 size_t rf_field_count(rf_field array)
 {
-    return expect(array, json_is_array(array.value), "a list") && !array.err->code ? json_array_size(array.value) : 0;
+    return expect(array, json_is_array(array.value) || is_empty(array.value), "a list") && !array.err->code
+               ? json_array_size(array.value)
+               : 0;
 }
 
 rf_field rf_field_at(rf_field array, size_t index)
@@ -130,7 +138,8 @@ rf_field rf_field_at(rf_field array, size_t index)
 
 json_t *rf_field_object(rf_field field)
 {
-    return expect(field, json_is_object(field.value), "an object") ? field.value : NULL;
+    expect(field, json_is_object(field.value) || is_empty(field.value), "an object");
+    return json_is_object(field.value) ? field.value : NULL;
 }
 
 rf_str rf_field_text(rf_field field)

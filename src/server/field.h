@@ -1,7 +1,7 @@
 /* field.h: a request's JSON, read by type. A field knows its path, so each error names it.
  *
  * The first error sticks, and a bad field reads as an absent one: a reader goes straight through and checks once.
- * Null means absent. Everything is borrowed from the body. */
+ * Null means absent, and [] and {} stand for each other. Everything is borrowed from the body. */
 #pragma once
 
 #include "base/json.h"

@@ -107,7 +107,7 @@ void rf_history_part(rf_reader *reader, rf_field part)
     rf_field title = rf_field_get(part, "title"), source = rf_field_get(part, "source");
     bool document = rf_str_is(type, "document");
     if (rf_part_is_text(part.value))
-        add_text(reader, rf_field_text(rf_field_need(part, "text")));
+        add_text(reader, rf_field_text(type.p ? rf_field_get(part, "text") : rf_field_need(part, "text")));
     else if (rf_str_is(type, "refusal"))
         add_text(reader, rf_field_text(rf_field_get(part, "refusal")));
     else if (rf_str_is(type, "thinking") || rf_str_is(type, "reasoning"))
@@ -127,8 +127,8 @@ void rf_history_content(rf_reader *reader, rf_field content)
     if (json_is_array(content.value)) {
         for (size_t i = 0; i < rf_field_count(content); i++)
             rf_history_part(reader, rf_field_at(content, i));
-    } else if (!content.value || json_is_string(content.value)) {
-        add_text(reader, rf_field_text(content));
+    } else if (!content.value || json_is_string(content.value) || json_is_object(content.value)) {
+        rf_history_part(reader, content);
     } else {
         rf_field_fail(content, RF_ERR_INPUT, "must be a string or a list of parts");
     }
@@ -154,7 +154,7 @@ void rf_history_system(rf_reader *reader, rf_field content)
 void rf_history_result(rf_reader *reader, rf_field call_id, rf_field content)
 {
     reader->unreadable.code = RF_OK;
-    add_message(reader, RF_TOOL, rf_field_text(call_id));
+    add_message(reader, RF_TOOL, rf_json_str(call_id.value));
     if (rf_is_content(content.value))
         rf_history_content(reader, content);
     else
@@ -173,7 +173,7 @@ void rf_history_call(rf_reader *reader, rf_field id, rf_field call, rf_field arg
         rf_buf_put(&text, rf_str_trim(given).n ? given : RF_STR("{}"));
 
     rf_str space = rf_field_text(rf_field_get(call, "namespace"));
-    rf_tool_call entry = {.id = rf_field_text(id),
+    rf_tool_call entry = {.id = rf_json_str(id.value),
                           .name = rf_tool_name(reader, space, rf_field_text(rf_field_get(call, "name"))),
                           .arguments = rf_reader_keep(reader, &text)};
     rf_history_resume(reader, RF_ASSISTANT);

@@ -74,7 +74,7 @@ void rf_history_resume(rf_reader *reader, rf_role role);
 rf_role rf_history_role(rf_field role);
 
 void rf_history_part(rf_reader *reader, rf_field part);       /* text, a text document, or an attachment */
-void rf_history_content(rf_reader *reader, rf_field content); /* a string, or a list of parts */
+void rf_history_content(rf_reader *reader, rf_field content); /* a string, a part, or a list of parts */
 void rf_history_reasoning(rf_reader *reader, rf_str text);
 void rf_history_system(rf_reader *reader, rf_field content); /* a whole message, if there is any content */
 void rf_history_result(rf_reader *reader, rf_field call_id, rf_field content); /* a whole message */

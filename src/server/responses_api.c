@@ -9,8 +9,10 @@ static void read_reasoning(rf_reader *reader, rf_field item)
     rf_field parts = rf_field_count(content) ? content : rf_field_get(item, "summary");
     if (rf_field_count(parts))
         rf_history_resume(reader, RF_ASSISTANT);
-    for (size_t i = 0; i < rf_field_count(parts); i++)
-        rf_history_reasoning(reader, rf_field_text(rf_field_get(rf_field_at(parts, i), "text")));
+    for (size_t i = 0; i < rf_field_count(parts); i++) {
+        rf_field part = rf_field_at(parts, i);
+        rf_history_reasoning(reader, rf_field_text(json_is_string(part.value) ? part : rf_field_get(part, "text")));
+    }
 }
 
 static void read_message(rf_reader *reader, rf_field item)

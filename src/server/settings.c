@@ -45,8 +45,7 @@ void rf_read_tokens(rf_field list, const rf_tokenizer *tokenizer, rf_token *out)
 static void read_biases(rf_reader *reader, rf_field field)
 {
     const int n_vocab = rf_tokenizer_size(reader->tokenizer);
-    bool empty_list = json_is_array(field.value) && !json_array_size(field.value);
-    json_t *object = empty_list ? NULL : rf_field_object(field), *value;
+    json_t *object = rf_field_object(field), *value;
     rf_logit_bias *biases = rf_reader_alloc(reader, json_object_size(object), sizeof *biases);
     if (!biases)
         return;
@@ -196,7 +195,10 @@ void rf_read_format(rf_reader *reader, rf_field format)
     if (type == TEXT)
         return;
     rf_field wrapper = rf_field_get(format, "json_schema"), holder = wrapper.value ? wrapper : format;
-    json_t *schema = rf_field_object(type == SCHEMA ? rf_field_need(holder, "schema") : rf_field_get(holder, "schema"));
+    rf_field given = type == SCHEMA ? rf_field_need(holder, "schema") : rf_field_get(holder, "schema");
+    json_t *schema = rf_field_object(given);
+    if (type == SCHEMA && !schema)
+        rf_field_fail(given, RF_ERR_INPUT, "must be an object, not a list");
     bool any_object = !schema || (type == OBJECT && !json_object_size(schema));
     reader->request->schema = any_object ? rf_reader_hold(reader, json_pack("{s:s}", "type", "object")) : schema;
 }

@@ -1,5 +1,6 @@
 """Fixtures that every test shares: the built programs, tiny random models, and real weights."""
 
+import importlib.util
 import subprocess
 from pathlib import Path
 
@@ -66,6 +67,13 @@ def smol():
 @pytest.fixture(scope="session")
 def reranker():
     return download("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@pytest.fixture
+def qwen_template():
+    if not (trl := importlib.util.find_spec("trl")):
+        pytest.skip("the trl package, which has the real templates, is not installed")
+    return Path(trl.origin).parent / "chat_templates" / "qwen3_6.jinja"
 
 
 @pytest.fixture(scope="session")

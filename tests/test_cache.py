@@ -1,7 +1,6 @@
 """The prefix cache and the memory plan, as a user of `riffle serve` meets them."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import random
@@ -37,13 +36,6 @@ def ask(server, messages, **fields):
 
 def stored(cache_dir):
     return {path for path in cache_dir.glob("prompts/[ps]*/*") if ".tmp-" not in path.name}
-
-
-@pytest.fixture
-def qwen_template():
-    if not (trl := importlib.util.find_spec("trl")):
-        pytest.skip("the trl package, which has the real templates, is not installed")
-    return Path(trl.origin).parent / "chat_templates" / "qwen3_6.jinja"
 
 
 def agent_turns():

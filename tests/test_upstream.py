@@ -179,6 +179,54 @@ def test_responses_are_compressed_too(upstream, server):
     assert events[-1]["response"]["output"][0]["content"][0]["text"] == "Hello there."
 
 
+def as_strict_as_a_template(call):
+    roles = [message["role"] for message in call.body["messages"]]
+    calls = [made for message in call.body["messages"] for made in message.get("tool_calls", [])]
+    if {"system", "developer"} & set(roles[1:]):
+        return fail(400, "Jinja Exception: System message must be at the beginning.")(call)
+    if "user" not in roles:
+        return fail(400, "No user query found in messages.")(call)
+    if not all(made["function"]["arguments"].endswith("}") for made in calls):
+        return fail(500, "Failed to parse tool call arguments as JSON")(call)
+    return call.answer()
+
+
+def made_call(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "read", "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+SYSTEM, NOTE = {"role": "system", "content": "Be brief."}, {"role": "developer", "content": "Hurry."}
+CUT_CALL = {"type": "function_call", "call_id": "1", "name": "read", "arguments": '{"a'}
+
+
+@pytest.mark.parametrize(
+    "path, body, plain",
+    [
+        ("/v1/messages", {"messages": [SYSTEM, user("Hi."), NOTE]}, [SYSTEM, user("Hi.\n\nHurry.")]),
+        (CHAT, {"messages": [SYSTEM, NOTE, user([])]}, [SYSTEM, user("Hurry."), user([])]),
+        (CHAT, {"messages": [user("Hi."), made_call("")]}, [user("Hi."), made_call("{}")]),
+        ("/v1/responses", {"input": [SYSTEM]}, [SYSTEM, user("")]),
+        ("/v1/responses", {"input": [user("Hi."), CUT_CALL]}, [user("Hi."), made_call('{"arguments":"{\\"a"}')]),
+    ],
+)
+def test_a_history_that_is_refused_is_made_plain(upstream, server, path, body, plain):
+    upstream.script += [as_strict_as_a_template] * 2
+    assert "made plain" in server.post(path, body | {"max_tokens": 9})["riffle"]["reason"]
+    assert len(upstream.calls) == 2 and upstream.last["messages"] == plain
+
+
+@pytest.mark.parametrize("messages, message", [([user("Hi.")], "Bad template."), ([user("Hi."), NOTE], "Bad top_k.")])
+def test_other_refusals_are_not_tried_again(upstream, server, messages, message):
+    upstream.script.append(fail(400, message))
+    assert server.chat(messages, 400)["error"]["message"] == message and len(upstream.calls) == 1
+
+
+def test_the_upstream_judges_roles(upstream, server):
+    server.chat(messages := [user("Hi."), {"role": "ipython", "content": "4"}])
+    assert upstream.last["messages"] == messages
+
+
 # What comes back
 
 
@@ -369,6 +417,15 @@ def test_a_prompt_is_fitted_to_the_context(build, pages, flags, bytes_per_token)
         assert server.chat(messages, 400, model="big", tools=TOOLS)["error"]["code"] == "context_length_exceeded"
         server.chat(paste(6, paragraphs=8), model="big", max_tokens=9999, riffle={"keep": 0.5, "compress": "on"})
         assert 700 < upstream.last["max_tokens"] < 1400
+
+
+@pytest.mark.parametrize("pages, shown, choice", [(LLAMA, ["b"], "required"), (VLLM, ["a", "b"], None)])
+def test_a_named_tool_is_the_only_one_where_its_name_would_be_ignored(build, pages, shown, choice):
+    body = {"tools": [{"name": "a"}, {"name": "b"}], "tool_choice": {"type": "tool", "name": "b"}, "max_tokens": 9}
+    with Upstream(pages) as upstream, front(build, upstream) as server:
+        server.post("/v1/messages", HELLO | body)
+    assert [tool["function"]["name"] for tool in upstream.last["tools"]] == shown
+    assert upstream.last["tool_choice"] == (choice or {"type": "function", "function": {"name": "b"}})
 
 
 OVERFLOWS = [

@@ -15,7 +15,11 @@ from test_plan import then, user
 
 CONTEXT = 1024
 FACT, QUESTION = "The password of the north gate is marigold.", "What is the password of the north gate?"
-OTHER_FACT, OTHER_QUESTION = "The name of the miller's cat is Biscuit.", "What is the name of the miller's cat?"
+OTHER_QUESTION = "What is the miller's cat called?"
+OTHER_FACT = (  # too long to be kept for the first question just because it fills a gap
+    "The miller's cat, which sleeps all day on the sacks of flour in the loft above the wheel, and comes down only "
+    "when the carts have left the yard and the lamps are lit, is called Biscuit."
+)
 
 
 def answers(url):
@@ -48,10 +52,14 @@ def gguf(riffle, smol, tmp_path_factory):
     return path
 
 
+def running_llama(gguf, *more):
+    flags = ["-m", gguf, "-c", CONTEXT, "-np", 1, "-t", 1, "--host", "127.0.0.1", "--port", "{port}", "--no-warmup"]
+    return running("llama-server", [*flags, *more], gguf.with_name(f"llama-{len(more)}.log"))
+
+
 @pytest.fixture(scope="module")
 def llama_server(gguf):
-    flags = ["-m", gguf, "-c", CONTEXT, "-np", 1, "-t", 1, "--host", "127.0.0.1", "--port", "{port}", "--no-warmup"]
-    with running("llama-server", flags, gguf.with_name("llama.log")) as url:
+    with running_llama(gguf) as url:
         yield url
 
 
@@ -87,7 +95,8 @@ def test_llama_server_answers_three_times_its_context_and_then_hits_its_cache(bu
         second = server.chat(then(chat, OTHER_QUESTION), max_tokens=24)
         print(first, second, sep="\n")
         assert second["timings"]["cache_n"] >= first["timings"]["cache_n"] + first["timings"]["prompt_n"]
-        assert second["riffle"]["cached_tokens"] == second["timings"]["cache_n"] and "Biscuit" in text_of(second)
+        assert second["riffle"]["cached_tokens"] == second["timings"]["cache_n"]
+        assert second["riffle"]["recalled_tokens"] > 0 and "Biscuit" in text_of(second)
 
 
 def test_llama_server_through_the_other_dialects(build, llama_server):
@@ -97,6 +106,19 @@ def test_llama_server_through_the_other_dialects(build, llama_server):
         assert server.stream("/v1/chat/completions", body)[-2]["riffle"]["prefilled_tokens"] > 0
         assert "Paris" in server.complete("The capital of France is", max_tokens=12)["choices"][0]["text"]
         assert text_of(server.post("/v1/chat/completions", body | {"grammar": 'root ::= "Lyon"'})) == "Lyon"
+
+
+def test_llama_server_with_qwens_template_serves_an_agent(build, gguf, qwen_template):
+    cut = {"type": "function_call", "call_id": "1", "name": "read", "arguments": '{"path": "a'}
+    result = {"type": "function_call_output", "call_id": "1", "output": "Bad arguments."}
+    tools = [{"type": "function", "name": name} for name in ("read", "write")]
+    with running_llama(gguf, "--chat-template-file", qwen_template) as url, front(build, url) as server:
+        for odd in ([cut, result], [{"role": "developer", "content": "Hurry."}]):
+            reply = server.post("/v1/responses", {"input": [user("Read a."), *odd], "max_output_tokens": 1})
+            assert "made plain" in reply["riffle"]["reason"]
+        body = {"input": "Read a.", "tools": tools, "tool_choice": tools[1], "reasoning": {"effort": "none"}}
+        output = server.post("/v1/responses", body | {"max_output_tokens": 60, "temperature": 0})["output"]
+        assert {item["name"] for item in output if item["type"] == "function_call"} == {"write"}
 
 
 def test_the_overflow_of_llama_server_is_understood(build, llama_server):

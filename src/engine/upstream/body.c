@@ -1,6 +1,8 @@
 #include "engine/upstream/body.h"
 
+#include "engine/upstream/plain.h"
 #include "text/json_text.h"
+#include "text/schema.h"
 
 /* Relayed requests */
 
@@ -93,7 +95,7 @@ static json_t *with_chat(json_t *body, const rf_chat *chat)
     return body;
 }
 
-static json_t *with_tools(json_t *body, const rf_request *request)
+static json_t *with_tools(json_t *body, const rf_request *request, bool ignores_tool_name)
 {
     if (!request->chat.tools)
         return body;
@@ -102,6 +104,10 @@ static json_t *with_tools(json_t *body, const rf_request *request)
         body = rf_json_with(body, "parallel_tool_calls", json_false());
     if (request->tool_choice == RF_TOOLS_AUTO)
         return body;
+    if (request->tool_choice == RF_TOOLS_NAMED && ignores_tool_name)
+        return rf_json_merge(body, json_pack("{s:[{s:s, s:O}], s:s}", "tools", "type", "function", "function",
+                                             rf_tool_find(request->chat.tools, request->tool_name), "tool_choice",
+                                             "required"));
     return rf_json_with(
         body, "tool_choice",
         request->tool_choice == RF_TOOLS_NAMED
@@ -109,9 +115,9 @@ static json_t *with_tools(json_t *body, const rf_request *request)
             : json_string(request->tool_choice == RF_TOOLS_NONE ? "none" : "required"));
 }
 
-static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan)
+static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, bool ignores_tool_name)
 {
-    body = with_tools(with_chat(body, &plan->chat), request);
+    body = with_tools(with_chat(body, &plan->chat), request, ignores_tool_name);
     if (request->max_tokens >= 0)
         body = rf_json_with(body, "max_tokens", json_integer(plan->max_tokens));
     if (request->n_stops) {
@@ -127,13 +133,30 @@ static json_t *translate(json_t *body, const rf_request *request, const rf_plan 
     return rf_json_merge(body, json_pack("{s:b, s:{s:b}}", "stream", true, "stream_options", "include_usage", true));
 }
 
-bool rf_body_write(rf_buf *out, const rf_request *request, const rf_plan *plan, const char *model, rf_error *err)
+static json_t *body_json(const rf_request *request, const rf_plan *plan, rf_allowances allowances)
 {
     json_t *body = request->passed ? json_copy(request->passed) : json_object();
-    body = request->is_relayed ? relay(body, request, plan) : translate(body, request, plan);
-    if (model)
-        body = rf_json_with(body, "model", rf_json_string(rf_cstr(model)));
+    body =
+        request->is_relayed ? relay(body, request, plan) : translate(body, request, plan, allowances.ignores_tool_name);
+    if (allowances.plain_history && request->input == RF_INPUT_CHAT)
+        body = rf_json_with(body, "messages", rf_plain_messages(json_object_get(body, "messages")));
+    return allowances.model ? rf_json_with(body, "model", rf_json_string(rf_cstr(allowances.model))) : body;
+}
+
+bool rf_body_write(rf_buf *out, const rf_request *request, const rf_plan *plan, rf_allowances allowances, rf_error *err)
+{
+    json_t *body = body_json(request, plan, allowances);
     rf_json_put(out, body);
     json_decref(body);
     return rf_buf_check(out, err);
+}
+
+bool rf_body_is_plain(const rf_request *request, const rf_plan *plan)
+{
+    json_t *body = body_json(request, plan, (rf_allowances){0});
+    json_t *plain = body_json(request, plan, (rf_allowances){.plain_history = true});
+    bool is_plain = json_equal(body, plain);
+    json_decref(body);
+    json_decref(plain);
+    return is_plain;
 }

@@ -115,3 +115,12 @@ bool rf_refusal_blames_model(const rf_error *err, const char *model)
     return err->code == RF_ERR_UPSTREAM && (err->http.status == 404 || err->http.status == 400) &&
            rf_pattern_in(&unknown, rf_cstr(err->message)) && (!model || strstr(err->message, model));
 }
+
+bool rf_refusal_blames_history(const rf_error *err)
+{
+    static rf_pattern blame = {.source = "template|jinja|role|system message|user (?:query|message)|arguments|"
+                                         "unterminated string|expecting (?:value|property|')"}; /* Python's, of JSON */
+    int status = err->http.status;
+    return err->code == RF_ERR_UPSTREAM && (status == 400 || status == 404 || status == 422 || status == 500) &&
+           rf_pattern_in(&blame, rf_cstr(err->message));
+}

@@ -14,5 +14,8 @@ bool rf_is_refusal(const json_t *object);
 /* Whether it says that there is no such model. `model` is NULL if none was named. */
 bool rf_refusal_blames_model(const rf_error *err, const char *model);
 
+/* Whether its chat template, or its reader of messages, may be what refused. */
+bool rf_refusal_blames_history(const rf_error *err);
+
 /* For an upstream that answers, but not as it should. */
 #define rf_fail_gateway(err, ...) (rf_error_set((err), RF_ERR_IO, __VA_ARGS__), (err)->http.status = 502, rf_false())

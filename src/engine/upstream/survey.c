@@ -67,6 +67,7 @@ static void read_props(const json_t *props, rf_traits *traits)
     if (n_context) {
         traits->n_context = n_context;
         traits->count_field = "content";
+        traits->ignores_tool_name = true;
     }
 }
 
@@ -85,7 +86,7 @@ bool rf_survey_traits(const rf_survey *survey, rf_traits *traits, json_t *names,
     if (!told.n_context) {
         json_decref(reply);
         reply = ask(survey, "/api/ps", NULL, LOOK_MS, &ignored);
-        told.is_ollama = json_is_array(json_object_get(reply, "models"));
+        told.is_ollama = told.ignores_tool_name = json_is_array(json_object_get(reply, "models"));
     }
     json_decref(reply);
     /* A server that is too busy to tell has not changed. */

@@ -16,7 +16,8 @@ typedef struct {
     int n_context;
     const char *count_field; /* what its /tokenize calls the text, or NULL */
     bool is_ollama;
-    char only_model[256]; /* if it lists just one */
+    bool ignores_tool_name; /* in tool_choice, as llama-server and Ollama do */
+    char only_model[256];   /* if it lists just one */
 } rf_traits;
 
 typedef struct {

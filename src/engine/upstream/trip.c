@@ -34,7 +34,7 @@ typedef struct {
     double token_scale;
     rf_target target;
     rf_plan plan;
-    bool is_planned, has_overflowed, has_moved;
+    bool is_planned, has_overflowed, has_moved, is_plain;
 
     rf_fetch fetch; /* these are of one sending */
     rf_framing framing;
@@ -217,7 +217,8 @@ static bool transfer(trip *t, rf_error *err)
 static bool send_plan(trip *t, rf_error *err)
 {
     rf_buf body = {0};
-    bool ok = rf_body_write(&body, t->request, &t->plan, t->model, err);
+    rf_allowances allowances = {t->model, t->is_plain, t->replica.traits.ignores_tool_name};
+    bool ok = rf_body_write(&body, t->request, &t->plan, allowances, err);
     forget_sending(t);
     t->fetch = (rf_fetch){t->request->input == RF_INPUT_CHAT ? "/v1/chat/completions" : "/v1/completions",
                           rf_buf_str(&body),
@@ -245,6 +246,15 @@ static bool retry_renamed(trip *t, rf_error *err)
         return false;
     t->model = memcpy(t->only_model, only, sizeof t->only_model);
     return size_up(t, err) && plan(t, err) && send_plan(t, err);
+}
+
+static bool retry_plainer(trip *t, rf_error *err)
+{
+    if (t->response.has_begun || t->is_plain || !rf_refusal_blames_history(err) ||
+        rf_body_is_plain(t->request, &t->plan))
+        return false;
+    t->is_plain = true;
+    return send_plan(t, err);
 }
 
 /* Each API words an overflow with both numbers, so riffle's own stand in for those that the upstream left out. */
@@ -285,7 +295,8 @@ static bool visit(trip *t, int index, rf_error *err)
     t->replica = rf_fleet_replica(t->depot->fleet, index, model_hash(t));
     if (!t->is_planned && !(size_up(t, err) && plan(t, err)))
         return false;
-    return send_plan(t, err) || retry_renamed(t, err) || (t->is_planned && retry_shorter(t, err));
+    return send_plan(t, err) || retry_renamed(t, err) ||
+           (t->is_planned && (retry_plainer(t, err) || retry_shorter(t, err)));
 }
 
 static bool may_move(const trip *t, const rf_error *err)
@@ -367,8 +378,9 @@ bool rf_trip_run(const rf_depot *depot, const rf_request *request, rf_stream *st
         count(&t, report);
         clock_in(&t, report);
         size_t used = strlen(report->reason);
-        if (t.has_moved)
-            snprintf(report->reason + used, sizeof report->reason - used, "; it moved to another replica");
+        snprintf(report->reason + used, sizeof report->reason - used, "%s%s",
+                 t.is_plain ? "; the upstream refused the history until it was made plain" : "",
+                 t.has_moved ? "; it moved to another replica" : "");
     }
     ok = rf_response_end(&t.response, ok ? report : NULL, ok ? err : &(rf_error){0}) && ok;
     ending->finish = t.response.finish;

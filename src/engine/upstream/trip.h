@@ -1,7 +1,8 @@
 /* trip.h: one request's way to an upstream and back.
  *
  * Until the first of the reply has come, a failure can be made good: another replica is tried, a prompt that overflowed
- * is compressed harder, once, and a model's unknown name gives way to the upstream's only one. */
+ * is compressed harder, once, a history that was refused is made plain, and a model's unknown name gives way to the
+ * upstream's only one. */
 #pragma once
 
 #include "engine/upstream/desk.h"

@@ -366,6 +366,19 @@ def test_a_stream_that_breaks_ends_with_an_error(upstream, server, tail, words):
     assert words in server.stream("/v1/messages", HELLO | {"max_tokens": 9})[-1]["error"]["message"]
 
 
+@pytest.mark.parametrize("reason", ["abort", "error"])
+def test_a_reply_that_was_given_up_does_not_pass_for_a_whole_one(upstream, server, reason):
+    upstream.script += [lambda call: call.stream(chunk({"content": "a"}, reason), "[DONE]")] * 2
+    assert "gave up" in server.post("/v1/messages", HELLO | {"max_tokens": 9}, 502)["error"]["message"]
+    assert server.stream(CHAT, HELLO)[0]["choices"][0]["finish_reason"] == reason
+
+
+def test_a_stream_is_cut_unless_every_choice_has_ended(upstream, server):
+    second = {"choices": [{"index": 1, "delta": {"content": "b"}}]}
+    upstream.script.append(lambda call: call.stream(second, chunk({"content": "a"}, "stop")))
+    assert "was cut" in server.stream(CHAT, HELLO | {"n": 2})[-1]["error"]["message"]
+
+
 def test_a_refused_connection_and_a_time_out(build, upstream):
     with dead_url() as url, front(build, url) as server:
         assert f"cannot reach {url}" in server.post(CHAT, HELLO, 502)["error"]["message"]

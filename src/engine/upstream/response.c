@@ -1,6 +1,7 @@
 #include "engine/upstream/response.h"
 
 #include "base/clock.h"
+#include "base/macros.h"
 #include "engine/upstream/refusal.h"
 #include "engine/upstream/survey.h"
 #include "text/json_text.h"
@@ -37,9 +38,10 @@ static piece piece_of(const json_t *choice)
 static void note_finish(rf_response *r, const json_t *choice)
 {
     rf_str reason = text_at(choice, "finish_reason"), stop = text_at(choice, "stop_reason");
+    r->n_choices = RF_MAX(r->n_choices, rf_json_count(choice, "index") + 1);
     if (!reason.n)
         return;
-    r->has_finish = true;
+    r->n_finished++;
     r->finish = rf_str_is(reason, "length") ? RF_FINISH_LENGTH : RF_FINISH_END;
     stop = stop.n ? stop : text_at(choice, "matched_stop"); /* vLLM's word, and SGLang's */
     for (int i = 0; i < r->request->n_stops; i++)
@@ -62,7 +64,9 @@ static void note(rf_response *r, json_t *object, const json_t *choice)
     piece p = piece_of(choice);
     if ((p.text.n || p.reasoning.n || json_array_size(p.calls)) && !r->n_pieces++)
         r->first_ms = rf_now_ms();
-    note_finish(r, choice);
+    const json_t *choices = json_object_get(object, "choices");
+    for (size_t i = 0; i < json_array_size(choices); i++)
+        note_finish(r, json_array_get(choices, i));
     keep_latest(&r->usage, json_object_get(object, "usage"));
     keep_latest(&r->timings, json_object_get(object, "timings"));
 }
@@ -201,6 +205,14 @@ static bool take_apart(rf_response *r, piece p, rf_error *err)
     return ok;
 }
 
+/* vLLM and SGLang end a reply that they gave up with a reason that the other APIs have no word for. */
+static bool check_reason(const json_t *choice, rf_error *err)
+{
+    rf_str reason = text_at(choice, "finish_reason");
+    return !(rf_str_is(reason, "abort") || rf_str_is(reason, "error")) ||
+           rf_fail_gateway(err, "the upstream gave up its reply (%s); check its log, and try again", reason.p);
+}
+
 static bool write_rest(rf_response *r, rf_error *err)
 {
     for (size_t i = 0; i < r->calls.n; i++) {
@@ -227,7 +239,8 @@ bool rf_response_take(rf_response *r, json_t *object, bool is_whole, rf_error *e
     note(r, object, choice);
     if (r->request->is_relayed && (is_whole || wants_stream(r)))
         return relay(r, object, choice, err);
-    return json_integer_value(json_object_get(choice, "index")) || take_apart(r, piece_of(choice), err);
+    return json_integer_value(json_object_get(choice, "index")) ||
+           (take_apart(r, piece_of(choice), err) && check_reason(choice, err));
 }
 
 bool rf_response_end(rf_response *r, const rf_report *report, rf_error *err)

@@ -21,7 +21,7 @@ typedef struct {
     double first_ms; /* when the first token came, or 0 */
     int n_pieces;    /* the objects that brought any */
     bool is_whole;   /* it came as one object */
-    bool has_finish;
+    int n_choices, n_finished;
     rf_finish finish;
     rf_str stop;             /* the request's own */
     json_t *usage, *timings; /* the latest, or NULL */
@@ -35,6 +35,11 @@ typedef struct {
 } rf_response;
 
 bool rf_response_take(rf_response *response, json_t *object, bool is_whole, rf_error *err);
+
+static inline bool rf_response_is_finished(const rf_response *response)
+{
+    return response->n_finished && response->n_finished >= response->n_choices;
+}
 
 /* Writes what was held back. With no `report`, because the reply has failed, that is only the upstream's own. */
 bool rf_response_end(rf_response *response, const rf_report *report, rf_error *err);

@@ -232,7 +232,7 @@ static bool send_plan(trip *t, rf_error *err)
     t->sent_ms = rf_now_ms();
     ok = ok && transfer(t, err) && rf_framing_end(&t->framing, err);
     rf_buf_free(&body);
-    return ok && (t->framing.is_done || t->framing.is_whole || t->response.has_finish ||
+    return ok && (t->framing.is_done || t->framing.is_whole || rf_response_is_finished(&t->response) ||
                   rf_fail_gateway(err, "the upstream's stream was cut before its end; check its log, and try again"));
 }
 

@@ -7,6 +7,7 @@
 #include "speculate/widths.h"
 
 #define HOPELESS 0.02f /* the odds under which even a free guess is not worth a row */
+#define RELIEF 0.15f   /* lookup takes over from a model that is no more than this much likelier to be right */
 #define FIRST_PASS_PRICE 0.1
 #define FIRST_TOKEN_PRICE 0.01
 
@@ -85,6 +86,7 @@ static void look_up(const round_of_guesses *r, int i, rf_guesses *draft)
     rf_proposer *lookup = r->controller->proposers[RF_LOOKUP];
     rf_error never;
     draft->n_wanted = r->turns[i].looked_up.n_wanted;
+    draft->is_relieved = NULL;
     draft->odds = r->lookup[i].by_grade;
     draft->least_odds = r->tariff.takes_all ? 0 : HOPELESS;
     if (lookup && draft->n_guesses < draft->n_wanted)
@@ -219,21 +221,42 @@ static double least_yield(const round_of_guesses *r, const option *o, int n_asks
     return o->rate * (r->controller->prices[o->proposer->method].pass[n_asks - 1] / n_asks + row);
 }
 
-/* A model goes on past the option's depth while it is sure of itself, and stops short when it is not. */
+/* When lookup should take over one turn's draft. */
+typedef struct {
+    const round_of_guesses *round;
+    int turn;
+    float least_odds;
+} relief;
+
+static bool is_relieved(const rf_guesses *draft, const void *context)
+{
+    const relief *terms = context;
+    rf_guesses trial = *draft;
+    int n = draft->n_guesses;
+    look_up(terms->round, terms->turn, &trial);
+    return trial.n_guesses > n && trial.odds[trial.grades[n]] >= terms->least_odds;
+}
+
+/* A model goes on past the option's depth while it is sure of itself, and stops short when it is not, or when it has
+ * led lookup to a passage that is being copied. */
 static double ask(const round_of_guesses *r, const option *o)
 {
     rf_controller *c = r->controller;
     rf_expectation expected[RF_EXACT_ROWS];
+    relief reliefs[RF_EXACT_ROWS];
     rf_guesses *drafts[RF_EXACT_ROWS];
     int n = 0;
     for (int i = 0; i < r->n_turns; i++)
         if (o->asks[i]) {
             expected[n] = expect(c, &r->turns[i], o->proposer->method);
+            reliefs[n] = (relief){r, i, RF_MAX(expected[n].overall - RELIEF, 0.5f)};
             drafts[n++] = &r->turns[i].modelled;
         }
     for (int i = 0; i < n; i++) {
         int n_share = RF_CEIL_DIV(RF_EXACT_ROWS - r->n_turns, n);
         drafts[i]->n_wanted = RF_MIN(drafts[i]->n_wanted, RF_MIN(o->proposer->max_guesses, n_share));
+        drafts[i]->is_relieved = r->tariff.takes_all || o->proposer->at_once ? NULL : is_relieved;
+        drafts[i]->relief = &reliefs[i];
         drafts[i]->odds = expected[i].by_grade;
         drafts[i]->least_odds = least_yield(r, o, n) / expected[i].overall;
     }

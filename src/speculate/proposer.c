@@ -15,5 +15,6 @@ bool rf_guess_add(rf_guesses *draft, rf_token guess, float trust)
     draft->guesses[i] = guess;
     draft->grades[i] = trust >= 1 ? RF_N_GRADES - 1 : trust > 0 ? (int)(trust * RF_N_GRADES) : 0; /* NaN is 0 */
     draft->chain_odds[i] = (i ? draft->chain_odds[i - 1] : 1) * (draft->odds ? draft->odds[draft->grades[i]] : 1);
-    return draft->n_guesses < draft->n_wanted && draft->chain_odds[i] >= draft->least_odds;
+    return draft->n_guesses < draft->n_wanted && draft->chain_odds[i] >= draft->least_odds &&
+           !(draft->is_relieved && draft->is_relieved(draft, draft->relief));
 }

@@ -20,7 +20,7 @@ enum {
 };
 
 /* Guesses at the tokens that follow a text. */
-typedef struct {
+typedef struct rf_guesses {
     /* The target has read all of the text but its last token. The sequence has private pages for `reach` more. */
     rf_seq *seq;
     const rf_token *text;   /* [seq->n_tokens + 1] */
@@ -35,6 +35,8 @@ typedef struct {
     /* For rf_guess_add. */
     const float *odds; /* [RF_N_GRADES]: how often a guess of each grade has been right */
     float least_odds;  /* once the whole chain is less likely than this, another guess is not worth making */
+    bool (*is_relieved)(const struct rf_guesses *draft, const void *relief); /* by a cheaper proposer; may be NULL */
+    const void *relief;
     uint8_t grades[RF_MAX_GUESSES];
     float chain_odds[RF_MAX_GUESSES]; /* that this guess and all before it are right */
 } rf_guesses;

@@ -438,6 +438,26 @@ static void test_a_long_prompt_is_not_read_again_for_a_short_reply(void **state)
     assert_in_range(count_wait(4), 4, 30);
 }
 
+static void test_lookup_takes_over_once_a_model_has_found_the_passage(void **state)
+{
+    (void)state;
+    static machine m;
+    rf_token text[100];
+    for (int i = 0; i < 100; i++)
+        text[i] = i % 50;
+    seer proposer = new_seer(RF_MTP, 1);
+    start_machine(&m, 1, 0.01, &proposer, 1);
+    m.controller.proposers[RF_LOOKUP] = rf_lookup();
+    m.controller.prices[RF_MTP].pass[0] = 0.001;
+    m.speculation.records[RF_MTP].of[5].n_right = m.speculation.records[RF_MTP].of[5].n_made = 100;
+    rf_seq seq = {.n_tokens = 49};
+    rf_turn turn = {&m.speculation, &seq, text, .n_left = 40};
+    rf_controller_draft(&m.controller, &turn, 1);
+    assert_in_range(turn.n_modelled, 2, 8);
+    assert_true(turn.width > turn.n_modelled);
+    assert_memory_equal(turn.chosen->guesses, text + 50, turn.width * sizeof *text);
+}
+
 static void test_a_proposer_that_fails_is_left_out_and_named(void **state)
 {
     (void)state;
@@ -462,6 +482,7 @@ int main(void)
         cmocka_unit_test(test_the_controller_comes_near_the_best_width_and_never_far_under_plain),
         cmocka_unit_test(test_the_controller_follows_the_better_proposer),
         cmocka_unit_test(test_a_long_prompt_is_not_read_again_for_a_short_reply),
+        cmocka_unit_test(test_lookup_takes_over_once_a_model_has_found_the_passage),
         cmocka_unit_test(test_a_proposer_that_fails_is_left_out_and_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -175,6 +175,19 @@ def test_a_trace_replays_at_another_budget(riffle, tmp_path):
         assert "line 1" in riffle("compress", "--replay", trace, fails=True).stderr
 
 
+@pytest.mark.parametrize("above", ["", "Sales report,,,\n,,,\n", "Who,,What,\n", "sep=,\n", "Made on,Monday,,\n,,,\n"])
+def test_a_row_keeps_the_names_of_its_columns_whatever_stands_above_them(riffle, above):
+    table = above + "id,name,town,sum\n" + "".join(f"{7000 + i},Ann,Graz,{i % 9}\n" for i in range(400))
+    kept = riffle("compress", *WORDS_ONLY, "--keep", 0.03, "Where is 7321?", stdin=table).stdout
+    assert "id,name,town,sum\n" in kept and "7321,Ann" in kept
+
+
+def test_a_page_is_written_through_a_link(riffle, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "page")
+    riffle("compress", *WORDS_ONLY, "--html", tmp_path / "link", QUESTION, stdin=haystack(NEEDLE))
+    assert (tmp_path / "link").is_symlink() and "48151" in (tmp_path / "page").read_text()
+
+
 def test_explanations_show_text_as_text(riffle, tmp_path):
     markup = '</pre><script>alert("safe")</script> &amp; \x1b[2J'
     document = haystack(NEEDLE, markup)

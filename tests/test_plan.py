@@ -284,3 +284,8 @@ def test_a_model_that_is_missing_drops_out(build, tiny, tmp_path):
     with serve(build, tiny / "qwen3", "--drafter", tiny / "qwen35", "--reranker", tmp_path / "absent") as server:
         scored = report(server, paste(28), compress="on")
         assert scored["signals"] == ["words", "drafter"] and "without the reranker" in scored["reason"]
+
+
+def test_a_trace_that_cannot_be_written_is_refused_at_start(riffle, tiny, tmp_path):
+    flags = ["--drafter", "none", "--reranker", "none", "--trace", tmp_path / "absent/trace"]
+    assert "absent/trace" in riffle("ask", "--model", tiny / "llama", *flags, "Hello?", fails=True).stderr

@@ -1,5 +1,7 @@
 /* compress.c: `riffle compress` scores and selects with no target model: one text, lines of JSON, or a saved trace. */
+#include <errno.h>
 #include <stdio.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -202,12 +204,24 @@ static bool run(compressor *c, rf_error *err)
     return compress_text(c, err);
 }
 
+/* A link, a pipe or a device is written through, not replaced. */
+static bool write_page(const char *path, rf_str page, rf_error *err)
+{
+    struct stat info;
+    if (lstat(path, &info) != 0 || S_ISREG(info.st_mode))
+        return rf_file_replace(path, &page, 1, err);
+    FILE *file = fopen(path, "wbe");
+    bool ok = file && fwrite(page.p, 1, page.n, file) == page.n;
+    ok = file && fclose(file) == 0 && ok;
+    return ok || rf_fail(err, RF_ERR_IO, "cannot write %s: %s; give --html another path", path, strerror(errno));
+}
+
 bool rf_command_compress(const rf_config *config, rf_error *err)
 {
     compressor c = {config, .keep = config->engine.plan.keep ? config->engine.plan.keep : DEFAULT_KEEP};
     rf_explain_html_head(&c.page);
     bool ok = check_options(config, err) && run(&c, err) && rf_buf_check(&c.page, err) &&
-              (!config->html || rf_file_replace(config->html, (rf_str[]){rf_buf_str(&c.page)}, 1, err));
+              (!config->html || write_page(config->html, rf_buf_str(&c.page), err));
     rf_buf_free(&c.page);
     rf_scores_free(c.scores);
     json_decref(c.last_line);

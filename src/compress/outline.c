@@ -7,6 +7,7 @@ enum {
     DIFF_LEVEL = 7,
     N_LEVELS,
     MAX_TITLE_BYTES = 120,
+    MAX_TITLE_ROWS = 6,
     MIN_PARAGRAPH_BYTES = 160,
     ENDLESS_BYTES = 3 * RF_PASSAGE_BYTES,
 };
@@ -114,12 +115,34 @@ static bool ends_table(rf_table table, rf_str row, bool after_blank)
                                         (rf_line_is_prose(row) && row.p[0] != '|'));
 }
 
+/* A title, a row of spanning labels or a spacer: half of its cells or more are empty. */
+static bool is_sparse(rf_table table, rf_str row)
+{
+    int n_empty = 0;
+    char last = table.separator;
+    for (size_t i = 0; i < row.n; last = row.p[i++])
+        n_empty += last == table.separator && (row.p[i] == last || row.p[i] == '\n');
+    return 2 * n_empty >= table.n_separators + 1;
+}
+
+/* Spreadsheets put such rows above the names of the columns. */
+static size_t header_end(rf_table table, rf_str text, size_t at)
+{
+    size_t end = at;
+    for (int i = 0; i < MAX_TITLE_ROWS && end < text.n; i++) {
+        rf_str row = rf_row_at(text, end);
+        end += row.n;
+        if (!is_sparse(table, row))
+            return i == 0 || rf_row_fits(table, row) ? end : line_end(text, at);
+    }
+    return line_end(text, at);
+}
+
 static void cut_table(rf_cutter *cutter, int needs)
 {
     rf_str text = cutter->text;
     rf_table table = rf_table_at(text, cutter->at);
-    size_t end = line_end(text, cutter->at);
-    end = table.separator ? end : line_end(text, end);
+    size_t end = table.separator ? header_end(table, text, cutter->at) : line_end(text, line_end(text, cutter->at));
     cutter->passage_bytes = RF_RECORD_PASSAGE_BYTES;
     int header = rf_cut(cutter, end, needs);
     for (rf_str row; (row = rf_row_at(text, cutter->at)).n && !ends_table(table, row, cutter->at > end);)

@@ -63,6 +63,11 @@ static bool append_line(const char *path, rf_str line, rf_error *err)
     return ok || rf_fail(err, RF_ERR_IO, "cannot write %s: %s; name another file with --trace", path, strerror(cause));
 }
 
+bool rf_trace_check(const char *path, rf_error *err)
+{
+    return append_line(path, RF_STR(""), err);
+}
+
 bool rf_trace_append(const char *path, const rf_scores *scores, rf_str question, rf_error *err)
 {
     rf_buf line = {0};

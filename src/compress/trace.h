@@ -10,6 +10,9 @@
 /* Adds a line to the file, which only its user may read, since it holds the text. */
 bool rf_trace_append(const char *path, const rf_scores *scores, rf_str question, rf_error *err);
 
+/* Whether lines can be added. It makes the file if need be. */
+bool rf_trace_check(const char *path, rf_error *err);
+
 /* The same line, as a value. On failure: NULL, with `err` set. */
 json_t *rf_trace_json(const rf_scores *scores, rf_str question, rf_error *err);
 

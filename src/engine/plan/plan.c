@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "base/macros.h"
+#include "compress/trace.h"
 #include "engine/plan/draft.h"
 #include "engine/plan/worth.h"
 #include "engine/stream_writer.h"
@@ -65,7 +66,7 @@ static bool overflow(const rf_draft *d, const char *why, rf_error *err)
 
 /* A rule that keeps the prompt whole at any length. */
 typedef struct {
-    char why[160]; /* empty: there is none */
+    char why[192]; /* empty: there is none */
     rf_fallback counts_as;
 } bar;
 
@@ -80,7 +81,8 @@ static bar find_bar(const rf_draft *d)
         b = (bar){"conversations with tools are read whole", RF_FALLBACK_TOOLS};
     else if (!d->forced && d->question && d->question->whole) {
         snprintf(b.why, sizeof b.why,
-                 "the request asks for %s, which needs the whole text (\"compress\": \"on\" overrides that)",
+                 "the request asks for %s, which needs the whole text (\"compress\": \"on\" or --compress on overrides "
+                 "that)",
                  d->question->whole);
         b.counts_as = RF_FALLBACK_WHOLE_TASK;
     }
@@ -392,7 +394,7 @@ rf_planner *rf_planner_new(const rf_plan_config *config, rf_scorer *scorer, cons
     planner->scorer = scorer;
     if (missing)
         memcpy(planner->missing, missing, sizeof planner->missing);
-    if (rf_curve_parse(&planner->curve, config->curve, err) &&
+    if (rf_curve_parse(&planner->curve, config->curve, err) && (!config->trace || rf_trace_check(config->trace, err)) &&
         (planner->history = rf_history_new(state_dir, fingerprint, err)))
         return planner;
     free(planner);

@@ -9,7 +9,7 @@
 extern const rf_str rf_catalog_json;
 
 static rf_catalog catalog;
-static json_t *document; /* holds the strings, for good */
+static json_t *volatile document; /* holds the strings, for good; volatile, so that leak checkers find it */
 
 static bool read_pin(rf_pin *pin, json_t *value)
 {

@@ -207,9 +207,10 @@ static void test_verified_rows_are_the_bits_of_plain_steps_on_a_card(void **stat
 {
     (void)state;
     rf_backend *card = rf_backend_open(RF_DEVICE_CUDA, 0, &err);
-    if (!card)
+    if (card)
+        card->close(card);
+    else
         skip();
-    card->close(card);
     check_all_architectures(RF_DEVICE_CUDA);
 }
 

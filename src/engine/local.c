@@ -7,6 +7,7 @@
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 #include "engine/tuning.h"
+#include "engine/wait.h"
 #include "hub/hub.h"
 
 enum { ASK_AGAIN_MS = 50 };
@@ -175,10 +176,10 @@ static bool start_thread(local *engine, rf_error *err)
         else
             status.method_gaps[method] = engine->proposers.gaps[method].message;
     rf_inbox_init(&engine->inbox, engine->scheduler.batch.n_parallel + engine->config->n_queued, &status);
-    engine->is_running = pthread_create(&engine->thread, NULL, run, &engine->scheduler) == 0;
+    engine->is_running = rf_thread_start(&engine->thread, run, &engine->scheduler, err);
     if (!engine->is_running)
         rf_inbox_destroy(&engine->inbox);
-    return engine->is_running || rf_fail(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
+    return engine->is_running;
 }
 
 static bool start(local *engine, rf_error *err)

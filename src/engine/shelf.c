@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "base/macros.h"
+#include "engine/wait.h"
 
 #define BACKLOG_BYTES (64 * RF_MIB)
 
@@ -89,11 +90,10 @@ rf_shelf *rf_shelf_new(size_t budget_bytes, rf_disk *disk, rf_error *err)
     shelf->disk = disk;
     pthread_mutex_init(&shelf->lock, NULL);
     pthread_cond_init(&shelf->changed, NULL);
-    if (!disk || pthread_create(&shelf->writer, NULL, write_parcels, shelf) == 0)
+    if (!disk || rf_thread_start(&shelf->writer, write_parcels, shelf, err))
         return shelf;
     shelf->disk = NULL;
     rf_shelf_free(shelf);
-    rf_error_set(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
     return NULL;
 }
 

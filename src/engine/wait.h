@@ -1,4 +1,4 @@
-/* wait.h: condition variables whose timeouts ignore changes to the wall clock. */
+/* wait.h: starting a thread, and condition variables whose timeouts ignore changes to the wall clock. */
 #pragma once
 
 #include <math.h>
@@ -6,6 +6,13 @@
 #include <stdbool.h>
 
 #include "base/clock.h"
+#include "base/error.h"
+
+static inline bool rf_thread_start(pthread_t *thread, void *(*run)(void *context), void *context, rf_error *err)
+{
+    return pthread_create(thread, NULL, run, context) == 0 ||
+           rf_fail(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
+}
 
 static inline void rf_cond_init(pthread_cond_t *cond)
 {

@@ -100,8 +100,7 @@ rf_desk *rf_desk_open(const rf_engine_config *config, rf_error *missing, rf_erro
     if ((desk->be = rf_backend_open(device, config->n_threads, err)) &&
         (desk->scorer = rf_engine_open_scorer(config, desk->be, missing, err))) {
         rf_scorer_start(desk->scorer, rf_scorer_room_alone(desk->be));
-        desk->is_running = pthread_create(&desk->thread, NULL, serve, desk) == 0 ||
-                           rf_fail(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
+        desk->is_running = rf_thread_start(&desk->thread, serve, desk, err);
     }
     if (desk->is_running)
         return desk;

@@ -263,8 +263,7 @@ static bool start(rf_fleet *fleet, rf_error *err)
             return rf_fail_in(err, "--upstream");
     for (int i = 0; i < config->n_urls; i++)
         introduce(fleet, &fleet->members[i]);
-    return !config->n_urls || (fleet->is_watched = pthread_create(&fleet->watcher, NULL, watch, fleet) == 0) ||
-           rf_fail(err, RF_ERR_MEMORY, "cannot start a thread; raise the limit on processes");
+    return !config->n_urls || (fleet->is_watched = rf_thread_start(&fleet->watcher, watch, fleet, err));
 }
 
 rf_fleet *rf_fleet_open(const rf_engine_config *config, rf_error *err)

@@ -3,6 +3,7 @@ project(riffle VERSION 0.1.0 LANGUAGES C)
 
 option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(RIFFLE_WERROR "Treat warnings as errors" OFF)
+set(RIFFLE_SANITIZE "" CACHE STRING "With clang: address (which brings UBSan and the fuzzers too) or thread")
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
@@ -17,6 +18,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Wall;-Wextra;-Wshadow;-Wstrict-pro
 if(RIFFLE_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:C>:-Werror>")
 endif()
+
+include(tests/sanitize.cmake)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)

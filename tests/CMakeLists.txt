@@ -1,5 +1,5 @@
 # unit/test_*.c are cmocka programs that ctest runs. drivers/*.c expose a part of the core to the Python tests.
-# support/*.c is shared by both.
+# support/*.c is shared by both. fuzz/*.c are libFuzzer targets, which tools/fuzz.py runs.
 pkg_check_modules(CMOCKA IMPORTED_TARGET cmocka)
 if(NOT CMOCKA_FOUND)
   return()
@@ -21,4 +21,19 @@ foreach(source ${program_sources})
   if(name MATCHES "^test_")
     add_test(NAME ${name} COMMAND ${name})
   endif()
+endforeach()
+
+# Other builds only compile the fuzz targets, which shows them to the linter.
+add_custom_target(fuzzers)
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
+foreach(source ${fuzz_sources})
+  get_filename_component(name ${source} NAME_WE)
+  if(RIFFLE_SANITIZE STREQUAL "address")
+    add_executable(fuzz_${name} ${source})
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${source})
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE test_support)
+  add_dependencies(fuzzers fuzz_${name})
 endforeach()

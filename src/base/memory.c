@@ -5,7 +5,12 @@
 
 #include "base/macros.h"
 
-enum { ARENA_BLOCK_BYTES = 32 << 10 };
+/* A sanitizer sees overruns only between blocks, so there each allocation has its own. */
+#ifdef RF_SANITIZED
+enum { ARENA_BLOCK_BYTES = 0, ARENA_ALIGNMENT = 1 };
+#else
+enum { ARENA_BLOCK_BYTES = 32 << 10, ARENA_ALIGNMENT = alignof(max_align_t) };
+#endif
 
 struct rf_arena_block {
     struct rf_arena_block *older;
@@ -46,7 +51,7 @@ void *rf_arena_alloc(rf_arena *arena, size_t count, size_t item_bytes, rf_error 
         (void)rf_fail_memory(err);
         return NULL;
     }
-    size_t bytes = RF_ROUND_UP(count * item_bytes, alignof(max_align_t));
+    size_t bytes = RF_ROUND_UP(count * item_bytes, ARENA_ALIGNMENT);
     struct rf_arena_block *block = arena->newest;
     if (!block || block->capacity - block->used < bytes) {
         size_t capacity = RF_MAX(bytes, ARENA_BLOCK_BYTES);

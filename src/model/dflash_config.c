@@ -103,7 +103,7 @@ static bool read_masks(rf_draft_head_config *c, const json_t *settings, int n_la
         const json_t *type = json_array_get(json_object_get(settings, "layer_types"), i);
         bool slides = rf_str_is(rf_json_str(type), "sliding_attention");
         c->windows[i] = slides && number(settings, "use_sliding_window", 1) ? window : 0;
-        c->sees_ahead[i] = !number(settings, "is_causal", slides);
+        c->sees_ahead[i] = number(settings, "is_causal", slides) == 0;
     }
     return true;
 }

@@ -20,7 +20,7 @@ static void read_calls(rf_reader *reader, rf_field message)
 static void read_message(rf_reader *reader, rf_field message)
 {
     rf_field said_by = rf_field_need(message, "role");
-    rf_error unused = {RF_OK};
+    rf_error unused = {0};
     if (reader->request->is_relayed) /* the upstream may know more roles */
         said_by.err = &unused;
     rf_role role = rf_history_role(said_by);

@@ -8,6 +8,11 @@ function(add_cpu_kernels isa files)
   target_include_directories(kernels_${isa} PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../..)
   target_compile_definitions(kernels_${isa} PRIVATE RF_ISA=${isa})
   target_compile_options(kernels_${isa} PRIVATE -fno-math-errno ${ARGN})
+  if(isa STREQUAL "portable") # these flags are empty except in a sanitized build
+    target_compile_options(kernels_${isa} PRIVATE ${portable_kernel_flags})
+  else()
+    target_compile_options(kernels_${isa} PRIVATE ${vector_kernel_flags})
+  endif()
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
 endfunction()
 

@@ -44,7 +44,7 @@ bool rf_round_measure(rf_round *round, const rf_draft *d, rf_reach reach, rf_err
 /* A signal that is absent or cannot read the text drops out; one that broke while it ran is a failure. */
 static void note_problems(rf_draft *d, const rf_scores *scores, rf_signals tried, rf_error *failure)
 {
-    *failure = (rf_error){RF_OK};
+    *failure = (rf_error){0};
     for (rf_signal s = 0; s < RF_N_SIGNALS; s++) {
         const rf_error *at_start = rf_planner_problem(d->planner, s);
         bool ran = !at_start && tried & RF_SIGNAL(s);

@@ -236,7 +236,7 @@ static const rf_error *broken_drafter(const rf_planner *planner)
 static bool compress(rf_draft *d, rf_round *round, rf_signals signals, bool must, rf_error *err)
 {
     bool may_give_up = !must || d->planner->config.strict;
-    rf_error failure = {RF_OK};
+    rf_error failure = {0};
     if (may_give_up && broken_drafter(d->planner)) {
         failure = *broken_drafter(d->planner);
         rf_error_prefix(&failure, "the drafter failed");

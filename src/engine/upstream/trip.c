@@ -308,7 +308,7 @@ static bool may_move(const trip *t, const rf_error *err)
 static bool travel(trip *t, rf_error *err)
 {
     int order[RF_MAX_REPLICAS], n_replicas = rf_fleet_route(t->depot->fleet, t->conversation, order);
-    rf_error answer = {RF_OK};
+    rf_error answer = {0};
     for (int i = 0; i < n_replicas; i++) {
         t->has_moved = i > 0;
         if (visit(t, order[i], err))

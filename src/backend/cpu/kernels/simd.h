@@ -36,7 +36,9 @@ enum { LANES = 4, REGISTERS = 16 };
 /* Kernels are specialised by inlining: their constant arguments fold, their loops unroll, and their small arrays
  * become registers. */
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__clang__)
+#if defined(RF_ROLLED)
+#define UNROLLED
+#elif defined(__clang__)
 #define UNROLLED _Pragma("unroll")
 #else
 #define UNROLLED _Pragma("GCC unroll 32")

@@ -1,0 +1,20 @@
+# The flags of RIFFLE_SANITIZE. Every finding stops the program, so a test cannot pass over one.
+if(RIFFLE_SANITIZE STREQUAL "address")
+  set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-fsanitize=fuzzer-no-link -fsanitize-coverage-ignorelist=${CMAKE_CURRENT_LIST_DIR}/fuzz/unguided.txt)
+  # With UBSan, a file of unrolled kernels takes minutes to compile. So the vector kernels have ASan alone, and the
+  # portable ones, which are made from the same source, have both and stay rolled.
+  set(vector_kernel_flags -fno-sanitize=undefined)
+  set(portable_kernel_flags -DRF_ROLLED)
+elseif(RIFFLE_SANITIZE STREQUAL "thread")
+  set(sanitize -fsanitize=thread)
+elseif(RIFFLE_SANITIZE)
+  message(FATAL_ERROR "RIFFLE_SANITIZE is \"${RIFFLE_SANITIZE}\"; use address or thread")
+endif()
+if(RIFFLE_SANITIZE)
+  set(RIFFLE_CUDA OFF)
+  set(CMAKE_C_FLAGS_RELEASE "-O1 -g1 -fno-omit-frame-pointer")
+  add_compile_definitions(RF_SANITIZED)
+  add_compile_options(${sanitize})
+  add_link_options(${sanitize})
+endif()

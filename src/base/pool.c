@@ -1,14 +1,11 @@
 #include "base/pool.h"
 
-#include <pthread.h>
 #include <sched.h>
-#include <signal.h>
-#include <stdatomic.h>
 
-#include "base/clock.h"
 #include "base/machine.h"
 #include "base/macros.h"
 #include "base/memory.h"
+#include "base/thread.h"
 
 /* The gaps within a step are microseconds, and waking a thread costs tens of them. */
 static const double PAUSE_MS = 0.02, YIELD_MS = 0.3;
@@ -131,22 +128,15 @@ void rf_pool_run(rf_pool *pool, int n_items, rf_task *task, void *context)
         await_positive(&pool->progress);
 }
 
-/* Workers block every signal, which leaves them to the program's own threads. */
 static bool start_workers(rf_pool *pool, int n_threads, rf_error *err)
 {
-    sigset_t all, saved;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
-    int failure = 0;
-    while (pool->n_threads < n_threads && !failure) {
+    for (; pool->n_threads < n_threads; pool->n_threads++) {
         worker *next = &pool->workers[pool->n_threads];
         next->pool = pool;
-        failure = pthread_create(&next->handle, NULL, work, next);
-        pool->n_threads += !failure;
+        if (!rf_thread_start(&next->handle, work, next, err))
+            return rf_fail(err, RF_ERR_MEMORY, "cannot start %d threads; lower --threads", n_threads);
     }
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    return !failure ||
-           rf_fail(err, RF_ERR_MEMORY, "cannot start %d threads (%s); lower --threads", n_threads, strerror(failure));
+    return true;
 }
 
 rf_pool *rf_pool_new(int n_threads, rf_error *err)

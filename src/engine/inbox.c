@@ -1,29 +1,13 @@
 #include "engine/inbox.h"
 
 #include "engine/kind.h"
-#include "engine/wait.h"
-
-void rf_inbox_init(rf_inbox *inbox, int capacity, const rf_engine_status *status)
-{
-    *inbox = (rf_inbox){.capacity = capacity, .status = *status};
-    pthread_mutex_init(&inbox->lock, NULL);
-    rf_cond_init(&inbox->stirred);
-    rf_cond_init(&inbox->errand_done);
-}
-
-void rf_inbox_destroy(rf_inbox *inbox)
-{
-    pthread_cond_destroy(&inbox->errand_done);
-    pthread_cond_destroy(&inbox->stirred);
-    pthread_mutex_destroy(&inbox->lock);
-}
 
 bool rf_inbox_enter(rf_inbox *inbox, rf_error *err)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     bool has_room = inbox->n_jobs < inbox->capacity;
     inbox->n_jobs += has_room;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
     return has_room ||
            rf_fail(err, RF_ERR_BUSY, "the server is busy with %d requests; try again shortly, or raise --queue",
                    inbox->capacity);
@@ -31,69 +15,61 @@ bool rf_inbox_enter(rf_inbox *inbox, rf_error *err)
 
 void rf_inbox_post(rf_inbox *inbox, rf_job *job)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     rf_job **end = &inbox->arrivals;
     while (*end)
         end = &(*end)->next;
     *end = job;
     inbox->n_jobs -= !job;
-    pthread_cond_signal(&inbox->stirred);
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_wake(&inbox->worker);
+    rf_worker_unlock(&inbox->worker);
 }
 
 bool rf_inbox_await(rf_inbox *inbox, const rf_errand *errand, double timeout_ms)
 {
     double deadline_ms = rf_deadline(timeout_ms);
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     for (bool in_time = true; in_time && !errand->is_done;)
-        in_time = rf_cond_wait_until(&inbox->errand_done, &inbox->lock, deadline_ms);
+        in_time = rf_worker_wait(&inbox->worker, deadline_ms);
     bool is_done = errand->is_done;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
     return is_done;
 }
 
 rf_engine_status rf_inbox_status(rf_inbox *inbox)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     rf_engine_status status = inbox->status;
     status.n_waiting = inbox->n_jobs - status.n_running;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
     return status;
-}
-
-void rf_inbox_close(rf_inbox *inbox)
-{
-    pthread_mutex_lock(&inbox->lock);
-    inbox->closing = true;
-    pthread_cond_signal(&inbox->stirred);
-    pthread_mutex_unlock(&inbox->lock);
 }
 
 rf_job *rf_inbox_collect(rf_inbox *inbox)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     rf_job *jobs = inbox->arrivals;
     inbox->arrivals = NULL;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
     return jobs;
 }
 
 bool rf_inbox_wait(rf_inbox *inbox, double timeout_ms)
 {
     double deadline_ms = rf_deadline(timeout_ms);
-    pthread_mutex_lock(&inbox->lock);
-    for (bool in_time = true; in_time && !inbox->arrivals && !inbox->closing;)
-        in_time = rf_cond_wait_until(&inbox->stirred, &inbox->lock, deadline_ms);
-    bool goes_on = inbox->arrivals || !inbox->closing;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
+    for (bool in_time = true; in_time && !inbox->arrivals && !inbox->worker.closing;)
+        in_time = rf_worker_wait(&inbox->worker, deadline_ms);
+    bool goes_on = inbox->arrivals || !inbox->worker.closing;
+    rf_worker_unlock(&inbox->worker);
     return goes_on;
 }
 
 void rf_inbox_set_running(rf_inbox *inbox, int n_running)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     inbox->status.n_running = n_running;
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
 }
 
 static void count(rf_engine_status *status, rf_job *job)
@@ -104,27 +80,27 @@ static void count(rf_engine_status *status, rf_job *job)
 
 void rf_inbox_count(rf_inbox *inbox, rf_job *job)
 {
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     count(&inbox->status, job);
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
 }
 
 void rf_inbox_leave(rf_inbox *inbox, rf_job *job, const rf_error *error)
 {
     rf_engine_status *status = &inbox->status;
-    pthread_mutex_lock(&inbox->lock);
+    rf_worker_lock(&inbox->worker);
     inbox->n_jobs--;
     status->n_running -= job->state == RF_JOB_RUNNING || job->state == RF_JOB_SCORING;
     if (job->errand) {
         if (error)
             *job->errand->err = *error;
         job->errand->is_done = true;
-        pthread_cond_broadcast(&inbox->errand_done);
+        rf_worker_wake(&inbox->worker);
     } else {
         count(status, job);
         status->n_requests++;
         status->n_failed += error && error->code != RF_ERR_CANCELLED;
         status->n_compressed += job->plan.report.compressed;
     }
-    pthread_mutex_unlock(&inbox->lock);
+    rf_worker_unlock(&inbox->worker);
 }

@@ -1,24 +1,18 @@
 /* inbox.h: all that the engine's thread shares with its callers: jobs coming in, and counts going out. */
 #pragma once
 
-#include <pthread.h>
-
+#include "base/thread.h"
 #include "engine/engine.h"
 #include "engine/job.h"
 
 typedef struct {
     int capacity; /* jobs that may be in the engine at once */
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t stirred, errand_done;
+    rf_worker worker; /* the engine's thread; its lock guards the rest */
     rf_job *arrivals; /* oldest first */
     int n_jobs;
-    bool closing;
     rf_engine_status status;
 } rf_inbox;
-
-void rf_inbox_init(rf_inbox *inbox, int capacity, const rf_engine_status *status);
-void rf_inbox_destroy(rf_inbox *inbox);
 
 /* For callers. */
 
@@ -32,7 +26,6 @@ void rf_inbox_post(rf_inbox *inbox, rf_job *job);
 bool rf_inbox_await(rf_inbox *inbox, const rf_errand *errand, double timeout_ms);
 
 rf_engine_status rf_inbox_status(rf_inbox *inbox);
-void rf_inbox_close(rf_inbox *inbox);
 
 /* For the engine's thread. */
 

@@ -7,7 +7,6 @@
 #include "engine/memory_plan.h"
 #include "engine/scheduler.h"
 #include "engine/tuning.h"
-#include "engine/wait.h"
 #include "hub/hub.h"
 
 enum { ASK_AGAIN_MS = 50 };
@@ -26,8 +25,6 @@ typedef struct {
 
     rf_scheduler scheduler; /* with the parts that only its thread uses; the engine owns them all the same */
     rf_inbox inbox;
-    pthread_t thread;
-    bool is_running;
 } local;
 
 static bool replace_template(rf_model *model, const char *path, rf_error *err)
@@ -151,12 +148,6 @@ static bool start_planner(local *engine, rf_error *err)
     return s->planner != NULL;
 }
 
-static void *run(void *scheduler)
-{
-    rf_scheduler_run(scheduler);
-    return NULL;
-}
-
 static bool start_thread(local *engine, rf_error *err)
 {
     rf_engine_status status = {
@@ -175,11 +166,9 @@ static bool start_thread(local *engine, rf_error *err)
             status.methods |= 1u << method;
         else
             status.method_gaps[method] = engine->proposers.gaps[method].message;
-    rf_inbox_init(&engine->inbox, engine->scheduler.batch.n_parallel + engine->config->n_queued, &status);
-    engine->is_running = rf_thread_start(&engine->thread, run, &engine->scheduler, err);
-    if (!engine->is_running)
-        rf_inbox_destroy(&engine->inbox);
-    return engine->is_running;
+    engine->inbox.status = status;
+    engine->inbox.capacity = engine->scheduler.batch.n_parallel + engine->config->n_queued;
+    return rf_worker_start(&engine->inbox.worker, rf_scheduler_run, &engine->scheduler, err);
 }
 
 static bool start(local *engine, rf_error *err)
@@ -202,11 +191,7 @@ static bool start(local *engine, rf_error *err)
 static void close_engine(rf_engine *calls)
 {
     local *engine = (local *)calls;
-    if (engine->is_running) {
-        rf_inbox_close(&engine->inbox);
-        pthread_join(engine->thread, NULL);
-        rf_inbox_destroy(&engine->inbox);
-    }
+    rf_worker_close(&engine->inbox.worker);
     rf_batch *batch = &engine->scheduler.batch;
     rf_planner_free(engine->scheduler.planner);
     rf_scorer_close(engine->scheduler.scorer);
@@ -267,6 +252,7 @@ rf_engine *rf_engine_open_on(rf_backend *be, const rf_engine_config *config, rf_
     engine->calls = (rf_engine){close_engine, submit, score, get_status};
     engine->config = config;
     engine->be = be;
+    rf_worker_init(&engine->inbox.worker);
     rf_backend_take_shortcuts(be, config->shortcuts);
     if (start(engine, err))
         return &engine->calls;

@@ -162,8 +162,9 @@ static void score_next(rf_scheduler *s)
         plan(s, job);
 }
 
-void rf_scheduler_run(rf_scheduler *s)
+void *rf_scheduler_run(void *scheduler)
 {
+    rf_scheduler *s = scheduler;
     rf_batch *batch = &s->batch;
     for (double save_due_ms = 0;;) {
         run_round(s);
@@ -180,7 +181,7 @@ void rf_scheduler_run(rf_scheduler *s)
         if (batch->jobs)
             continue;
         if (!rf_inbox_wait(batch->inbox, patience_ms))
-            return;
+            return NULL;
         save_due_ms = rf_now_ms();
     }
 }

@@ -14,5 +14,5 @@ typedef struct {
     bool visiting; /* the scorer needs the room of the target's scratch */
 } rf_scheduler;
 
-/* Serves the batch's inbox until that is closed and no job is left. */
-void rf_scheduler_run(rf_scheduler *scheduler);
+/* The thread's function: serves the batch's inbox until its worker is closing and no job is left. */
+void *rf_scheduler_run(void *scheduler);

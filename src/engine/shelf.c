@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 #include "base/macros.h"
-#include "engine/wait.h"
+#include "base/thread.h"
 
 #define BACKLOG_BYTES (64 * RF_MIB)
 

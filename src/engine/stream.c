@@ -1,6 +1,6 @@
 #include "engine/stream_writer.h"
 
-#include "engine/wait.h"
+#include "base/thread.h"
 
 /* An event, followed by what it points to: its alternatives, its spans, then its text. */
 typedef struct queued {

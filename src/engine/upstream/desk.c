@@ -2,7 +2,7 @@
 
 #include <stdatomic.h>
 
-#include "engine/wait.h"
+#include "base/thread.h"
 
 enum { ASK_AGAIN_MS = 50 };
 

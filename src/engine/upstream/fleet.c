@@ -5,7 +5,7 @@
 
 #include "base/log.h"
 #include "base/macros.h"
-#include "engine/wait.h"
+#include "base/thread.h"
 
 enum {
     DOWN_CHECK_MS = 2000,

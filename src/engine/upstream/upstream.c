@@ -3,10 +3,10 @@
 #include <sys/resource.h>
 
 #include "base/macros.h"
+#include "base/thread.h"
 #include "engine/kind.h"
 #include "engine/stream_writer.h"
 #include "engine/upstream/trip.h"
-#include "engine/wait.h"
 
 enum { FINGERPRINT = 1 }; /* a view holds only offsets, so it suits any upstream */
 

@@ -1,4 +1,4 @@
-# Runs test_ops for 64-bit Arm under qemu-user, on a machine of another kind. It builds only the back ends, so it
+# Runs test_ops_* for 64-bit Arm under qemu-user, on a machine of another kind. It builds only the back ends, so it
 # needs few Arm libraries. On Debian, after `dpkg --add-architecture arm64`:
 #
 #   apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libcmocka-dev:arm64 libutf8proc-dev:arm64
@@ -24,8 +24,13 @@ target_include_directories(core PUBLIC ${root}/src)
 target_compile_definitions(core PUBLIC _GNU_SOURCE)
 include(${root}/src/backend/cpu/cpu.cmake)
 
-add_executable(test_ops ${root}/tests/unit/test_ops.c ${root}/tests/support/check.c ${root}/tests/support/rig.c)
-target_include_directories(test_ops PRIVATE ${root}/tests)
-target_link_libraries(test_ops PRIVATE core ${cmocka_library} ${utf8proc_library} m)
+target_sources(core PRIVATE ${root}/tests/support/check.c ${root}/tests/support/rig.c ${root}/tests/support/scenario.c)
+target_include_directories(core PUBLIC ${root}/tests)
+target_link_libraries(core PUBLIC ${cmocka_library} ${utf8proc_library} m)
+
 enable_testing()
-add_test(NAME test_ops COMMAND test_ops cpu)
+foreach(name test_ops_rows test_ops_attention test_ops_delta_net)
+  add_executable(${name} ${root}/tests/unit/${name}.c)
+  target_link_libraries(${name} PRIVATE core)
+  add_test(NAME ${name} COMMAND ${name} cpu)
+endforeach()

@@ -1,4 +1,4 @@
-/* The CPU back end's own hazards, on every instruction set. test_ops compares its operations with the reference. */
+/* The CPU back end's own hazards, on every instruction set. test_ops_* compare its operations with the reference. */
 #include <math.h>
 
 #include "base/macros.h"

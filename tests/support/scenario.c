@@ -1,0 +1,129 @@
+#include "support/scenario.h"
+
+#include <stdio.h>
+
+#include "base/macros.h"
+
+enum { MAX_BACKENDS = 12 };
+
+rf_backend *rf_reference, *rf_backends[MAX_BACKENDS];
+int rf_n_backends;
+
+static rf_backend *twins[MAX_BACKENDS]; /* the same with more threads, or NULL */
+static int n_failures;
+
+static rf_values play(rf_backend *be, rf_scenario *run, const void *shape, rf_cut how)
+{
+    rf_rig rig = rf_rig_start(be, 1);
+    rf_values values = run(&rig, shape, how);
+    rf_rig_end(&rig);
+    return values;
+}
+
+static void compare(const rf_values *got, const rf_values *want, double tolerance, rf_backend *be, const char *name,
+                    rf_cut how)
+{
+    char what[400];
+    snprintf(what, sizeof what, "%s (%s), %s, steps of %d%s", be->name, be->device, name, how.step_rows,
+             tolerance ? "" : ", against other steps");
+    n_failures += !rf_values_agree(got, want, tolerance, what);
+}
+
+void rf_check_cuts(rf_scenario *run, const void *shape, double tolerance, const char *name, const rf_cut *cuts,
+                   int n_cuts)
+{
+    rf_values want = play(rf_reference, run, shape, cuts[0]);
+    for (int b = 0; b < rf_n_backends; b++) {
+        rf_values exact = {0};
+        for (int i = 0; i < n_cuts; i++) {
+            rf_backend *be = i == 1 && twins[b] ? twins[b] : rf_backends[b];
+            rf_values got = play(be, run, shape, cuts[i]);
+            compare(&got, &want, tolerance, be, name, cuts[i]);
+            bool bound = !be->on_card || cuts[i].step_rows <= RF_EXACT_ROWS;
+            if (bound && exact.n)
+                compare(&got, &exact, 0, be, name, cuts[i]);
+            if (bound && !exact.n)
+                exact = got;
+            else
+                free(got.items);
+        }
+        free(exact.items);
+    }
+    free(want.items);
+}
+
+void rf_check_scenario(rf_scenario *run, const void *shape, double tolerance, const char *name)
+{
+    static const rf_cut cuts[] = {{RF_WHOLE, true}, {77, false}, {RF_EXACT_ROWS, true}, {7, false}, {1, false}};
+    rf_check_cuts(run, shape, tolerance, name, cuts, RF_COUNT(cuts));
+}
+
+void rf_conclude(void)
+{
+    int n = n_failures;
+    n_failures = 0;
+    assert_int_equal(n, 0);
+}
+
+rf_steps rf_steps_of(const int *lengths, rf_cut how)
+{
+    rf_steps steps = {.step_rows = how.step_rows, .together = how.together};
+    for (; lengths[steps.n_seqs]; steps.n_seqs++)
+        steps.lengths[steps.n_seqs] = lengths[steps.n_seqs];
+    return steps;
+}
+
+int32_t *rf_deal_pages(rf_rig *rig, const rf_steps *steps, int pages_each)
+{
+    rf_error err;
+    int n = steps->n_seqs * pages_each;
+    int32_t *pages = rf_arena_alloc(&rig->host, n, sizeof *pages, &err);
+    rf_expect_ok(pages, &err);
+    for (int i = 0; pages && i < n; i++) {
+        int page = i % pages_each * steps->n_seqs + i / pages_each;
+        pages[i] = steps->together ? page : n - 1 - page;
+    }
+    return pages;
+}
+
+rf_backend *rf_card_or_skip(void)
+{
+    if (!rf_backends[rf_n_backends - 1]->on_card)
+        skip();
+    return rf_backends[rf_n_backends - 1];
+}
+
+static bool open_backends(const char *only, rf_error *err)
+{
+    for (int i = 0; (!only || strcmp(only, "cpu") == 0) && rf_cpu_isa(i); i++, rf_n_backends++)
+        if (!(rf_backends[rf_n_backends] = rf_cpu_open(1, rf_cpu_isa(i), err)) ||
+            !(twins[rf_n_backends] = rf_cpu_open(3, rf_cpu_isa(i), err)))
+            return false;
+    if (only && strcmp(only, "cuda") != 0)
+        return rf_n_backends || rf_fail(err, RF_ERR_INPUT, "name cpu or cuda");
+    if ((rf_backends[rf_n_backends] = rf_backend_open(RF_DEVICE_CUDA, 0, err)))
+        return ++rf_n_backends;
+    printf("CUDA is not tested: %s\n", err->message);
+    return !only && err->code == RF_ERR_UNSUPPORTED;
+}
+
+int rf_test_backends(const struct CMUnitTest *tests, size_t n_tests, int argc, char **argv)
+{
+    rf_error err;
+    if (!(rf_reference = rf_ref_open(&err)) || !open_backends(argc > 1 ? argv[1] : NULL, &err)) {
+        fprintf(stderr, "%s\n", err.message);
+        return 1;
+    }
+    for (int b = 0; b < rf_n_backends; b++)
+        printf("testing %s (%s)\n", rf_backends[b]->name, rf_backends[b]->device);
+    if (argc > 2)
+        cmocka_set_test_filter(argv[2]);
+    int n_failed = _cmocka_run_group_tests(argv[0], tests, n_tests, NULL, NULL);
+    for (int b = 0; b < rf_n_backends; b++) {
+        rf_backends[b]->close(rf_backends[b]);
+        if (twins[b])
+            twins[b]->close(twins[b]);
+    }
+    rf_reference->close(rf_reference);
+    return n_failed;
+}

@@ -1,0 +1,319 @@
+/* The operations that treat each row alone: products, networks, norms and ranking. */
+#include <math.h>
+#include <stdio.h>
+
+#include "base/macros.h"
+#include "support/scenario.h"
+
+typedef enum { EMBED, PROJECT, PROJECT_ADD, FEED_FORWARD, EXPERTS, ENCODER, NORM_INTO } row_op;
+
+typedef struct {
+    row_op op;
+    rf_type type, second_type;
+    int T, D, F;
+    int n_experts, n_used;
+    float scale; /* of the input; 0 means 1 */
+} row_shape;
+
+static rf_ffn random_ffn(rf_rig *rig, const row_shape *s, int n_stack, int F)
+{
+    rf_ffn ffn = {.gate = rf_rig_weight(rig, s->type, n_stack, F, s->D)};
+    ffn.up = rf_rig_weight(rig, s->type, n_stack, F, s->D);
+    ffn.down = rf_rig_weight(rig, s->second_type, n_stack, s->D, F);
+    return ffn;
+}
+
+/* A router that reads expert e's score off column e, where each row gets well spaced values: rounding cannot reroute.
+ */
+static rf_moe random_moe(rf_rig *rig, const row_shape *s, float *x, float *gain)
+{
+    int E = s->n_experts;
+    float *router = rf_rig_numbers(rig, (size_t)E * s->D, 0, 1e-5f);
+    for (int e = 0; e < E; e++)
+        router[e * s->D + e] = gain[e] = 1;
+    for (float *row = x; row < x + s->T * s->D; row += s->D)
+        for (int e = 0; e < E; e++) {
+            int other = rf_random_below(&rig->random, e + 1);
+            row[e] = row[other];
+            row[other] = 4.0f * (float)e / (float)E - 2;
+        }
+    rf_moe moe = {.router = rf_rig_load(rig, &(rf_matrix){RF_F32, 1, E, s->D, router, true}), .n_used = s->n_used};
+    moe.routed = random_ffn(rig, s, E, s->F);
+    moe.shared = random_ffn(rig, s, 1, 2 * s->F);
+    moe.shared_gate = rf_rig_weight(rig, RF_F32, 1, 1, s->D);
+    return moe;
+}
+
+static rf_values run_rows(rf_rig *rig, const void *shape, rf_cut how)
+{
+    const row_shape *s = shape;
+    rf_backend *be = rig->be;
+    float scale = s->scale ? s->scale : 1;
+    float *input = rf_rig_numbers(rig, (size_t)s->T * s->D, 0.1f * scale, scale);
+    float *gain = rf_rig_numbers(rig, s->D, 1, 0.3f);
+    rf_moe moe = s->op == EXPERTS ? random_moe(rig, s, input, gain) : (rf_moe){0};
+    rf_ffn ffn = s->op == FEED_FORWARD ? random_ffn(rig, s, 1, s->F) : (rf_ffn){0};
+    rf_norm norm = {rf_rig_upload(rig, gain, s->D), 1e-6f};
+    rf_linear first = {.weight = rf_rig_weight(rig, s->type, 1, s->F, s->D)};
+    first.bias = rf_rig_vector(rig, RF_MAX(s->F, s->D), 0, 0.2f * RF_MIN(scale, 1));
+    rf_linear second = {.weight = rf_rig_weight(rig, s->op == PROJECT ? s->second_type : s->type, 1, 5, s->D)};
+
+    rf_tensor whole = {rf_rig_upload(rig, input, (size_t)s->T * s->D), s->T, s->D};
+    rf_tensor x = rf_rig_output(rig, s->T, s->D), y = rf_rig_output(rig, s->T, s->F), z = rf_rig_output(rig, s->T, 5);
+    rf_tensor all_y = rf_rig_input(rig, s->T, s->F), all_z = rf_rig_output(rig, s->T, 5);
+    rf_tensor other = rf_rig_input(rig, s->T, s->D);
+    int32_t ids[1024], no_pages[1024 / RF_PAGE_TOKENS] = {0};
+    for (int t = 0; t < s->T; t++)
+        ids[t] = t ? rf_random_below(&rig->random, s->F) : s->F - 1;
+
+    for (rf_steps steps = {1, {s->T}, .step_rows = how.step_rows}; rf_steps_next(&steps);) {
+        int at = steps.runs[0].position;
+        x = rf_steps_gather(&steps, be, x, whole);
+        y = rf_steps_gather(&steps, be, y, all_y);
+        z = rf_steps_gather(&steps, be, z, all_z);
+        steps.runs[0].pages = no_pages;
+        be->begin(be, steps.runs, 1);
+        switch (s->op) {
+        case EMBED:
+            be->embed(be, x, first.weight, ids + at);
+            break;
+        case PROJECT:
+            be->project(be, (rf_projection[]){{y, first}, {z, second}}, 2, x, s->T % 2 ? norm : (rf_norm){0});
+            break;
+        case PROJECT_ADD:
+            be->project_add(be, y, x, s->T % 2 ? first : (rf_linear){first.weight, NULL});
+            break;
+        case FEED_FORWARD:
+            be->feed_forward(be, x, s->T % 2 ? rf_rig_rows(other, at, x.n_rows) : x, norm, &ffn);
+            break;
+        case EXPERTS:
+            be->experts(be, x, norm, &moe);
+            break;
+        case ENCODER:
+            be->add(be, x, rf_rig_rows(other, at, x.n_rows));
+            be->layer_norm(be, x, norm, first.bias);
+            be->gelu(be, x);
+            break;
+        case NORM_INTO:
+            be->norm_into(be, y, (s->F - s->D) / 2, x, s->T % 2 ? norm : (rf_norm){0});
+            break;
+        }
+        rf_rig_finish(rig);
+        rf_steps_scatter(&steps, be, whole, x);
+        rf_steps_scatter(&steps, be, all_y, y);
+        rf_steps_scatter(&steps, be, all_z, z);
+    }
+
+    rf_values values = {0};
+    rf_rig_collect(rig, &values, s->op == PROJECT || s->op == PROJECT_ADD || s->op == NORM_INTO ? all_y : whole);
+    if (s->op == PROJECT)
+        rf_rig_collect(rig, &values, all_z);
+    return values;
+}
+
+/* Floats may meet f16 activations, and quantised weights 8-bit ones. A network rounds twice. */
+static void check_rows(row_shape s)
+{
+    bool floats = rf_type_get(s.type)->block_values == 1 && rf_type_get(s.second_type)->block_values == 1;
+    double tolerance = (floats ? 1e-3 : 1.25e-2) * (s.op == FEED_FORWARD || s.op == EXPERTS ? 2.5 : 1);
+    char name[128];
+    snprintf(name, sizeof name, "%s and %s, T %d, D %d, F %d", rf_type_get(s.type)->name,
+             rf_type_get(s.second_type)->name, s.T, s.D, s.F);
+    rf_check_scenario(run_rows, &s,
+                      s.op == ENCODER || s.op == NORM_INTO ? 1e-5
+                      : s.op == EMBED                      ? 1e-3
+                                                           : tolerance,
+                      name);
+}
+
+/* For each type: the smallest, either side of the tiles, and rows longer than a block of the cache. */
+static void check_every_type(row_op op)
+{
+    static const struct {
+        int T, blocks, F;
+    } sizes[] = {{1, 1, 33}, {18, 3, 70}, {83, 2, 129}, {5, 9, 48}};
+    for (rf_type type = 0; type < RF_TYPE_LIMIT; type++)
+        for (size_t i = 0; rf_type_get(type) && i < RF_COUNT(sizes); i++) {
+            int block = rf_type_get(type)->block_values;
+            int D = sizes[i].blocks == 9 ? 2304 : sizes[i].blocks * (block == 1 ? 37 : block);
+            check_rows((row_shape){op, type, i == 1 ? RF_F32 : type, sizes[i].T, D, .F = sizes[i].F});
+        }
+}
+
+static void test_embed(void **state)
+{
+    (void)state;
+    check_every_type(EMBED);
+    rf_conclude();
+}
+
+static void test_project(void **state)
+{
+    (void)state;
+    check_every_type(PROJECT);
+    check_rows((row_shape){PROJECT, RF_Q4_K, RF_Q6_K, 301, 512, .F = 272});
+    check_rows((row_shape){PROJECT, RF_BF16, RF_Q8_0, 131, 576, .F = 192});
+    rf_conclude();
+}
+
+static void test_project_add(void **state)
+{
+    (void)state;
+    check_every_type(PROJECT_ADD);
+    rf_conclude();
+}
+
+/* Real models have activations past the range of f16, and others far below it. */
+static void test_extreme_activations(void **state)
+{
+    (void)state;
+    static const rf_type types[] = {RF_F16, RF_BF16, RF_Q8_0, RF_Q4_K};
+    for (size_t i = 0; i < RF_COUNT(types); i++) {
+        check_rows((row_shape){PROJECT_ADD, types[i], types[i], 20, 256, 40, .scale = 2e5f});
+        check_rows((row_shape){PROJECT, types[i], types[i], 21, 256, 40, .scale = 2e5f});
+        check_rows((row_shape){PROJECT, types[i], types[i], 20, 256, 40, .scale = 1e-6f});
+    }
+    rf_conclude();
+}
+
+static void test_feed_forward(void **state)
+{
+    (void)state;
+    static const row_shape shapes[] = {
+        {FEED_FORWARD, RF_F32, RF_F32, 19, 30, .F = 45},     {FEED_FORWARD, RF_BF16, RF_F16, 90, 192, .F = 200},
+        {FEED_FORWARD, RF_Q8_0, RF_Q8_0, 90, 96, .F = 352},  {FEED_FORWARD, RF_Q4_K, RF_Q6_K, 90, 256, .F = 768},
+        {FEED_FORWARD, RF_IQ3_S, RF_Q5_0, 18, 512, .F = 96}, {FEED_FORWARD, RF_Q4_0, RF_BF16, 18, 64, .F = 50},
+        {FEED_FORWARD, RF_Q8_0, RF_Q8_0, 7, 96, .F = 64},    {FEED_FORWARD, RF_IQ4_XS, RF_Q5_K, 18, 256, .F = 2304},
+    };
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_rows(shapes[i]);
+    rf_conclude();
+}
+
+static void test_experts(void **state)
+{
+    (void)state;
+    static const row_shape shapes[] = {
+        {EXPERTS, RF_F32, RF_F32, 19, 30, 21, 5, .n_used = 2},
+        {EXPERTS, RF_BF16, RF_BF16, 200, 64, 48, 3, .n_used = 2},
+        {EXPERTS, RF_Q4_K, RF_Q6_K, 40, 256, 256, 12, .n_used = 4},
+        {EXPERTS, RF_Q8_0, RF_Q4_0, 83, 256, 32, 256, .n_used = 8},
+        {EXPERTS, RF_IQ3_S, RF_IQ4_XS, 18, 256, 256, 4, .n_used = 1},
+    };
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_rows(shapes[i]);
+    rf_conclude();
+}
+
+static void test_encoder_ops(void **state)
+{
+    (void)state;
+    check_rows((row_shape){ENCODER, RF_F32, RF_F32, 3, 31, .F = 1});
+    check_rows((row_shape){ENCODER, RF_F32, RF_F32, 90, 384, .F = 1});
+    rf_conclude();
+}
+
+static void test_norm_into(void **state)
+{
+    (void)state;
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 3, 31, .F = 31});
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 20, 70, .F = 212});
+    check_rows((row_shape){NORM_INTO, RF_F32, RF_F32, 19, 1100, .F = 1103});
+    rf_conclude();
+}
+
+typedef struct {
+    int T, D, n_lags, n_groups;
+} convolution_shape;
+
+static rf_values run_convolution(rf_rig *rig, const void *shape, rf_cut how)
+{
+    (void)how;
+    const convolution_shape *s = shape;
+    rf_convolution conv = {s->n_lags, s->n_groups, .first_col = 3};
+    conv.base = rf_rig_vector(rig, (size_t)s->n_lags * s->D, 0, 1);
+    conv.varying = rf_rig_input(rig, s->T, s->n_lags * s->n_groups + 5);
+    rf_tensor x = rf_rig_input(rig, s->T, s->D), out = rf_rig_input(rig, s->T, s->D);
+    rig->be->convolve_add(rig->be, out, x, &conv);
+    rf_rig_finish(rig);
+    rf_values values = {0};
+    rf_rig_collect(rig, &values, out);
+    return values;
+}
+
+static void test_convolve_add(void **state)
+{
+    (void)state;
+    static const convolution_shape shapes[] = {{1, 6, 2, 1}, {5, 93, 3, 31}, {8, 5120, 2, 320}};
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        rf_check_cuts(run_convolution, &shapes[i], 1e-5, "a convolution", &(rf_cut){RF_WHOLE, true}, 1);
+    rf_conclude();
+}
+
+enum { RANKED_ROWS = 3 };
+
+/* The second row is full of ties. The third has NaNs, and its best stand 1,024 apart, where one thread finds them. */
+static void rank_on(rf_backend *be, int n_cols, int n_best, rf_ranked *best)
+{
+    rf_rig rig = rf_rig_start(be, 1);
+    float *logits = rf_rig_numbers(&rig, (size_t)RANKED_ROWS * n_cols, 50, 3);
+    for (int i = 0; i < n_cols; i++) {
+        logits[n_cols + i] = floorf(logits[n_cols + i]);
+        logits[2 * n_cols + i] += i % 3 == 2 ? NAN : i % 1024 == 7 ? 20 : 0;
+    }
+    rf_tensor x = {rf_rig_upload(&rig, logits, (size_t)RANKED_ROWS * n_cols), RANKED_ROWS, n_cols};
+    size_t bytes = sizeof *best * RANKED_ROWS * n_best;
+    rf_ranked *ranked = rf_rig_poisoned(&rig, bytes);
+    be->rank(be, ranked, n_best, x);
+    be->download(be, best, ranked, bytes);
+    rf_rig_finish(&rig);
+    rf_rig_end(&rig);
+}
+
+static void test_rank(void **state)
+{
+    (void)state;
+    static const int shapes[][2] = {{1, 1}, {5, 5}, {517, 1}, {4100, RF_MAX_RANKED}, {70001, 16}};
+    rf_ranked want[RANKED_ROWS * RF_MAX_RANKED], got[RF_COUNT(want)];
+    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
+        rank_on(rf_reference, shapes[i][0], shapes[i][1], want);
+        for (int b = 0; b < rf_n_backends; b++) {
+            rank_on(rf_backends[b], shapes[i][0], shapes[i][1], got);
+            for (int n = 0; n < RANKED_ROWS * shapes[i][1]; n++) {
+                assert_int_equal(got[n].id, want[n].id);
+                assert_true(got[n].log_prob == want[n].log_prob || fabsf(got[n].log_prob - want[n].log_prob) < 1e-3f);
+            }
+        }
+    }
+    rf_conclude();
+}
+
+static void test_lack_of_memory_is_survived(void **state)
+{
+    (void)state;
+    rf_error err;
+    for (int b = 0; b < rf_n_backends; b++) {
+        assert_null(rf_backends[b]->alloc(rf_backends[b], (size_t)1 << 60, &err));
+        assert_int_equal(err.code, RF_ERR_MEMORY);
+    }
+    check_rows((row_shape){PROJECT, RF_F16, RF_F16, 3, 32, .F = 8});
+    rf_conclude();
+}
+
+int main(int argc, char **argv)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_embed),
+        cmocka_unit_test(test_project),
+        cmocka_unit_test(test_project_add),
+        cmocka_unit_test(test_extreme_activations),
+        cmocka_unit_test(test_feed_forward),
+        cmocka_unit_test(test_experts),
+        cmocka_unit_test(test_encoder_ops),
+        cmocka_unit_test(test_norm_into),
+        cmocka_unit_test(test_convolve_add),
+        cmocka_unit_test(test_rank),
+        cmocka_unit_test(test_lack_of_memory_is_survived),
+    };
+    return rf_test_backends(tests, RF_COUNT(tests), argc, argv);
+}

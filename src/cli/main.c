@@ -57,17 +57,13 @@ static int run(const rf_command *c, int n_words, char **words)
     } else if (!c->run(&config, &err)) {
         rf_log("%s", err.message);
         status = EXIT_FAILURE;
-    } else if (fflush(stdout) != 0 || ferror(stdout)) {
-        rf_log("cannot write the output; check where it goes, and that there is space");
-        status = EXIT_FAILURE;
     }
     rf_config_free(&config);
     return status;
 }
 
-int main(int argc, char **argv)
+static int dispatch(int argc, char **argv)
 {
-    signal(SIGXFSZ, SIG_IGN); /* a write past the size limit then fails like any other */
     if (argc < 2) {
         print_overview(stderr);
         return EXIT_USAGE;
@@ -88,4 +84,15 @@ int main(int argc, char **argv)
         print_overview(stdout);
     }
     return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    signal(SIGXFSZ, SIG_IGN); /* a write past the size limit then fails like any other */
+    int status = dispatch(argc, argv);
+    if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
+        rf_log("cannot write the output; check where it goes, and that there is space");
+        return EXIT_FAILURE;
+    }
+    return status;
 }

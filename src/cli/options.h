@@ -18,7 +18,7 @@ enum {
     RF_CLEAR_CACHE = 1 << 7,
     RF_MODELS = 1 << 8,
     RF_PULL = 1 << 9,
-    RF_CHAT = 1 << 12,
+    RF_CHAT = 1 << 10,
 };
 
 /* What the value is, and so the type of its field. */

@@ -4,7 +4,7 @@
  * that a back end can fuse their steps and keep what lies between them in a format of its own. They take any shape.
  *
  * Errors.     Operations may run late and return nothing. The first failure is kept, later operations do nothing, and
- *             `finish` reports it. The back end is then usable again.
+ *             `finish` reports it. The back end is then usable again, unless it `is_lost`.
  * Exactness.  A row's result is the same bits whatever other rows share its step, however its sequence was cut into
  *             steps, whichever pages hold it and however many threads run. On a card that holds among steps of up to
  *             RF_EXACT_ROWS rows; larger steps agree within rounding.
@@ -36,6 +36,7 @@ struct rf_backend {
     int prefill_rows; /* the step size at which prefill is fastest */
 
     rf_shortcuts shortcuts; /* in force */
+    bool is_lost; /* set by `finish`: its memory is gone, and nothing works until the process is started anew */
 
     void (*close)(rf_backend *be);
 

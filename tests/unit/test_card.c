@@ -247,6 +247,7 @@ static void test_a_full_card_fails_one_step(void **state)
     cuda->gelu(cuda, x);
     rf_expect_error(cuda->finish(cuda, &err), &err, "out of memory");
     assert_int_equal(err.code, RF_ERR_MEMORY);
+    assert_false(cuda->is_lost);
 
     cuda->free(cuda, hoard);
     size_t before = cuda->available_bytes(cuda);
@@ -258,6 +259,16 @@ static void test_a_full_card_fails_one_step(void **state)
     free((void *)large.data);
     rf_rig_end(&rig);
     check(feed_forward, (shape){RF_Q8_0, 70, 128, 256, .scale = 1});
+}
+
+/* The last test, since this process cannot use the card afterwards. */
+static void test_a_fault_loses_the_card(void **state)
+{
+    (void)state;
+    rf_error err;
+    cuda->gelu(cuda, (rf_tensor){NULL, 1, 32});
+    rf_expect_error(cuda->finish(cuda, &err), &err, "restart riffle");
+    assert_true(cuda->is_lost);
 }
 
 int main(int argc, char **argv)
@@ -280,6 +291,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_fp8),
         cmocka_unit_test(test_long_transfers),
         cmocka_unit_test(test_a_full_card_fails_one_step),
+        cmocka_unit_test(test_a_fault_loses_the_card),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
     cuda->close(cuda);

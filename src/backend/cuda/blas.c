@@ -117,7 +117,7 @@ static plan *plan_for(rf_blas *blas, const rf_gemm_shape *s)
             return p;
     plan *p = &blas->plans[blas->n_planned++ % N_PLANS];
     p->shape = *s;
-    if (!describe(blas, p) || !choose(blas, p))
+    if (!describe(blas, p) || !choose(blas, p) || p->choice.state != CUBLAS_STATUS_SUCCESS)
         p->n_choices = 0;
     return p;
 }

@@ -9,6 +9,9 @@ bool rf_cuda_succeeded(cudaError_t status, const char *doing, rf_error *err)
         return rf_fail(err, RF_ERR_MEMORY,
                        "the card ran out of memory while %s; close other programs that use it, or lower --context",
                        doing);
+    if (status == cudaErrorDevicesUnavailable)
+        return rf_fail(err, RF_ERR_DEVICE,
+                       "another program has the card to itself; stop that program, or use --device cpu");
     return rf_fail(err, RF_ERR_DEVICE, "the card failed while %s: %s; restart riffle, or use --device cpu", doing,
                    cudaGetErrorString(status));
 }

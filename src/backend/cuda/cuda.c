@@ -126,6 +126,8 @@ static bool finish(rf_backend *be, rf_error *err)
     card->step = (rf_card_step){0};
     if (rf_card_check(card, cudaStreamSynchronize(card->stream), "running a step"))
         return true;
+    /* A fault in a kernel or in the hardware spoils CUDA's context: from then on every call reports it. */
+    be->is_lost = !rf_cuda_succeeded(cudaStreamSynchronize(card->stream), "running a step", &card->error);
     *err = card->error;
     card->error.code = RF_OK;
     return false;
@@ -202,6 +204,10 @@ static bool find_card(struct cudaDeviceProp *properties, rf_error *err)
                        "the NVIDIA driver is for CUDA %d.%d and riffle was built with CUDA %d; update "
                        "the driver, or build with an older toolkit",
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (status == cudaErrorSystemDriverMismatch || status == cudaErrorCompatNotSupportedOnDevice)
+        return rf_fail(err, RF_ERR_DEVICE,
+                       "the NVIDIA driver's library and its kernel module differ, as they do after an update; restart "
+                       "the machine, or use --device cpu");
     if (!rf_cuda_succeeded(status, "starting", err) ||
         !rf_cuda_succeeded(cudaGetDeviceProperties(properties, 0), "starting", err))
         return false;

@@ -13,7 +13,7 @@ static const struct {
     rf_heads heads;
 } shipped[] = {
     /* HuggingFaceTB/SmolLM2-135M-Instruct */
-    {0xbfd4475aa137b01eu, {{{14, 3}, {15, 6}, {17, 3}, {17, 4}, {18, 6}, {18, 7}}, 6, 2.66f}},
+    {0x138ca236b5ac767cu, {{{14, 3}, {15, 6}, {17, 3}, {17, 4}, {18, 6}, {18, 7}}, 6, 2.66f}},
 };
 
 bool rf_profile_path(rf_path *path, const char *cache_dir, const rf_model *drafter, rf_error *err)

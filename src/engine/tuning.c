@@ -10,7 +10,7 @@
 #include "base/machine.h"
 #include "base/macros.h"
 #include "engine/survey.h"
-#include "model/checkpoint.h"
+#include "model/fingerprint.h"
 
 enum { VERSION = 1, SETTING_DIGITS = 16 };
 

@@ -2,13 +2,11 @@
 
 #include <dirent.h>
 #include <stdio.h>
-#include <xxhash.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "format/safetensors.h"
-
-enum { SAMPLE_BYTES = 1024 };
+#include "model/fingerprint.h"
 
 static void set_name(rf_checkpoint *checkpoint, rf_str name)
 {
@@ -38,14 +36,6 @@ static void name_after_folder(rf_checkpoint *checkpoint, const char *folder)
     set_name(checkpoint, name ? (rf_str){name + 2, strcspn(name + 2, "/")} : rf_cstr(rf_path_name(path)));
 }
 
-static uint64_t hash_samples(const rf_part *part, uint64_t hash)
-{
-    size_t n_bytes = rf_part_slice_bytes(part), n_sample = RF_MIN(n_bytes, SAMPLE_BYTES);
-    hash = XXH3_64bits_withSeed(part->slices[0], n_sample, hash);
-    hash = XXH3_64bits_withSeed(part->slices[part->n_stack / 2] + (n_bytes - n_sample) / 2, n_sample, hash);
-    return XXH3_64bits_withSeed(part->slices[part->n_stack - 1] + n_bytes - n_sample, n_sample, hash);
-}
-
 /* Some models that tie their head store it all the same, and that copy need not be loaded. */
 static bool settle_head(rf_parts *parts, const json_t *config, rf_error *err)
 {
@@ -55,7 +45,7 @@ static bool settle_head(rf_parts *parts, const json_t *config, rf_error *err)
     rf_part *head = rf_parts_with(parts, RF_PART_HEAD), *embedding = &parts->items[0];
     if (!head && !tied && json_is_false(inner))
         return rf_fail(err, RF_ERR_INPUT, "the tensor lm_head.weight is missing; check that this is a whole model");
-    if (head && tied && head->type == embedding->type && hash_samples(head, 0) == hash_samples(embedding, 0)) {
+    if (head && tied && head->type == embedding->type && rf_part_hash(head, 0) == rf_part_hash(embedding, 0)) {
         parts->n--;
         memmove(head, head + 1, (size_t)(parts->items + parts->n - head) * sizeof *head);
     }
@@ -156,18 +146,6 @@ void rf_checkpoint_close(rf_checkpoint *checkpoint)
 bool rf_checkpoint_is_tied(const rf_checkpoint *checkpoint)
 {
     return !rf_parts_with(&checkpoint->parts, RF_PART_HEAD);
-}
-
-uint64_t rf_checkpoint_fingerprint(const rf_checkpoint *checkpoint)
-{
-    /* The padding in these structs is zero: they were allocated so, and filled a field at a time. */
-    uint64_t hash = XXH3_64bits(&checkpoint->config, sizeof checkpoint->config);
-    hash = XXH3_64bits_withSeed(&checkpoint->rope_scaling, sizeof checkpoint->rope_scaling, hash);
-    for (size_t i = 0; i < checkpoint->parts.n; i++) {
-        hash = hash_samples(&checkpoint->parts.items[i], hash);
-        rf_part_release(&checkpoint->parts.items[i]);
-    }
-    return hash;
 }
 
 void rf_checkpoint_release(const rf_checkpoint *checkpoint)

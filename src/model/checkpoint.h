@@ -22,8 +22,5 @@ void rf_checkpoint_close(rf_checkpoint *checkpoint); /* accepts NULL */
 
 bool rf_checkpoint_is_tied(const rf_checkpoint *checkpoint);
 
-/* A hash of the config and of samples of every tensor. */
-uint64_t rf_checkpoint_fingerprint(const rf_checkpoint *checkpoint);
-
 /* Takes the files out of this process's resident memory. */
 void rf_checkpoint_release(const rf_checkpoint *checkpoint);

@@ -4,12 +4,12 @@
 #include <assert.h>
 #include <glob.h>
 #include <stdio.h>
-#include <xxhash.h>
 
 #include "base/macros.h"
 #include "format/safetensors.h"
 #include "model/dflash_config.h"
 #include "model/draft_head.h"
+#include "model/fingerprint.h"
 
 enum { MAX_NEIGHBOURS = 64 };
 
@@ -223,8 +223,7 @@ bool rf_model_attach(rf_model *model, const char *path, rf_error *err)
     }
     *head = (rf_model){.config = checkpoint->config, .checkpoint = checkpoint, .as_head = checkpoint->as_head};
     memcpy(head->name, checkpoint->name, sizeof head->name);
-    head->fingerprint =
-        XXH3_64bits_withSeed(&checkpoint->as_head, sizeof checkpoint->as_head, rf_checkpoint_fingerprint(checkpoint));
+    head->fingerprint = rf_checkpoint_fingerprint(checkpoint);
     rf_checkpoint_release(checkpoint);
     replace_head(model, head->as_head.kind, head);
     return true;

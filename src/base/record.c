@@ -15,7 +15,7 @@ static json_t *parse_file(const char *path, rf_error *err)
 
 json_t *rf_record_read(const char *path, int version, rf_error *err)
 {
-    *err = (rf_error){RF_OK};
+    *err = (rf_error){0};
     if (!rf_is_file(path))
         return NULL;
     json_t *record = parse_file(path, err);

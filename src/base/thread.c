@@ -12,9 +12,13 @@ bool rf_thread_start(pthread_t *thread, void *(*run)(void *context), void *conte
     sigfillset(&blocked);
     for (size_t i = 0; i < RF_COUNT(own_faults); i++)
         sigdelset(&blocked, own_faults[i]);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, RF_STACK_BYTES);
     pthread_sigmask(SIG_BLOCK, &blocked, &saved); /* a new thread inherits the mask */
-    int failure = pthread_create(thread, NULL, run, context);
+    int failure = pthread_create(thread, &attributes, run, context);
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    pthread_attr_destroy(&attributes);
     return !failure || rf_fail(err, RF_ERR_MEMORY, "cannot start a thread (%s); raise the limit on processes or memory",
                                strerror(failure));
 }

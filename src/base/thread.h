@@ -8,6 +8,9 @@
 #include "base/clock.h"
 #include "base/error.h"
 
+/* For each thread. The default follows `ulimit -s`, and may be less than the limits on nesting need. */
+enum { RF_STACK_BYTES = 8 << 20 };
+
 /* The thread leaves signals from outside, such as SIGINT, to the thread that began the program. */
 bool rf_thread_start(pthread_t *thread, void *(*run)(void *context), void *context, rf_error *err);
 

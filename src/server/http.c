@@ -13,8 +13,17 @@
 
 #include "base/macros.h"
 #include "base/memory.h"
+#include "base/thread.h"
 
-enum { MAX_HEADERS = 12, STREAM_BLOCK_BYTES = 16384, CONNECTION_BYTES = 128 * 1024 };
+enum {
+    MAX_HEADERS = 12,
+    STREAM_BLOCK_BYTES = 16384,
+    CONNECTION_BYTES = 128 * 1024, /* the library's, which a request's headers must fit in */
+    SMALL_BODY_BYTES = 128 * 1024, /* always has room, so that a few large uploads cannot shut everyone out */
+    SPARE_CONNECTIONS = 64,        /* accepted only to be refused: at its own limit the library lets callers hang */
+};
+
+typedef enum { WITHIN_LIMITS, OVER_BODY, OVER_BODIES, OVER_CONNECTIONS } excess;
 
 /* A client reads nothing until it has sent everything, so a refused body is still read, up to this much. */
 #define MAX_DISCARDED_BYTES (256 * RF_MIB)
@@ -25,7 +34,7 @@ struct rf_http {
     char url[NI_MAXHOST + NI_MAXSERV + 16];
     struct MHD_Daemon *daemon;
     rf_http_handler handler;
-    atomic_int n_exchanges;
+    atomic_int n_connections, n_exchanges;
     atomic_size_t body_bytes;
     atomic_bool interrupted;
 };
@@ -37,15 +46,16 @@ struct rf_exchange {
 
     rf_buf body;
     size_t counted_bytes; /* in the server's body_bytes, until the end: what was made of the body lasts that long */
-    rf_status body_problem;
+    excess excess;
     size_t received_bytes;
 
     struct {
         const char *name, *value;
     } headers[MAX_HEADERS];
     int n_headers;
-    rf_arena arena; /* for their values */
-    int status;     /* 0 until it has responded */
+    rf_arena arena;    /* for their values */
+    bool lacks_header; /* memory ran out */
+    int status;        /* 0 until it has responded */
     struct MHD_Response *response;
     rf_http_source source;
     rf_str unsent;
@@ -68,12 +78,15 @@ const char *rf_exchange_header(const rf_exchange *exchange, const char *name)
 
 bool rf_exchange_body(const rf_exchange *exchange, rf_str *body, rf_error *err)
 {
-    if (exchange->body_problem == RF_ERR_INPUT)
+    if (exchange->excess == OVER_BODY)
         return rf_fail(err, RF_ERR_INPUT, "the request's body is over the limit of %d MiB; send less",
                        RF_HTTP_MAX_BODY_MIB);
-    if (exchange->body_problem == RF_ERR_BUSY)
+    if (exchange->excess == OVER_BODIES)
         return rf_fail(err, RF_ERR_BUSY, "the server holds %d MiB of requests already; try again shortly",
                        RF_HTTP_MAX_BODIES_MIB);
+    if (exchange->excess == OVER_CONNECTIONS)
+        return rf_fail(err, RF_ERR_BUSY, "the server has its limit of %d connections; close idle ones, and try again",
+                       RF_HTTP_MAX_CONNECTIONS);
     *body = rf_buf_str(&exchange->body);
     return rf_buf_check(&exchange->body, err);
 }
@@ -91,9 +104,16 @@ bool rf_exchange_wanted(const rf_exchange *exchange, rf_error *err)
 void rf_exchange_add_header(rf_exchange *exchange, const char *name, const char *value)
 {
     assert(exchange->n_headers < MAX_HEADERS);
+    if (!*value) /* the library takes neither this, nor a tab or a line's end */
+        return;
+    char *copy = rf_arena_alloc(&exchange->arena, strlen(value) + 1, 1, &(rf_error){0});
+    exchange->lacks_header |= !copy;
+    if (!copy)
+        return;
+    for (size_t i = 0; value[i]; i++)
+        copy[i] = (unsigned char)value[i] < ' ' ? ' ' : value[i];
     exchange->headers[exchange->n_headers].name = name;
-    exchange->headers[exchange->n_headers].value = rf_arena_copy(&exchange->arena, rf_cstr(value), &(rf_error){0}).p;
-    exchange->n_headers += exchange->headers[exchange->n_headers].value != NULL;
+    exchange->headers[exchange->n_headers++].value = copy;
 }
 
 void rf_exchange_send(rf_exchange *exchange, int status, const char *content_type, rf_buf *content)
@@ -133,26 +153,27 @@ void rf_exchange_stream(rf_exchange *exchange, rf_http_source source)
         MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_source, exchange, NULL);
 }
 
-static void drop_body(rf_exchange *exchange, rf_status problem)
+static void drop_body(rf_exchange *exchange)
 {
     exchange->http->body_bytes -= exchange->counted_bytes;
     exchange->counted_bytes = 0;
     rf_buf_free(&exchange->body);
-    exchange->body_problem = problem;
 }
 
 static void receive(rf_exchange *exchange, const char *bytes, size_t n)
 {
     exchange->received_bytes += n;
-    if (exchange->status || exchange->body_problem)
+    if (exchange->status || exchange->excess)
         return;
     rf_buf_append(&exchange->body, bytes, n);
     exchange->http->body_bytes += exchange->body.n - exchange->counted_bytes;
     exchange->counted_bytes = exchange->body.n;
     if (exchange->received_bytes > RF_HTTP_MAX_BODY_MIB * RF_MIB)
-        drop_body(exchange, RF_ERR_INPUT);
-    else if (exchange->http->body_bytes > RF_HTTP_MAX_BODIES_MIB * RF_MIB)
-        drop_body(exchange, RF_ERR_BUSY);
+        exchange->excess = OVER_BODY;
+    else if (exchange->body.n > SMALL_BODY_BYTES && exchange->http->body_bytes > RF_HTTP_MAX_BODIES_MIB * RF_MIB)
+        exchange->excess = OVER_BODIES;
+    if (exchange->excess)
+        drop_body(exchange);
 }
 
 static enum MHD_Result respond(rf_exchange *exchange)
@@ -161,10 +182,11 @@ static enum MHD_Result respond(rf_exchange *exchange)
     if (!exchange->status)
         handler->answer(handler->context, exchange);
     rf_buf_free(&exchange->body);
-    if (!exchange->response)
+    if (!exchange->response || exchange->lacks_header)
         return MHD_NO;
     for (int i = 0; i < exchange->n_headers; i++)
-        MHD_add_response_header(exchange->response, exchange->headers[i].name, exchange->headers[i].value);
+        if (!MHD_add_response_header(exchange->response, exchange->headers[i].name, exchange->headers[i].value))
+            return MHD_NO;
     return MHD_queue_response(exchange->connection, exchange->status, exchange->response);
 }
 
@@ -173,10 +195,14 @@ static enum MHD_Result begin(rf_exchange *exchange)
     const char *length = rf_exchange_header(exchange, "Content-Length");
     unsigned long long announced_bytes = length ? strtoull(length, NULL, 10) : 0;
     if (announced_bytes > RF_HTTP_MAX_BODY_MIB * RF_MIB)
-        exchange->body_problem = RF_ERR_INPUT;
+        exchange->excess = OVER_BODY;
+    if (exchange->http->n_connections > RF_HTTP_MAX_CONNECTIONS) {
+        exchange->excess = OVER_CONNECTIONS;
+        rf_exchange_add_header(exchange, "Connection", "close");
+    }
     exchange->http->handler.screen(exchange->http->handler.context, exchange);
 
-    bool refused = exchange->status || exchange->body_problem;
+    bool refused = exchange->status || exchange->excess;
     bool awaits_leave = rf_exchange_header(exchange, "Expect");
     return refused && (awaits_leave || announced_bytes > MAX_DISCARDED_BYTES) ? respond(exchange) : MHD_YES;
 }
@@ -214,11 +240,18 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
         exchange->source.close(exchange->source.state);
     if (exchange->response)
         MHD_destroy_response(exchange->response);
-    drop_body(exchange, RF_OK);
+    drop_body(exchange);
     rf_arena_free(&exchange->arena);
     free(exchange);
     *slot = NULL;
     http->n_exchanges--;
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **slot,
+                          enum MHD_ConnectionNotificationCode change)
+{
+    (void)connection, (void)slot;
+    ((rf_http *)context)->n_connections += change == MHD_CONNECTION_NOTIFY_STARTED ? 1 : -1;
 }
 
 static bool is_loopback(const struct sockaddr *address)
@@ -230,9 +263,11 @@ static bool is_loopback(const struct sockaddr *address)
 
 static bool bind_to(rf_http *http, const struct addrinfo *address)
 {
-    const int on = 1;
+    const int on = 1, off = 0;
     http->loopback = is_loopback(address->ai_addr);
     http->socket = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (http->socket >= 0 && address->ai_family == AF_INET6) /* "::" takes IPv4 too, whatever the system's default */
+        setsockopt(http->socket, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
     return http->socket >= 0 && setsockopt(http->socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
            bind(http->socket, address->ai_addr, address->ai_addrlen) == 0 && listen(http->socket, SOMAXCONN) == 0;
 }
@@ -294,14 +329,16 @@ bool rf_http_start(rf_http *http, rf_http_handler handler, rf_error *err)
     const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC;
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, http->socket, NULL},
-        {MHD_OPTION_CONNECTION_LIMIT, RF_HTTP_MAX_CONNECTIONS, NULL},
+        {MHD_OPTION_CONNECTION_LIMIT, RF_HTTP_MAX_CONNECTIONS + SPARE_CONNECTIONS, NULL},
         {MHD_OPTION_CONNECTION_TIMEOUT, RF_HTTP_IDLE_S, NULL},
         {MHD_OPTION_CONNECTION_MEMORY_LIMIT, CONNECTION_BYTES, NULL},
+        {MHD_OPTION_THREAD_STACK_SIZE, RF_STACK_BYTES, NULL},
         {MHD_OPTION_END, 0, NULL},
     };
     http->handler = handler;
-    http->daemon = MHD_start_daemon(flags, 0, NULL, NULL, on_request, http, MHD_OPTION_NOTIFY_COMPLETED, on_completed,
-                                    http, MHD_OPTION_ARRAY, options, MHD_OPTION_END);
+    http->daemon =
+        MHD_start_daemon(flags, 0, NULL, NULL, on_request, http, MHD_OPTION_NOTIFY_COMPLETED, on_completed, http,
+                         MHD_OPTION_NOTIFY_CONNECTION, on_connection, http, MHD_OPTION_ARRAY, options, MHD_OPTION_END);
     return http->daemon ||
            rf_fail(err, RF_ERR_IO, "cannot start the HTTP server: %s; check the limits on threads and open files",
                    strerror(errno));

@@ -36,13 +36,13 @@ const char *rf_exchange_path(const rf_exchange *exchange);                     /
 const char *rf_exchange_header(const rf_exchange *exchange, const char *name); /* or NULL */
 
 /* It lasts until `answer` returns. Fails with RF_ERR_INPUT if the body is over its limit, and with RF_ERR_BUSY if all
- * together are. */
+ * together are, or the connections. */
 bool rf_exchange_body(const rf_exchange *exchange, rf_str *body, rf_error *err);
 
 /* Fails with RF_ERR_CANCELLED once the client has hung up or the server was interrupted. */
 bool rf_exchange_wanted(const rf_exchange *exchange, rf_error *err);
 
-/* Adds a header to the response that follows. The name must outlive the exchange. */
+/* Adds a header to the response that follows. The name must outlive the exchange. An empty value adds nothing. */
 void rf_exchange_add_header(rf_exchange *exchange, const char *name, const char *value);
 
 /* Responds, taking the bytes out of `content`. If it ran out of memory, the connection is closed instead. */

@@ -57,6 +57,11 @@ static bool is_static(const route *found)
     return found && (found->serve == rf_route_page || found->serve == rf_route_page_file);
 }
 
+static bool takes_body(const route *found)
+{
+    return strcmp(found->method, "POST") == 0;
+}
+
 /* Clients disagree on whether a base URL ends in /v1, or in a slash, so neither matters. */
 static const char *without_prefix(const char *path)
 {
@@ -155,7 +160,7 @@ static void screen(void *context, rf_exchange *exchange)
                "there is no route %.200s; try /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages",
                rf_exchange_path(exchange));
     } else if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, found->method) != 0) {
-        rf_exchange_add_header(exchange, "Allow", found->method);
+        rf_exchange_add_header(exchange, "Allow", takes_body(found) ? "POST" : "GET, HEAD");
         refuse(exchange, 405, "%s does not take %.20s; use %s", found->path, method, found->method);
     } else if (encoding && strcasecmp(encoding, "identity") != 0) {
         refuse(exchange, 415, "the Content-Encoding %.20s is not supported; send the body as it is", encoding);
@@ -175,7 +180,7 @@ static void log_body(const rf_call *call)
 
 static bool serve_route(const route *found, rf_call *call, rf_str body, rf_error *err)
 {
-    if (strcmp(found->method, "POST") == 0 && !(call->body = rf_body_parse(body, err)))
+    if (takes_body(found) && !(call->body = rf_body_parse(body, err)))
         return false;
     if (call->body && call->service->config->log_prompts)
         log_body(call);

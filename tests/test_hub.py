@@ -226,7 +226,7 @@ def test_refusals_are_explained(build, hub, env, answer, words):
 
 
 def test_too_large_for_the_disk(build, hub, env):
-    hub.claimed_size = 1 << 58
+    hub.claimed_size = 1 << 44
     assert "make room" in refusal(build, REPO, env)
     assert not hub.fetched()
 

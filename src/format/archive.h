@@ -1,6 +1,6 @@
 /* archive.h: the named tensors of some mapped files, whichever format they are in. gguf.h and safetensors.h fill it.
  *
- * Invariant: every byte of a readable tensor lies inside a mapping. */
+ * Invariant: every byte of a readable tensor lies inside a mapping, and together they are no larger than it. */
 #pragma once
 
 #include "base/file.h"
@@ -27,6 +27,7 @@ typedef struct {
 typedef struct {
     RF_ARRAY(rf_stored) tensors; /* by name */
     RF_ARRAY(rf_mapping) files;
+    size_t n_unclaimed_bytes; /* of the latest file */
     rf_arena arena;
 } rf_archive;
 
@@ -41,6 +42,7 @@ const rf_stored *rf_archive_get(const rf_archive *archive, const char *name, con
 
 /* For the readers: map each file, add its tensors, and index them at the end. */
 bool rf_archive_map(rf_archive *archive, const char *path, rf_mapping *file, rf_error *err);
+bool rf_archive_has_room(const rf_archive *archive, uint64_t n_more, rf_error *err); /* for so many tensors */
 
 /* Takes the type and shape from `tensor`. Its bytes begin `offset` into `data`, and must end inside it. */
 bool rf_archive_add(rf_archive *archive, rf_str name, rf_stored tensor, rf_str data, uint64_t offset, rf_error *err);

@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 
-enum { MAX_KEYS = 1 << 16 };
+enum { MAX_KEYS = 1 << 16, MAX_HEADER_MIB = 128 };
 
 /* 0 for the kinds that have no fixed size. */
 static const uint8_t kind_bytes[] = {
@@ -108,7 +108,8 @@ static bool add_listing(rf_archive *archive, listing l, rf_str data, rf_error *e
 
 static bool read_file(rf_archive *archive, rf_gguf_metadata *metadata, rf_str file, rf_error *err)
 {
-    cursor c = {.rest = file};
+    rf_str head = rf_str_slice(file, 0, RF_MIN(file.n, MAX_HEADER_MIB * RF_MIB));
+    cursor c = {.rest = head};
     if (!rf_str_starts(take(&c, 4), "GGUF"))
         return rf_fail(err, RF_ERR_INPUT, "not a GGUF file; name a GGUF file or a folder of safetensors");
     uint64_t version = take_integer(&c, 4), n_tensors = take_integer(&c, 8), n_keys = take_integer(&c, 8);
@@ -117,7 +118,10 @@ static bool read_file(rf_archive *archive, rf_gguf_metadata *metadata, rf_str fi
                        "GGUF version %u is not one that riffle reads (2 and 3, little-endian); use another copy of the "
                        "model, or " RF_TRY_UPSTREAM,
                        (unsigned)version);
-    c.failed |= n_keys > MAX_KEYS;
+    if (n_keys > MAX_KEYS)
+        return rf_fail(err, RF_ERR_INPUT, "the GGUF header claims more than %d keys; " RF_DOWNLOAD_AGAIN, MAX_KEYS);
+    if (!rf_archive_has_room(archive, n_tensors, err))
+        return false;
     for (uint64_t i = 0; i < n_keys && !c.failed; i++)
         if (!rf_array_push(metadata, take_value(&c), err))
             return false;
@@ -129,8 +133,9 @@ static bool read_file(rf_archive *archive, rf_gguf_metadata *metadata, rf_str fi
     const rf_gguf_value *stated = c.failed ? NULL : rf_gguf_find(metadata, "general.alignment");
     double alignment = stated ? rf_gguf_number(stated, 0) : RF_GGUF_ALIGNMENT;
     if (c.failed || !(alignment >= 1 && alignment <= RF_GIB))
-        return rf_fail(err, RF_ERR_INPUT, "the GGUF header is truncated or malformed; " RF_DOWNLOAD_AGAIN);
-    size_t data_start = RF_ROUND_UP(file.n - c.rest.n, (size_t)alignment);
+        return rf_fail(err, RF_ERR_INPUT,
+                       "the GGUF header is truncated or malformed, or over %d MiB; " RF_DOWNLOAD_AGAIN, MAX_HEADER_MIB);
+    size_t data_start = RF_ROUND_UP(head.n - c.rest.n, (size_t)alignment);
     for (uint64_t i = 0; i < n_tensors; i++)
         if (!add_listing(archive, take_listing(&list), rf_str_from(file, RF_MIN(data_start, file.n)), err))
             return false;

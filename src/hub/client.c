@@ -244,29 +244,11 @@ static json_t *get_json(rf_hub_client *client, const char *kind, const char *rev
     return reply;
 }
 
-static bool is_hex(const char *text, size_t n_digits)
+static bool add_page(rf_hub_client *client, rf_listing *listing, const json_t *page, rf_error *err)
 {
-    return text && strlen(text) == n_digits && strspn(text, "0123456789abcdef") == n_digits;
-}
-
-static bool stays_inside(const char *path)
-{
-    return *path != '/' && *path != '.' && !strstr(path, "/.") && !strstr(path, "//");
-}
-
-static bool add_entry(rf_hub_client *client, rf_listing *listing, const json_t *entry, rf_error *err)
-{
-    const json_t *large = json_object_get(entry, "lfs"), *source = json_is_object(large) ? large : entry;
-    const char *path = json_string_value(json_object_get(entry, "path"));
-    const char *hash = json_string_value(json_object_get(source, "oid"));
-    json_int_t n_bytes = json_integer_value(json_object_get(source, "size"));
-    if (!rf_str_is(rf_json_str(json_object_get(entry, "type")), "file") || !path || !stays_inside(path))
-        return true;
-    if (hash && *hash == '*') /* the hub hides the hashes from those who may not download */
-        return fail_gated(client, err);
-    if (!is_hex(hash, source == large ? 64 : 40) || n_bytes < 0)
-        return fail_odd_reply(client, err);
-    return rf_listing_add(listing, (rf_hub_file){path, (uint64_t)n_bytes, .hash = hash}, err);
+    if (!rf_listing_add_page(listing, page, err))
+        return err->code == RF_ERR_INPUT && fail_odd_reply(client, err);
+    return !listing->is_gated || fail_gated(client, err);
 }
 
 bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err)
@@ -274,7 +256,7 @@ bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, 
     rf_path query = {""};
     json_t *reply = get_json(client, "revision", "main", &query, err);
     const char *sha = json_string_value(json_object_get(reply, "sha"));
-    bool ok = reply && (is_hex(sha, RF_COMMIT_DIGITS) || fail_odd_reply(client, err));
+    bool ok = reply && (rf_is_hash(sha, RF_COMMIT_DIGITS) || fail_odd_reply(client, err));
     if (ok)
         memcpy(commit->text, sha, sizeof commit->text);
     json_decref(reply);
@@ -282,9 +264,7 @@ bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, 
     query = (rf_path){"?recursive=true&expand=false"};
     for (int page = 0; ok && *query.text && page < MAX_PAGES; page++) {
         reply = get_json(client, "tree", commit->text, &query, err);
-        ok = reply && (json_is_array(reply) || fail_odd_reply(client, err));
-        for (size_t i = 0; ok && i < json_array_size(reply); i++)
-            ok = add_entry(client, listing, json_array_get(reply, i), err);
+        ok = reply && add_page(client, listing, reply, err);
         json_decref(reply);
     }
     return ok;

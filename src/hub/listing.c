@@ -6,6 +6,7 @@
 #include "format/gguf.h"
 
 #define DEFAULT_QUANT "Q4_K_M"
+#define MAX_FILE_BYTES (1LL << 44) /* so that no sum of them overflows */
 
 static const char *const setting_files[] = {
     "config.json",           "generation_config.json",  "tokenizer.json",
@@ -18,6 +19,39 @@ bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err)
     return (file.path = rf_arena_copy(&listing->arena, rf_cstr(file.path), err).p) &&
            (!file.hash || (file.hash = rf_arena_copy(&listing->arena, rf_cstr(file.hash), err).p)) &&
            rf_array_push(&listing->files, file, err);
+}
+
+bool rf_is_hash(const char *text, size_t n_digits)
+{
+    return text && strlen(text) == n_digits && strspn(text, "0123456789abcdef") == n_digits;
+}
+
+static bool stays_inside(const char *path)
+{
+    return *path != '/' && *path != '.' && !strstr(path, "/.") && !strstr(path, "//");
+}
+
+static bool add_entry(rf_listing *listing, const json_t *entry, rf_error *err)
+{
+    const json_t *large = json_object_get(entry, "lfs"), *source = json_is_object(large) ? large : entry;
+    const char *path = json_string_value(json_object_get(entry, "path"));
+    const char *hash = json_string_value(json_object_get(source, "oid"));
+    json_int_t n_bytes = json_integer_value(json_object_get(source, "size"));
+    if (!rf_str_is(rf_json_str(json_object_get(entry, "type")), "file") || !path || !stays_inside(path))
+        return true;
+    if (hash && *hash == '*')
+        return listing->is_gated = true;
+    if (!rf_is_hash(hash, source == large ? 64 : 40) || n_bytes < 0 || n_bytes > MAX_FILE_BYTES)
+        return rf_fail(err, RF_ERR_INPUT, "the hash or size of a file is malformed");
+    return rf_listing_add(listing, (rf_hub_file){path, (uint64_t)n_bytes, .hash = hash}, err);
+}
+
+bool rf_listing_add_page(rf_listing *listing, const json_t *page, rf_error *err)
+{
+    bool ok = json_is_array(page) || rf_fail(err, RF_ERR_INPUT, "the list of files is not a list");
+    for (size_t i = 0; ok && i < json_array_size(page); i++)
+        ok = add_entry(listing, json_array_get(page, i), err);
+    return ok;
 }
 
 void rf_listing_free(rf_listing *listing)

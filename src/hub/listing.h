@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 
+#include "base/json.h"
 #include "base/memory.h"
 
 typedef struct {
@@ -16,11 +17,18 @@ typedef struct {
 typedef struct {
     RF_ARRAY(rf_hub_file) files;
     rf_arena arena;
+    bool is_gated; /* the hub hid hashes, as it does from those who may not download */
 } rf_listing;
 
 /* Copies the strings. */
 bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err);
 void rf_listing_free(rf_listing *listing); /* leaves it empty and usable */
+
+/* Adds the files in a page of the hub's /tree route, but for hidden ones and any whose path would lead out of the
+ * snapshot. RF_ERR_INPUT means that it is no such page. */
+bool rf_listing_add_page(rf_listing *listing, const json_t *page, rf_error *err);
+
+bool rf_is_hash(const char *text, size_t n_digits); /* in lower-case hex; accepts NULL */
 
 bool rf_listing_has_tokenizer(const rf_listing *listing); /* of a kind that riffle reads */
 

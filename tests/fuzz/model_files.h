@@ -1,0 +1,190 @@
+/* model_files.h: what the targets for model files share. An input is a byte of options and then files, each after the
+ * mark "\n@@" and a digit that picks its name. What opens is checked against its mapping, and then run. */
+#pragma once
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/macros.h"
+#include "fuzz.h"
+#include "model/checkpoint.h"
+#include "model/draft_head.h"
+#include "model/export.h"
+
+/* Weights are zeros that the target appends, so a seed is only a header. RAW leaves every file as the input has it. */
+enum { RAW = 1, QUANTISE = 2, CONVERT = 0xF0, ZERO_BYTES = 1 << 18, MAX_PAGE_BYTES = 1 << 20 };
+
+static char folder[] = "/tmp/riffle-fuzz-XXXXXX";
+static rf_backend *be;
+static rf_pool *pool;
+static rf_error err;
+
+/* Every call that can fail goes through this. */
+static bool passes(bool ok)
+{
+    assert(ok || (err.code != RF_OK && err.code != RF_ERR_MEMORY && *err.message));
+    err = (rf_error){0};
+    return ok;
+}
+
+static rf_path path_of(const char *name)
+{
+    rf_path path;
+    assert(rf_path_format(&path, &err, "%s/%s", folder, name));
+    return path;
+}
+
+static void clean_up(void)
+{
+    rmdir(path_of("head").text);
+    rmdir(folder);
+}
+
+static void set_up(void)
+{
+    if (be)
+        return;
+    assert(mkdtemp(folder) && mkdir(path_of("head").text, 0700) == 0 && atexit(clean_up) == 0);
+    assert((be = rf_cpu_open(1, NULL, &err)) && (pool = rf_pool_new(1, &err)));
+}
+
+static void write_file(const char *name, rf_str bytes, unsigned options)
+{
+    int fd = open(path_of(name).text, O_WRONLY | O_CREAT, 0600);
+    bool has_length = !(options & RAW) && rf_str_ends(rf_cstr(name), ".safetensors");
+    assert(fd >= 0 && (!has_length || write(fd, &(uint64_t){bytes.n}, 8) == 8));
+    assert(write(fd, bytes.p, bytes.n) == (ssize_t)bytes.n);
+    if (has_length || (!(options & RAW) && rf_str_ends(rf_cstr(name), ".gguf")))
+        assert(ftruncate(fd, (off_t)bytes.n + ZERO_BYTES) == 0);
+    close(fd);
+}
+
+/* Fills `files`, in which those that the input lacks stay {0}, and writes them. */
+static void write_files(rf_str *files, const char *const *names, size_t n_names, rf_str input, unsigned options)
+{
+    const rf_str mark = RF_STR("\n@@");
+    for (size_t at = rf_str_find(input, mark, 0); at != RF_NOT_FOUND;) {
+        input = rf_str_from(input, at + mark.n);
+        size_t which = (rf_fuzz_byte(&input) - '0') % n_names;
+        at = rf_str_find(input, mark, 0);
+        files[which] = rf_str_slice(input, 0, RF_MIN(at, input.n));
+    }
+    for (size_t i = 0; i < n_names; i++)
+        if (files[i].p)
+            write_file(names[i], files[i], options);
+}
+
+static void remove_files(const rf_str *files, const char *const *names, size_t n_names)
+{
+    for (size_t i = 0; i < n_names; i++)
+        assert(!files[i].p || unlink(path_of(names[i]).text) == 0);
+}
+
+static bool is_mapped(const rf_archive *archive, const void *bytes, size_t n_bytes)
+{
+    for (const rf_mapping *file = archive->files.items; file < archive->files.items + archive->files.n; file++) {
+        size_t offset = (uintptr_t)bytes - (uintptr_t)file->bytes;
+        if (offset <= file->n_bytes && n_bytes <= file->n_bytes - offset)
+            return true;
+    }
+    return false;
+}
+
+static void check_archive(const rf_archive *archive)
+{
+    for (size_t i = 0; i < archive->tensors.n; i++) {
+        const rf_stored *tensor = &archive->tensors.items[i];
+        assert(rf_archive_find(archive, tensor->name) == tensor);
+        assert(tensor->foreign_type || is_mapped(archive, tensor->data, rf_type_bytes(tensor->type, tensor->n_values)));
+    }
+}
+
+static void check_checkpoint(const rf_checkpoint *c)
+{
+    check_archive(&c->archive);
+    for (const rf_part *part = c->parts.items; part < c->parts.items + c->parts.n; part++)
+        for (int i = 0; i < part->n_stack; i++)
+            assert(is_mapped(&c->archive, part->slices[i], rf_part_slice_bytes(part)));
+}
+
+static bool take_guess(void *n_vocab, rf_token guess, float probability)
+{
+    assert(guess >= 0 && guess < *(int *)n_vocab && probability >= 0 && probability <= 1);
+    return true;
+}
+
+static void run_steps(rf_model *model, rf_runner *runner, rf_seq *seq)
+{
+    rf_token tokens[] = {0, model->config.n_vocab - 1, 0};
+    float *logits = rf_alloc(model->config.n_vocab, sizeof *logits, &err);
+    rf_feed feed = {seq, tokens, RF_COUNT(tokens), 1, .logits = logits};
+    rf_draft_order order = {seq, tokens[1], 1, take_guess, .context = &model->config.n_vocab};
+    bool ok = passes(rf_forward_try(runner, &feed, 1, &err) && rf_forward_keep(runner, &feed, &(int){2}, 1, &err));
+    for (int kind = 0; ok && kind < RF_N_HEAD_KINDS; kind++)
+        ok = !model->draft_heads[kind] || passes(rf_draft_head_guess(runner, kind, &order, 1, &err));
+    free(logits);
+}
+
+static void run_model(rf_model *model, unsigned options)
+{
+    rf_placement placement = {.quantise = options & QUANTISE};
+    rf_store_layout layout;
+    assert(rf_model_bytes(model, be, placement) && rf_runner_bytes(model, be, 512, model->config.n_context));
+    assert(rf_store_layout_get(&layout, be, model, 0, RF_KV_F16, RF_KV_F16, &err));
+    if (layout.page_bytes + layout.state_bytes > MAX_PAGE_BYTES || !passes(rf_model_place(model, be, placement, &err)))
+        return;
+    rf_store *store = rf_store_new(be, &layout, 1, 1, &err);
+    rf_seq *seq = rf_seq_new(store, &err);
+    rf_runner *runner = rf_runner_new(model, &err);
+    run_steps(model, runner, seq);
+    rf_runner_free(runner);
+    rf_seq_free(seq);
+    rf_store_free(store);
+}
+
+/* What `convert` writes opens as the same model. */
+static void convert_model(const rf_model *model, unsigned options)
+{
+    rf_path out = path_of("converted");
+    rf_type type = options & QUANTISE ? RF_Q4_K : RF_BF16;
+    if (!passes(rf_model_export(model->checkpoint->path.text, out.text, type, pool, &(size_t){0}, &err)))
+        return;
+    rf_model *copy = rf_model_open(out.text, &err);
+    assert(copy && unlink(out.text) == 0);
+    rf_model_config config;
+    memcpy(&config, &copy->config, sizeof config);
+    config.rope_adjacent = model->config.rope_adjacent;
+    config.tiled_value_heads = model->config.tiled_value_heads;
+    assert(memcmp((const char *)&config, (const char *)&model->config, sizeof config) == 0);
+    assert(copy->eos == model->eos && rf_str_equal(copy->template_source, model->template_source));
+    rf_model_close(copy);
+}
+
+/* `head` may be NULL. */
+static void try_model(const char *path, const char *head, unsigned options)
+{
+    rf_model *model = rf_model_open(path, &err);
+    if (!passes(model))
+        return;
+    check_checkpoint(model->checkpoint);
+    for (int i = 0; i < model->n_stop_tokens; i++)
+        assert(model->stop_tokens[i] >= 0 && model->stop_tokens[i] < rf_tokenizer_size(model->tokenizer));
+    rf_tokens tokens = {0};
+    passes(rf_tokenize(model->tokenizer, RF_STR("ab <|im_end|>"), RF_MARKUP, &tokens, &err));
+    for (size_t i = 0; i < tokens.n; i++)
+        assert(tokens.items[i] >= 0 && tokens.items[i] < model->config.n_vocab);
+    free(tokens.items);
+
+    passes(rf_model_attach(model, NULL, &err));
+    if (head && passes(rf_model_attach(model, head, &err)))
+        assert(model->draft_heads[RF_HEAD_MTP] || rf_is_draft_head(head));
+    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+        if (model->draft_heads[kind])
+            check_checkpoint(model->draft_heads[kind]->checkpoint);
+    run_model(model, options);
+    if ((options & CONVERT) == CONVERT)
+        convert_model(model, options);
+    rf_model_close(model);
+}

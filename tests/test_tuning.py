@@ -81,7 +81,7 @@ def test_a_rate_is_used_only_under_its_conditions(build, tiny, saved):
 @pytest.mark.parametrize("text", ["{", '{"version": 2, "results": {"prefill": {"median": 9}}}', '{"version": 1}'])
 def test_a_damaged_or_newer_file_is_passed_over(build, tiny, saved, text):
     saved.write_text(text)
-    assert "so it is ignored" in log_of(build, tiny, saved)
+    assert f"ignoring {saved}: it is " in log_of(build, tiny, saved)
 
 
 def test_the_table_and_a_refusal(riffle, tiny, tmp_path):

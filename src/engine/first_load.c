@@ -5,33 +5,31 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/json.h"
 #include "base/log.h"
-#include "base/macros.h"
+#include "base/record.h"
 #include "model/exam.h"
 
 enum { VERSION = 1 };
 
-/* Named after all that the outcome depends on. */
+/* Named after all that the outcome depends on, but for riffle itself. */
 static bool record_path(rf_path *path, const rf_model *model, const char *cache_dir, rf_error *err)
 {
-    const rf_str parts[] = {RF_STR(RF_VERSION), rf_cstr(model->weights.be->layout), model->template_source};
-    uint64_t hash = model->fingerprint;
-    for (const rf_str *part = parts; part < parts + RF_COUNT(parts); part++)
-        hash = XXH3_64bits_withSeed(part->p, part->n, hash);
+    const char *layout = model->weights.be->layout;
+    uint64_t hash = XXH3_64bits_withSeed(layout, strlen(layout), model->fingerprint);
+    hash = XXH3_64bits_withSeed(model->template_source.p, model->template_source.n, hash);
     return rf_path_format(path, err, "%s/checked/%016" PRIx64 ".json", cache_dir, hash);
 }
 
+/* A pass stands for good. A failure may have been riffle's own, so each release tries again. */
 static bool recall(const char *path, rf_buf *failures)
 {
-    json_t *record = rf_json_read(path, &(rf_error){0});
-    const char *text;
-    int version;
-    bool found = json_unpack(record, "{s:i, s:s}", "version", &version, "failures", &text) == 0 && version == VERSION;
-    if (found)
-        rf_buf_puts(failures, text);
+    json_t *record = rf_record_read(path, VERSION, &(rf_error){0});
+    rf_str text = rf_json_str(json_object_get(record, "failures"));
+    bool found = text.p && (!text.n || rf_str_is(rf_json_str(json_object_get(record, "riffle")), RF_VERSION));
+    if (found && text.n)
+        rf_buf_put(failures, text);
     json_decref(record);
-    return found;
+    return found && !failures->failure;
 }
 
 static void note_failure(void *failures, rf_exam_verdict verdict, const char *subject, const char *finding)
@@ -55,11 +53,10 @@ static bool examine(rf_model *model, rf_buf *failures, rf_error *err)
 
 static bool remember(const char *path, const rf_model *model, rf_str failures, rf_error *err)
 {
-    json_t *record = json_pack("{s:i, s:o, s:o}", "version", VERSION, "model", rf_json_string(rf_cstr(model->name)),
-                               "failures", rf_json_string(failures));
-    bool ok = rf_json_write(path, record, err);
-    json_decref(record);
-    return ok;
+    return rf_record_write(path, VERSION,
+                           json_pack("{s:s, s:o, s:o}", "riffle", RF_VERSION, "model",
+                                     rf_json_string(rf_cstr(model->name)), "failures", rf_json_string(failures)),
+                           err);
 }
 
 void rf_first_load_check(rf_model *model, const char *cache_dir)
@@ -70,6 +67,7 @@ void rf_first_load_check(rf_model *model, const char *cache_dir)
     if (!cache_dir || !record_path(&path, model, cache_dir, &problem))
         return;
     if (!recall(path.text, &failures)) {
+        rf_buf_free(&failures);
         if (!examine(model, &failures, &problem))
             rf_warn("the self-test could not be finished: %s", problem.message);
         else if (!remember(path.text, model, rf_buf_str(&failures), &problem))

@@ -1,26 +1,28 @@
 #include "engine/tuning.h"
 
-#include <glob.h>
+#include <dirent.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "backend/kv_codec.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/machine.h"
-#include "base/macros.h"
+#include "base/record.h"
 #include "engine/survey.h"
 #include "model/fingerprint.h"
 
 enum { VERSION = 1, SETTING_DIGITS = 16 };
 
-static bool tuning_path(rf_path *path, const rf_batch *batch, const char *cache_dir, rf_error *err)
+/* Not named after riffle's version: the rates are only a start, and an earlier release's are better than a guess. */
+bool rf_tuning_path(rf_path *path, const rf_batch *batch, const char *cache_dir, rf_error *err)
 {
     const rf_backend *be = batch->store->be;
     const rf_kv_shape *kv = &batch->store->layout.own.kv;
     char setting[512];
-    snprintf(setting, sizeof setting, "%s %" PRIx64 " %s %s %s %d %d", RF_VERSION, batch->model->fingerprint,
-             be->layout, be->device, rf_machine_processor().text, kv->k_type, kv->v_type);
+    snprintf(setting, sizeof setting, "%016" PRIx64 " %s %s %s %s %s", batch->model->fingerprint, be->layout,
+             be->device, rf_machine_processor().text, rf_kv_type_name(kv->k_type), rf_kv_type_name(kv->v_type));
     return rf_path_format(path, err, "%s/tuning/%016" PRIx64 "-%0*" PRIx64 ".json", cache_dir,
                           rf_checkpoint_fingerprint(batch->model->checkpoint), SETTING_DIGITS,
                           XXH3_64bits(setting, strlen(setting)));
@@ -28,13 +30,18 @@ static bool tuning_path(rf_path *path, const rf_batch *batch, const char *cache_
 
 static void mention_other_settings(rf_path path)
 {
-    glob_t found;
-    memcpy(path.text + strlen(path.text) - strlen(".json") - SETTING_DIGITS, "*", sizeof "*");
-    if (glob(path.text, 0, NULL, &found) != 0)
+    char *name = path.text + (rf_path_name(path.text) - path.text);
+    size_t n_model = strlen(name) - strlen(".json") - SETTING_DIGITS;
+    name[-1] = '\0';
+    DIR *folder = opendir(path.text);
+    if (!folder)
         return;
-    rf_log("this model was tuned for other hardware, threads, cache types, draft heads or another riffle; run `riffle "
-           "tune` again");
-    globfree(&found);
+    bool found = false;
+    for (const struct dirent *item; !found && (item = readdir(folder));)
+        found = strncmp(item->d_name, name, n_model) == 0;
+    closedir(folder);
+    if (found)
+        rf_log("this model was tuned for other hardware, threads, cache types or draft heads; run `riffle tune` again");
 }
 
 /* 0 if it is absent, or no number that a measurement could give. */
@@ -71,19 +78,18 @@ static void apply_widths(rf_cost_filter *filter, const json_t *results)
     rf_cost_filter_init(filter, &costs);
 }
 
-static bool apply(rf_scheduler *s, const json_t *tuning)
+static bool apply(rf_scheduler *s, const json_t *tuning, rf_error *err)
 {
     const json_t *results = json_object_get(tuning, "results"), *prefill = json_object_get(results, "prefill");
-    if (json_integer_value(json_object_get(tuning, "version")) != VERSION || !median_of(prefill))
-        return false;
+    if (!median_of(prefill))
+        return rf_fail(err, RF_ERR_INPUT, "it is damaged");
+    const char *date = json_string_value(condition_of(prefill, "date"));
     rf_buf used = {0};
     rf_pace_assume(&s->batch.pace, median_of(prefill));
     apply_scoring(s->scorer, results, &used);
     apply_widths(&s->batch.proposers->controller.costs, results);
-    rf_log("as tuned on %.10s, in tokens a second: prefill %.0f%s",
-           json_is_string(condition_of(prefill, "date")) ? json_string_value(condition_of(prefill, "date"))
-                                                         : "some day",
-           median_of(prefill), rf_buf_str(&used).p);
+    rf_log("as tuned on %.10s, in tokens a second: prefill %.0f%s", date ? date : "some day", median_of(prefill),
+           rf_buf_str(&used).p);
     rf_buf_free(&used);
     return true;
 }
@@ -91,12 +97,14 @@ static bool apply(rf_scheduler *s, const json_t *tuning)
 static bool measure(rf_scheduler *s, const rf_engine_config *config, rf_error *err)
 {
     rf_path path;
-    json_t *results = tuning_path(&path, &s->batch, config->cache_dir, err) ? rf_survey(s, config, err) : NULL;
+    if (!rf_tuning_path(&path, &s->batch, config->cache_dir, err) || !rf_record_is_replaceable(path.text, VERSION, err))
+        return false;
+    json_t *results = rf_survey(s, config, err);
     if (!results)
         return false;
     *config->tuning = json_pack("{s:i, s:s, s:o, s:o}", "version", VERSION, "riffle", RF_VERSION, "path",
                                 rf_json_string(rf_cstr(path.text)), "results", results);
-    return rf_json_write(path.text, *config->tuning, err);
+    return rf_record_write(path.text, VERSION, json_incref(*config->tuning), err);
 }
 
 bool rf_tuning_settle(rf_scheduler *s, const rf_engine_config *config, rf_error *err)
@@ -104,16 +112,15 @@ bool rf_tuning_settle(rf_scheduler *s, const rf_engine_config *config, rf_error 
     rf_path path;
     if (config->tuning)
         return measure(s, config, err);
-    if (!config->cache_dir || !tuning_path(&path, &s->batch, config->cache_dir, &(rf_error){0}))
+    if (!config->cache_dir || !rf_tuning_path(&path, &s->batch, config->cache_dir, &(rf_error){0}))
         return true;
-    if (!rf_is_file(path.text)) {
+    rf_error problem;
+    json_t *tuning = rf_record_read(path.text, VERSION, &problem);
+    if (!tuning && !problem.code)
         mention_other_settings(path);
-        return true;
-    }
-    json_t *tuning = rf_json_read(path.text, &(rf_error){0});
-    if (!apply(s, tuning))
-        rf_warn("%s is damaged or from another version of riffle, so it is ignored; `riffle tune` replaces it",
-                path.text);
+    else if (!tuning || !apply(s, tuning, &problem))
+        rf_warn("ignoring %s: %s%s", path.text, problem.message,
+                problem.code == RF_ERR_INPUT ? "; `riffle tune` replaces it" : "");
     json_decref(tuning);
     return true;
 }

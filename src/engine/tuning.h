@@ -1,11 +1,14 @@
 /* tuning.h: the rates that `riffle tune` measured, from which an engine starts in place of its quick guesses.
  *
- * They are kept as CACHE_DIR/tuning/MODEL-SETTING.json, where SETTING is a hash of the hardware, the cache types, the
- * draft heads and riffle's version. docs/tuning.md has the format. */
+ * They are kept as CACHE_DIR/tuning/MODEL-SETTING.json, where SETTING is a hash of the hardware, the cache types and
+ * the draft heads. docs/tuning.md has the format. */
 #pragma once
 
+#include "base/file.h"
 #include "engine/engine.h"
 #include "engine/scheduler.h"
+
+bool rf_tuning_path(rf_path *path, const rf_batch *batch, const char *cache_dir, rf_error *err);
 
 /* Gives a loaded, idle scheduler the saved rates, if there are any; a damaged file is passed over with a warning. If
  * config->tuning asks for it, it measures and saves them instead, and only that can fail. */

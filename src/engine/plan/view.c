@@ -6,18 +6,28 @@
 #define EXCERPTS_OPEN "[Excerpts from the text given earlier]\n"
 #define EXCERPTS_CLOSE "[End of excerpts]\n\n"
 
+static bool is_tidy_after(rf_passage a, rf_passage b)
+{
+    return a.host != b.host         ? a.host < b.host
+           : a.message != b.message ? a.message < b.message
+                                    : a.span.end <= b.span.start;
+}
+
 bool rf_view_suits(const rf_view *view, const rf_chat *chat)
 {
     for (size_t i = 0; i < view->passages.n; i++) {
         rf_passage p = view->passages.items[i];
         if (p.message < 0 || p.message > p.host || p.host >= view->n_messages || view->n_messages > chat->n_messages)
             return false;
+        if (i && !is_tidy_after(view->passages.items[i - 1], p))
+            return false;
         rf_str text = chat->messages[p.message].content;
         if (p.span.start > p.span.end || p.span.end > text.n || rf_utf8_floor(text, p.span.start) != p.span.start ||
             rf_utf8_floor(text, p.span.end) != p.span.end)
             return false;
     }
-    return view->passages.n > 0;
+    /* Only what was cut can be recalled, so a message in its own place comes first. */
+    return view->passages.n > 0 && view->passages.items[0].message == view->passages.items[0].host;
 }
 
 bool rf_view_holds(const rf_view *view, const rf_passages *wanted)

@@ -15,8 +15,11 @@
 #include "base/log.h"
 #include "base/macros.h"
 
+#define MAGIC "rifflekv"
+
 enum { FORMAT_VERSION = 1, STALE_DRAFT_S = 600, MAX_DEPTH = 16 };
 
+/* Little-endian. Every later version begins with the same two fields. */
 typedef struct {
     char magic[8];
     uint32_t version, n_tokens;
@@ -24,6 +27,8 @@ typedef struct {
     unsigned char key[RF_KEY_BYTES];
     uint64_t n_bytes, checksum; /* of what follows */
 } header;
+
+_Static_assert(sizeof(header) == 56, "the header has no padding");
 
 struct rf_disk {
     rf_path folders[2]; /* by is_state */
@@ -120,7 +125,8 @@ static rf_path path_of(const rf_disk *disk, uint64_t identity, const rf_slab *sl
 
 static rf_rank rank_of(const struct stat *info)
 {
-    return (rf_rank)info->st_mtim.tv_sec * 1000 + info->st_mtim.tv_nsec / 1000000;
+    const rf_rank most_s = INT64_MAX / 2000; /* some file systems take any time */
+    return RF_MAX(RF_MIN(info->st_mtim.tv_sec, most_s), -most_s) * 1000 + info->st_mtim.tv_nsec / 1000000;
 }
 
 typedef struct {
@@ -147,7 +153,7 @@ static void list_folder(const rf_disk *disk, bool is_state, inventory *files)
             continue;
         file.rank = rank_of(&info);
         file.n_bytes = info.st_size;
-        if (is_draft && info.st_mtime + STALE_DRAFT_S < time(NULL))
+        if (is_draft && info.st_mtime < time(NULL) - STALE_DRAFT_S)
             unlinkat(dirfd(folder), item->d_name, 0);
         if (is_slab && !rf_array_push(files, file, &ignored))
             break;
@@ -237,8 +243,7 @@ static bool check_space(const char *folder, size_t n_bytes, rf_error *err)
 
 static header header_of(const rf_disk *disk, const rf_slab *slab, const void *bytes, size_t n_bytes)
 {
-    header head = {
-        "rifflekv", FORMAT_VERSION, slab->n_tokens, disk->identity, {0}, n_bytes, XXH3_64bits(bytes, n_bytes)};
+    header head = {MAGIC, FORMAT_VERSION, slab->n_tokens, disk->identity, {0}, n_bytes, XXH3_64bits(bytes, n_bytes)};
     memcpy(head.key, slab->key, RF_KEY_BYTES);
     return head;
 }
@@ -282,7 +287,7 @@ bool rf_disk_set_rank(const rf_disk *disk, const rf_slab *slab, rf_rank rank)
 bool rf_disk_raise(const rf_disk *disk, const rf_slab *slab, rf_rank rank)
 {
     struct stat info;
-    return stat(path_of(disk, disk->identity, slab).text, &info) == 0 &&
+    return stat(path_of(disk, disk->identity, slab).text, &info) == 0 && S_ISREG(info.st_mode) &&
            (rank_of(&info) >= rank || rf_disk_set_rank(disk, slab, rank));
 }
 
@@ -297,48 +302,80 @@ void rf_disk_list_states(const rf_disk *disk, rf_slabs *states)
     free(files.items);
 }
 
-void rf_disk_remove(const rf_disk *disk, const rf_slab *slab)
-{
-    unlink(path_of(disk, disk->identity, slab).text);
-}
-
+/* On failure `errno` says why, and is 0 if the file is too short. */
 static bool read_exactly(int fd, void *bytes, size_t n_bytes)
 {
     for (size_t done = 0; done < n_bytes;) {
+        errno = 0;
         ssize_t n = read(fd, (char *)bytes + done, n_bytes - done);
-        if (n == 0 || (n < 0 && errno != EINTR))
+        if (n <= 0 && errno != EINTR)
             return false;
         done += RF_MAX(n, 0);
     }
     return true;
 }
 
-/* What is wrong with the file, or NULL. */
-static const char *read_checked(const rf_disk *disk, const rf_slab *slab, int fd, void *bytes, size_t n_bytes)
+static int open_slab(const char *path)
 {
-    header got;
-    if (!read_exactly(fd, &got, sizeof got) || !read_exactly(fd, bytes, n_bytes))
-        return "is cut short or cannot be read";
-    header want = header_of(disk, slab, bytes, n_bytes);
-    if (memcmp(&got, &want, offsetof(header, checksum)) != 0)
-        return "is damaged, or was made for another model, prompt or version";
-    return got.checksum == want.checksum ? NULL : "is damaged";
+    return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 }
 
-bool rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes)
+static bool is_later(const header *head)
+{
+    return memcmp(head->magic, MAGIC, sizeof head->magic) == 0 && head->version > FORMAT_VERSION;
+}
+
+void rf_disk_remove(const rf_disk *disk, const rf_slab *slab)
 {
     rf_path path = path_of(disk, disk->identity, slab);
-    int fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0) {
-        if (errno != ENOENT)
-            rf_warn("ignoring the cache file %s: %s", path.text, strerror(errno));
-        return false;
-    }
-    const char *problem = read_checked(disk, slab, fd, bytes, n_bytes);
+    header head = {0};
+    int fd = open_slab(path.text);
+    if (fd < 0)
+        return;
+    read_exactly(fd, &head, sizeof head);
     close(fd);
-    if (problem) {
-        rf_warn("ignoring the cache file %s, which %s", path.text, problem);
+    if (!is_later(&head))
         unlink(path.text);
-    }
-    return !problem;
+}
+
+/* A want of memory or descriptors passes. After any other error, writing the file anew is the cure. */
+static bool fail_reading(rf_error *err)
+{
+    bool passes = errno == ENOMEM || errno == EMFILE || errno == ENFILE;
+    return rf_fail(err, passes ? RF_ERR_BUSY : RF_ERR_INPUT, "%s%s", errno ? "cannot be read: " : "is cut short",
+                   errno ? strerror(errno) : "");
+}
+
+/* RF_ERR_INPUT is for a file that nobody can use. */
+static bool read_checked(const rf_disk *disk, const rf_slab *slab, int fd, void *bytes, size_t n_bytes, rf_error *err)
+{
+    header got = {0};
+    bool is_whole = read_exactly(fd, &got, sizeof got) && read_exactly(fd, bytes, n_bytes);
+    if (is_later(&got))
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "is from a later version of riffle");
+    if (!is_whole)
+        return fail_reading(err);
+    header want = header_of(disk, slab, bytes, n_bytes);
+    if (memcmp(&got, &want, offsetof(header, checksum)) != 0)
+        return rf_fail(err, RF_ERR_INPUT, "is damaged, or was made for another model or prompt");
+    return got.checksum == want.checksum || rf_fail(err, RF_ERR_INPUT, "is damaged");
+}
+
+rf_disk_outcome rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes)
+{
+    rf_path path = path_of(disk, disk->identity, slab);
+    int fd = open_slab(path.text);
+    if (fd < 0 && errno == ENOENT)
+        return RF_DISK_LOST;
+    rf_error problem;
+    bool ok = fd < 0 ? fail_reading(&problem) : read_checked(disk, slab, fd, bytes, n_bytes, &problem);
+    if (fd >= 0)
+        close(fd);
+    if (ok)
+        return RF_DISK_READ;
+    rf_warn("ignoring the cache file %s, which %s", path.text, problem.message);
+    if (problem.code != RF_ERR_INPUT)
+        return RF_DISK_WITHHELD;
+    unlink(path.text);
+    return RF_DISK_LOST;
 }

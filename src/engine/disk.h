@@ -37,7 +37,13 @@ bool rf_disk_set_rank(const rf_disk *disk, const rf_slab *slab, rf_rank rank);
 typedef RF_ARRAY(rf_slab) rf_slabs;
 void rf_disk_list_states(const rf_disk *disk, rf_slabs *states);
 
+/* Spares a file of a later version. */
 void rf_disk_remove(const rf_disk *disk, const rf_slab *slab);
 
-/* False if the slab is missing, damaged or foreign. The last two are logged and deleted. */
-bool rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes);
+typedef enum {
+    RF_DISK_READ,
+    RF_DISK_LOST,     /* it is missing, or was damaged and has been deleted */
+    RF_DISK_WITHHELD, /* it is left alone, being of a later version or unreadable just now */
+} rf_disk_outcome;
+
+rf_disk_outcome rf_disk_read(const rf_disk *disk, const rf_slab *slab, void *bytes, size_t n_bytes);

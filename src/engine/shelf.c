@@ -1,7 +1,5 @@
 #include "engine/shelf.h"
 
-#include <pthread.h>
-
 #include "base/macros.h"
 #include "base/thread.h"
 
@@ -22,11 +20,8 @@ typedef struct parcel {
 struct rf_shelf {
     size_t budget_bytes;
     rf_disk *disk;
-    pthread_t writer; /* if there is a disk */
 
-    pthread_mutex_t lock; /* guards the rest, and the parcels apart from their bytes */
-    pthread_cond_t changed;
-    bool closing;
+    rf_worker writer; /* runs if there is a disk. Its lock guards the rest, and the parcels apart from their bytes. */
     size_t kept_bytes, backlog_bytes; /* each parcel counts in one of them */
     parcel *first_to_write, *last_to_write;
     parcel *buckets[N_BUCKETS];
@@ -54,30 +49,30 @@ static void *take_out(rf_shelf *shelf, parcel *item)
 static void *write_parcels(void *context)
 {
     rf_shelf *shelf = context;
-    pthread_mutex_lock(&shelf->lock);
-    while (shelf->first_to_write || !shelf->closing) {
+    rf_worker_lock(&shelf->writer);
+    while (shelf->first_to_write || !shelf->writer.closing) {
         parcel *item = shelf->first_to_write;
         if (!item) {
-            pthread_cond_wait(&shelf->changed, &shelf->lock);
+            rf_worker_wait(&shelf->writer, INFINITY);
             continue;
         }
         rf_rank rank = item->rank;
-        pthread_mutex_unlock(&shelf->lock);
+        rf_worker_unlock(&shelf->writer);
         rf_disk_write(shelf->disk, &item->slab, rank, item->bytes, item->n_bytes);
-        pthread_mutex_lock(&shelf->lock);
+        rf_worker_lock(&shelf->writer);
         if (item->rank != rank)
             rf_disk_set_rank(shelf->disk, &item->slab, item->rank);
         shelf->first_to_write = item->next_to_write;
         item->to.write = false;
-        pthread_cond_broadcast(&shelf->changed);
+        rf_worker_wake(&shelf->writer);
         if (!item->to.keep) {
             void *bytes = take_out(shelf, item);
-            pthread_mutex_unlock(&shelf->lock); /* unmapping a state takes milliseconds */
+            rf_worker_unlock(&shelf->writer); /* unmapping a state takes milliseconds */
             free(bytes);
-            pthread_mutex_lock(&shelf->lock);
+            rf_worker_lock(&shelf->writer);
         }
     }
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
     return NULL;
 }
 
@@ -88,11 +83,9 @@ rf_shelf *rf_shelf_new(size_t budget_bytes, rf_disk *disk, rf_error *err)
         return NULL;
     shelf->budget_bytes = budget_bytes;
     shelf->disk = disk;
-    pthread_mutex_init(&shelf->lock, NULL);
-    pthread_cond_init(&shelf->changed, NULL);
-    if (!disk || rf_thread_start(&shelf->writer, write_parcels, shelf, err))
+    rf_worker_init(&shelf->writer);
+    if (!disk || rf_worker_start(&shelf->writer, write_parcels, shelf, err))
         return shelf;
-    shelf->disk = NULL;
     rf_shelf_free(shelf);
     return NULL;
 }
@@ -101,38 +94,31 @@ void rf_shelf_free(rf_shelf *shelf)
 {
     if (!shelf)
         return;
-    pthread_mutex_lock(&shelf->lock);
-    shelf->closing = true;
-    pthread_cond_broadcast(&shelf->changed);
-    pthread_mutex_unlock(&shelf->lock);
-    if (shelf->disk)
-        pthread_join(shelf->writer, NULL);
+    rf_worker_close(&shelf->writer);
     for (int i = 0; i < N_BUCKETS; i++)
         while (shelf->buckets[i])
             free(take_out(shelf, shelf->buckets[i]));
-    pthread_cond_destroy(&shelf->changed);
-    pthread_mutex_destroy(&shelf->lock);
     free(shelf);
 }
 
 rf_destination rf_shelf_raise(rf_shelf *shelf, const rf_slab *slab, rf_rank rank)
 {
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     parcel *item = *find(shelf, slab);
     rf_destination to = item ? item->to : (rf_destination){0};
     if (item)
         item->rank = RF_MAX(item->rank, rank);
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
     return to;
 }
 
 void rf_shelf_set_rank(rf_shelf *shelf, const rf_slab *slab, rf_rank rank)
 {
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     parcel *item = *find(shelf, slab);
     if (item)
         item->rank = rank;
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
 }
 
 /* The first to go of those that go before a slab of this rank and length, or NULL. */
@@ -153,22 +139,22 @@ bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size
 {
     if (n_bytes > shelf->budget_bytes)
         return false;
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     size_t most = shelf->budget_bytes - n_bytes;
     for (parcel *victim; shelf->kept_bytes > most && (victim = find_victim(shelf, rank, slab->n_tokens));)
         free(take_out(shelf, victim));
     bool fits = shelf->kept_bytes <= most;
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
     return fits;
 }
 
 bool rf_shelf_await_writer(rf_shelf *shelf, bool wait)
 {
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     while (wait && shelf->backlog_bytes >= BACKLOG_BYTES)
-        pthread_cond_wait(&shelf->changed, &shelf->lock);
+        rf_worker_wait(&shelf->writer, INFINITY);
     bool ready = shelf->backlog_bytes < BACKLOG_BYTES;
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
     return ready;
 }
 
@@ -185,13 +171,13 @@ static void send(rf_shelf *shelf, parcel *item, rf_destination to)
         *(shelf->first_to_write ? &shelf->last_to_write->next_to_write : &shelf->first_to_write) = item;
         shelf->last_to_write = item;
         item->to.write = true;
-        pthread_cond_broadcast(&shelf->changed);
+        rf_worker_wake(&shelf->writer);
     }
 }
 
-void rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to)
+bool rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to)
 {
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     parcel **link = find(shelf, slab);
     if (!*link && (*link = malloc(sizeof **link))) {
         **link = (parcel){.slab = *slab, .rank = rank, .bytes = bytes, .n_bytes = n_bytes};
@@ -199,9 +185,11 @@ void rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *byte
     } else {
         free(bytes);
     }
-    if (*link)
+    bool ok = *link != NULL;
+    if (ok)
         send(shelf, *link, to);
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
+    return ok;
 }
 
 bool rf_shelf_has(rf_shelf *shelf, const rf_slab *slab)
@@ -215,24 +203,24 @@ bool rf_shelf_has(rf_shelf *shelf, const rf_slab *slab)
 void rf_shelf_list_states(rf_shelf *shelf, rf_slabs *states)
 {
     rf_error ignored;
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     for (int i = 0; i < N_BUCKETS; i++)
         for (parcel *item = shelf->buckets[i]; item; item = item->next_in_bucket)
             if (item->slab.is_state && !rf_array_push(states, item->slab, &ignored))
                 break;
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
 }
 
 const void *rf_shelf_borrow(rf_shelf *shelf, const rf_slab *slab)
 {
-    pthread_mutex_lock(&shelf->lock);
+    rf_worker_lock(&shelf->writer);
     parcel *item = *find(shelf, slab);
     if (!item)
-        pthread_mutex_unlock(&shelf->lock);
+        rf_worker_unlock(&shelf->writer);
     return item ? item->bytes : NULL;
 }
 
 void rf_shelf_return(rf_shelf *shelf)
 {
-    pthread_mutex_unlock(&shelf->lock);
+    rf_worker_unlock(&shelf->writer);
 }

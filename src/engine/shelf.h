@@ -25,8 +25,8 @@ bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size
 /* Whether the writer can take a slab that is not kept. It is allowed only a small backlog. */
 bool rf_shelf_await_writer(rf_shelf *shelf, bool wait);
 
-/* Takes ownership of `bytes`, from malloc, once the calls above have made room for them. */
-void rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to);
+/* Takes ownership of `bytes`, from malloc, once the calls above have made room for them. False: out of memory. */
+bool rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to);
 
 bool rf_shelf_has(rf_shelf *shelf, const rf_slab *slab);
 void rf_shelf_list_states(rf_shelf *shelf, rf_slabs *states); /* appends */

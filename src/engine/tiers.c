@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "backend/kv_codec.h"
+#include "base/log.h"
 #include "base/macros.h"
 #include "engine/shelf.h"
 
@@ -30,9 +32,9 @@ struct rf_tiers {
 static uint64_t identity_of(const rf_tiers *tiers)
 {
     char text[256];
-    int n = snprintf(text, sizeof text, "%s %d %d %d %zu %zu", tiers->be->layout, RF_PAGE_TOKENS,
-                     tiers->layout.own.kv.k_type, tiers->layout.own.kv.v_type, tiers->layout.page_bytes,
-                     tiers->layout.state_bytes);
+    int n = snprintf(text, sizeof text, "%s %d %s %s %zu %zu", tiers->be->layout, RF_PAGE_TOKENS,
+                     rf_kv_type_name(tiers->layout.own.kv.k_type), rf_kv_type_name(tiers->layout.own.kv.v_type),
+                     tiers->layout.page_bytes, tiers->layout.state_bytes);
     return XXH3_64bits_withSeed(text, n, tiers->config.fingerprint);
 }
 
@@ -157,22 +159,25 @@ static void upload(rf_backend *be, place to, const char *bytes)
 }
 
 /* Nothing is changed unless the slab is whole. A failure of the back end shows in the sequence's next step. */
-static bool load_slab(rf_tiers *tiers, rf_seq *seq, const rf_slab *slab, char **buffer)
+static rf_disk_outcome load_slab(rf_tiers *tiers, rf_seq *seq, const rf_slab *slab, char **buffer)
 {
     place to = place_of(tiers, seq, slab);
     const char *shelved = rf_shelf_borrow(tiers->shelf, slab);
     if (shelved) {
         upload(tiers->be, to, shelved);
         rf_shelf_return(tiers->shelf);
-        return true;
+        return RF_DISK_READ;
     }
-    rf_error ignored;
-    if (tiers->disk && !*buffer)
-        *buffer = rf_alloc(tiers->layout.state_bytes + tiers->layout.page_bytes, 1, &ignored);
-    if (!*buffer || !rf_disk_read(tiers->disk, slab, *buffer, to.state_bytes + to.page_bytes))
-        return false;
-    upload(tiers->be, to, *buffer);
-    return true;
+    if (!tiers->disk)
+        return RF_DISK_LOST;
+    if (!*buffer && !(*buffer = malloc(tiers->layout.state_bytes + tiers->layout.page_bytes))) {
+        rf_warn("there is no memory to restore a conversation with, so it is read again");
+        return RF_DISK_WITHHELD;
+    }
+    rf_disk_outcome outcome = rf_disk_read(tiers->disk, slab, *buffer, to.state_bytes + to.page_bytes);
+    if (outcome == RF_DISK_READ)
+        upload(tiers->be, to, *buffer);
+    return outcome;
 }
 
 /* The slab that the move comes to next. False at its end. */
@@ -206,21 +211,27 @@ rf_move_status rf_tiers_load(rf_tiers *tiers, rf_move *move, rf_seq *seq, const 
 {
     char *buffer = NULL;
     rf_slab slab;
-    rf_move_status status = RF_MOVE_DONE;
+    rf_disk_outcome outcome = RF_DISK_READ;
     skip_pages(&move->last, tokens, seq->n_tokens);
-    for (size_t moved = 0; next_slab(tiers, move, tokens, &slab); moved += tiers->layout.page_bytes) {
-        if (moved >= LOAD_BYTES || !load_slab(tiers, seq, &slab, &buffer)) {
-            status = moved >= LOAD_BYTES ? RF_MOVE_MORE : RF_MOVE_FAILED;
+    for (size_t moved = 0; moved < LOAD_BYTES; moved += tiers->layout.page_bytes) {
+        if (!next_slab(tiers, move, tokens, &slab) || (outcome = load_slab(tiers, seq, &slab, &buffer)) != RF_DISK_READ)
             break;
-        }
         move->last = slab;
         if (slab.is_state || !tiers->layout.state_bytes) /* pages count only once their state has come */
             seq->n_tokens = slab.n_tokens;
     }
     free(buffer);
-    if (status == RF_MOVE_FAILED)
+    if (outcome == RF_DISK_LOST)
         remove_rest(tiers, *move, tokens);
-    return status;
+    if (outcome != RF_DISK_READ)
+        return RF_MOVE_FAILED;
+    return next_slab(tiers, move, tokens, &slab) ? RF_MOVE_MORE : RF_MOVE_DONE;
+}
+
+static rf_move_status give_up_storing(void)
+{
+    rf_warn("there is no memory to store a conversation with, so it will not survive a restart");
+    return RF_MOVE_FAILED;
 }
 
 /* Downloads more of the slab, taking it from `*allowance`, and hands it to the shelf once it is whole. */
@@ -234,7 +245,7 @@ static rf_move_status store_slab(rf_tiers *tiers, place from, const rf_slab *sla
         tiers->fetching.slab = *slab;
         *n_done = 0;
         if (!(tiers->fetching.bytes = malloc(RF_MAX(n_bytes, 1))))
-            return RF_MOVE_FAILED;
+            return give_up_storing();
     }
     for (size_t n; *n_done < n_bytes && *allowance; *n_done += n, *allowance -= n) {
         bool in_state = *n_done < from.state_bytes;
@@ -249,9 +260,9 @@ static rf_move_status store_slab(rf_tiers *tiers, place from, const rf_slab *sla
     }
     if (*n_done < n_bytes)
         return RF_MOVE_MORE;
-    rf_shelf_put(tiers->shelf, slab, rank, tiers->fetching.bytes, n_bytes, to);
+    bool is_shelved = rf_shelf_put(tiers->shelf, slab, rank, tiers->fetching.bytes, n_bytes, to);
     tiers->fetching.bytes = NULL;
-    return RF_MOVE_DONE;
+    return is_shelved ? RF_MOVE_DONE : give_up_storing();
 }
 
 /* Whether a tier should have this slab of a sequence. Pages are of use alone, but a state needs all before it. */

@@ -32,7 +32,7 @@ typedef enum {
     RF_MOVE_DONE,
     RF_MOVE_MORE,    /* call again */
     RF_MOVE_BLOCKED, /* the same, once the disk has had a moment */
-    RF_MOVE_FAILED,  /* a slab was lost; the sequence is good for its n_tokens */
+    RF_MOVE_FAILED,  /* a slab could not be had; the sequence is good for its n_tokens */
 } rf_move_status;
 
 /* Raises what rf_tiers_find offered, so that making room for it does not push it out of host memory. */

@@ -1,25 +1,29 @@
-# make          builds build/riffle, with CUDA if nvcc is there
-# make install  installs it under PREFIX, which is /usr/local unless given
-# make package  makes a .deb and a tarball in build/
-# make demo     answers a question about a long document, compressed and not
-# make test     runs the tests
-# make lint     runs the formatters and linters
-# make oracle   compares with transformers and llama.cpp (whose programs must be on PATH)
-# make benches  builds the programs in bench/
+# make           builds build/riffle, with CUDA if nvcc is there
+# make install   installs it under PREFIX, which is /usr/local unless given
+# make package   makes a .deb and a tarball in build/
+# make demo      answers a question about a long document, compressed and not
+# make test      runs the tests
+# make lint      runs the formatters and linters
+# make fuzz      runs each fuzz target, or those in FUZZ, for FUZZ_SECONDS
+# make sanitize  runs the tests under ASan, UBSan and LSan, and the server's under TSan
+# make oracle    compares with transformers and llama.cpp (whose programs must be on PATH)
+# make benches   builds the programs in bench/
 #
 # Each first installs the packages that it lacks. CMAKE_FLAGS go to CMake: make CMAKE_FLAGS=-DRIFFLE_CUDA=OFF
 
 BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 5
 VENV = .venv
 MAKEFLAGS += --no-print-directory
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libutf8proc-dev libxxhash-dev
+SERVER_TESTS = cache dashboard dialects http server upstream
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all configure install package demo test test-programs lint oracle benches clean
+.PHONY: all configure install package demo test test-programs lint fuzz sanitize oracle benches clean
 
 all: configure
 	@cmake --build $(BUILD) --parallel $(JOBS)
@@ -57,6 +61,26 @@ lint: configure $(VENV)/ready
 	$(VENV)/bin/mypy bench tools
 	$(VENV)/bin/python tools/tidy.py $(BUILD) $(JOBS)
 
+# $(call build_sanitized,KIND,TARGETS) builds in $(BUILD)-KIND.
+define build_sanitized
+	@tools/install-packages $(BUILD_PACKAGES) dpkg-dev file libcmocka-dev clang libclang-rt-dev llvm
+	@cmake -S . -B $(BUILD)-$(1) --log-level=NOTICE -DCMAKE_C_COMPILER=clang -DRIFFLE_SANITIZE=$(1) $(CMAKE_FLAGS)
+	@cmake --build $(BUILD)-$(1) --parallel $(JOBS) --target $(2)
+	@$(VENV)/bin/python tests/tiny_models.py $(BUILD)-$(1)/tiny
+endef
+
+fuzz: $(VENV)/ready
+	$(call build_sanitized,address,fuzzers)
+	$(VENV)/bin/python tools/fuzz.py $(BUILD)-address $(FUZZ_SECONDS) $(JOBS) $(FUZZ)
+
+sanitize: $(VENV)/ready
+	$(call build_sanitized,address,all test_programs)
+	ctest --test-dir $(BUILD)-address --output-on-failure --parallel $(JOBS)
+	$(VENV)/bin/pytest --build=$(BUILD)-address
+	$(call build_sanitized,thread,all test_programs)
+	ctest --test-dir $(BUILD)-thread --output-on-failure --parallel $(JOBS) -R 'engine|cache|pool'
+	$(VENV)/bin/pytest --build=$(BUILD)-thread $(SERVER_TESTS:%=tests/test_%.py)
+
 oracle: test-programs
 	$(VENV)/bin/pip install -q -r tests/oracle/requirements.txt
 	$(VENV)/bin/pytest --build=$(BUILD) -o addopts=-ra tests/oracle
@@ -74,4 +98,4 @@ $(VENV)/ready: tests/requirements.txt
 	@touch $@
 
 clean:
-	rm -rf $(BUILD) $(VENV)
+	rm -rf $(BUILD) $(BUILD)-address $(BUILD)-thread $(VENV)

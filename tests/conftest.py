@@ -1,12 +1,17 @@
 """Fixtures that every test shares: the built programs, tiny random models, and real weights."""
 
 import importlib.util
+import os
 import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parent.parent
+
+# In a sanitized build, a report ends the program with a status that no test expects.
+for sanitizer in ("ASAN", "UBSAN", "TSAN"):
+    os.environ.setdefault(f"{sanitizer}_OPTIONS", "exitcode=66:halt_on_error=1:allocator_may_return_null=1")
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,170 @@
+"""What scripts may rely on at the command line. Later releases add to these tables, and never take from them.
+
+What `tune --json` prints is a stored format, and is pinned with those.
+"""
+
+import json
+import re
+
+import pytest
+
+COMMANDS = "serve ask chat models pull compress convert check bench tune clear-cache"
+TALK = "ask chat"
+ANSWER = "serve ask chat"
+RUN = "serve ask chat models compress check bench tune"
+
+# The spellings of an option, the commands that take it, and values that it takes: none for a switch.
+OPTIONS = [
+    ("--model -m -hf --hf-repo", f"{ANSWER} bench tune", "a/b"),
+    ("--yes -y", "serve chat tune", ""),
+    ("--drafter -md --model-draft --prefill-drafter", f"{ANSWER} compress bench tune", "a/b none"),
+    ("--reranker", f"{ANSWER} compress tune", "a/b none"),
+    ("--file -f", f"{TALK} compress tune", "notes.txt -"),
+    ("--json", "ask models bench tune", ""),
+    ("--host", "serve", "127.0.0.1"),
+    ("--port", "serve", "0 65535"),
+    ("--alias -a", "serve", "name"),
+    ("--api-key", "serve", "key"),
+    ("--allow-origin", "serve", "https://example.com *"),
+    ("--log-prompts", "serve", ""),
+    ("--parallel -np", "serve", "1 256"),
+    ("--queue", "serve", "0 4096"),
+    ("--upstream --prefill-upstream-base", "serve", "http://127.0.0.1:1/v1"),
+    ("--upstream-key --prefill-upstream-key", "serve", "key"),
+    ("--upstream-key-file", "serve", "key.txt"),
+    ("--upstream-model --prefill-upstream-model", "serve", "name"),
+    ("--upstream-timeout", "serve", "0.1 1000000"),
+    ("--system", TALK, "text"),
+    ("--max-tokens", TALK, "1 16777216"),
+    ("--temperature", TALK, "0 0.7 100"),
+    ("--top-k", TALK, "0 16777216"),
+    ("--top-p", TALK, "0 0.9 1"),
+    ("--min-p", TALK, "0 0.05 1"),
+    ("--repeat-penalty", TALK, "0.01 100"),
+    ("--seed", TALK, "0 1000000000000000"),
+    ("--stop", TALK, "text"),
+    ("--compress --prefill-compression", ANSWER, "auto on always off"),
+    ("--keep --prefill-keep-ratio", f"{ANSWER} compress", "0.001 1"),
+    ("--prefill-curve", ANSWER, "1000:0.5 1000:0.5,9000:0.2"),
+    ("--prefill-threshold", ANSWER, "0 16777216"),
+    ("--min-saving", ANSWER, "0 0.5 1000000"),
+    ("--max-prompt", ANSWER, "1 16777216"),
+    ("--compress-tools", "serve", ""),
+    ("--fail-closed", ANSWER, ""),
+    ("--trace", f"{ANSWER} compress", "trace.jsonl"),
+    ("--replay", "compress", "trace.jsonl"),
+    ("--jsonl", "compress", ""),
+    ("--explain", "compress", ""),
+    ("--html", "compress", "page.html"),
+    ("--speculate", f"{ANSWER} bench tune", "auto off lookup draft mtp dflash dflash2"),
+    ("--draft-head", f"{ANSWER} bench tune", "a/b"),
+    ("--draft-width", f"{ANSWER} bench", "0 15"),
+    ("--context -c --ctx-size --max-ctx", f"{ANSWER} tune", "0 16777216"),
+    ("--cache-type-k -ctk", f"{ANSWER} models bench tune", "f16 q8_0 q4_0 tq3 tq3_0"),
+    ("--cache-type-v -ctv", f"{ANSWER} models bench tune", "f16 q8_0 q4_0 tq3 tq3_0"),
+    ("--chat-template-file", ANSWER, "chat.jinja"),
+    ("--device", RUN, "auto cpu cuda"),
+    ("--threads -t", f"{RUN} convert", "0 1024"),
+    ("--vram", f"{ANSWER} models tune", "22 21.5GiB 22G 22GB 512MiB"),
+    ("--prefill-skip-park", ANSWER, ""),
+    ("--prefill-fp8", f"{ANSWER} bench tune", ""),
+    ("--prefill-sparse", f"{ANSWER} bench tune", "0 0.01 1"),
+    ("--cache-dir", f"{ANSWER} compress tune clear-cache", "folder"),
+    ("--cache-ram", "serve", "0 64KiB 512M 4GiB"),
+    ("--cache-disk", "serve", "0 16GiB 1TiB"),
+    ("--type", "convert", "f16 bf16 q8_0 q4_0 q4_k"),
+    ("--prompt", "bench", "0 16777216"),
+    ("--generate", "bench", "0 16777216"),
+    ("--repeat", "bench", "1 100"),
+    ("-ngl --n-gpu-layers --gpu-layers -ngld", "serve", "99 -1 all auto"),
+    ("-fa --flash-attn", "serve", "on off auto"),
+    ("--jinja", "serve", ""),
+    ("--metrics", "serve", ""),
+    ("--batch-size -b --ubatch-size -ub", "serve", "512"),
+]
+
+CATALOG = """qwen3.8-27b qwen3.8-27b-dflash qwen3.8-27b-small qwen3.6-27b qwen3.6-35b-a3b qwen3.5-9b qwen3.5-4b
+    qwen3.5-2b qwen3.5-0.8b smollm2-1.7b smollm2-360m smollm2-135m"""
+
+ALONE = "--drafter", "none", "--reranker", "none"
+
+
+def options_of(command):
+    return [(flags.split(), values.split()) for flags, commands, values in OPTIONS if command in commands.split()]
+
+
+def assert_has(fields, **names_by_type):
+    """assert_has(fields, str="text model", int="count")"""
+    for kind, names in names_by_type.items():
+        assert {name: type(fields[name]).__name__ for name in names.split()} == dict.fromkeys(names.split(), kind)
+
+
+@pytest.mark.parametrize("command", COMMANDS.split())
+def test_a_command_takes_its_options(riffle, command):
+    """Words are read in order, so the complaint is about the last one only if all before it were taken."""
+    words = []
+    for flags, values in options_of(command):
+        for flag in flags:
+            words += [word for value in values for word in (flag, value, f"{flag}={value}")] or [flag]
+    done = riffle(command, *words, "--never-an-option", fails=True)
+    assert done.returncode == 2 and "unknown option --never-an-option" in done.stderr
+
+
+def test_whatever_is_offered_is_in_the_tables(riffle):
+    assert set(re.findall(r"^  (\S+)", riffle("--help").stdout, re.MULTILINE)) == set(COMMANDS.split())
+    for command in COMMANDS.split():
+        lines = re.findall(r"^  ((?:-[\w-]+(?:, )?)+)", riffle(command, "--help").stdout, re.MULTILINE)
+        offered = {flag for line in lines for flag in line.split(", ")}
+        assert offered == {flag for flags, _ in options_of(command) for flag in flags}, command
+
+
+def test_defaults_that_others_depend_on(riffle):
+    for command, flag, value in (
+        ("serve", "--host", "127.0.0.1"),
+        ("serve", "--port", "8080"),
+        ("convert", "--type", "q8_0"),
+        ("ask", "--temperature", "0"),
+    ):
+        text = " ".join(riffle(command, "--help").stdout.split())
+        assert re.search(rf" {flag} .*?Default: (\S+)\.( |$)", text)[1] == value
+
+
+def test_version_and_exit_statuses(riffle, tmp_path):
+    assert re.fullmatch(r"riffle \d+\.\d+\.\d+\n", riffle("--version").stdout)
+    assert riffle("help", "ask").stdout == riffle("ask", "-h").stdout
+    assert riffle("check", fails=True).returncode == 2
+    assert riffle("check", tmp_path / "absent.gguf", fails=True).returncode == 1
+
+
+def test_the_fields_of_ask(riffle, tiny):
+    reply = json.loads(riffle("ask", "--model", tiny / "llama", *ALONE, "--max-tokens", 2, "--json", "Why?").stdout)
+    assert_has(reply, str="text finish_reason", dict="riffle")  # the report is pinned with the API
+
+
+def test_the_fields_of_models(riffle):
+    listing = json.loads(riffle("models", "--json").stdout)
+    assert_has(listing, str="device", list="models")
+    assert set(CATALOG.split()) <= {row["name"] for row in listing["models"]}
+    for row in listing["models"]:
+        assert_has(
+            row,
+            str="name repository revision licence drafter drafting",
+            int="bytes missing_bytes context",
+            bool="run_on_real_weights downloaded proposed",
+        )
+        assert isinstance(row["checkpoint"], str | None)
+        assert row["file"] is None or {"path", "as_pinned", "problem", "differences"} <= set(row["file"])
+
+
+def test_the_fields_of_bench(riffle, tiny):
+    command = "bench", "--model", tiny / "llama", "--prompt", 8, "--generate", 8, "--json"
+    rates = json.loads(riffle(*command).stdout)
+    assert_has(rates, str="model backend device", int="prompt_tokens generated_tokens")
+    assert_has(rates, float="prefill_tok_s decode_tok_s")
+    rates = json.loads(riffle(*command, "--speculate", "lookup").stdout)
+    assert_has(rates, float="plain_decode_tok_s round_steps", dict="speculation")
+
+
+def test_the_fields_of_compress(riffle):
+    case = {"id": "a", "document": "The ferry leaves at nine.\n\nIt rains.", "question": "When?", "keep": 0.5}
+    assert_has(json.loads(riffle("compress", "--jsonl", *ALONE, stdin=json.dumps(case)).stdout), str="id", list="kept")

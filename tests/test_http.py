@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import socket
+import time
 
 import pytest
 from serving import serve, wait_until
@@ -91,11 +92,14 @@ def test_a_connection_too_many_is_told_so(server):
 
 def test_stalled_uploads_shut_out_only_large_bodies(server):
     large = b'{"content": ""}' + b" " * (1 << 20)
+    upload = f"{TOKENIZE}Content-Length: {32 << 20}\r\n\r\n".encode() + b" " * ((32 << 20) - 1)
     with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            upload = f"{TOKENIZE}Content-Length: {32 << 20}\r\n\r\n".encode() + b" " * ((32 << 20) - 1)
+        for _ in range(16):  # eight are enough, unless a probe pushes out one that is still arriving
             stack.enter_context(dial(server)).sendall(upload)
-        wait_until(lambda: "256 MiB" in server.request("/tokenize", large).text, 30)
+            time.sleep(0.05)
+            if (probe := server.request("/tokenize", large)).status == 429:
+                break
+        assert "256 MiB" in probe.text
         assert server.post("/tokenize", {"content": "Hello. " * 1000})["tokens"]
     wait_until(lambda: server.request("/tokenize", large).status == 200, 30)
 

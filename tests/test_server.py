@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from mock_upstream import Upstream, front
 from serving import read_events, serve, wait_until
 
 CHAT = "/v1/chat/completions"
@@ -48,6 +49,16 @@ def test_models_and_props(server):
     assert props["default_generation_settings"]["n_ctx"] == 1024
     assert "im_start" in props["chat_template"]
     assert props["riffle"]["signals"] == ["words"]
+
+
+def test_an_upstreams_models_are_found_by_name(build):
+    listing = {"data": [{"id": "first"}, {"id": "owner/second"}]}
+    with Upstream({"/v1/models": listing}) as upstream, front(build, upstream) as server:
+        assert [server.get(f"/v1/models/{name}")["id"] for name in ("first/", "owner/second")] == [
+            "first",
+            "owner/second",
+        ]
+        assert "no model third" in server.post("/v1/models/third", None, 404)["error"]["message"]
 
 
 def test_props_counts_fallbacks_by_reason(build, tiny):

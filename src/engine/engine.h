@@ -81,6 +81,7 @@ typedef struct {
     unsigned methods;                      /* of speculation: bit 1 << method for each that is loaded, */
     const char *method_gaps[RF_N_METHODS]; /* and for the others why not, if the model runs here */
 
+    const rf_error *loss; /* NULL until the back end is lost; every request then fails with this */
     int n_running, n_waiting;
     uint64_t n_requests, n_failed, n_compressed; /* these and the rest: since the start */
     uint64_t prompt_tokens, cached_tokens, prefilled_tokens, reply_tokens;

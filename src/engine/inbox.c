@@ -20,8 +20,14 @@ void rf_inbox_post(rf_inbox *inbox, rf_job *job)
     while (*end)
         end = &(*end)->next;
     *end = job;
-    inbox->n_jobs -= !job;
     rf_worker_wake(&inbox->worker);
+    rf_worker_unlock(&inbox->worker);
+}
+
+void rf_inbox_withdraw(rf_inbox *inbox)
+{
+    rf_worker_lock(&inbox->worker);
+    inbox->n_jobs--;
     rf_worker_unlock(&inbox->worker);
 }
 
@@ -69,6 +75,13 @@ void rf_inbox_set_running(rf_inbox *inbox, int n_running)
 {
     rf_worker_lock(&inbox->worker);
     inbox->status.n_running = n_running;
+    rf_worker_unlock(&inbox->worker);
+}
+
+void rf_inbox_set_loss(rf_inbox *inbox, const rf_error *loss)
+{
+    rf_worker_lock(&inbox->worker);
+    inbox->status.loss = loss;
     rf_worker_unlock(&inbox->worker);
 }
 

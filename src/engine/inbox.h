@@ -19,8 +19,9 @@ typedef struct {
 /* Takes a place before any work is done on a job; RF_ERR_BUSY if there is none. */
 bool rf_inbox_enter(rf_inbox *inbox, rf_error *err);
 
-/* Hands over the job for that place. NULL gives the place back. */
+/* One of these follows: it hands over the job for that place, or gives the place back. */
 void rf_inbox_post(rf_inbox *inbox, rf_job *job);
+void rf_inbox_withdraw(rf_inbox *inbox);
 
 /* Whether the errand is done within `timeout_ms`. */
 bool rf_inbox_await(rf_inbox *inbox, const rf_errand *errand, double timeout_ms);
@@ -36,6 +37,7 @@ rf_job *rf_inbox_collect(rf_inbox *inbox);
 bool rf_inbox_wait(rf_inbox *inbox, double timeout_ms);
 
 void rf_inbox_set_running(rf_inbox *inbox, int n_running);
+void rf_inbox_set_loss(rf_inbox *inbox, const rf_error *loss); /* borrows it */
 
 /* Adds what a request has done since the last call to the totals. */
 void rf_inbox_count(rf_inbox *inbox, rf_job *job);

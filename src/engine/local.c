@@ -214,7 +214,11 @@ static rf_stream *submit(rf_engine *calls, rf_request *request, rf_error *err)
         return NULL;
     }
     rf_job *job = rf_job_new(engine->scheduler.planner, &engine->target, engine->generator, request, err);
-    rf_stream *stream = job ? job->stream : NULL;
+    if (!job) {
+        rf_inbox_withdraw(&engine->inbox);
+        return NULL;
+    }
+    rf_stream *stream = job->stream; /* once it is posted, the job may end at any time */
     rf_inbox_post(&engine->inbox, job);
     return stream;
 }

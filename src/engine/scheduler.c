@@ -81,7 +81,21 @@ static void run_errand(rf_scheduler *s, rf_job *job)
     rf_batch_retire(&s->batch, job, NULL);
 }
 
-/* Takes in the jobs that have come and drops those that were hung up on. The one being scored is left to its caller. */
+/* Whether the back end is lost. The engine's callers then learn of it too. */
+static bool notice_loss(rf_scheduler *s)
+{
+    rf_backend *be = s->batch.store->be;
+    if (be->is_lost && !s->loss.code) {
+        rf_error cause = {.message = "it does not say why"};
+        be->finish(be, &cause);
+        rf_error_set(&s->loss, RF_ERR_DEVICE, "the card can no longer be used, so riffle must be restarted: %s",
+                     cause.message);
+        rf_inbox_set_loss(s->batch.inbox, &s->loss);
+    }
+    return be->is_lost;
+}
+
+/* Takes in the jobs that have come and drops those that cannot go on. The one being scored is left to its caller. */
 static void review(rf_scheduler *s)
 {
     static const rf_error hung_up = {RF_ERR_CANCELLED, .message = "the client hung up"};
@@ -95,7 +109,9 @@ static void review(rf_scheduler *s)
         next = job->next;
         if (job->state == RF_JOB_SCORING)
             continue;
-        if (rf_job_is_abandoned(job))
+        if (notice_loss(s))
+            rf_batch_retire(batch, job, &s->loss);
+        else if (rf_job_is_abandoned(job))
             rf_batch_retire(batch, job, &hung_up);
         else if (job->state == RF_JOB_ARRIVED)
             plan(s, job);
@@ -180,7 +196,7 @@ void *rf_scheduler_run(void *scheduler)
         double patience_ms = saving == RF_MOVE_DONE ? -1 : saving == RF_MOVE_BLOCKED ? DISK_WAIT_MS : 0;
         if (batch->jobs)
             continue;
-        if (!rf_inbox_wait(batch->inbox, patience_ms))
+        if (!rf_inbox_wait(batch->inbox, notice_loss(s) ? -1 : patience_ms))
             return NULL;
         save_due_ms = rf_now_ms();
     }

@@ -6,12 +6,13 @@
 
 #include "engine/batch.h"
 
-/* All borrowed. */
+/* What it points to is borrowed. */
 typedef struct {
     rf_batch batch;
     rf_planner *planner;
     rf_scorer *scorer;
     bool visiting; /* the scorer needs the room of the target's scratch */
+    rf_error loss; /* RF_OK until the back end is lost */
 } rf_scheduler;
 
 /* The thread's function: serves the batch's inbox until its worker is closing and no job is left. */

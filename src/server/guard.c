@@ -7,6 +7,7 @@
 #include <strings.h>
 
 #include "base/macros.h"
+#include "server/respond.h"
 
 /* Digests are compared, so that a key's length stays hidden too. */
 static bool is_key(const rf_server_config *config, const char *offered)
@@ -22,7 +23,7 @@ static bool is_key(const rf_server_config *config, const char *offered)
     return found;
 }
 
-bool rf_guard_key(const rf_server_config *config, const char *authorization, const char *x_api_key)
+static bool holds_key(const rf_server_config *config, const char *authorization, const char *x_api_key)
 {
     const char scheme[] = "Bearer ";
     const char *bearer = NULL;
@@ -70,7 +71,8 @@ static bool is_listed(const char *listed, const char *origin)
            (strncasecmp(listed, origin, n) == 0 && (!listed[n] || strcmp(listed + n, "/") == 0));
 }
 
-bool rf_guard_origin(const rf_server_config *config, const char *origin)
+/* Against cross-site requests. */
+static bool is_allowed_origin(const rf_server_config *config, const char *origin)
 {
     static const char *const desktop_apps[] = {"app://", "tauri://", "vscode-file://", "vscode-webview://"};
     if (!origin)
@@ -91,8 +93,9 @@ static bool is_address(const char *name)
     return inet_pton(AF_INET, name, &address) == 1 || inet_pton(AF_INET6, name, &address) == 1;
 }
 
-/* A neighbour can point a name under .local at us. That gains it nothing if it could call directly, or needs a key. */
-bool rf_guard_own_page(const rf_server_config *config, bool loopback, const char *origin, const char *host)
+/* As the dashboard's is. The key or is_safe_host must vouch for `host` too.
+ * A neighbour can point a name under .local at us. That gains it nothing if it could call directly, or needs a key. */
+static bool is_own_origin(const rf_server_config *config, bool loopback, const char *origin, const char *host)
 {
     bool is_web = rf_str_starts(rf_cstr(origin), "http://") || rf_str_starts(rf_cstr(origin), "https://");
     if (!is_web || !host || strcasecmp(strstr(origin, "://") + strlen("://"), host) != 0)
@@ -101,7 +104,8 @@ bool rf_guard_own_page(const rf_server_config *config, bool loopback, const char
     return !loopback || config->n_api_keys || is_address(name.text);
 }
 
-bool rf_guard_host(const rf_server_config *config, bool loopback, const char *host)
+/* Against DNS rebinding: whether no stranger could have pointed this name at us. */
+static bool is_safe_host(const rf_server_config *config, bool loopback, const char *host)
 {
     static const char *const private_domains[] = {".internal", ".local", ".home.arpa"}; /* not in the public DNS */
     if (!host)
@@ -122,4 +126,62 @@ bool rf_guard_host(const rf_server_config *config, bool loopback, const char *ho
             return true;
     }
     return false;
+}
+
+static void answer_preflight(rf_exchange *exchange)
+{
+    const char *wanted = rf_exchange_header(exchange, "Access-Control-Request-Headers");
+    if (wanted)
+        rf_exchange_add_header(exchange, "Access-Control-Allow-Headers", wanted);
+    if (rf_exchange_header(exchange, "Access-Control-Request-Private-Network"))
+        rf_exchange_add_header(exchange, "Access-Control-Allow-Private-Network", "true");
+    rf_exchange_add_header(exchange, "Access-Control-Allow-Methods", "GET, POST, OPTIONS");
+    rf_exchange_add_header(exchange, "Access-Control-Max-Age", "7200");
+    rf_exchange_send(exchange, 204, NULL, &(rf_buf){0});
+}
+
+static bool refuse(rf_exchange *exchange, int status, const rf_error *why)
+{
+    rf_respond_error(exchange, status, why);
+    return false;
+}
+
+bool rf_guard_admit(const rf_server_config *config, bool loopback, rf_access access, rf_exchange *exchange)
+{
+    const char *origin = access == RF_SHELL ? NULL : rf_exchange_header(exchange, "Origin");
+    const char *host = rf_exchange_header(exchange, "Host");
+    rf_error why;
+    rf_exchange_add_header(exchange, "Vary", "Origin");
+    if (!is_allowed_origin(config, origin) && !is_own_origin(config, loopback, origin, host)) {
+        rf_error_set(&why, RF_ERR_INPUT,
+                     "pages from %.200s may not call this server; to let them, start it with --allow-origin", origin);
+        return refuse(exchange, 403, &why);
+    }
+    if (origin) {
+        rf_exchange_add_header(exchange, "Access-Control-Allow-Origin", origin);
+        rf_exchange_add_header(exchange, "Access-Control-Expose-Headers", "Retry-After, request-id, x-request-id");
+    }
+    if (strcmp(rf_exchange_method(exchange), "OPTIONS") == 0) {
+        answer_preflight(exchange);
+        return false;
+    }
+
+    /* One who has a key may use any name, since a rebound page has none. So may the page that is about to ask for it.
+     */
+    if (holds_key(config, rf_exchange_header(exchange, "Authorization"), rf_exchange_header(exchange, "x-api-key")) ||
+        (config->n_api_keys && access == RF_SHELL))
+        return true;
+    if (config->n_api_keys && access == RF_KEYED) {
+        rf_error_set(&why, RF_ERR_INPUT,
+                     "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'");
+        return refuse(exchange, 401, &why);
+    }
+    if (is_safe_host(config, loopback, host))
+        return true;
+    rf_error_set(
+        &why, RF_ERR_INPUT,
+        "this server does not answer to the name %.200s; call it by its address, or start it with --api-key or "
+        "with --allow-origin http://%.200s",
+        host, host);
+    return refuse(exchange, 403, &why);
 }

@@ -1,17 +1,16 @@
 /* guard.h: who may call. Any web page can make its visitor's browser send requests to this machine, so listening on
- * loopback is not enough. Each function takes a header's value, or NULL if it is absent. */
+ * loopback is not enough. */
 #pragma once
 
+#include "server/http.h"
 #include "server/server.h"
 
-/* Whether a key is set and one of the two headers holds it. The time taken says nothing about the keys. */
-bool rf_guard_key(const rf_server_config *config, const char *authorization, const char *x_api_key);
+typedef enum {
+    RF_KEYED, /* it needs the key, if the server has one */
+    RF_KEYLESS,
+    RF_SHELL, /* the dashboard's files, which tell nothing. They need no key and no model, since the page asks for the
+               * one and waits for the other. */
+} rf_access;
 
-/* Against cross-site requests: whether a page from this origin may call. */
-bool rf_guard_origin(const rf_server_config *config, const char *origin);
-
-/* Whether the origin is the server's own, as the dashboard's is. The key or rf_guard_host must vouch for `host` too. */
-bool rf_guard_own_page(const rf_server_config *config, bool loopback, const char *origin, const char *host);
-
-/* Against DNS rebinding: whether no stranger could have pointed this name at us. */
-bool rf_guard_host(const rf_server_config *config, bool loopback, const char *host);
+/* Whether the caller may go on to a route. If not, it has responded: with a refusal, or to a browser's preflight. */
+bool rf_guard_admit(const rf_server_config *config, bool loopback, rf_access access, rf_exchange *exchange);

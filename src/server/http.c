@@ -16,7 +16,7 @@
 #include "base/thread.h"
 
 enum {
-    MAX_HEADERS = 12,
+    MAX_HEADERS = 16,
     STREAM_BLOCK_BYTES = 16384,
     CONNECTION_BYTES = 128 * 1024, /* the library's, which a request's headers must fit in */
     SMALL_BODY_BYTES = 128 * 1024, /* always has room, so that a few large uploads cannot shut everyone out */

@@ -1,5 +1,6 @@
 /* status.c: the routes that describe the server. Where llama-server has a name for something, it is used. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "base/macros.h"
@@ -47,10 +48,24 @@ bool rf_route_models(const rf_call *call, rf_error *err)
     return true;
 }
 
+/* Any name means the one model, unless an upstream has several. */
 bool rf_route_model(const rf_call *call, rf_error *err)
 {
-    (void)err;
-    rf_respond(call->exchange, model_json(call->service, rf_cstr(call->service->model_name)));
+    const rf_service *service = call->service;
+    const json_t *offered = rf_engine_status_get(service->engine).upstream_names;
+    rf_str name = rf_cstr(strstr(rf_exchange_path(call->exchange), "models/") + strlen("models/"));
+    name.n -= rf_str_ends(name, "/");
+    bool is_known = rf_str_is(name, service->model_name);
+    for (size_t i = 0; i < json_array_size(offered); i++)
+        is_known |= rf_str_equal(name, rf_json_str(json_array_get(offered, i)));
+    if (is_known || json_array_size(offered) <= 1) {
+        rf_respond(call->exchange, model_json(service, is_known ? name : rf_cstr(service->model_name)));
+        return true;
+    }
+    rf_error_set(err, RF_ERR_INPUT, "the upstream has no model %.*s; /v1/models lists those that it has",
+                 (int)RF_MIN(name.n, 200), name.p);
+    snprintf(err->http.code, sizeof err->http.code, "model_not_found");
+    rf_respond_error(call->exchange, 404, err);
     return true;
 }
 

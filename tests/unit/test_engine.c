@@ -24,7 +24,7 @@ static rf_path model_path;
 static struct {
     rf_backend plain;
     atomic_int n_steps, most_runs, n_mixed; /* mixed: several sequences in a step too large to be exact */
-    atomic_int held_step, failing_step, poisoned_step, chunk_us;
+    atomic_int held_step, failing_step, poisoned_step, fatal_step, chunk_us;
 } spy;
 
 static void spy_begin(rf_backend *be, const rf_run *runs, int n_runs)
@@ -42,6 +42,11 @@ static void spy_begin(rf_backend *be, const rf_run *runs, int n_runs)
 static bool spy_finish(rf_backend *be, rf_error *error)
 {
     int step = spy.n_steps;
+    if (spy.fatal_step && step >= spy.fatal_step) {
+        spy.plain.finish(be, error);
+        be->is_lost = true;
+        return rf_fail(error, RF_ERR_DEVICE, "the card fell off the bus");
+    }
     return spy.plain.finish(be, error) && (!step || !atomic_compare_exchange_strong(&spy.failing_step, &step, 0) ||
                                            rf_fail(error, RF_ERR_DEVICE, "the card fell off the bus"));
 }
@@ -363,6 +368,32 @@ static void a_failed_step_fails_only_its_requests(void **state)
     }
 }
 
+/* The requests are running, waiting, and yet to come. */
+static void a_lost_card_fails_every_request_and_says_so(void **state)
+{
+    (void)state;
+    config.n_parallel = 2;
+    for (int step = 1; step < 12; step += 2) {
+        start();
+        hold(1);
+        spy.fatal_step = spy.n_steps + step;
+        rf_stream *streams[5];
+        for (size_t i = 0; i < RF_COUNT(streams); i++)
+            streams[i] = submit(new_request(i, 100, 500));
+        assert_null(rf_engine_status_get(engine).loss);
+        go_on();
+        for (size_t i = 0; i <= RF_COUNT(streams); i++) {
+            reply failed = read_reply(i < RF_COUNT(streams) ? streams[i] : submit(new_request(9, 10, 1)));
+            rf_expect_error(failed.error.code == RF_OK, &failed.error, "fell off the bus");
+        }
+        rf_engine_status status = rf_engine_status_get(engine);
+        assert_non_null(status.loss);
+        rf_expect_error(false, status.loss, "must be restarted");
+        assert_int_equal(status.n_running + status.n_waiting, 0);
+        assert_in_range(spy.n_steps, spy.fatal_step, spy.fatal_step + 2);
+    }
+}
+
 static void non_finite_logits_fail_one_request_of_a_step(void **state)
 {
     (void)state;
@@ -513,6 +544,7 @@ int main(void)
         TEST_ON_BOTH(the_same_prompt_twice_at_once_is_read_once),
         TEST_ON(a_full_queue_refuses, "llama"),
         TEST_ON_BOTH(a_failed_step_fails_only_its_requests),
+        TEST_ON_BOTH(a_lost_card_fails_every_request_and_says_so),
         TEST_ON(non_finite_logits_fail_one_request_of_a_step, "llama"),
         TEST_ON_BOTH(prompt_logprobs_equal_the_reply_s),
         TEST_ON(a_schema_is_enforced_or_refused, "llama"),

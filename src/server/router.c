@@ -1,0 +1,147 @@
+#include "server/router.h"
+
+#include <strings.h>
+
+#include "base/log.h"
+#include "base/macros.h"
+#include "server/answer.h"
+#include "server/guard.h"
+#include "server/respond.h"
+
+typedef struct {
+    const char *method, *path;
+    bool (*serve)(const rf_call *call, rf_error *err);
+    const rf_dialect *dialect; /* or this generates */
+    rf_access access;
+    bool is_listed; /* among the dashboard's requests */
+} route;
+
+static const route routes[] = {
+    {"POST", "/v1/chat/completions", .dialect = &rf_chat_dialect, .is_listed = true},
+    {"POST", "/v1/completions", .dialect = &rf_completions_dialect, .is_listed = true},
+    {"POST", "/v1/responses", .dialect = &rf_responses_dialect, .is_listed = true},
+    {"POST", "/v1/messages", .dialect = &rf_messages_dialect, .is_listed = true},
+    {"POST", "/v1/messages/count_tokens", .serve = rf_route_count_tokens},
+    {"POST", "/v1/compress", .serve = rf_route_compress, .is_listed = true},
+    {"POST", "/tokenize", .serve = rf_route_tokenize},
+    {"POST", "/detokenize", .serve = rf_route_detokenize},
+    {"POST", "/apply-template", .serve = rf_route_apply_template},
+    {"GET", "/v1/models", .serve = rf_route_models},
+    {"GET", "/v1/models/*", .serve = rf_route_model},
+    {"GET", "/health", .serve = rf_route_health, .access = RF_KEYLESS},
+    {"GET", "/props", .serve = rf_route_props},
+    {"GET", "/metrics", .serve = rf_route_metrics},
+    {"GET", "/", .serve = rf_route_page, .access = RF_SHELL},
+    {"GET", "/dashboard/state", .serve = rf_route_state},
+    {"POST", "/dashboard/ask", .dialect = &rf_playground_dialect, .is_listed = true},
+    {"GET", "/dashboard/*", .serve = rf_route_page_file, .access = RF_SHELL},
+};
+
+static bool takes_body(const route *found)
+{
+    return strcmp(found->method, "POST") == 0;
+}
+
+/* Clients disagree on whether a base URL ends in /v1, or in a slash, so neither matters. */
+static const char *without_prefix(const char *path)
+{
+    while (*path == '/' || strncmp(path, "v1/", 3) == 0)
+        path += *path == '/' ? 1 : 3;
+    return path;
+}
+
+static const route *find_route(const rf_exchange *exchange)
+{
+    const char *path = without_prefix(rf_exchange_path(exchange));
+    for (size_t i = 0; i < RF_COUNT(routes); i++) {
+        const char *pattern = without_prefix(routes[i].path);
+        size_t n = strcspn(pattern, "*");
+        if (strncmp(path, pattern, n) != 0 || (!pattern[n] && path[n] && strcmp(path + n, "/") != 0))
+            continue;
+        bool lacks_route = !*pattern && strcmp(rf_exchange_method(exchange), "POST") == 0; /* a bare base URL */
+        return lacks_route ? NULL : &routes[i];
+    }
+    return NULL;
+}
+
+/* The status to refuse with, and `why`; or 0. */
+static int find_fault(const rf_router *router, rf_exchange *exchange, const route *found, rf_error *why)
+{
+    const char *method = rf_exchange_method(exchange), *encoding = rf_exchange_header(exchange, "Content-Encoding");
+    rf_phase phase = router->phase;
+    if (!found) {
+        rf_error_set(
+            why, RF_ERR_INPUT,
+            "there is no route %.200s; try /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages",
+            rf_exchange_path(exchange));
+        return 404;
+    }
+    if (strcmp(strcmp(method, "HEAD") == 0 ? "GET" : method, found->method) != 0) {
+        rf_exchange_add_header(exchange, "Allow", takes_body(found) ? "POST" : "GET, HEAD");
+        rf_error_set(why, RF_ERR_INPUT, "%s does not take %.20s; use %s", found->path, method, found->method);
+        return 405;
+    }
+    if (encoding && strcasecmp(encoding, "identity") != 0) {
+        rf_error_set(why, RF_ERR_INPUT, "the Content-Encoding %.20s is not supported; send the body as it is",
+                     encoding);
+        return 415;
+    }
+    if (phase != RF_READY && found->access != RF_SHELL) {
+        rf_error_set(why, RF_ERR_BUSY, "%s; try again shortly",
+                     phase == RF_LOADING ? "the model is loading" : "the server is shutting down");
+        return 503;
+    }
+    return 0;
+}
+
+static void screen(void *context, rf_exchange *exchange)
+{
+    const rf_router *router = context;
+    const route *found = find_route(exchange);
+    if (!rf_guard_admit(router->service.config, router->is_loopback, found ? found->access : RF_KEYED, exchange))
+        return;
+    rf_error why;
+    int status = find_fault(router, exchange, found, &why);
+    if (status)
+        rf_respond_error(exchange, status, &why);
+}
+
+static void log_body(const rf_call *call)
+{
+    rf_buf line = {0};
+    rf_json_dump(&line, call->body);
+    rf_log("%s: %s", call->route, rf_buf_str(&line).p);
+    rf_buf_free(&line);
+}
+
+static bool serve_route(const route *found, rf_call *call, rf_str body, rf_error *err)
+{
+    if (takes_body(found) && !(call->body = rf_body_parse(body, err)))
+        return false;
+    if (call->body && call->service->config->log_prompts)
+        log_body(call);
+    return found->dialect ? rf_answer_serve(call, found->dialect, err) : found->serve(call, err);
+}
+
+static void answer(void *context, rf_exchange *exchange)
+{
+    const rf_service *service = &((const rf_router *)context)->service;
+    const route *found = find_route(exchange);
+    rf_call call = {.service = service, .exchange = exchange, .route = found->path};
+    if (found->is_listed)
+        call.entry = rf_activity_begin(service->activity, found->path);
+    rf_error err = {0};
+    rf_str body;
+    bool received = rf_exchange_body(exchange, &body, &err);
+    if (!received || !serve_route(found, &call, body, &err)) {
+        rf_call_log_failure(&call, &err);
+        rf_call_show_failure(&call, &err);
+        rf_respond_error(exchange, !received && err.code == RF_ERR_INPUT ? 413 : rf_error_status(&err), &err);
+    }
+    json_decref(call.body);
+}
+
+rf_http_handler rf_router_handler(rf_router *router)
+{
+    return (rf_http_handler){screen, answer, router};
+}

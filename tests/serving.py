@@ -137,7 +137,13 @@ def serve(build, model, *flags, ready=True, env=None):
             yield server
             if ready:
                 process.terminate()
-                assert process.wait(TIMEOUT_S) == 0, server.log
+                assert process.wait(TIMEOUT_S) == 0, server.log[-20_000:]
+            assert "Sanitizer" not in server.log, server.log[-20_000:]
+        except (OSError, http.client.HTTPException) as error:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                status, ending = process.wait(2), log_file.read_text(errors="replace")[-20_000:]
+                raise AssertionError(f"riffle ended with {status}:\n{ending}") from error
+            raise
         finally:
             process.kill()
             process.wait()

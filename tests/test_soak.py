@@ -1,0 +1,31 @@
+"""A few rounds of tools/soak.py, and that its checks can fail."""
+
+import random
+from pathlib import Path
+
+import pytest
+import soak
+from serving import serve
+
+
+def test_a_short_soak(build, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["soak.py", str(build), "0", "--cores", "16", "--seed", "1"])
+    assert soak.main() == 0, capsys.readouterr().out
+
+
+def test_it_notices_a_reply_that_differs_by_rounding(build, tiny, tmp_path):
+    rounding = "--cache-type-k", "q8_0"
+    with serve(build, tiny / "qwen35", *rounding) as busy, serve(build, tiny / "qwen35") as quiet:
+        site = soak.Site("rounding", busy, quiet, tmp_path)
+        with pytest.raises(soak.SoakError, match="a wrong reply"):
+            soak.run_round([site], random.Random(1))
+            soak.run_round([site], random.Random(2))
+
+
+def test_it_notices_steady_growth_but_not_a_warm_up():
+    def site_with(resident_mib):
+        return soak.Site("some", None, None, Path(), readings=[soak.Reading(5, 4, size, 3) for size in resident_mib])
+
+    soak.judge_sizes([site_with(min(20 + i, 45) for i in range(90))])
+    with pytest.raises(soak.SoakError, match="growth"):
+        soak.judge_sizes([site_with(40 + i / 10 for i in range(90))])

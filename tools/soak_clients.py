@@ -1,0 +1,90 @@
+"""How the soak's clients behave on the wire: well, slowly, or by hanging up."""
+
+import contextlib
+import http.client
+import json
+import random
+import socket
+import struct
+import time
+from collections.abc import Iterator
+
+from soak_cases import Reply, Request
+
+PATIENCE_S = 120
+MANNERS = ["plain", "slow sender", "slow reader"]
+HANG_UPS = ["in the headers", "in the body", "at once", "while waiting", "at the first byte", "in the reply"]
+
+
+class SoakError(Exception):
+    pass
+
+
+class Client:
+    """One connection, which is kept open between requests."""
+
+    def __init__(self, port: int, rng: random.Random) -> None:
+        self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+        self.port, self.rng = port, rng
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def dial(self) -> socket.socket:
+        """With a window so small that the server soon notices a slow reader."""
+        raw = socket.socket()
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        raw.settimeout(PATIENCE_S)
+        raw.connect(("127.0.0.1", self.port))
+        return raw
+
+    def trickle(self, payload: bytes) -> Iterator[bytes]:
+        step = len(payload) // 8 + 1
+        for at in range(0, len(payload), step):
+            time.sleep(self.rng.uniform(0, 0.05))
+            yield payload[at : at + step]
+
+    def get(self, path: str) -> bytes:
+        self.connection.request("GET", path)
+        response = self.connection.getresponse()
+        if response.status != 200:
+            raise SoakError(f"{path} answered {response.status}")
+        return response.read()
+
+    def ask(self, request: Request, manner: str = "plain") -> Reply:
+        deadline = time.monotonic() + PATIENCE_S  # heartbeats keep the socket's own timeout from ever coming
+        if manner == "slow reader":
+            self.connection.close()
+            self.connection.sock = self.dial()
+        payload = self.trickle(request.payload) if manner == "slow sender" else request.payload
+        self.connection.request("POST", request.path, payload)
+        response, pieces = self.connection.getresponse(), list[bytes]()
+        while piece := response.read1(1 << 16):
+            pieces.append(piece)
+            if manner == "slow reader" and len(pieces) < 10:
+                time.sleep(self.rng.uniform(0, 0.1))
+            if time.monotonic() > deadline:
+                raise SoakError(f"a stall: {request} has had no end in {PATIENCE_S} s")
+        response.close()
+        body = b"".join(pieces)
+        if "event-stream" not in response.headers["Content-Type"]:
+            return Reply(response.status, [json.loads(body)])
+        events = [json.loads(line[6:]) for line in body.split(b"\n") if line.startswith(b"data: {")]
+        return Reply(response.status, events)
+
+    def hang_up(self, request: Request, stage: str) -> None:
+        head = f"POST {request.path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(request.payload)}\r\n\r\n"
+        whole = head.encode() + request.payload
+        cuts = {"in the headers": self.rng.randrange(len(head)), "in the body": len(whole) - len(request.payload) // 2}
+        with self.dial() as raw:
+            raw.sendall(whole[: cuts.get(stage)])
+            if stage in ("at the first byte", "in the reply"):
+                raw.recv(1)
+            if stage in ("while waiting", "in the reply"):
+                time.sleep(10 ** self.rng.uniform(-3, -0.7))
+            if self.rng.random() < 0.5:  # a reset, as when a program is killed
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def connect(port: int, rng: random.Random) -> contextlib.closing[Client]:
+    return contextlib.closing(Client(port, rng))

@@ -16,10 +16,12 @@ def test_a_short_soak(build, monkeypatch, capsys):
 def test_it_notices_a_reply_that_differs_by_rounding(build, tiny, tmp_path):
     rounding = "--cache-type-k", "q8_0"
     with serve(build, tiny / "qwen35", *rounding) as busy, serve(build, tiny / "qwen35") as quiet:
-        site = soak.Site("rounding", busy, quiet, tmp_path)
+        site, rng = soak.Site("rounding", busy, quiet, tmp_path), random.Random(1)
+        for _ in range(3):  # one of which has log probabilities
+            soak.write_conversation(site, rng)
         with pytest.raises(soak.SoakError, match="a wrong reply"):
-            soak.run_round([site], random.Random(1))
-            soak.run_round([site], random.Random(2))
+            for turns in site.conversations:
+                soak.visit(site, turns, rng)
 
 
 def test_it_notices_steady_growth_but_not_a_warm_up():

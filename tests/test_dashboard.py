@@ -194,6 +194,23 @@ def test_the_playground_answers_twice(browser, build, tiny):
     assert second["prefilled_tokens"] + second["cached_tokens"] == first["prompt_tokens"]
 
 
+def test_a_file_gives_the_same_text_however_it_was_saved(browser, server):
+    text = "The café opens at noon.\nIt closes — in winter — at four."
+    encodings = "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"
+    files = {encoding: text.encode(encoding) for encoding in encodings}
+    files["crlf"] = (text + "\n").replace("\n", "\r\n").encode()
+    browser.get(server.url)
+    browser.wait_for("#status", "Ready")
+    for name, content in files.items():
+        browser.drop(name, content)
+        browser.wait_for("#document-note", f"{name} ")
+        assert browser.find("#document").get_property("value") == text, name
+    browser.drop("old.txt", "Кафе открывается в полдень.".encode("cp1251"))
+    browser.wait_for("#ask-problem", "save it as UTF-8")
+    browser.drop("letter.docx", b"PK\3\4\x14\0\6\0\x08\0\0\0" + bytes(range(256)))
+    browser.wait_for("#ask-problem", "not plain text")
+
+
 def test_in_front_of_an_upstream_the_highlight_is_what_it_was_sent(browser, build):
     pages = {"/v1/models": {"data": [{"id": "big"}, {"id": MARKUP}]}}
     with Upstream(pages) as upstream, front(build, upstream) as server:

@@ -5,7 +5,8 @@
 #include "server/routes.h"
 
 extern const rf_str rf_page_index_html, rf_page_style_css, rf_page_icon_svg, rf_page_main_js, rf_page_server_js,
-    rf_page_widgets_js, rf_page_overview_js, rf_page_requests_js, rf_page_playground_js, rf_page_kept_js;
+    rf_page_widgets_js, rf_page_overview_js, rf_page_requests_js, rf_page_playground_js, rf_page_kept_js,
+    rf_page_documents_js;
 
 #define SCRIPT "text/javascript; charset=utf-8"
 
@@ -22,6 +23,7 @@ static const struct {
     {"requests.js", SCRIPT, &rf_page_requests_js},
     {"playground.js", SCRIPT, &rf_page_playground_js},
     {"kept.js", SCRIPT, &rf_page_kept_js},
+    {"documents.js", SCRIPT, &rf_page_documents_js},
 };
 
 /* Nothing inline and nothing from elsewhere. With no trusted type, the browser refuses to make markup of any string. */

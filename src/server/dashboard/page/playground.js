@@ -1,9 +1,9 @@
 // playground.js: a question about a document, asked compressed and then whole.
+import { readText } from "./documents.js";
 import { showKept } from "./kept.js";
 import { call, events } from "./server.js";
 import { byId, element, plural, progress, redraw, reportCharts, reportNote, say, sentence } from "./widgets.js";
 
-const MAX_FILE_BYTES = 16 * 2 ** 20;
 const MAX_REPLY_TOKENS = 4096;
 
 let onlyScores = false;
@@ -18,25 +18,6 @@ export function suitPlayground({ mode, names }) {
 }
 
 // Files
-
-function decode(bytes) {
-  const encoding = { "255,254": "utf-16le", "254,255": "utf-16be" }[bytes.subarray(0, 2).join()] ?? "utf-8";
-  try {
-    return new TextDecoder(encoding, { fatal: true }).decode(bytes);
-  } catch {
-    const damaged = new TextDecoder(encoding).decode(bytes);
-    const nBad = damaged.split("\ufffd").length - 1, nGood = damaged.match(/[^\0-\x7f\ufffd]/g)?.length ?? 0;
-    return nGood >= nBad ? damaged : new TextDecoder("windows-1252").decode(bytes);
-  }
-}
-
-async function readText(file) {
-  if (file.size > MAX_FILE_BYTES) throw new Error(`“${file.name}” is over 16 MiB; choose a part of it`);
-  const text = decode(new Uint8Array(await file.arrayBuffer()));
-  if (/^(%PDF-|\{\\rtf)/.test(text) || text.slice(0, 4096).includes("\0"))
-    throw new Error(`“${file.name}” is not plain text; export it as text first, as with pdftotext or pandoc`);
-  return text;
-}
 
 function describeDocument(name) {
   const { length } = byId("document").value;

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "base/macros.h"
+#include "format/bus_error.h"
 
 #ifdef RF_SANITIZED
 #include <sanitizer/asan_interface.h>
@@ -87,6 +88,7 @@ const rf_stored *rf_archive_get(const rf_archive *archive, const char *name, con
 
 bool rf_archive_map(rf_archive *archive, const char *path, rf_mapping *file, rf_error *err)
 {
+    rf_explain_bus_errors();
     if (!rf_array_reserve(&archive->files, 1, err) || !rf_file_map(path, file, err))
         return false;
     archive->files.items[archive->files.n++] = *file;

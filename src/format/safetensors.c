@@ -4,6 +4,8 @@
 #include "base/json.h"
 #include "base/macros.h"
 
+enum { MAX_HEADER_MIB = 100 }; /* the format's own */
+
 static bool read_size(const json_t *value, uint64_t *size)
 {
     *size = (uint64_t)json_integer_value(value);
@@ -40,15 +42,23 @@ static bool add_tensors(rf_archive *archive, rf_str file, rf_error *err)
     uint64_t header_bytes = UINT64_MAX;
     if (file.n >= sizeof header_bytes)
         memcpy(&header_bytes, file.p, sizeof header_bytes);
-    if (header_bytes > 100 * RF_MIB || header_bytes > file.n - sizeof header_bytes)
-        return rf_fail(err, RF_ERR_INPUT, "the safetensors header is truncated or missing; " RF_DOWNLOAD_AGAIN);
+    if (header_bytes > MAX_HEADER_MIB * RF_MIB || header_bytes > file.n - sizeof header_bytes)
+        return rf_fail(err, RF_ERR_INPUT,
+                       "the safetensors header is truncated or missing, or over %d MiB; " RF_DOWNLOAD_AGAIN,
+                       MAX_HEADER_MIB);
     size_t data_start = sizeof header_bytes + header_bytes;
     json_t *header = rf_json_parse(rf_str_slice(file, sizeof header_bytes, data_start), err), *entry;
+    if (!header)
+        return err->code != RF_ERR_MEMORY &&
+               rf_fail(err, RF_ERR_INPUT, "the safetensors header is %.400s; " RF_DOWNLOAD_AGAIN, err->message);
     bool ok = json_is_object(header) ||
               rf_fail(err, RF_ERR_INPUT, "the safetensors header is not a JSON object; " RF_DOWNLOAD_AGAIN);
     const char *name;
-    json_object_foreach(header, name, entry) if (ok && strcmp(name, "__metadata__") != 0) ok =
-        add_tensor(archive, name, entry, rf_str_from(file, data_start), err);
+    json_object_foreach(header, name, entry)
+    {
+        if (ok && strcmp(name, "__metadata__") != 0)
+            ok = add_tensor(archive, name, entry, rf_str_from(file, data_start), err);
+    }
     json_decref(header);
     return ok;
 }
@@ -66,6 +76,8 @@ static bool add_shards(rf_archive *archive, const char *folder, const char *inde
 {
     json_t *index = rf_json_read(index_path, err), *seen = json_object(), *shard;
     bool ok = index && (seen || rf_fail_memory(err));
+    if (ok && !json_object_size(json_object_get(index, "weight_map")))
+        ok = rf_fail(err, RF_ERR_INPUT, "%s names no files; " RF_DOWNLOAD_AGAIN, rf_path_name(index_path));
     const char *tensor;
     json_object_foreach(json_object_get(index, "weight_map"), tensor, shard)
     {

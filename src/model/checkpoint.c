@@ -64,6 +64,22 @@ static bool fail_without_config(const char *folder, rf_error *err)
     return false;
 }
 
+static bool is_model(const rf_archive *archive, rf_error *err)
+{
+    return !rf_holds_only_head(archive) ||
+           rf_fail(
+               err, RF_ERR_INPUT,
+               "this is a draft head, not a whole model; give it as --draft-head, with the model that it was made for");
+}
+
+/* Of a folder with two faults, the config's is told: it says more about a model of some other kind. */
+static bool read_folder(rf_checkpoint *c, const char *folder, const json_t *config, rf_error *err)
+{
+    bool has_weights = rf_safetensors_open(&c->archive, folder, err);
+    return (!has_weights || is_model(&c->archive, err)) &&
+           rf_config_from_json(&c->config, &c->rope_scaling, config, err) && has_weights;
+}
+
 static bool open_folder(rf_checkpoint *c, const char *folder, rf_lexicon *lexicon, rf_arena *arena, rf_error *err)
 {
     rf_path path;
@@ -73,8 +89,7 @@ static bool open_folder(rf_checkpoint *c, const char *folder, rf_lexicon *lexico
         return fail_without_config(folder, err);
     name_after_folder(c, folder);
     json_t *config = rf_json_read(path.text, err);
-    bool ok = config && rf_config_from_json(&c->config, &c->rope_scaling, config, err) &&
-              rf_safetensors_open(&c->archive, folder, err) &&
+    bool ok = config && read_folder(c, folder, config, err) &&
               rf_parts_find(&c->parts, &c->config, &c->archive, (rf_parts_source){0}, err) &&
               settle_head(&c->parts, config, err) && rf_lexicon_from_folder(lexicon, folder, config, arena, err);
     json_decref(config);
@@ -98,7 +113,7 @@ static bool open_gguf(rf_checkpoint *c, const char *path, rf_lexicon *lexicon, r
 {
     rf_gguf_metadata metadata = {0};
     rf_parts_source source = {.in_gguf = true};
-    bool ok = rf_gguf_open(&c->archive, &metadata, path, err) &&
+    bool ok = rf_gguf_open(&c->archive, &metadata, path, err) && is_model(&c->archive, err) &&
               rf_config_from_gguf(&c->config, &source.n_mtp_layers, &metadata, &c->archive, err) &&
               rf_lexicon_from_gguf(lexicon, &metadata, arena, err) &&
               rf_parts_find(&c->parts, &c->config, &c->archive, source, err) && read_rope_divisors(c, err);

@@ -88,8 +88,8 @@ static bool set_size(int *size, double value, const char *key, int max, rf_error
         return rf_fail(err, RF_ERR_INPUT, "%s is missing or not a positive whole number; download the model again",
                        key);
     if (value > max)
-        return rf_fail(err, RF_ERR_UNSUPPORTED, "%s is %g, beyond riffle's limit of %d; " RF_TRY_UPSTREAM, key, value,
-                       max);
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "%s is %.15g, beyond riffle's limit of %d; " RF_TRY_UPSTREAM, key,
+                       value, max);
     *size = (int)value;
     return true;
 }

@@ -127,24 +127,26 @@ static bool is_cut_from(const source *s, const rf_checkpoint *target)
 }
 
 /* Appends the files in the folder that match a pattern. */
-static void list_files(glob_t *files, const char *folder, const char *pattern)
+static bool list_files(glob_t *files, const char *folder, const char *pattern, rf_error *err)
 {
     rf_buf full = {0};
     for (const char *c = folder; *c; c++)
         rf_buf_printf(&full, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
     rf_buf_printf(&full, "/%s", pattern);
-    glob(rf_buf_str(&full).p, files->gl_pathc ? GLOB_APPEND : 0, NULL, files);
+    bool ok = rf_buf_check(&full, err) &&
+              (glob(full.p, files->gl_pathc ? GLOB_APPEND : 0, NULL, files) != GLOB_NOSPACE || rf_fail_memory(err));
     rf_buf_free(&full);
+    return ok;
 }
 
-/* Files that cannot be read are other people's business. */
-static bool open_if_mtp(source *s, const char *path, const rf_checkpoint *kin)
+/* Leaves the source closed unless it has the head. Files that cannot be read are other people's business, so only a
+ * lack of memory is a failure. */
+static bool open_if_mtp(source *s, const char *path, const rf_checkpoint *kin, rf_error *err)
 {
-    rf_error ignored;
-    bool found = source_open(s, path, &ignored) && fusion_of(s, RF_HEAD_MTP) && (!kin || is_cut_from(s, kin));
-    if (!found)
+    rf_error problem = {0};
+    if (!source_open(s, path, &problem) || !fusion_of(s, RF_HEAD_MTP) || (kin && !is_cut_from(s, kin)))
         source_close(s);
-    return found;
+    return problem.code != RF_ERR_MEMORY || rf_fail_memory(err);
 }
 
 bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bool beside, rf_error *err)
@@ -155,35 +157,24 @@ bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bo
     *mtp = NULL;
     if (!rf_arch_is_hybrid(target->config.arch))
         return true;
-    if (!folder_of(&folder, target->path.text, err))
-        return false;
     bool in_folder = rf_is_folder(target->path.text);
-    bool found = rf_parts_fusion(&target->archive, RF_HEAD_MTP) && open_if_mtp(&s, target->path.text, NULL);
-    if (!found && in_folder) { /* in a file that the index leaves out */
-        list_files(&files, folder.text, "*.safetensors");
-    } else if (!found && beside) {
-        list_files(&files, folder.text, "*.gguf");
-        list_files(&files, folder.text, "*/*.gguf");
-    }
-    for (size_t i = 0; !found && i < RF_MIN(files.gl_pathc, MAX_NEIGHBOURS); i++)
-        found = open_if_mtp(&s, files.gl_pathv[i], in_folder ? NULL : target);
+    bool ok = folder_of(&folder, target->path.text, err) &&
+              (!rf_parts_fusion(&target->archive, RF_HEAD_MTP) || open_if_mtp(&s, target->path.text, NULL, err));
+    if (ok && !s.head && in_folder) /* in a file that the index leaves out */
+        ok = list_files(&files, folder.text, "*.safetensors", err);
+    else if (ok && !s.head && beside)
+        ok = list_files(&files, folder.text, "*.gguf", err) && list_files(&files, folder.text, "*/*.gguf", err);
+    for (size_t i = 0; ok && !s.head && i < RF_MIN(files.gl_pathc, MAX_NEIGHBOURS); i++)
+        ok = open_if_mtp(&s, files.gl_pathv[i], in_folder ? NULL : target, err);
     globfree(&files);
-    return !found || (*mtp = take_head(&s, target, err));
+    return ok && (!s.head || (*mtp = take_head(&s, target, err)));
 }
 
 bool rf_is_draft_head(const char *path)
 {
     source s = {0};
     rf_error ignored;
-    bool is_head = false;
-    if (source_open(&s, path, &ignored)) {
-        static const char *const first_layers[] = {"blk.0.attn_norm.weight", "model.layers.0.input_layernorm.weight",
-                                                   "model.language_model.layers.0.input_layernorm.weight"};
-        is_head = fusion_of(&s, RF_HEAD_MTP) != NULL;
-        for (size_t i = 0; i < RF_COUNT(first_layers); i++)
-            is_head = is_head && !rf_archive_find(&s.head->archive, first_layers[i]);
-        is_head = is_head || fusion_of(&s, RF_HEAD_DFLASH);
-    }
+    bool is_head = source_open(&s, path, &ignored) && rf_holds_only_head(&s.head->archive);
     source_close(&s);
     return is_head;
 }

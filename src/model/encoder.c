@@ -210,6 +210,8 @@ static bool read_config(rf_encoder *e, const json_t *config, rf_error *err)
         return rf_fail(err, RF_ERR_UNSUPPORTED,
                        "it is not a plain BERT; choose a --reranker such as cross-encoder/ms-marco-MiniLM-L6-v2");
     json_t *eps = json_object_get(config, "layer_norm_eps"), *labels = json_object_get(config, "id2label");
+    if (eps && !(json_number_value(eps) > 0 && json_number_value(eps) < 1))
+        return rf_fail(err, RF_ERR_INPUT, "its layer_norm_eps is not between 0 and 1; download it again");
     e->norm_eps = eps ? (float)json_number_value(eps) : 1e-12f;
     e->n_labels = labels ? (int)json_object_size(labels) : 2;
     if (!read_size(config, "num_hidden_layers", 1, 64, &e->n_layers, err) ||

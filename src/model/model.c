@@ -16,7 +16,7 @@ bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err)
 }
 
 /* A model whose template is missing or broken can still complete text and score prompts. */
-static void adopt_template(rf_model *model, rf_str source)
+static bool adopt_template(rf_model *model, rf_str source, rf_error *err)
 {
     if (!source.n)
         rf_error_set(&model->template_problem, RF_ERR_UNSUPPORTED,
@@ -24,6 +24,7 @@ static void adopt_template(rf_model *model, rf_str source)
                      model->name);
     else if (!rf_model_set_template(model, source, &model->template_problem))
         rf_error_prefix(&model->template_problem, "the chat template of %s", model->name);
+    return model->template_problem.code != RF_ERR_MEMORY || rf_fail_memory(err);
 }
 
 static bool open_into(rf_model *model, const char *path, rf_arena *arena, rf_error *err)
@@ -40,9 +41,9 @@ static bool open_into(rf_model *model, const char *path, rf_arena *arena, rf_err
     model->eos = lexicon.vocab.eos;
     memcpy(model->stop_tokens, lexicon.stop_tokens, sizeof model->stop_tokens);
     model->n_stop_tokens = lexicon.n_stop_tokens;
-    adopt_template(model, lexicon.template_source);
+    bool ok = adopt_template(model, lexicon.template_source, err);
     rf_checkpoint_release(model->checkpoint);
-    return true;
+    return ok;
 }
 
 rf_model *rf_model_open(const char *path, rf_error *err)

@@ -369,6 +369,16 @@ const rf_stored *rf_parts_fusion(const rf_archive *archive, rf_draft_head_kind k
     return NULL;
 }
 
+bool rf_holds_only_head(const rf_archive *archive)
+{
+    bool is_mtp = rf_parts_fusion(archive, RF_HEAD_MTP) != NULL;
+    for (size_t i = 0; is_mtp && i < archive->tensors.n; i++) { /* unless a model's first layer is there too */
+        const char *name = archive->tensors.items[i].name;
+        is_mtp = !rf_str_starts(rf_cstr(name), "blk.0.") && (!strstr(name, "layers.0.") || strstr(name, "mtp."));
+    }
+    return is_mtp || rf_parts_fusion(archive, RF_HEAD_DFLASH);
+}
+
 void rf_part_decode(const rf_part *part, int slice, size_t first, size_t n_values, float *out)
 {
     rf_type_get(part->type)->decode(out, part->slices[slice] + rf_type_bytes(part->type, first), n_values);

@@ -63,6 +63,8 @@ rf_part *rf_parts_with(const rf_parts *parts, rf_part_flag flag);
 /* The matrix with which a draft head fuses its inputs, or NULL. That is how heads are recognised. */
 const rf_stored *rf_parts_fusion(const rf_archive *archive, rf_draft_head_kind kind);
 
+bool rf_holds_only_head(const rf_archive *archive); /* a draft head, and no whole model */
+
 static inline size_t rf_part_slice_values(const rf_part *part)
 {
     return (size_t)part->n_rows * part->n_cols;

@@ -1,11 +1,15 @@
 """Reading, refusing, converting and checking models."""
 
+import fcntl
 import json
+import resource
 import shutil
+import subprocess
 
 import gguf
 import numpy as np
 import pytest
+from head_tools import dflash_to_gguf
 from model_tools import (
     ARCHITECTURES,
     RECORDED,
@@ -243,6 +247,16 @@ def test_things_that_are_not_models(build, tiny, converted, tmp_path):
     assert "name the folder" in refusal(build, tiny / "llama" / "model.safetensors")
 
 
+def test_a_draft_head_is_not_taken_for_a_model(build, tiny, converted, tmp_path):
+    def keep_mtp(tensors):
+        for name in [name for name in tensors if not name.startswith("blk.6.")]:
+            del tensors[name]
+
+    mtp = rewrite_gguf(converted["qwen35"], tmp_path / "mtp.gguf", None, keep_mtp)
+    for head in tiny / "qwen35-dflash", dflash_to_gguf(tiny / "qwen35-dflash", tmp_path / "h.gguf"), mtp:
+        assert "give it as --draft-head" in refusal(build, head)
+
+
 # riffle convert
 
 
@@ -287,6 +301,49 @@ def test_a_failed_conversion_leaves_the_old_file(riffle, tiny, tmp_path):
     assert (tmp_path / "m.gguf").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
     assert "cannot write" in riffle("convert", tiny / "qwen2", tmp_path / "no" / "m.gguf", fails=True).stderr
     assert "not a regular file" in riffle("convert", tiny / "qwen2", tmp_path, fails=True).stderr
+
+
+def test_a_failed_write_leaves_the_old_file(build, tiny, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    (tmp_path / "m.gguf").write_text("old")
+    command = [build / "riffle", "convert", tiny / "qwen2", tmp_path / "m.gguf"]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_files)
+    assert done.returncode == 1 and "cannot write" in done.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_convert_writes_through_a_link(build, riffle, tiny, tmp_path):
+    link, real = tmp_path / "link.gguf", tmp_path / "disk" / "real.gguf"
+    real.parent.mkdir()
+    link.symlink_to("disk/real.gguf")
+    for name in "llama", "qwen2":
+        riffle("convert", tiny / name, link)
+        assert link.is_symlink() and model_info(build, real)["arch"] == name
+        assert name == "llama" or real.stat().st_mode & 0o777 == 0o600
+        real.chmod(0o600)
+
+
+def test_convert_destroys_nothing_but_the_gguf_that_it_was_given(riffle, tiny, converted, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "cached.gguf").symlink_to(shutil.copy(converted["llama"], tmp_path / "blobs" / "0a"))
+    shutil.copy(converted["llama"], tmp_path / "m.gguf.incomplete")
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "loop.gguf").symlink_to("loop.gguf")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    cases = {
+        "cached.gguf": "a cache",
+        "m.gguf": "would destroy",
+        "notes.txt": "not a GGUF",
+        "loop.gguf": "cannot write",
+    }
+    for name, words in cases.items():
+        assert words in riffle("convert", tmp_path / "m.gguf.incomplete", tmp_path / name, fails=True).stderr
+    with (tmp_path / "m.gguf.incomplete").open() as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        assert "another riffle" in riffle("convert", tiny / "llama", tmp_path / "m.gguf", fails=True).stderr
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
 # riffle check

@@ -1,16 +1,13 @@
 #include "model/export.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <sys/file.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/progress.h"
 #include "model/draft_files.h"
+#include "model/output.h"
 
 enum { BATCH_VALUES = 1 << 22 };
 
@@ -68,9 +65,8 @@ typedef struct {
     const rf_checkpoint *checkpoint;
     rf_checkpoint *mtp; /* or NULL */
     rf_parts parts;     /* of both */
-    const char *path;
     rf_pool *pool;
-    FILE *file;
+    rf_output output;
     rf_progress progress; /* done_bytes is the length of the file so far */
     size_t max_cols;
     float *scratch; /* [threads, max_cols] */
@@ -119,17 +115,11 @@ static void convert_row(void *context, int item, int thread)
         rf_type_get(b->type)->encode(out, row, part->n_cols);
 }
 
-static bool fail_errno(const char *path, rf_error *err)
-{
-    return rf_fail(err, RF_ERR_IO, "cannot write %s: %s; check the folder, its permissions and its free space", path,
-                   strerror(errno));
-}
-
 static bool put(writer *w, const void *bytes, size_t n_bytes, rf_error *err)
 {
     w->progress.fresh_bytes = w->progress.done_bytes += n_bytes;
     rf_progress_update(&w->progress);
-    return fwrite(bytes, 1, n_bytes, w->file) == n_bytes || fail_errno(w->path, err);
+    return rf_output_write(&w->output, bytes, n_bytes, err);
 }
 
 static bool pad(writer *w, rf_error *err)
@@ -200,48 +190,13 @@ static bool write_model(writer *w, const rf_lexicon *lexicon, rf_type type, rf_e
     return ok;
 }
 
-/* The draft has one name and a lock, so that a run which was killed leaves nothing that the next does not reuse. */
-static bool write_file(writer *w, const rf_lexicon *lexicon, rf_type type, rf_error *err)
-{
-    rf_path draft;
-    if (!rf_path_format(&draft, err, "%s.incomplete", w->path))
-        return false;
-    if (access(w->path, F_OK) == 0 && !rf_is_file(w->path))
-        return rf_fail(err, RF_ERR_INPUT, "%s is not a regular file; name the file to write, such as model.gguf",
-                       w->path);
-    if (!(w->file = fopen(draft.text, "abe")))
-        return fail_errno(w->path, err);
-    int fd = fileno(w->file);
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        fclose(w->file);
-        return rf_fail(err, RF_ERR_BUSY, "another riffle is writing %s; wait for it, or choose another name", w->path);
-    }
-    bool ok =
-        (ftruncate(fd, 0) == 0 || fail_errno(w->path, err)) && write_model(w, lexicon, type, err) &&
-        ((fflush(w->file) == 0 && fsync(fd) == 0 && rename(draft.text, w->path) == 0) || fail_errno(w->path, err));
-    if (!ok)
-        unlink(draft.text);
-    fclose(w->file);
-    return ok;
-}
-
-/* A whole GGUF may be converted in place, but a piece of a model may not give way to one. */
-static bool spares_source(const rf_checkpoint *source, const char *path, rf_error *err)
-{
-    if (source->archive.files.n == 1 && !rf_is_folder(source->path.text))
-        return true;
-    for (size_t i = 0; i < source->archive.files.n; i++)
-        if (rf_file_is_mapped(path, &source->archive.files.items[i]))
-            return rf_fail(err, RF_ERR_INPUT,
-                           "%s is a piece of the model that is being converted; write to another name", path);
-    return true;
-}
-
 static bool list_parts(writer *w, rf_error *err)
 {
-    rf_error problem;
-    if (!rf_mtp_checkpoint_find(&w->mtp, w->checkpoint, false, &problem))
-        rf_warn("leaving out the MTP head: %s", problem.message);
+    if (!rf_mtp_checkpoint_find(&w->mtp, w->checkpoint, false, err)) {
+        if (err->code == RF_ERR_MEMORY)
+            return false;
+        rf_warn("leaving out the MTP head: %s", err->message);
+    }
     const rf_checkpoint *sources[] = {w->checkpoint, w->mtp};
     for (size_t s = 0; s < RF_COUNT(sources) && sources[s]; s++)
         for (size_t i = 0; i < sources[s]->parts.n; i++)
@@ -255,9 +210,9 @@ bool rf_model_export(const char *source, const char *path, rf_type type, rf_pool
     rf_arena arena = {0};
     rf_lexicon lexicon;
     rf_checkpoint *checkpoint = rf_checkpoint_open(source, &lexicon, &arena, err);
-    writer w = {.checkpoint = checkpoint, .path = path, .pool = pool};
-    bool ok = checkpoint && list_parts(&w, err) && spares_source(checkpoint, path, err) &&
-              write_file(&w, &lexicon, type, err);
+    writer w = {.checkpoint = checkpoint, .pool = pool};
+    bool ok = checkpoint && list_parts(&w, err) && rf_output_open(&w.output, path, checkpoint, err) &&
+              rf_output_close(&w.output, write_model(&w, &lexicon, type, err), err);
     rf_progress_pause(&w.progress);
     *n_bytes = w.progress.done_bytes;
     free(w.parts.items);

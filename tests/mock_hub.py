@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         path = unquote(url.path)
         hub.requests.append((path, self.headers))
-        if hub.refusal:
+        if hub.answers:
+            self.reply(*hub.answers.pop(0))
+        elif hub.refusal:
             self.reply(hub.refusal[0], b"no", hub.refusal[1])
         elif path == f"/api/models/{hub.repo}/revision/main":
             self.reply(200, json.dumps({"id": hub.repo, "sha": hub.commit}).encode())
@@ -55,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         for path, data in list(hub.files.items())[start : start + 3]:
             entry = {"oid": digest(path, data), "size": hub.claimed_size or len(data)}
             entries.append({"type": "file", "path": path} | entry | ({"lfs": entry} if is_large(path) else {}))
-        link = f'<{hub.url}/api/models/{hub.repo}/tree/{hub.commit}?cursor={start + 3}>; rel="next"'
+        link = hub.link.format(f"{hub.url}/api/models/{hub.repo}/tree/{hub.commit}?cursor={start + 3}")
         self.reply(200, json.dumps(entries).encode(), {"Link": link} if start + 3 < len(hub.files) else {})
 
     def send_file(self, name):
@@ -69,6 +71,10 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(0.3 * ("slow" in fault))
         if hub.cdn and hub.is_victim(name):
             self.reply(302, b"moved", {"Location": hub.cdn.url + self.path})
+        elif fault == "portal":
+            self.reply(200, b"<html>Please sign in.</html>")
+        elif fault == "other-range":
+            self.reply(206, data[1:], {"Content-Range": f"bytes 1-{len(data) - 1}/{len(data)}"})
         elif fault.isdigit():
             self.reply(int(fault), b"not now")
         else:
@@ -76,11 +82,15 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    """Serves `files`. Each of `faults` spoils one request for a victim: the weights, unless that is changed."""
+    """Serves `files`. Each of `faults` spoils one request for a victim: the weights, unless that is changed.
+    Each of `answers`, a status with its body and headers, stands in for one response of any kind."""
 
-    def __init__(self, files, repo=REPO):
+    def __init__(self, files, repo=REPO, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.answers, self.link = [], '<{}>; rel="next"'
         self.files, self.commit, self.faults, self.requests = files, "c" * 40, [], []
         self.repo, self.is_victim, self.headers = repo, is_large, {}
         self.refusal = self.cdn = self.claimed_size = None
@@ -98,5 +108,6 @@ class Hub(ThreadingHTTPServer):
 
     def environment(self, home):
         """That of a new user, whose only hub this is."""
-        clean = {k: v for k, v in os.environ.items() if not re.match("HF_|HUGGING|XDG_|.*_proxy$", k, re.IGNORECASE)}
+        theirs = re.compile("HF_|HUGGING|TRANSFORMERS_|XDG_|.*_proxy$", re.IGNORECASE)
+        clean = {name: value for name, value in os.environ.items() if not theirs.match(name)}
         return clean | {"HF_ENDPOINT": self.url, "HOME": str(home), "HF_HOME": str(home / "hf")}

@@ -1,6 +1,10 @@
 """Downloads of repositories, from a hub that can misbehave."""
 
+import fcntl
+import resource
+import shutil
 import socket
+import ssl
 import subprocess
 import time
 from pathlib import Path
@@ -88,6 +92,7 @@ def test_we_complete_the_cache_of_huggingface_hub(build, hub, env):
         ({"HF_HUB_CACHE": "~/a"}, "a"),
         ({"HF_HOME": "~/b"}, "b/hub"),
         ({"HF_HOME": "", "XDG_CACHE_HOME": "~/c"}, "c/huggingface/hub"),
+        ({"HF_HOME": "$HOME/${PLACE}x/$UNSET_HERE", "PLACE": "d"}, "dx/$UNSET_HERE/hub"),
         ({"HF_HOME": ""}, ".cache/huggingface/hub"),
     ],
 )
@@ -116,6 +121,34 @@ def test_a_later_run_resumes(build, hub, env):
     assert hub.ranges()[-1] == f"bytes={len(hub.files[WEIGHTS]) // 10}-"
 
 
+@pytest.mark.parametrize("fault", ["portal", "other-range", "416"])
+def test_an_answer_that_is_not_the_file_costs_no_progress(build, hub, env, fault):
+    hub.faults = ["cut", fault]
+    assert "another size or part of the file" in refusal(build, REPO, env)
+    assert_whole(build, hub, env)
+    assert hub.ranges()[-1] == f"bytes={len(hub.files[WEIGHTS]) // 10}-"
+
+
+def test_a_failed_write_is_told_and_resumed(build, hub, env):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    command = [build / "riffle", "pull", REPO]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=limit_files)
+    assert done.returncode == 1 and "make room there" in done.stderr
+    assert_whole(build, hub, env)
+    assert hub.ranges() == [None, "bytes=100000-"]
+
+
+def test_a_download_keeps_a_users_own_files(build, hub, env):
+    folder = assert_whole(build, hub, env)
+    for text in "first", "second":
+        (folder / "config.json").unlink(), (folder / WEIGHTS).unlink()
+        (folder / "config.json").write_text(text)
+        assert_whole(build, hub, env)
+    assert [path.read_text() for path in sorted(folder.glob("config.json.altered*"))] == ["first", "second"]
+
+
 @pytest.mark.parametrize("n_bytes", [100, 10**7])
 def test_a_bad_fragment_is_dropped(build, hub, env, n_bytes):
     blobs(env).mkdir(parents=True)
@@ -138,6 +171,103 @@ def test_the_token_goes_only_to_the_hub(build, hub, env, source):
         assert_whole(build, hub, env | ({"HF_TOKEN": source} if source == "variable" else {}))
     assert {headers["Authorization"] for _, headers in hub.requests} == {f"Bearer {source}"}
     assert [headers["Authorization"] for _, headers in hub.cdn.requests] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("variables", "sent"),
+    [
+        ({}, "Bearer file"),
+        ({"HF_TOKEN": "t" * 2000}, "Bearer " + "t" * 2000),
+        ({"HUGGING_FACE_HUB_TOKEN": "old\n"}, "Bearer old"),
+        ({"HF_TOKEN": "t", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}, None),
+    ],
+    ids=["file", "long", "older", "disabled"],
+)
+def test_which_token_is_sent(build, hub, env, variables, sent):
+    Path(env["HF_HOME"]).mkdir()
+    (Path(env["HF_HOME"]) / "token").write_text("file\r\n", encoding="utf-8-sig")
+    assert_whole(build, hub, env | variables)
+    assert {headers["Authorization"] for _, headers in hub.requests} == {sent}
+
+
+@pytest.mark.parametrize("token", ["a\nB: c", "t" * 5000], ids=["lines", "huge"])
+def test_a_malformed_token_is_not_sent(build, hub, env, token):
+    assert "correct HF_TOKEN" in refusal(build, REPO, env | {"HF_TOKEN": token})
+    assert not hub.requests
+
+
+def test_https_is_verified_and_never_left(build, hub, env, tmp_path):
+    if not shutil.which("openssl"):
+        pytest.skip("making a certificate takes the openssl command")
+    pem = tmp_path / "hub.pem"
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", pem]
+    names = ["-subj", "/CN=hub", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(["openssl", "req", "-x509", *key, *names, "-out", pem], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(pem)
+    with Hub(hub.files, tls=tls) as secure:
+        env["HF_ENDPOINT"] = secure.url
+        assert "set SSL_CERT_FILE" in refusal(build, REPO, env)
+        env["SSL_CERT_FILE"], secure.cdn = str(pem), hub
+        assert "will not follow" in refusal(build, REPO, env) and not hub.requests
+        secure.cdn = None
+        assert_whole(build, secure, env)
+
+
+@pytest.mark.parametrize("scheme", ["http", "ftp"])
+def test_redirects_that_lead_nowhere(build, hub, env, scheme):
+    hub.refusal = 302, {"Location": hub.url.replace("http", scheme) + "/again"}
+    assert "will not follow" in refusal(build, REPO, env)
+    assert len(hub.requests) == (11 if scheme == "http" else 1)
+
+
+@pytest.mark.parametrize("header", [{"RateLimit": '"api";r=0;t=1'}, {"Retry-After": 1}])
+def test_a_rate_limit_is_waited_out(riffle, hub, env, header):
+    hub.answers = [(429, b"", header)]
+    started = time.monotonic()
+    assert "asks for a pause of 1 s" in riffle("pull", REPO, env=env).stderr
+    assert time.monotonic() - started >= 1
+
+
+@pytest.mark.parametrize("link", ["<{}> ;rel=next", '<{0}0>; rel="last", <{0}>; title="a"; rel="next"'])
+def test_other_spellings_of_the_next_page(build, hub, env, link):
+    hub.link, hub.files = link, dict.fromkeys("abcd", b"x") | hub.files
+    assert_whole(build, hub, env)
+
+
+@pytest.mark.parametrize(
+    ("pages", "words"),
+    [
+        (lambda: [(200, b"[]", {"Link": '<?on>; rel="next"'})] * 100, "more than 100 pages"),
+        (lambda: [(200, b" " * (17 << 20))], "16 MiB"),
+        (
+            lambda: [(200, b'[{"type": "file", "path": "a", "oid": "%s", "size": %d}]' % (b"a" * 40, 1 << 62))],
+            "as a Hug",
+        ),
+    ],
+)
+def test_a_listing_has_limits(build, hub, env, pages, words):
+    hub.answers = [(200, b'{"sha": "%s"}' % hub.commit.encode()), *pages()]
+    assert words in refusal(build, REPO, env)
+
+
+def test_a_lock_that_was_removed_by_its_holder_is_taken_anew(build, hub, env):
+    """As the filelock package does, under huggingface_hub."""
+    path = Path(env["HF_HOME"], "hub/.locks/models--some--model", digest(WEIGHTS, hub.files[WEIGHTS]) + ".lock")
+    path.parent.mkdir(parents=True)
+    with path.open("w") as first:
+        fcntl.flock(first, fcntl.LOCK_EX)
+        run = subprocess.Popen([build / "tests/model_info", REPO], env=env, stderr=subprocess.PIPE, text=True)
+        assert any("waiting for another program" in line for line in run.stderr)
+        time.sleep(0.1)
+        path.unlink()
+        with path.open("w") as second:
+            fcntl.flock(second, fcntl.LOCK_EX)
+            first.close()
+            time.sleep(0.3)
+            assert WEIGHTS not in hub.fetched()
+    run.communicate(timeout=60)
+    assert run.returncode == 0 and path.stat().st_mode & 0o777 == 0o664
 
 
 def test_through_a_proxy(build, hub, env):
@@ -216,6 +346,10 @@ def test_an_older_snapshot_serves_while_the_hub_is_down(build, hub, env, ggufs):
         ((401, {}), "no such repository"),
         ((404, {}), "check the spelling"),
         ((403, {"X-Error-Code": "GatedRepo"}), "accept its terms"),
+        ((401, {"X-Error-Message": "Invalid credentials\x1b"}), "HTTP 401: Invalid credentials?"),
+        ((404, {"X-Error-Code": "RevisionNotFound"}), "no main branch"),
+        ((403, {"X-Error-Code": "EgressLimitReached"}), "no more downloads"),
+        ((429, {"Retry-After": 3600}), "try again in 3600 s, or set HF_TOKEN"),
         ((200, {}), "did not answer as a Hugging Face hub"),
     ],
 )
@@ -245,12 +379,15 @@ def test_a_silent_hub_does_not_hold_up_the_default_scorers(riffle, env):
     assert "without the drafter" in done.stderr and "without the reranker" in done.stderr
 
 
-def test_offline(build, hub, env):
-    assert "unset HF_HUB_OFFLINE" in refusal(build, REPO, env | {"HF_HUB_OFFLINE": "true"})
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline(build, hub, env, variable):
+    assert f"unset {variable}" in refusal(build, REPO, env | {variable: "true"})
     assert not hub.requests
 
 
-@pytest.mark.parametrize("name", ["", "model", "models/m.gguf", "./a/b", "../b", "/a/b", "a/b/c", "a/b:", "~/m"])
+@pytest.mark.parametrize(
+    "name", ["", "model", "models/m.gguf", "./a/b", "../b", "/a/b", "a/b/c", "a/b:", "a--b/c", "~/m"]
+)
 def test_a_mistyped_path_costs_no_request(build, hub, env, name):
     assert "no such file or folder" in refusal(build, name, env)
     assert not hub.requests

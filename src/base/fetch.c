@@ -1,12 +1,11 @@
 #include "base/fetch.h"
 
-#include <curl/curl.h>
-#include <pthread.h>
+#include <arpa/inet.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <strings.h>
 
 #include "base/clock.h"
+#include "base/curl.h"
 #include "base/macros.h"
 
 enum { CONNECT_MS = 5000, ASK_AGAIN_MS = 20, MAX_CONTENT_MIB = 256 };
@@ -17,60 +16,81 @@ bool rf_is_url(const char *text)
     return strncasecmp(text, "http://", 7) == 0 || strncasecmp(text, "https://", 8) == 0;
 }
 
-/* Copies a part of the URL, and says whether it fitted. One that is absent is empty. */
-static bool get_part(char *out, size_t room, CURLU *url, CURLUPart which, unsigned flags)
+bool rf_is_key(rf_str text)
+{
+    for (size_t i = 0; i < text.n; i++)
+        if (text.p[i] < ' ' || text.p[i] > '~')
+            return false;
+    return text.n < RF_MAX_KEY;
+}
+
+/* A URL that is being taken apart, and the first failure to. */
+typedef struct {
+    CURLU *parts;
+    CURLUcode failure;
+} url_reader;
+
+/* A part that is absent is empty. */
+static void get_part(url_reader *url, char *out, size_t room, CURLUPart which, CURLUcode absent)
 {
     char *part = NULL;
-    curl_url_get(url, which, &part, flags);
+    unsigned flags = which == CURLUPART_USER || which == CURLUPART_PASSWORD ? CURLU_URLDECODE : 0;
+    CURLUcode result = url->failure ? url->failure : curl_url_get(url->parts, which, &part, flags);
     bool fits = snprintf(out, room, "%s", part ? part : "") < (int)room;
+    url->failure = !fits ? CURLUE_MALFORMED_INPUT : result == absent ? CURLUE_OK : result;
     curl_free(part);
-    return fits;
 }
 
-static bool read_url(rf_peer *peer, CURLU *url)
+static void set_part(url_reader *url, CURLUPart which, const char *part)
+{
+    if (!url->failure)
+        url->failure = curl_url_set(url->parts, which, part, 0);
+}
+
+static bool is_loopback(const char *host)
+{
+    struct in_addr address;
+    return strcasecmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0 ||
+           (inet_pton(AF_INET, host, &address) == 1 && ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET);
+}
+
+static CURLUcode read_url(rf_peer *peer, const char *text)
 {
     char host[RF_MAX_URL], path[RF_MAX_URL], nothing[1];
-    bool ok = get_part(host, sizeof host, url, CURLUPART_HOST, 0) &&
-              get_part(path, sizeof path, url, CURLUPART_PATH, 0) && get_part(nothing, 1, url, CURLUPART_QUERY, 0) &&
-              get_part(nothing, 1, url, CURLUPART_FRAGMENT, 0) &&
-              get_part(peer->user, sizeof peer->user, url, CURLUPART_USER, CURLU_URLDECODE) &&
-              get_part(peer->secret, sizeof peer->secret, url, CURLUPART_PASSWORD, CURLU_URLDECODE);
-    if (!ok)
-        return false;
-    peer->is_loopback =
-        strcasecmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0 || strncmp(host, "127.", 4) == 0;
+    url_reader url = {.parts = curl_url()};
+    if (!url.parts)
+        return CURLUE_OUT_OF_MEMORY;
+    set_part(&url, CURLUPART_URL, text);
+    get_part(&url, host, sizeof host, CURLUPART_HOST, CURLUE_OK);
+    get_part(&url, path, sizeof path, CURLUPART_PATH, CURLUE_OK);
+    get_part(&url, nothing, 1, CURLUPART_QUERY, CURLUE_NO_QUERY);
+    get_part(&url, nothing, 1, CURLUPART_FRAGMENT, CURLUE_NO_FRAGMENT);
+    get_part(&url, peer->user, sizeof peer->user, CURLUPART_USER, CURLUE_NO_USER);
+    get_part(&url, peer->secret, sizeof peer->secret, CURLUPART_PASSWORD, CURLUE_NO_PASSWORD);
+    peer->is_loopback = is_loopback(host);
     for (size_t n = strlen(path); n && path[n - 1] == '/';)
         path[--n] = '\0';
-    curl_url_set(url, CURLUPART_PATH, *path ? path : "/v1", 0);
-    curl_url_set(url, CURLUPART_USER, NULL, 0);
-    curl_url_set(url, CURLUPART_PASSWORD, NULL, 0);
-    return get_part(peer->url, sizeof peer->url, url, CURLUPART_URL, 0);
-}
-
-static bool is_printable(const char *text)
-{
-    while (*text >= ' ' && *text <= '~')
-        text++;
-    return !*text;
-}
-
-static void start_curl(void)
-{
-    curl_global_init(CURL_GLOBAL_DEFAULT);
+    set_part(&url, CURLUPART_PATH, *path ? path : "/v1");
+    set_part(&url, CURLUPART_USER, NULL);
+    set_part(&url, CURLUPART_PASSWORD, NULL);
+    get_part(&url, peer->url, sizeof peer->url, CURLUPART_URL, CURLUE_OK);
+    curl_url_cleanup(url.parts);
+    return url.failure;
 }
 
 bool rf_peer_init(rf_peer *peer, const char *url, const char *key, rf_error *err)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_curl);
-    CURLU *parsed = curl_url();
-    bool ok = parsed && rf_is_url(url) && !curl_url_set(parsed, CURLUPART_URL, url, 0) && read_url(peer, parsed);
-    curl_url_cleanup(parsed);
-    if (!ok) /* it is not quoted, since it may hold a password */
+    if (!rf_curl_start(err))
+        return false;
+    CURLUcode failure = rf_is_url(url) ? read_url(peer, url) : CURLUE_UNSUPPORTED_SCHEME;
+    if (failure == CURLUE_OUT_OF_MEMORY)
+        return rf_fail_memory(err);
+    if (failure) /* it is not quoted, since it may hold a password */
         return rf_fail(err, RF_ERR_INPUT, "the URL will not do; write it like http://127.0.0.1:8081/v1");
     if (!key || *peer->secret || *peer->user)
         return true;
-    return (is_printable(key) && snprintf(peer->secret, sizeof peer->secret, "%s", key) < (int)sizeof peer->secret) ||
+    snprintf(peer->secret, sizeof peer->secret, "%s", key);
+    return rf_is_key(rf_cstr(key)) ||
            rf_fail(err, RF_ERR_INPUT, "the key will not do; give one line of ASCII, under %d bytes", RF_MAX_KEY);
 }
 
@@ -85,45 +105,23 @@ void rf_peer_quote(const rf_peer *peer, rf_buf *out, rf_str text)
     rf_buf_put(out, text);
 }
 
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
-/* libcurl reads the proxy variables itself, but not these. */
-void rf_curl_trust(void *curl)
-{
-    static const char *const bundles[] = {"CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE"}; /* the last wins */
-    for (size_t i = 0; i < RF_COUNT(bundles); i++)
-        if (variable(bundles[i]))
-            curl_easy_setopt(curl, CURLOPT_CAINFO, variable(bundles[i]));
-    if (variable("SSL_CERT_DIR"))
-        curl_easy_setopt(curl, CURLOPT_CAPATH, variable("SSL_CERT_DIR"));
-}
-
 typedef struct {
     const rf_peer *peer;
     rf_fetch *fetch;
     rf_error *err;
-    CURL *curl;
+    rf_curl curl;
     double heard_ms;
     bool failed; /* `err` is set */
 } transfer;
 
 static size_t on_header(char *bytes, size_t size, size_t count, void *context)
 {
-    static const char name[] = "retry-after:";
     transfer *t = context;
     rf_fetch *fetch = t->fetch;
-    rf_str line = {bytes, size * count};
-    long status = 0;
-    curl_easy_getinfo(t->curl, CURLINFO_RESPONSE_CODE, &status);
-    fetch->status = (int)status;
-    if (line.n >= sizeof name && strncasecmp(bytes, name, sizeof name - 1) == 0) {
-        rf_str value = rf_str_trim(rf_str_from(line, sizeof name - 1));
-        snprintf(fetch->retry_after, sizeof fetch->retry_after, "%.*s", RF_STR_ARG(value));
-    }
+    rf_str line = {bytes, size * count}, pause = rf_header_value(line, "retry-after");
+    fetch->status = rf_curl_status(&t->curl);
+    if (pause.n && rf_is_key(pause)) /* it may be passed on */
+        snprintf(fetch->retry_after, sizeof fetch->retry_after, "%.*s", RF_STR_ARG(pause));
     t->heard_ms = rf_now_ms();
     return line.n;
 }
@@ -152,42 +150,40 @@ static void set_url(transfer *t)
         base.n -= 3;
     char url[2 * RF_MAX_URL];
     snprintf(url, sizeof url, "%.*s%s", RF_STR_ARG(base), route.p);
-    curl_easy_setopt(t->curl, CURLOPT_URL, url);
+    rf_curl_set(&t->curl, CURLOPT_URL, url);
     if (t->peer->is_loopback) /* a proxy would take that for itself */
-        curl_easy_setopt(t->curl, CURLOPT_NOPROXY, "*");
+        rf_curl_set(&t->curl, CURLOPT_NOPROXY, "*");
 }
 
 static void configure(transfer *t)
 {
-    static struct curl_slist no_waiting = {"Expect:", NULL}, headers = {"Content-Type: application/json", &no_waiting};
     const rf_peer *peer = t->peer;
-    CURL *curl = t->curl;
+    rf_curl *curl = &t->curl;
     set_url(t);
-    rf_curl_trust(curl);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "riffle/" RF_VERSION);
-    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_MS);
-    curl_easy_setopt(curl, CURLOPT_TCP_KEEPALIVE, 1L);
-    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(curl, CURLOPT_HEADERDATA, t);
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, t);
+    rf_curl_set(curl, CURLOPT_CONNECTTIMEOUT_MS, (long)CONNECT_MS);
+    rf_curl_set(curl, CURLOPT_HEADERFUNCTION, on_header);
+    rf_curl_set(curl, CURLOPT_HEADERDATA, t);
+    rf_curl_set(curl, CURLOPT_WRITEFUNCTION, on_body);
+    rf_curl_set(curl, CURLOPT_WRITEDATA, t);
     if (*peer->user) {
-        curl_easy_setopt(curl, CURLOPT_USERNAME, peer->user);
-        curl_easy_setopt(curl, CURLOPT_PASSWORD, peer->secret);
+        rf_curl_set(curl, CURLOPT_USERNAME, peer->user);
+        rf_curl_set(curl, CURLOPT_PASSWORD, peer->secret);
     } else if (*peer->secret) {
-        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, peer->secret);
+        rf_curl_set(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+        rf_curl_set(curl, CURLOPT_XOAUTH2_BEARER, peer->secret);
     }
     if (t->fetch->body.p) {
-        curl_easy_setopt(curl, CURLOPT_HTTPHEADER, &headers);
-        curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)t->fetch->body.n);
-        curl_easy_setopt(curl, CURLOPT_POSTFIELDS, t->fetch->body.p);
+        rf_curl_add_header(curl, "Content-Type: application/json");
+        rf_curl_add_header(curl, "Expect:"); /* the body does not wait for a 100 */
+        rf_curl_set(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)t->fetch->body.n);
+        rf_curl_set(curl, CURLOPT_POSTFIELDS, t->fetch->body.p);
     }
 }
 
 static bool explain(transfer *t, CURLcode result)
 {
+    if (result == CURLE_OUT_OF_MEMORY)
+        return rf_fail_memory(t->err);
     rf_error_set(t->err, RF_ERR_IO, t->fetch->status ? "%s broke off its reply (%s)" : "cannot reach %s (%s)",
                  t->peer->url, curl_easy_strerror(result));
     t->err->http.status = 502;
@@ -216,7 +212,8 @@ static bool perform(transfer *t, CURLM *multi)
             return time_out(t);
         if (fetch->wanted && !fetch->wanted(fetch->context))
             return rf_fail(t->err, RF_ERR_CANCELLED, "the client hung up");
-        curl_multi_poll(multi, NULL, 0, ASK_AGAIN_MS, NULL);
+        if (curl_multi_poll(multi, NULL, 0, ASK_AGAIN_MS, NULL) != CURLM_OK)
+            return rf_fail_memory(t->err);
     }
     const CURLMsg *end = curl_multi_info_read(multi, &(int){0});
     CURLcode result = end ? end->data.result : CURLE_FAILED_INIT;
@@ -226,17 +223,19 @@ static bool perform(transfer *t, CURLM *multi)
 /* Each request has a connection of its own, because closing it is the one way to cancel that every server knows. */
 bool rf_fetch_run(const rf_peer *peer, rf_fetch *fetch, rf_error *err)
 {
-    transfer t = {peer, fetch, err, curl_easy_init(), .heard_ms = rf_now_ms()};
-    CURLM *multi = curl_multi_init();
+    transfer t = {peer, fetch, err, .heard_ms = rf_now_ms()};
     fetch->content.max_bytes = MAX_CONTENT_MIB * RF_MIB;
-    bool ok = (t.curl && multi) || rf_fail_memory(err);
+    if (!rf_curl_open(&t.curl, err))
+        return false;
+    configure(&t);
+    CURLM *multi = t.curl.failed ? NULL : curl_multi_init();
+    bool ok = (multi && curl_multi_add_handle(multi, t.curl.easy) == CURLM_OK) || rf_fail_memory(err);
     if (ok) {
-        configure(&t);
-        curl_multi_add_handle(multi, t.curl);
         ok = perform(&t, multi);
-        curl_multi_remove_handle(multi, t.curl);
+        curl_multi_remove_handle(multi, t.curl.easy);
     }
-    curl_easy_cleanup(t.curl);
-    curl_multi_cleanup(multi);
+    if (multi)
+        curl_multi_cleanup(multi); /* which closes the connection */
+    rf_curl_close(&t.curl);
     return ok;
 }

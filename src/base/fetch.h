@@ -13,6 +13,7 @@ typedef struct {
 } rf_peer;
 
 bool rf_is_url(const char *text);
+bool rf_is_key(rf_str text); /* it can go in a header */
 
 /* A URL with no path means /v1. USER:PASSWORD@ in it, or :KEY@, takes the place of `key`, which may be NULL. */
 bool rf_peer_init(rf_peer *peer, const char *url, const char *key, rf_error *err);
@@ -46,6 +47,3 @@ static inline bool rf_fetch_succeeded(const rf_fetch *fetch)
 {
     return fetch->status / 100 == 2;
 }
-
-/* Makes a libcurl handle trust the certificates that the usual variables name. */
-void rf_curl_trust(void *curl);

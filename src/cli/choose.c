@@ -104,7 +104,7 @@ bool rf_choose_model(const rf_config *config, rf_engine_config *engine, rf_error
         warn_if_too_large(named, engine);
     if (engine->model || config->is_modelless)
         return true;
-    rf_backend *be = rf_backend_open(engine->device, engine->n_threads, err);
+    rf_backend *be = rf_catalog_check(err) ? rf_backend_open(engine->device, engine->n_threads, err) : NULL;
     if (!be)
         return false;
     rf_fit *fits = rf_fit_catalog(be, engine, err);

@@ -83,10 +83,14 @@ static bool print_json(const rf_fit *fits, const rf_fit *best, const rf_backend 
     json_t *all = json_pack("{s:s, s:o}", "device", be->device, "models", list);
     if (!all)
         return rf_fail_memory(err);
-    json_dumpf(all, stdout, 0);
-    putchar('\n');
+    rf_buf text = {0};
+    rf_json_dump(&text, all);
+    bool ok = rf_buf_check(&text, err);
+    if (ok)
+        puts(text.p);
+    rf_buf_free(&text);
     json_decref(all);
-    return true;
+    return ok;
 }
 
 static void print_value(const char *label, const json_t *value)
@@ -97,9 +101,11 @@ static void print_value(const char *label, const json_t *value)
         printf("%s%" JSON_INTEGER_FORMAT, label, json_integer_value(value));
 }
 
-static void print_differences(const rf_fit *fit)
+static bool print_differences(const rf_fit *fit, rf_error *err)
 {
     json_t *list = differences(fit);
+    if (!list)
+        return rf_fail_memory(err);
     for (size_t i = 0; i < json_array_size(list); i++) {
         const json_t *difference = json_array_get(list, i), *what = json_object_get(difference, "what");
         print_value("      ", what);
@@ -114,9 +120,10 @@ static void print_differences(const rf_fit *fit)
     if (fit->file.problem.code || fit->file.holding.differs)
         printf("      this is not the pinned file; `riffle pull %s` restores that\n", fit->entry->target.name);
     json_decref(list);
+    return true;
 }
 
-static void print_table(const rf_fit *fits, const rf_fit *best, const rf_backend *be)
+static bool print_table(const rf_fit *fits, const rf_fit *best, const rf_backend *be, rf_error *err)
 {
     printf(ROW, ' ', "name", "size", "downloaded", "drafting", "context", "drafter", "licence", "tested on");
     for (const rf_fit *fit = fits; fit < fits + rf_catalog_get()->n; fit++) {
@@ -127,24 +134,23 @@ static void print_table(const rf_fit *fits, const rf_fit *best, const rf_backend
         printf(ROW, fit == best ? '*' : ' ', e->target.name, rf_size_spell((double)size_of(e)).text,
                download_state(fit), was_read(fit) ? drafting_of_file(fit) : e->drafting, context, e->drafter,
                e->licence, e->was_run ? "real weights" : "random weights");
-        print_differences(fit);
+        if (!print_differences(fit, err))
+            return false;
     }
     printf("\nThe context is about what would fit now on this %s (%s).\n", be->on_card ? "card" : "CPU", be->device);
     if (best)
         puts("* is what `riffle serve` proposes here. For another: riffle serve --model NAME");
+    return true;
 }
 
 bool rf_command_models(const rf_config *config, rf_error *err)
 {
-    rf_backend *be = rf_backend_open(config->engine.device, config->engine.n_threads, err);
+    rf_backend *be =
+        rf_catalog_check(err) ? rf_backend_open(config->engine.device, config->engine.n_threads, err) : NULL;
     if (!be)
         return false;
     rf_fit *fits = rf_fit_catalog(be, &config->engine, err);
-    bool ok = fits != NULL;
-    if (ok && config->json)
-        ok = print_json(fits, rf_fit_best(fits, UINT64_MAX), be, err);
-    else if (ok)
-        print_table(fits, rf_fit_best(fits, UINT64_MAX), be);
+    bool ok = fits && (config->json ? print_json : print_table)(fits, rf_fit_best(fits, UINT64_MAX), be, err);
     free(fits);
     be->close(be);
     return ok;

@@ -1,15 +1,11 @@
 #include "hub/catalog.h"
 
-#include <assert.h>
 #include <pthread.h>
 #include <strings.h>
-
-#include "base/json.h"
 
 extern const rf_str rf_catalog_json;
 
 static rf_catalog catalog;
-static json_t *volatile document; /* holds the strings, for good; volatile, so that leak checkers find it */
 
 static bool read_pin(rf_pin *pin, json_t *value)
 {
@@ -63,16 +59,15 @@ static bool read_entry(rf_entry *entry, json_t *value)
             (read_pin(&entry->checkpoint, checkpoint) && read_shape(&entry->checkpoint_shape, checkpoint_shape)));
 }
 
+/* The text is our own and tested, so only memory can fail. */
 static void read_catalog(void)
 {
-    document = rf_json_parse(rf_catalog_json, &(rf_error){0});
-    json_t *models = json_object_get(document, "models");
-    catalog.n = json_array_size(models);
-    assert(catalog.n <= RF_MAX_ENTRIES);
-    for (size_t i = 0; i < catalog.n; i++) {
-        bool is_well_formed = read_entry(&catalog.entries[i], json_array_get(models, i));
-        assert(is_well_formed);
-    }
+    catalog.document = rf_json_parse(rf_catalog_json, &(rf_error){0});
+    json_t *models = json_object_get(catalog.document, "models");
+    bool ok = json_array_size(models) <= RF_MAX_ENTRIES;
+    for (size_t i = 0; ok && i < json_array_size(models); i++)
+        ok = read_entry(&catalog.entries[i], json_array_get(models, i));
+    catalog.n = ok ? json_array_size(models) : 0;
 }
 
 const rf_catalog *rf_catalog_get(void)
@@ -80,6 +75,11 @@ const rf_catalog *rf_catalog_get(void)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, read_catalog);
     return &catalog;
+}
+
+bool rf_catalog_check(rf_error *err)
+{
+    return rf_catalog_get()->n || rf_fail_memory(err);
 }
 
 const rf_entry *rf_catalog_entry(const char *name)

@@ -29,9 +29,12 @@ typedef struct {
 typedef struct {
     rf_entry entries[RF_MAX_ENTRIES]; /* the one that answers best first */
     size_t n;
+    json_t *document; /* holds the strings */
 } rf_catalog;
 
+/* If memory ran out as it was first read, it stays empty, and the second fails. */
 const rf_catalog *rf_catalog_get(void);
+bool rf_catalog_check(rf_error *err);
 
 /* These ignore case, and give NULL for an unknown name. The second also knows the checkpoints. */
 const rf_entry *rf_catalog_entry(const char *name);

@@ -12,9 +12,9 @@ typedef struct {
 
 typedef struct rf_hub_client rf_hub_client;
 
-/* Borrows `repository`. `token` may be empty; it never follows a redirect to another host. With `hurry`, a hub
- * has only a few seconds for its first answer. On failure: NULL. */
-rf_hub_client *rf_hub_client_new(const char *repository, rf_str token, bool hurry, rf_error *err);
+/* Borrows `repository`, and stays with this thread. The user's token never follows a redirect to another host. With
+ * `hurry`, a hub has only a few seconds for its first answer, or to lift a rate limit. On failure: NULL. */
+rf_hub_client *rf_hub_client_new(const char *repository, bool hurry, rf_error *err);
 void rf_hub_client_free(rf_hub_client *client); /* accepts NULL */
 
 /* The head of the main branch, and its files. Their paths and hashes are safe to use as names on disk.

@@ -5,11 +5,11 @@
 #include <inttypes.h>
 #include <openssl/evp.h>
 #include <stdio.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/lock.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/progress.h"
@@ -120,7 +120,8 @@ static bool receive(void *context, uint64_t offset, rf_str bytes, rf_error *err)
     if (offset != d->n_bytes && !start_over(d, err))
         return false;
     for (size_t at = 0; at < bytes.n;) {
-        ssize_t n = write(d->fd, bytes.p + at, bytes.n - at);
+        /* Where locks do not hold, as on some network file systems, two programs then write the same bytes. */
+        ssize_t n = pwrite(d->fd, bytes.p + at, bytes.n - at, (off_t)(offset + at));
         if (n < 0 && errno != EINTR)
             return fail_errno(err, d->path);
         at += RF_MAX(n, 0);
@@ -158,13 +159,21 @@ static bool complete(draft *d, rf_error *err)
                    d->file->sha256 ? "catalog" : "hub");
 }
 
+static bool publish(draft *d, const file_paths *paths, rf_error *err)
+{
+    if (fsync(d->fd) != 0)
+        return fail_errno(err, d->path);
+    return rename(d->path, paths->blob.text) == 0 || (errno == ENOENT && is_held(paths, d->file)) ||
+           fail_errno(err, paths->blob.text);
+}
+
 static bool write_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
     draft d = {j, file, .path = paths->partial.text};
-    if ((d.fd = open(d.path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0666)) < 0)
+    if ((d.fd = open(d.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) < 0)
         return fail_errno(err, d.path);
     bool ok = ((d.digest = EVP_MD_CTX_new()) || rf_fail_memory(err)) && resume(&d, err) && complete(&d, err) &&
-              ((fsync(d.fd) == 0 && rename(d.path, paths->blob.text) == 0) || fail_errno(err, paths->blob.text));
+              publish(&d, paths, err);
     EVP_MD_CTX_free(d.digest);
     close(d.fd);
     return ok;
@@ -178,6 +187,29 @@ static bool fetch_blob(job *j, const rf_hub_file *file, const file_paths *paths,
     return true;
 }
 
+/* Users may share a cache, so a lock is the group's to write, and one that is not can still be taken. */
+static int open_lock(const char *path, bool wait)
+{
+    int lock = rf_lock_open(path, O_RDWR, wait);
+    if (lock >= 0)
+        fchmod(lock, 0664);
+    return lock < 0 && errno == EACCES ? rf_lock_open(path, O_RDONLY, wait) : lock;
+}
+
+/* On failure: -1, with `err` set. */
+static int take_lock(job *j, const rf_hub_file *file, const char *path, rf_error *err)
+{
+    int lock = open_lock(path, false);
+    if (lock < 0 && errno == EWOULDBLOCK) {
+        rf_progress_pause(&j->progress);
+        rf_log("waiting for another program that is downloading %s", file->path);
+        lock = open_lock(path, true);
+    }
+    if (lock < 0)
+        fail_errno(err, path);
+    return lock;
+}
+
 /* Does `work` for each file in turn, holding its lock. */
 static bool for_each_file(job *j, bool (*work)(job *, const rf_hub_file *, const file_paths *, rf_error *),
                           rf_error *err)
@@ -186,20 +218,10 @@ static bool for_each_file(job *j, bool (*work)(job *, const rf_hub_file *, const
     bool ok = rf_folder_make(s->locks.text, 0777, err);
     for (const rf_hub_file *file = s->files; ok && file < s->files + s->n_files; file++) {
         file_paths paths;
-        int lock = -1;
-        ok = paths_of(&paths, s, file, err) &&
-             ((lock = open(paths.lock.text, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) >= 0 ||
-              fail_errno(err, paths.lock.text));
-        if (!ok)
-            break;
-        if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-            rf_progress_pause(&j->progress);
-            rf_log("waiting for another program that is downloading %s", file->path);
-            while (flock(lock, LOCK_EX) != 0 && errno == EINTR)
-                continue;
-        }
-        ok = work(j, file, &paths, err) || rf_fail_in(err, "%s", file->path);
-        close(lock);
+        int lock = paths_of(&paths, s, file, err) ? take_lock(j, file, paths.lock.text, err) : -1;
+        ok = lock >= 0 && (work(j, file, &paths, err) || rf_fail_in(err, "%s", file->path));
+        if (lock >= 0)
+            close(lock);
     }
     rf_progress_pause(&j->progress);
     return ok;
@@ -222,16 +244,19 @@ bool rf_snapshot_look(const rf_snapshot *s, rf_holding *holding, rf_error *err)
     return true;
 }
 
-static bool is_damaged(job *j, const rf_hub_file *file, const char *path)
+/* A file that is absent is not damaged. */
+static bool find_damage(bool *is_damaged, job *j, const rf_hub_file *file, const char *path, rf_error *err)
 {
+    *is_damaged = false;
     draft d = {j, file, path, .fd = open(path, O_RDONLY | O_CLOEXEC)};
     if (d.fd < 0)
-        return false;
-    d.digest = EVP_MD_CTX_new();
-    bool damaged = d.digest && reset_digest(&d, &(rf_error){0}) && !(digest_all(&d) && hash_matches(&d));
+        return errno == ENOENT ||
+               rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check its permissions", path, strerror(errno));
+    bool ok = ((d.digest = EVP_MD_CTX_new()) || rf_fail_memory(err)) && reset_digest(&d, err);
+    *is_damaged = ok && !(digest_all(&d) && hash_matches(&d));
     EVP_MD_CTX_free(d.digest);
     close(d.fd);
-    return damaged;
+    return ok;
 }
 
 static bool is_same_file(const char *a, const char *b)
@@ -240,23 +265,37 @@ static bool is_same_file(const char *a, const char *b)
     return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
 }
 
-/* A blob's name says what it must hold. But what stands in a snapshot in place of a link may be someone's own work. */
+/* What stands in a snapshot in place of a link to a blob may be someone's own work. */
+static bool set_aside(job *j, const rf_hub_file *file, const char *path, rf_error *err)
+{
+    rf_path aside;
+    struct stat info;
+    bool ok = rf_path_format(&aside, err, "%s.altered", path);
+    for (int n = 2; ok && lstat(aside.text, &info) == 0; n++)
+        ok = rf_path_format(&aside, err, "%s.altered-%d", path, n);
+    if (!ok || (rename(path, aside.text) != 0 && !fail_errno(err, aside.text)))
+        return false;
+    rf_progress_pause(&j->progress);
+    rf_warn("%s is not the repository's, so it is set aside as %s", file->path, aside.text);
+    return true;
+}
+
+/* A blob's name says what it must hold. */
 static bool verify_file(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
-    if (is_damaged(j, file, paths->blob.text)) {
+    bool is_damaged;
+    if (!find_damage(&is_damaged, j, file, paths->blob.text, err))
+        return false;
+    if (is_damaged) {
         rf_progress_pause(&j->progress);
         rf_warn("%s does not match its hash, and will be downloaded again", file->path);
         if (unlink(paths->blob.text) != 0)
             return fail_errno(err, paths->blob.text);
     }
-    if (is_same_file(paths->link.text, paths->blob.text) || !is_damaged(j, file, paths->link.text))
+    if (is_same_file(paths->link.text, paths->blob.text))
         return true;
-    rf_path aside;
-    if (!rf_path_format(&aside, err, "%s.altered", paths->link.text))
-        return false;
-    rf_progress_pause(&j->progress);
-    rf_warn("%s does not match its hash, so it is set aside as %s", file->path, aside.text);
-    return rename(paths->link.text, aside.text) == 0 || fail_errno(err, aside.text);
+    return find_damage(&is_damaged, j, file, paths->link.text, err) &&
+           (!is_damaged || set_aside(j, file, paths->link.text, err));
 }
 
 bool rf_snapshot_verify(const rf_snapshot *s, rf_error *err)
@@ -290,11 +329,10 @@ static bool make_parent(const rf_path *path, rf_error *err)
 
 static bool link_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
-    (void)j;
     const char *link = paths->link.text;
     if (is_linked(paths, file))
         return true;
-    if (!make_parent(&paths->link, err))
+    if (!make_parent(&paths->link, err) || (rf_is_file(link) && !set_aside(j, file, link, err)))
         return false;
     rf_buf target = {0};
     for (const char *slash = file->path; (slash = strchr(slash, '/')); slash++)

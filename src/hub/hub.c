@@ -1,13 +1,14 @@
 #include "hub/hub.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "format/safetensors.h"
-#include "model/draft_head.h"
+#include "hub/settings.h"
+#include "model/parts.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
@@ -17,22 +18,9 @@ typedef struct {
     char repository[200]; /* OWNER/REPO */
     const char *quant;    /* or NULL */
     purpose purpose;
-    rf_path home;
+    bool lacked_memory; /* while searching the cache, which may then hold the model after all */
     rf_snapshot snapshot;
 } request;
-
-static const char *variable(const char *name) /* NULL if it is empty */
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
-static bool is_offline(void)
-{
-    const char *value = variable("HF_HUB_OFFLINE");
-    return value &&
-           (!strcmp(value, "1") || !strcasecmp(value, "true") || !strcasecmp(value, "yes") || !strcasecmp(value, "on"));
-}
 
 static bool parse_name(request *r, const char *name, rf_error *err)
 {
@@ -42,7 +30,7 @@ static bool parse_name(request *r, const char *name, rf_error *err)
     const char *rest = name + repository.n;
     if (!n_owner || !n_repo || name[0] == '.' || name[n_owner + 1] == '.' || repository.n >= sizeof r->repository ||
         (*rest && (*rest != ':' || !rest[1])) || rf_str_ends(repository, ".gguf") ||
-        rf_str_ends(repository, ".safetensors"))
+        rf_str_ends(repository, ".safetensors") || rf_str_find(repository, RF_STR("--"), 0) != RF_NOT_FOUND)
         return rf_fail(err, RF_ERR_INPUT,
                        "there is no such file or folder; check the path, or name a model that `riffle models` lists, "
                        "or a repository on huggingface.co as OWNER/REPO or OWNER/REPO:QUANT");
@@ -51,40 +39,14 @@ static bool parse_name(request *r, const char *name, rf_error *err)
     return true;
 }
 
-/* `base`/`rest`, where a leading ~ is the user's home, as in huggingface_hub. */
-static bool expand(rf_path *path, const char *base, const char *rest, rf_error *err)
-{
-    bool in_home = base[0] == '~' && (base[1] == '/' || !base[1]);
-    const char *home = in_home ? variable("HOME") : "";
-    if (!home)
-        return rf_fail(err, RF_ERR_INPUT, "HOME is not set; set it, or set HF_HOME to a folder for downloads");
-    return rf_path_format(path, err, "%s%s%s", home, base + in_home, rest);
-}
-
 static bool locate(request *r, rf_error *err)
 {
-    const char *home = variable("HF_HOME"), *xdg = variable("XDG_CACHE_HOME"), *stated = variable("HF_HUB_CACHE");
-    stated = stated ? stated : variable("HUGGINGFACE_HUB_CACHE");
-    bool has_home =
-        home ? expand(&r->home, home, "", err) : expand(&r->home, xdg ? xdg : "~/.cache", "/huggingface", err);
     rf_path cache, folder;
     const char *repo = rf_path_name(r->repository);
-    return (stated ? expand(&cache, stated, "", err) : has_home && expand(&cache, r->home.text, "/hub", err)) &&
+    return rf_hub_cache(&cache, err) &&
            rf_path_format(&folder, err, "models--%.*s--%s", (int)(repo - 1 - r->repository), r->repository, repo) &&
            rf_path_format(&r->snapshot.folder, err, "%s/%s", cache.text, folder.text) &&
            rf_path_format(&r->snapshot.locks, err, "%s/.locks/%s", cache.text, folder.text);
-}
-
-/* From HF_TOKEN, or from where `hf auth login` left it. */
-static void read_token(const request *r, rf_buf *token)
-{
-    rf_error ignored;
-    rf_path path;
-    const char *stated = variable("HF_TOKEN"), *file = variable("HF_TOKEN_PATH");
-    if (stated)
-        rf_buf_puts(token, stated);
-    else if ((file || *r->home.text) && expand(&path, file ? file : r->home.text, file ? "" : "/token", &ignored))
-        rf_file_read(path.text, token, &ignored);
 }
 
 /* The files under `root`/`inside`, a few folders deep. A link to a missing blob is no file. */
@@ -94,7 +56,7 @@ static bool list_folder(rf_listing *listing, const char *root, const char *insid
     if (!rf_path_format(&path, err, "%s/%s", root, inside))
         return false;
     DIR *folder = opendir(path.text);
-    bool ok = true;
+    bool ok = folder || errno != ENOMEM || rf_fail_memory(err);
     for (struct dirent *entry; ok && folder && (entry = readdir(folder));) {
         if (entry->d_name[0] == '.')
             continue;
@@ -117,69 +79,64 @@ static bool path_of_model(rf_path *path, const request *r, const char *commit, c
 }
 
 /* Whether a snapshot holds all of the model. If the hub is out of reach, what is here has to stand for the whole. */
-static bool find_in_snapshot(const request *r, const char *commit, bool last_resort, rf_path *path)
+static bool find_in_snapshot(request *r, const char *commit, bool last_resort, rf_path *path)
 {
-    rf_error ignored;
+    rf_error why = {0};
     rf_listing listing = {0};
     rf_archive shards = {0};
     const char *gguf_path;
-    bool found = path_of_model(path, r, commit, NULL, &ignored) && list_folder(&listing, path->text, "", 3, &ignored) &&
-                 rf_listing_choose(&listing, r->quant, last_resort, &gguf_path, &ignored) &&
-                 (gguf_path ? path_of_model(path, r, commit, gguf_path, &ignored)
-                            : rf_safetensors_open(&shards, path->text, &ignored) &&
-                                  (rf_listing_has_tokenizer(&listing) || rf_is_draft_head(path->text)));
+    bool found = path_of_model(path, r, commit, NULL, &why) && list_folder(&listing, path->text, "", 3, &why) &&
+                 rf_listing_choose(&listing, r->quant, last_resort, &gguf_path, &why) &&
+                 (gguf_path ? path_of_model(path, r, commit, gguf_path, &why)
+                            : rf_safetensors_open(&shards, path->text, &why) &&
+                                  (rf_listing_has_tokenizer(&listing) || rf_holds_only_head(&shards)));
+    r->lacked_memory |= why.code == RF_ERR_MEMORY;
     rf_archive_close(&shards);
     rf_listing_free(&listing);
     return found;
 }
 
-static bool find_in_main(const request *r, bool last_resort, rf_path *path)
+static bool find_in_main(request *r, bool last_resort, rf_path *path)
 {
-    rf_error ignored;
+    rf_error why = {0};
     rf_buf commit = {.max_bytes = 2 * RF_COMMIT_DIGITS};
-    bool found = rf_path_format(path, &ignored, "%s/refs/main", r->snapshot.folder.text) &&
-                 rf_file_read(path->text, &commit, &ignored) && commit.n >= RF_COMMIT_DIGITS;
+    bool found = rf_path_format(path, &why, "%s/refs/main", r->snapshot.folder.text) &&
+                 rf_file_read(path->text, &commit, &why) && commit.n >= RF_COMMIT_DIGITS;
+    r->lacked_memory |= why.code == RF_ERR_MEMORY;
     if (found) {
         rf_buf_truncate(&commit, RF_COMMIT_DIGITS);
-        found = find_in_snapshot(r, commit.p, last_resort, path);
+        found = rf_is_hash(commit.p, RF_COMMIT_DIGITS) && find_in_snapshot(r, commit.p, last_resort, path);
     }
     rf_buf_free(&commit);
     return found;
 }
 
-static bool find_anywhere(const request *r, rf_path *path)
+static bool find_anywhere(request *r, rf_path *path)
 {
     rf_error ignored;
     if (find_in_main(r, true, path))
         return true;
     DIR *snapshots = path_of_model(path, r, "", NULL, &ignored) ? opendir(path->text) : NULL;
     bool found = false;
-    for (struct dirent *entry; !found && snapshots && (entry = readdir(snapshots));)
+    for (struct dirent *entry; !found && !r->lacked_memory && snapshots && (entry = readdir(snapshots));)
         found = entry->d_name[0] != '.' && find_in_snapshot(r, entry->d_name, true, path);
     if (snapshots)
         closedir(snapshots);
     return found;
 }
 
-static rf_hub_client *connect_to_hub(const request *r, rf_error *err)
-{
-    rf_buf token = {.max_bytes = 4096};
-    read_token(r, &token);
-    rf_hub_client *client = rf_hub_client_new(r->repository, rf_str_trim(rf_buf_str(&token)), r->purpose == WANT, err);
-    rf_buf_free(&token);
-    return client;
-}
-
 static bool fail_offline(const request *r, rf_error *err)
 {
-    return rf_fail(err, RF_ERR_IO, "not a file or folder here, nor whole in %s; unset HF_HUB_OFFLINE to download it",
-                   r->snapshot.folder.text);
+    if (r->lacked_memory)
+        return rf_fail_memory(err);
+    return rf_fail(err, RF_ERR_IO, "not a file or folder here, nor whole in %s; unset %s to download it",
+                   r->snapshot.folder.text, rf_hub_offline());
 }
 
 static bool download_main(request *r, rf_path *path, rf_error *err)
 {
     rf_snapshot *s = &r->snapshot;
-    rf_hub_client *client = connect_to_hub(r, err);
+    rf_hub_client *client = rf_hub_client_new(r->repository, r->purpose == WANT, err);
     rf_listing listing = {0};
     const char *gguf_path;
     bool ok = client && rf_hub_list(client, &s->commit, &listing, err);
@@ -203,7 +160,9 @@ static bool resolve_repository(request *r, rf_path *path, rf_error *err)
         return false;
     if (r->purpose != PULL && find_in_main(r, false, path))
         return true;
-    return is_offline() ? find_anywhere(r, path) || fail_offline(r, err) : download_main(r, path, err);
+    if (r->lacked_memory)
+        return rf_fail_memory(err);
+    return rf_hub_offline() ? find_anywhere(r, path) || fail_offline(r, err) : download_main(r, path, err);
 }
 
 static bool locate_pin(request *r, const rf_pin *pin, rf_path *path, rf_error *err)
@@ -228,9 +187,9 @@ static bool resolve_pin(request *r, const rf_pin *pin, rf_path *path, rf_error *
     }
     if (holding.is_here && !holding.differs)
         return true;
-    if (holding.n_missing_bytes && is_offline())
+    if (holding.n_missing_bytes && rf_hub_offline())
         return fail_offline(r, err);
-    rf_hub_client *client = connect_to_hub(r, err);
+    rf_hub_client *client = rf_hub_client_new(r->repository, r->purpose == WANT, err);
     bool ok = client && rf_snapshot_download(&r->snapshot, client, err);
     rf_hub_client_free(client);
     return ok;
@@ -238,10 +197,12 @@ static bool resolve_pin(request *r, const rf_pin *pin, rf_path *path, rf_error *
 
 static bool resolve(const char *name, purpose why, rf_path *path, rf_error *err)
 {
-    if (!expand(path, name, "", err))
+    if (!rf_path_from_home(path, name, err))
         return false;
     if (rf_is_file(path->text) || rf_is_folder(path->text))
         return true;
+    if (!rf_catalog_check(err))
+        return false;
     request r = {.purpose = why, .snapshot.name = name};
     const rf_pin *pin = rf_catalog_pin(name);
     if (pin ? resolve_pin(&r, pin, path, err) : resolve_repository(&r, path, err))

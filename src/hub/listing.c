@@ -8,6 +8,8 @@
 #define DEFAULT_QUANT "Q4_K_M"
 #define MAX_FILE_BYTES (1LL << 44) /* so that no sum of them overflows */
 
+enum { MAX_FILES = 100000, MAX_PATH_BYTES = 1024 };
+
 static const char *const setting_files[] = {
     "config.json",           "generation_config.json",  "tokenizer.json",
     "tokenizer_config.json", "special_tokens_map.json", "chat_template.json",
@@ -16,6 +18,8 @@ static const char *const setting_files[] = {
 
 bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err)
 {
+    if (listing->files.n == MAX_FILES)
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "it has more than %d files; " RF_DOWNLOAD_IT_YOURSELF, MAX_FILES);
     return (file.path = rf_arena_copy(&listing->arena, rf_cstr(file.path), err).p) &&
            (!file.hash || (file.hash = rf_arena_copy(&listing->arena, rf_cstr(file.hash), err).p)) &&
            rf_array_push(&listing->files, file, err);
@@ -37,7 +41,8 @@ static bool add_entry(rf_listing *listing, const json_t *entry, rf_error *err)
     const char *path = json_string_value(json_object_get(entry, "path"));
     const char *hash = json_string_value(json_object_get(source, "oid"));
     json_int_t n_bytes = json_integer_value(json_object_get(source, "size"));
-    if (!rf_str_is(rf_json_str(json_object_get(entry, "type")), "file") || !path || !stays_inside(path))
+    if (!rf_str_is(rf_json_str(json_object_get(entry, "type")), "file") || !path || strlen(path) > MAX_PATH_BYTES ||
+        !stays_inside(path))
         return true;
     if (hash && *hash == '*')
         return listing->is_gated = true;
@@ -160,7 +165,9 @@ static bool fail_with_choices(const rf_listing *listing, const char *quant, rf_e
         start -= rf_str_ends(rf_str_slice(stem, 0, start), "-UD-") ? strlen("UD-") : 0;
         rf_buf_printf(&choices, " :%.*s", RF_STR_ARG(rf_str_from(stem, start)));
     }
-    if (choices.n)
+    if (choices.failure)
+        rf_buf_check(&choices, err);
+    else if (choices.n)
         rf_error_set(err, RF_ERR_INPUT, "there is no %s file; end the name with one of%s",
                      quant ? quant : DEFAULT_QUANT, choices.p);
     else if (quant)

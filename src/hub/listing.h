@@ -6,6 +6,8 @@
 #include "base/json.h"
 #include "base/memory.h"
 
+#define RF_DOWNLOAD_IT_YOURSELF "download the model with `hf download`, and name its file or folder"
+
 typedef struct {
     const char *path; /* inside the repository */
     uint64_t n_bytes;

@@ -130,7 +130,9 @@ static bool converse(conversation *c, rf_editor *editor, rf_error *err)
     while (ok && !c->is_over) {
         if (is_person)
             fputc('\n', stderr);
-        rf_typed typed = rf_editor_read(editor, &line);
+        rf_typed typed = rf_editor_read(editor, &line, err);
+        if (!(ok = typed != RF_TYPED_FAILURE))
+            break;
         c->is_over = typed == RF_TYPED_END;
         if (typed == RF_TYPED_INTERRUPT)
             rf_log("Ctrl-D or /quit leaves");

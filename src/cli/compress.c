@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "cli/commands.h"
 #include "cli/input.h"
+#include "cli/lines.h"
 #include "cli/scoring.h"
 #include "compress/explain.h"
 #include "compress/select.h"
@@ -121,7 +122,7 @@ static bool score(compressor *c, rf_str text, rf_str question, rf_error *err)
 
 static bool compress_text(compressor *c, rf_error *err)
 {
-    rf_buf document = {0}, question = {0};
+    rf_buf document = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, question = {0};
     rf_input_question(c->config, &question);
     bool ok = rf_buf_check(&question, err) &&
               (rf_str_trim(rf_buf_str(&question)).n ||

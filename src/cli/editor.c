@@ -9,6 +9,7 @@
 #include "base/macros.h"
 #include "base/memory.h"
 #include "base/utf8.h"
+#include "cli/lines.h"
 
 enum { HISTORY_LINES = 1000 };
 
@@ -21,6 +22,7 @@ enum { HISTORY_LINES = 1000 };
 struct rf_editor {
     EditLine *line; /* both are NULL without a terminal */
     History *history;
+    rf_lines plain; /* which is then read in their place */
 };
 
 static char *prompt(EditLine *line)
@@ -69,7 +71,10 @@ static void set_up(rf_editor *editor)
 rf_editor *rf_editor_open(rf_error *err)
 {
     rf_editor *editor = rf_alloc(1, sizeof *editor, err);
-    if (!editor || !isatty(STDIN_FILENO) || !isatty(STDERR_FILENO))
+    if (!editor)
+        return NULL;
+    editor->plain = (rf_lines){STDIN_FILENO, .name = "standard input"};
+    if (!isatty(STDIN_FILENO) || !isatty(STDERR_FILENO))
         return editor;
     /* Answers are UTF-8 in any locale, and in "C" libedit would drop all but ASCII. */
     if (!setlocale(LC_CTYPE, "C.UTF-8"))
@@ -85,30 +90,32 @@ rf_editor *rf_editor_open(rf_error *err)
 
 void rf_editor_close(rf_editor *editor)
 {
-    if (editor && editor->line)
+    if (!editor)
+        return;
+    if (editor->line)
         el_end(editor->line);
-    if (editor && editor->history)
+    if (editor->history)
         history_end(editor->history);
+    rf_buf_free(&editor->plain.bytes);
     free(editor);
 }
 
-static rf_typed read_plainly(rf_buf *line)
+static rf_typed read_plainly(rf_lines *lines, rf_buf *line, rf_error *err)
 {
-    char *text = NULL;
-    ssize_t n = getline(&text, &(size_t){0}, stdin);
-    bool is_interrupted = ferror(stdin) && errno == EINTR;
-    if (n >= 0)
-        rf_utf8_mend(line, rf_str_trim((rf_str){text, n}));
-    free(text);
-    clearerr(stdin);
-    return is_interrupted ? RF_TYPED_INTERRUPT : n >= 0 ? RF_TYPED_LINE : RF_TYPED_END;
+    rf_buf text = {0};
+    rf_line_status status = rf_lines_next(lines, &text, err);
+    rf_buf_put(line, rf_str_trim(rf_buf_str(&text)));
+    rf_buf_free(&text);
+    if (status == RF_LINE_READ || status == RF_LINES_ENDED)
+        return status == RF_LINE_READ ? RF_TYPED_LINE : RF_TYPED_END;
+    return err->code == RF_ERR_CANCELLED ? RF_TYPED_INTERRUPT : RF_TYPED_FAILURE;
 }
 
-rf_typed rf_editor_read(rf_editor *editor, rf_buf *line)
+rf_typed rf_editor_read(rf_editor *editor, rf_buf *line, rf_error *err)
 {
     rf_buf_truncate(line, 0);
     if (!editor->line)
-        return read_plainly(line);
+        return read_plainly(&editor->plain, line, err);
     int n;
     fputs(MARK_PASTES, stderr);
     const char *text = el_gets(editor->line, &n);

@@ -6,10 +6,10 @@
 
 typedef struct rf_editor rf_editor;
 
-typedef enum { RF_TYPED_LINE, RF_TYPED_INTERRUPT, RF_TYPED_END } rf_typed;
+typedef enum { RF_TYPED_LINE, RF_TYPED_INTERRUPT, RF_TYPED_END, RF_TYPED_FAILURE } rf_typed;
 
 rf_editor *rf_editor_open(rf_error *err); /* on failure: NULL, with `err` set */
 void rf_editor_close(rf_editor *editor);  /* accepts NULL */
 
 /* Replaces `line`. Text that is pasted is part of one line, with its line breaks. Ctrl-C needs a handler of SIGINT. */
-rf_typed rf_editor_read(rf_editor *editor, rf_buf *line);
+rf_typed rf_editor_read(rf_editor *editor, rf_buf *line, rf_error *err);

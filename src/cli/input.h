@@ -3,7 +3,7 @@
 
 #include "cli/config.h"
 
-enum { RF_MAX_DOCUMENT_BYTES = 256 << 20 };
+enum { RF_MAX_DOCUMENT_BYTES = 64 << 20 };
 
 /* Appends a file as UTF-8, on request with its name as a heading. The path "-" is standard input. */
 bool rf_input_file(const char *path, bool headed, rf_buf *document, rf_error *err);

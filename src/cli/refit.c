@@ -3,7 +3,9 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "cli/lines.h"
 #include "cli/scoring.h"
+#include "compress/clean.h"
 #include "compress/tuner.h"
 
 typedef RF_ARRAY(json_t *) case_list;
@@ -13,6 +15,19 @@ typedef struct {
     rf_spans evidence;
 } parsed_case;
 
+/* Appends its place in the document, whatever line ends either has. */
+static bool find_quote(rf_spans *evidence, const rf_clean *document, rf_str quote, rf_error *err)
+{
+    rf_clean clean = {0};
+    bool ok = rf_clean_characters(&clean, quote, err);
+    quote = rf_str_trim(rf_buf_str(&clean.text));
+    size_t start = quote.n ? rf_str_find(rf_buf_str(&document->text), quote, 0) : RF_NOT_FOUND;
+    rf_clean_free(&clean);
+    if (ok && start == RF_NOT_FOUND)
+        return rf_fail(err, RF_ERR_INPUT, "evidence %zu is not in the document; quote it exactly", evidence->n + 1);
+    return ok && rf_array_push(evidence, rf_clean_source_span(document, (rf_span){start, start + quote.n}), err);
+}
+
 static bool parse_case(parsed_case *c, const json_t *line, rf_error *err)
 {
     json_t *evidence = json_object_get(line, "evidence");
@@ -21,15 +36,12 @@ static bool parse_case(parsed_case *c, const json_t *line, rf_error *err)
     if (!json_array_size(evidence))
         return rf_fail(err, RF_ERR_INPUT,
                        "\"evidence\" must list the passages of the document that answer the question");
-    for (size_t i = 0; i < json_array_size(evidence); i++) {
-        rf_str quote = rf_str_trim(rf_json_str(json_array_get(evidence, i)));
-        size_t start = quote.n ? rf_str_find(c->document, quote, 0) : RF_NOT_FOUND;
-        if (start == RF_NOT_FOUND)
-            return rf_fail(err, RF_ERR_INPUT, "evidence %zu is not in the document; quote it exactly", i + 1);
-        if (!rf_array_push(&c->evidence, ((rf_span){start, start + quote.n}), err))
-            return false;
-    }
-    return true;
+    rf_clean document = {0};
+    bool ok = rf_clean_characters(&document, c->document, err);
+    for (size_t i = 0; ok && i < json_array_size(evidence); i++)
+        ok = find_quote(&c->evidence, &document, rf_json_str(json_array_get(evidence, i)), err);
+    rf_clean_free(&document);
+    return ok;
 }
 
 /* Every case is checked before any is scored, which takes seconds each. */

@@ -1,6 +1,7 @@
 /* tune.c: `riffle tune` measures this machine; given cases, it hands them to refit.c instead. */
 #include <poll.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "base/log.h"
@@ -14,10 +15,12 @@ static bool has_cases_piped_in(void)
 {
     if (isatty(STDIN_FILENO))
         return false;
-    if (poll(&(struct pollfd){STDIN_FILENO, .events = POLLIN}, 1, SILENCE_MS) == 0)
+    struct pollfd input = {STDIN_FILENO, .events = POLLIN};
+    if (poll(&input, 1, SILENCE_MS) == 0)
         rf_log(
             "waiting for cases on standard input; to measure this machine instead, name a --model or close the input");
-    return ungetc(getchar(), stdin) != EOF;
+    int n_bytes;
+    return poll(&input, 1, -1) > 0 && ioctl(STDIN_FILENO, FIONREAD, &n_bytes) == 0 && n_bytes > 0;
 }
 
 static const char *text_of(const json_t *object, const char *key)

@@ -14,7 +14,7 @@ static bool note_shift(rf_clean *clean, size_t source_at, rf_error *err)
     return shift.ahead == (n ? clean->shifts.items[n - 1].ahead : 0) || rf_array_push(&clean->shifts, shift, err);
 }
 
-static bool mend_characters(rf_clean *clean, rf_str source, rf_error *err)
+bool rf_clean_characters(rf_clean *clean, rf_str source, rf_error *err)
 {
     static const struct {
         const char *from, *to;
@@ -175,7 +175,7 @@ static bool join_wrapped_lines(rf_clean *clean, const rf_clean *first, rf_error 
 bool rf_clean_make(rf_clean *clean, rf_str source, rf_error *err)
 {
     rf_clean first = {0};
-    bool ok = mend_characters(&first, source, err) && join_wrapped_lines(clean, &first, err);
+    bool ok = rf_clean_characters(&first, source, err) && join_wrapped_lines(clean, &first, err);
     rf_clean_free(&first);
     return ok;
 }

@@ -233,8 +233,7 @@ static void lay_out_units(const rf_findings *findings, rf_scores *scores)
     for (int i = 0; i < scores->n_units; i++) {
         rf_piece piece = findings->outline.units.items[i];
         rf_unit *unit = &scores->units[i];
-        unit->span.start = i ? unit[-1].span.end : 0;
-        unit->span.end = rf_clean_source_offset(&findings->outline.clean, piece.span.end);
+        unit->span = rf_clean_source_span(&findings->outline.clean, piece.span);
         unit->needs = piece.needs;
         unit->n_tokens = reading->unit_ends ? reading->unit_ends[i] - rf_reading_unit_start(reading, i)
                                             : estimate_tokens(rf_outline_text(&findings->outline, i, i + 1));

@@ -79,10 +79,12 @@ def test_a_calibration_is_reused_and_does_no_harm(riffle, tiny, tmp_path):
     assert not calibrates(tmp_path)
     [saved] = (tmp_path / "scoring").iterdir()
     good = json.loads(saved.read_text())
-    for damaged in json.dumps(good)[:20], json.dumps(good | {"heads": [[0, 99]]}), json.dumps(good | {"version": 2}):
+    for damaged in json.dumps(good)[:20], json.dumps(good | {"heads": [[0, 99]]}):
         saved.write_text(damaged)
         assert calibrates(tmp_path)
         assert json.loads(saved.read_text()) == good
+    saved.write_text(later := json.dumps(good | {"version": 2}))
+    assert calibrates(tmp_path) and saved.read_text() == later
     assert calibrates(saved / "not-a-folder")
 
 

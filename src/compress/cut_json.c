@@ -72,9 +72,9 @@ static void cut_member(rf_cutter *cutter, rf_str text, member m, int needs, int 
     }
 }
 
-void rf_cut_json(rf_cutter *cutter, size_t end, int needs)
+void rf_cut_json(rf_cutter *cutter, int needs)
 {
-    rf_str text = rf_str_slice(cutter->text, 0, end);
+    rf_str text = cutter->text;
     cutter->passage_bytes = RF_RECORD_PASSAGE_BYTES;
     cut_member(cutter, text, read_member(text, cutter->at), needs, 0);
 }

@@ -21,7 +21,7 @@ typedef struct {
     size_t passage_bytes; /* the size at which a passage is full */
     bool new_block;       /* the next unit opens a block, and with it a passage, */
     bool after_heading;   /* unless the passage so far is only headings */
-    bool failed;          /* out of memory, with `err` set; cutting goes on, to no effect */
+    bool failed;          /* with `err` set; the block is cut to its end, to no effect */
     rf_error *err;
 } rf_cutter;
 
@@ -35,7 +35,7 @@ void rf_cut_sentences(rf_cutter *cutter, size_t end, int needs);
 void rf_cut_whole(rf_cutter *cutter, size_t end, int needs);
 
 void rf_cut_code(rf_cutter *cutter, size_t end, int needs);
-void rf_cut_json(rf_cutter *cutter, size_t end, int needs); /* one value, which may end sooner */
+void rf_cut_json(rf_cutter *cutter, int needs); /* one value */
 
 /* Where the code that starts at the cutter's place gives way to something else. */
 size_t rf_code_end(const rf_cutter *cutter);

@@ -10,6 +10,7 @@ enum {
     MAX_TITLE_ROWS = 6,
     MIN_PARAGRAPH_BYTES = 160,
     ENDLESS_BYTES = 3 * RF_PASSAGE_BYTES,
+    MAX_UNITS = 2000000, /* each takes some 150 bytes to score, however short it is */
 };
 
 typedef struct {
@@ -45,6 +46,10 @@ int rf_cut(rf_cutter *cutter, size_t end, int needs)
         return needs;
     end = skip_blank_lines(cutter->text, end);
     int index = (int)outline->units.n;
+    if (!cutter->failed && index == MAX_UNITS)
+        cutter->failed =
+            !rf_fail(cutter->err, RF_ERR_INPUT,
+                     "the text has over %d sentences, rows or records, which is the limit; shorten it", MAX_UNITS);
     if (!cutter->failed && opens_passage(cutter, end))
         cutter->failed = !rf_array_push(&outline->passages, ((rf_unit_range){index, index}), cutter->err);
     rf_piece unit = {
@@ -194,6 +199,14 @@ static void cut_paragraph(outliner *o, int needs)
     rf_cut_sentences(cutter, end, needs);
 }
 
+/* Values may follow one another on one line, which is too long to be looked at afresh for each. */
+static void cut_json_line(rf_cutter *cutter, int needs)
+{
+    do
+        rf_cut_json(cutter, needs);
+    while (cutter->text.p[cutter->at - 1] != '\n' && rf_lines_are_json(cutter->text, cutter->at));
+}
+
 static void cut_blocks(outliner *o);
 
 /* What is kept of a long fenced block needs the opening fence, and that needs the closing one. */
@@ -264,7 +277,7 @@ static void cut_block(outliner *o)
     else if (level >= 0)
         cut_heading(o, end, level);
     else if (json)
-        rf_cut_json(cutter, text.n, needs);
+        cut_json_line(cutter, needs);
     else if (log)
         cut_log_entry(o, needs);
     else if (rf_table_at(text, at).found)
@@ -277,7 +290,7 @@ static void cut_block(outliner *o)
 
 static void cut_blocks(outliner *o)
 {
-    while (o->cutter.at < o->cutter.text.n)
+    while (o->cutter.at < o->cutter.text.n && !o->cutter.failed)
         cut_block(o);
 }
 

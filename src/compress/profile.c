@@ -2,9 +2,9 @@
 
 #include <inttypes.h>
 
-#include "base/json.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/record.h"
 
 enum { VERSION = 1, MAX_WEIGHT = 100 };
 
@@ -39,12 +39,10 @@ static bool parse_heads(rf_heads *heads, json_t *list, const rf_model_config *co
 
 static bool parse_profile(rf_profile *profile, json_t *root, const rf_model *drafter)
 {
-    int version;
     double lift;
     json_t *heads, *weights = NULL;
-    if (json_unpack(root, "{s:i, s:o, s:F, s?o}", "version", &version, "heads", &heads, "lift", &lift, "weights",
-                    &weights) ||
-        version != VERSION || (drafter && !parse_heads(&profile->heads, heads, &drafter->config)))
+    if (json_unpack(root, "{s:o, s:F, s?o}", "heads", &heads, "lift", &lift, "weights", &weights) ||
+        (drafter && !parse_heads(&profile->heads, heads, &drafter->config)))
         return false;
     profile->heads.lift = (float)lift;
     profile->tuned = weights != NULL;
@@ -66,38 +64,45 @@ rf_profile rf_profile_load(const char *cache_dir, const rf_model *drafter)
 
     rf_error err;
     rf_path path;
-    if (!rf_profile_path(&path, cache_dir, drafter, &err) || !rf_is_file(path.text))
+    if (!rf_profile_path(&path, cache_dir, drafter, &err))
         return initial;
-    json_t *root = rf_json_read(path.text, &err);
-    bool ok = root && parse_profile(&saved, root, drafter);
+    json_t *root = rf_record_read(path.text, VERSION, &err);
+    bool ok = root && (parse_profile(&saved, root, drafter) || rf_fail(&err, RF_ERR_INPUT, "it is damaged"));
     json_decref(root);
-    if (!ok)
-        rf_warn("%s is damaged or from another version of riffle, so it is ignored", path.text);
+    if (!ok && err.code)
+        rf_warn("ignoring %s: %s", path.text, err.message);
     return ok ? saved : initial;
 }
 
 /* NULL when out of memory. */
 static json_t *profile_json(const rf_profile *profile)
 {
-    json_t *heads = json_array(), *weights = profile->tuned ? json_object() : NULL;
-    int failed = 0;
-    for (int i = 0; i < profile->heads.n_heads; i++)
-        failed |= json_array_append_new(heads,
-                                        json_pack("[ii]", profile->heads.heads[i].layer, profile->heads.heads[i].head));
-    for (rf_feature feature = 0; profile->tuned && feature < RF_N_FEATURES; feature++)
-        failed |= json_object_set_new(weights, rf_feature_name(feature), json_real(profile->weights.of[feature]));
-    json_t *root = json_pack("{s:i, s:o, s:f, s:o*}", "version", VERSION, "heads", heads, "lift", profile->heads.lift,
-                             "weights", weights);
-    if (failed)
-        json_decref(root);
-    return failed ? NULL : root;
+    json_t *heads = json_array();
+    for (const rf_head *head = profile->heads.heads; head < profile->heads.heads + profile->heads.n_heads; head++)
+        heads = rf_json_push(heads, json_pack("[ii]", head->layer, head->head));
+    json_t *fields = json_pack("{s:o, s:f}", "heads", heads, "lift", profile->heads.lift);
+    if (!profile->tuned)
+        return fields;
+    json_t *weights = json_object();
+    for (rf_feature feature = 0; feature < RF_N_FEATURES; feature++)
+        weights = rf_json_with(weights, rf_feature_name(feature), json_real(profile->weights.of[feature]));
+    return rf_json_with(fields, "weights", weights);
+}
+
+/* One that could not be read at the start may be there all the same. */
+static bool is_tuned(const char *path, const rf_model *drafter)
+{
+    rf_profile saved = {0};
+    json_t *root = rf_record_read(path, VERSION, &(rf_error){0});
+    bool tuned = root && parse_profile(&saved, root, drafter) && saved.tuned;
+    json_decref(root);
+    return tuned;
 }
 
 bool rf_profile_save(const rf_profile *profile, const char *cache_dir, const rf_model *drafter, rf_error *err)
 {
     rf_path path;
-    json_t *root = profile_json(profile);
-    bool ok = rf_profile_path(&path, cache_dir, drafter, err) && rf_json_write(path.text, root, err);
-    json_decref(root);
-    return ok;
+    return rf_profile_path(&path, cache_dir, drafter, err) &&
+           ((!profile->tuned && is_tuned(path.text, drafter)) ||
+            rf_record_write(path.text, VERSION, profile_json(profile), err));
 }

@@ -40,6 +40,8 @@ static bool ask(const rf_peer *peer, const rf_score_job *job, rf_fetch *fetch, r
     json_t *request = json_pack("{s:o, s:o, s:b}", "document", rf_json_string(job->text), "question",
                                 rf_json_string(job->question), "trace", true);
     rf_buf body = {0};
+    if (!request)
+        return rf_fail_memory(err);
     rf_json_dump(&body, request);
     json_decref(request);
     fetch->body = rf_buf_str(&body);

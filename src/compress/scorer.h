@@ -53,6 +53,8 @@ void rf_scorer_assume(rf_scorer *scorer, rf_signal signal, double tok_s);
 /* A hash of the work that a signal does here for each token; 0 if it is absent or remote. */
 uint64_t rf_scorer_signature(const rf_scorer *scorer, rf_signal signal);
 
+enum { RF_MAX_NEEDED = 32 }; /* the most units that one needs, in turn */
+
 typedef struct {
     rf_span span; /* the units tile the text, in order */
     int n_tokens;
@@ -74,7 +76,7 @@ typedef struct {
 typedef struct {
     rf_str text, question;       /* valid UTF-8 */
     rf_signals signals;          /* the ones to try */
-    const rf_tokenizer *counter; /* counts the units' tokens; NULL: the drafter's, or an estimate */
+    const rf_tokenizer *counter; /* counts the units, with LF for line ends; NULL: the drafter's, or an estimate */
 
     /* If not NULL, called between steps, when the back end is free for other work. Returning false cancels. */
     bool (*progress)(void *context, double share_done);

@@ -6,16 +6,17 @@
 #include <math.h>
 #include <unistd.h>
 
+#include "base/macros.h"
 #include "base/utf8.h"
 
-enum { VERSION = 1 };
+enum { VERSION = 1, MAX_TOKENS = INT_MAX / 2, MAX_SCORE = 1000000 };
 
 json_t *rf_signals_json(rf_signals signals)
 {
     json_t *names = json_array();
     for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
         if (signals & RF_SIGNAL(signal))
-            json_array_append_new(names, json_string(rf_signal_name(signal)));
+            names = rf_json_push(names, json_string(rf_signal_name(signal)));
     return names;
 }
 
@@ -91,16 +92,29 @@ static bool parse_unit(rf_scores *scores, rf_unit *unit, json_t *row)
     size_t start = unit == scores->units ? 0 : unit[-1].span.end;
     if (json_unpack(row, "[IiiFFFF]", &end, &unit->n_tokens, &unit->needs, &values[0], &values[1], &values[2],
                     &values[3]) ||
-        end < (json_int_t)start || end > (json_int_t)scores->text.n ||
+        end <= (json_int_t)start || end > (json_int_t)scores->text.n ||
         rf_utf8_floor(scores->text, end) != (size_t)end || unit->n_tokens < 0 ||
-        unit->n_tokens > INT_MAX / 2 - scores->n_tokens || unit->needs >= scores->n_units || fabs(values[0]) > 1e6)
+        unit->n_tokens > MAX_TOKENS - scores->n_tokens || unit->needs < -1 || unit->needs >= scores->n_units)
         return false;
+    for (size_t i = 0; i < RF_COUNT(values); i++)
+        if (fabs(values[i]) > MAX_SCORE)
+            return false;
     unit->span = (rf_span){start, end};
     unit->score = (float)values[0];
     for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
         unit->by_signal[signal] = (float)values[1 + signal];
     scores->n_tokens += unit->n_tokens;
     return true;
+}
+
+/* They reach the end of the text, unless it has nothing visible, and no unit needs others without end. */
+static bool are_sound(const rf_scores *scores)
+{
+    for (int unit = 0; unit < scores->n_units; unit++)
+        for (int i = scores->units[unit].needs, n_needed = 1; i >= 0; i = scores->units[i].needs, n_needed++)
+            if (n_needed > RF_MAX_NEEDED)
+                return false;
+    return !scores->n_units || scores->units[scores->n_units - 1].span.end == scores->text.n;
 }
 
 static bool parse_scores(rf_scores *scores, json_t *line, rf_error *err)
@@ -118,7 +132,8 @@ static bool parse_scores(rf_scores *scores, json_t *line, rf_error *err)
     bool ok = scores->text.p && json_is_array(units);
     for (int i = 0; ok && i < scores->n_units; i++)
         ok = parse_unit(scores, &scores->units[i], json_array_get(units, i));
-    return ok || rf_fail(err, RF_ERR_INPUT, "its units do not match its text; record the trace again");
+    return (ok && are_sound(scores)) ||
+           rf_fail(err, RF_ERR_INPUT, "its units do not match its text; record the trace again");
 }
 
 rf_scores *rf_trace_parse(json_t *line, rf_str *question, rf_error *err)

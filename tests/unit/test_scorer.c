@@ -216,7 +216,7 @@ static void test_a_failure_does_no_lasting_harm(void **state)
     rf_buf_free(&text);
 }
 
-static void test_units_count_the_text_as_given(void **state)
+static void test_units_count_the_targets_tokens_whatever_the_line_ends(void **state)
 {
     (void)state;
     rf_error err;
@@ -232,7 +232,7 @@ static void test_units_count_the_text_as_given(void **state)
     assert_int_equal(scores->n_units, 2);
     for (const rf_unit *unit = scores->units; unit < scores->units + 2; unit++) {
         rf_tokens tokens = {0};
-        rf_str own = rf_str_slice(text, unit->span.start, unit->span.end);
+        rf_str own = unit == scores->units ? RF_STR("The ferry leaves at six.\n\n") : RF_STR("It is back by noon.\n");
         rf_expect_ok(rf_tokenize(target->tokenizer, own, RF_PLAIN, &tokens, &err), &err);
         assert_int_equal(unit->n_tokens, tokens.n);
         free(tokens.items);
@@ -248,7 +248,7 @@ int main(void)
         cmocka_unit_test(test_scores_do_not_depend_on_steps_or_cache),
         cmocka_unit_test(test_an_edit_costs_a_few_windows),
         cmocka_unit_test(test_a_failure_does_no_lasting_harm),
-        cmocka_unit_test(test_units_count_the_text_as_given),
+        cmocka_unit_test(test_units_count_the_targets_tokens_whatever_the_line_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

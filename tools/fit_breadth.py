@@ -38,7 +38,7 @@ def main(path: str) -> None:
     table = " ".join(f'{{"{name}",~{round(100 * w)}}},'.replace(" ", "~") for name, w in kept)
     print("/* breadth_weights.h: made by tools/fit_breadth.py. Hundredths of a logit, in strcmp's order. */")
     print(f"#pragma once\n\nenum {{ BIAS = {round(100 * weights[-1])} }};\n\n/* clang-format off */")
-    print("static const struct {\n    const char *feature;\n    int weight;\n} weights[] = {")
+    print("static const struct weighted {\n    const char *feature;\n    int weight;\n} weights[] = {")
     print(
         textwrap.fill(table, 120, initial_indent="    ", subsequent_indent="    ", break_on_hyphens=False).replace(
             "~", " "

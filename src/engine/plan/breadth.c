@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
@@ -9,19 +10,15 @@
 
 enum { STEM_BYTES = 6 };
 
+static int compare_features(const void *feature, const void *entry)
+{
+    return strcmp(feature, ((const struct weighted *)entry)->feature);
+}
+
 static int weight_of(const char *feature)
 {
-    for (size_t low = 0, high = RF_COUNT(weights); low < high;) {
-        size_t middle = (low + high) / 2;
-        int order = strcmp(feature, weights[middle].feature);
-        if (order == 0)
-            return weights[middle].weight;
-        if (order < 0)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    return 0;
+    const struct weighted *found = bsearch(feature, weights, RF_COUNT(weights), sizeof *weights, compare_features);
+    return found ? found->weight : 0;
 }
 
 static bool is_name(rf_str text, size_t at)

@@ -4,7 +4,7 @@
 enum { BIAS = 224 };
 
 /* clang-format off */
-static const struct {
+static const struct weighted {
     const char *feature;
     int weight;
 } weights[] = {

@@ -76,19 +76,30 @@ bool rf_round_score(rf_round *round, rf_draft *d, rf_signals signals, rf_error *
     return true;
 }
 
-/* Appends each place in the chat that spells one of the client's pins, and tidies. */
-static bool find_pins(rf_passages *pins, const rf_draft *d, rf_error *err)
+/* Pins may overlap and recur without number, so they are marked in a map of the message. */
+static bool find_pins_in(rf_passages *pins, const rf_draft *d, int message, rf_error *err)
 {
     const rf_compress_wish *wish = &d->request->compress;
-    for (int p = 0; p < wish->n_pins; p++) {
-        for (int i = 0; i < d->chat->n_messages; i++) {
-            rf_str text = d->chat->messages[i].content, pin = wish->pins[p];
-            for (size_t at = 0; pin.n && (at = rf_str_find(text, pin, at)) != RF_NOT_FOUND; at += pin.n)
-                if (!rf_passages_add(pins, i, at, at + pin.n, err))
-                    return false;
-        }
-        rf_passages_tidy(pins);
+    rf_str text = d->chat->messages[message].content;
+    bool *pinned = rf_alloc(text.n + 1, sizeof *pinned, err), ok = pinned;
+    for (const rf_str *pin = wish->pins; ok && pin < wish->pins + wish->n_pins; pin++)
+        for (size_t at = 0; pin->n && (at = rf_str_find(text, *pin, at)) != RF_NOT_FOUND; at += pin->n)
+            memset(pinned + at, true, pin->n);
+    for (size_t start = 0, end = 0; ok && start < text.n; start = ++end) {
+        while (pinned[end])
+            end++;
+        ok = start == end || rf_passages_add(pins, message, start, end, err);
     }
+    free(pinned);
+    return ok;
+}
+
+/* Fills the empty `pins` with the places in the chat that spell one of the client's pins. They are tidy. */
+static bool find_pins(rf_passages *pins, const rf_draft *d, rf_error *err)
+{
+    for (int i = 0; d->request->compress.n_pins && i < d->chat->n_messages; i++)
+        if (!find_pins_in(pins, d, i, err))
+            return false;
     return true;
 }
 
@@ -104,18 +115,17 @@ static bool find_pinned_spans(rf_spans *spans, const rf_round *round, const rf_d
 bool rf_draft_lacks_pins(const rf_draft *d, bool *lacks, rf_error *err)
 {
     rf_passages pins = {0};
-    bool ok = find_pins(&pins, d, err);
+    bool ok = !d->view.passages.n || find_pins(&pins, d, err);
     *lacks = ok && !rf_view_holds(&d->view, &pins);
     free(pins.items);
     return ok;
 }
 
-/* The scorer counts in the drafter's tokens, so the budget is converted, and lowered if the prompt comes out too long.
- */
-bool rf_round_select(const rf_round *round, rf_draft *d, int n_kept, int n_most, rf_error *err)
+/* The scorer does not count in the target's tokens, so the budget is lowered if the prompt comes out too long. */
+bool rf_round_select(const rf_round *round, rf_draft *d, double share, int n_most, rf_error *err)
 {
     enum { TRIES = 6 };
-    double budget = (double)n_kept * round->scores->n_tokens / RF_MAX(round->n_droppable, 1);
+    double budget = share * round->scores->n_tokens;
     rf_spans pins = {0}, kept = {0};
     bool ok = find_pinned_spans(&pins, round, d, err);
     for (int try = 1; ok && try <= TRIES; try++) {
@@ -180,8 +190,6 @@ static bool add_without_request(rf_passages *parts, const rf_draft *d, rf_passag
 {
     rf_chat then = *d->chat;
     then.n_messages = message.message + 1;
-    if (then.messages[message.message].role != RF_USER)
-        return rf_array_push(parts, message, err);
     rf_question *asked = rf_question_find(&then, (rf_str){0}, err);
     bool ok = asked;
     for (size_t i = 0; ok && asked->found && i < asked->requests.n; i++) {
@@ -198,11 +206,15 @@ static bool add_without_request(rf_passages *parts, const rf_draft *d, rf_passag
 
 bool rf_draft_recall(rf_draft *d, const rf_passages *messages, rf_error *err)
 {
+    enum { RECENT_PASTES = 16 }; /* finding each one's question reads the chat up to it */
     rf_round round = {.recalls = true};
     rf_error failure;
     bool ok = true;
-    for (size_t i = 0; ok && i < messages->n; i++)
-        ok = add_without_request(&round.parts, d, messages->items[i], err);
+    for (size_t i = 0; ok && i < messages->n; i++) {
+        rf_passage message = messages->items[i];
+        bool asked = d->chat->messages[message.message].role == RF_USER && messages->n - i <= RECENT_PASTES;
+        ok = asked ? add_without_request(&round.parts, d, message, err) : rf_array_push(&round.parts, message, err);
+    }
     ok = ok && rf_round_score(&round, d, rf_worth_signals(d->planner, d->host->prefill_tok_s, rf_prompt_length(d->raw)),
                               &failure, err);
     if (!ok && err->code != RF_ERR_BUSY && err->code != RF_ERR_CANCELLED && !d->planner->config.strict) {

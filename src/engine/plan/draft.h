@@ -80,8 +80,8 @@ bool rf_round_measure(rf_round *round, const rf_draft *draft, rf_reach reach, rf
 /* Scores the round's parts. If it succeeds though a signal broke, `failure` says how; otherwise its code is RF_OK. */
 bool rf_round_score(rf_round *round, rf_draft *draft, rf_signals signals, rf_error *failure, rf_error *err);
 
-/* Makes the draft's view the round's best `n_kept` tokens or so, in a prompt of at most `n_most` if that can be. */
-bool rf_round_select(const rf_round *round, rf_draft *draft, int n_kept, int n_most, rf_error *err);
+/* Makes the draft's view the round's best `share`, in a prompt of at most `n_most` tokens if that can be. */
+bool rf_round_select(const rf_round *round, rf_draft *draft, double share, int n_most, rf_error *err);
 
 /* Whether the draft's view leaves out text that the client now pins. */
 bool rf_draft_lacks_pins(const rf_draft *draft, bool *lacks, rf_error *err);

@@ -1,5 +1,9 @@
 #include "engine/plan/droppable.h"
 
+#include <inttypes.h>
+#include <stdio.h>
+#include <xxhash.h>
+
 #include "base/macros.h"
 #include "base/utf8.h"
 
@@ -16,28 +20,42 @@ bool rf_chat_uses_tools(const rf_chat *chat)
     return json_array_size(chat->tools) > 0;
 }
 
-static const rf_tool_call *call_answered_by(const rf_chat *chat, int result)
+/* A hash as the key of a JSON object, which serves as a table. */
+typedef struct {
+    char text[18];
+} key;
+
+static key key_of(char kind, rf_str text, rf_str more)
 {
-    for (const rf_message *m = chat->messages + result; m-- > chat->messages;)
-        for (int c = 0; c < m->n_calls; c++)
-            if (rf_str_equal(m->calls[c].id, chat->messages[result].call_id))
-                return &m->calls[c];
-    return NULL;
+    key k;
+    snprintf(k.text, sizeof k.text, "%c%" PRIx64, kind,
+             (uint64_t)XXH3_64bits_withSeed(more.p, more.n, XXH3_64bits(text.p, text.n)));
+    return k;
 }
 
-/* An agent that reads a file again did not find what it needed the first time. */
-static bool is_second_reading(const rf_chat *chat, int result)
+/* An agent that reads a file again did not find what it needed the first time. So again[i] is set if message i is a
+ * result that came before, or answers a call that was made before. */
+static bool find_second_readings(const rf_chat *chat, bool *again, rf_error *err)
 {
-    const rf_tool_call *call = call_answered_by(chat, result);
-    for (int i = 0; i < result; i++) {
+    json_t *seen = json_object(); /* each call and result; and under a call's id, whether it was a repeat */
+    for (int i = 0; seen && i < chat->n_messages; i++) {
         const rf_message *m = &chat->messages[i];
-        if (m->role == RF_TOOL && rf_str_equal(m->content, chat->messages[result].content))
-            return true;
-        for (const rf_tool_call *other = m->calls; call && other != call && other < m->calls + m->n_calls; other++)
-            if (rf_str_equal(other->name, call->name) && rf_str_equal(other->arguments, call->arguments))
-                return true;
+        for (int c = 0; c < m->n_calls; c++) {
+            key call = key_of('c', m->calls[c].name, m->calls[c].arguments);
+            json_t *repeats = json_boolean(json_object_get(seen, call.text));
+            seen = rf_json_with(seen, key_of('i', m->calls[c].id, RF_STR("")).text, repeats);
+            seen = rf_json_with(seen, call.text, json_true());
+        }
+        if (m->role != RF_TOOL)
+            continue;
+        key result = key_of('r', m->content, RF_STR(""));
+        again[i] = json_object_get(seen, result.text) ||
+                   json_is_true(json_object_get(seen, key_of('i', m->call_id, RF_STR("")).text));
+        seen = rf_json_with(seen, result.text, json_true());
     }
-    return false;
+    bool ok = seen || rf_fail_memory(err);
+    json_decref(seen);
+    return ok;
 }
 
 static bool stays_whole(const rf_chat *chat, int i)
@@ -45,7 +63,7 @@ static bool stays_whole(const rf_chat *chat, int i)
     const rf_message *m = &chat->messages[i];
     if (m->role == RF_ASSISTANT)
         return i == chat->n_messages - 1 || (i == chat->n_messages - 2 && m->content.n <= LONG_REPLY_BYTES);
-    return m->role == RF_SYSTEM || (m->role == RF_TOOL && is_second_reading(chat, i));
+    return m->role == RF_SYSTEM;
 }
 
 /* How many leading bytes of a message stay because they are cached, if its last `n_cold` are not. */
@@ -86,17 +104,18 @@ bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_reach rea
 {
     parts->n = fixed->n = 0;
     size_t n_cold = reach.cold_bytes;
-    for (int i = chat->n_messages - 1; i >= reach.first_message && n_cold; i--) {
+    bool *again = rf_alloc(chat->n_messages, sizeof *again, err), ok = again && find_second_readings(chat, again, err);
+    for (int i = chat->n_messages - 1; ok && i >= reach.first_message && n_cold; i--) {
         const rf_message *m = &chat->messages[i];
         size_t start = warm_bytes(m->content, n_cold, reach.whole_messages);
-        if (m->content.n - start > reach.short_bytes && !stays_whole(chat, i) &&
-            !split(chat, &question->pins, i, start, parts, fixed, err))
-            return false;
+        if (m->content.n - start > reach.short_bytes && !stays_whole(chat, i) && !again[i])
+            ok = split(chat, &question->pins, i, start, parts, fixed, err);
         n_cold -= RF_MIN(n_cold, m->content.n);
         for (int c = 0; c < m->n_calls; c++)
             n_cold -= RF_MIN(n_cold, m->calls[c].arguments.n);
     }
     rf_passages_tidy(parts);
     rf_passages_tidy(fixed);
-    return true;
+    free(again);
+    return ok;
 }

@@ -11,6 +11,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "base/record.h"
 
 enum { VERSION = 1, MAX_IN_MEMORY = 256, MAX_ON_DISK = 4096 };
 
@@ -29,7 +30,8 @@ struct rf_history {
     entry entries[MAX_IN_MEMORY];
 };
 
-/* keys[i] stands for the first i + 1 messages. Reasoning is left out, because clients drop it. */
+/* keys[i] stands for the first i + 1 messages. Reasoning is left out, because clients drop it. Stored views
+ * are named by these, so neither the hash nor the numbers of the roles can change. */
 static uint64_t *hash_messages(const rf_history *history, const rf_chat *chat)
 {
     rf_error unused;
@@ -83,13 +85,11 @@ static bool path_of(rf_path *path, const rf_history *history, uint64_t key, rf_e
 
 static bool parse_view(rf_view *view, json_t *root, uint64_t key, rf_error *err)
 {
-    int version;
     const char *wish, *check;
     json_t *passages;
-    if (json_unpack(root, "{s:i, s:i, s:F, s:s, s:o, s:s}", "version", &version, "messages", &view->n_messages, "keep",
-                    &view->keep, "wish", &wish, "passages", &passages, "check", &check) != 0 ||
-        version != VERSION)
-        return rf_fail(err, RF_ERR_INPUT, "it is damaged, unreadable or from a later riffle");
+    if (json_unpack(root, "{s:i, s:F, s:s, s:o, s:s}", "messages", &view->n_messages, "keep", &view->keep, "wish",
+                    &wish, "passages", &passages, "check", &check) != 0)
+        return rf_fail(err, RF_ERR_INPUT, "it is damaged");
     view->wish = strtoull(wish, NULL, 16);
     for (size_t i = 0; i < json_array_size(passages); i++) {
         rf_passage p = {0};
@@ -106,15 +106,15 @@ static bool load(const rf_history *history, uint64_t key, rf_view *view)
 {
     rf_error err;
     rf_path path;
-    if (!history->folder.text[0] || !path_of(&path, history, key, &err) || !rf_is_file(path.text))
+    if (!history->folder.text[0] || !path_of(&path, history, key, &err))
         return false;
-    json_t *root = rf_json_read(path.text, &err);
+    json_t *root = rf_record_read(path.text, VERSION, &err);
     view->passages.n = 0;
-    bool ok = parse_view(view, root, key, &err);
+    bool ok = root && parse_view(view, root, key, &err);
     json_decref(root);
     if (ok)
         utimensat(AT_FDCWD, path.text, NULL, 0); /* the least recently used go first */
-    else
+    else if (err.code)
         rf_warn("ignoring %s: %s", path.text, err.message);
     return ok;
 }
@@ -155,28 +155,29 @@ static void prune(const rf_history *history)
     free(files.items);
 }
 
-static void save(rf_history *history, uint64_t key, const rf_view *view)
+/* NULL when out of memory. */
+static json_t *view_json(const rf_view *view, uint64_t key)
 {
-    rf_buf text = {0};
-    rf_buf_printf(&text, "{\"version\": %d, \"messages\": %d, \"keep\": %.17g, \"wish\": \"%s\", \"passages\": [",
-                  VERSION, view->n_messages, view->keep, to_hex(view->wish).digits);
+    json_t *passages = json_array();
     for (size_t i = 0; i < view->passages.n; i++) {
         rf_passage p = view->passages.items[i];
-        rf_buf_printf(&text, "%s[%d, %zu, %zu, %d]", i ? ", " : "", p.message, p.span.start, p.span.end, p.host);
+        passages = rf_json_push(
+            passages, json_pack("[iIIi]", p.message, (json_int_t)p.span.start, (json_int_t)p.span.end, p.host));
     }
-    rf_buf_printf(&text, "], \"check\": \"%s\"}\n", to_hex(checksum(view, key)).digits);
+    return json_pack("{s:i, s:f, s:s, s:o, s:s}", "messages", view->n_messages, "keep", view->keep, "wish",
+                     to_hex(view->wish).digits, "passages", passages, "check", to_hex(checksum(view, key)).digits);
+}
 
+static void save(rf_history *history, uint64_t key, const rf_view *view)
+{
     rf_error err;
     rf_path path;
-    rf_str whole = rf_buf_str(&text);
-    bool ok = rf_buf_check(&text, &err) && path_of(&path, history, key, &err) &&
-              rf_folder_make(history->folder.text, 0700, &err) && rf_file_replace(path.text, &whole, 1, &err);
+    bool ok = path_of(&path, history, key, &err) && rf_record_write(path.text, VERSION, view_json(view, key), &err);
     if (!ok && !history->warned)
         rf_warn("compressed conversations will be scored again after a restart: %s", err.message);
     history->warned = !ok;
     if (history->n_saves++ % MAX_IN_MEMORY == 0)
         prune(history);
-    rf_buf_free(&text);
 }
 
 /* Memory */

@@ -4,7 +4,6 @@
 #include <xxhash.h>
 
 #include "base/macros.h"
-#include "compress/trace.h"
 #include "engine/plan/draft.h"
 #include "engine/plan/worth.h"
 #include "engine/stream_writer.h"
@@ -13,11 +12,6 @@ enum { REPLY_TOKENS = 1024, TINY_TURN_BYTES = 64 };
 
 /* A prompt that is compressed to fit takes this share of its room, and leaves the rest to later turns. */
 static const double share_of_room = 0.75;
-
-static const char *const fallback_names[RF_N_FALLBACKS] = {
-    "whole_document_task", "no_question",   "tools",         "flat_relevance",
-    "nonfinite_scores",    "out_of_memory", "scorer_failed",
-};
 
 static const rf_reach everything = {0, SIZE_MAX, true, RF_SHORT_TURN_BYTES};
 static const rf_reach short_turns_too = {0, SIZE_MAX, true, TINY_TURN_BYTES};
@@ -156,6 +150,7 @@ static rf_uncached uncached(const rf_draft *d, const rf_prompt *prompt)
     return d->host->uncached(d->host->context, prompt);
 }
 
+/* Stored views hold it, so it cannot change. */
 static uint64_t hash_wish(const rf_draft *d)
 {
     const rf_compress_wish *wish = &d->request->compress;
@@ -252,12 +247,14 @@ static bool compress(rf_draft *d, rf_round *round, rf_signals signals, bool must
     if (flat && !must)
         return fall_back(d, RF_FALLBACK_FLAT, "no part of the text stands out for this question");
 
-    int n_room = d->max_prompt - round->n_floor, n_kept = (int)(round->keep * round->n_droppable);
+    int n_room = d->max_prompt - round->n_floor;
+    double share = round->keep;
     if (must) {
         n_room = RF_MAX((int)(share_of_room * d->max_prompt) - round->n_floor, n_room / 2);
-        n_kept = (flat || !d->question->found) && !d->keep ? n_room : RF_MIN(n_kept, n_room);
+        double share_that_fits = (double)n_room / RF_MAX(round->n_droppable, 1);
+        share = (flat || !d->question->found) && !d->keep ? share_that_fits : RF_MIN(share, share_that_fits);
     }
-    if (!rf_round_select(round, d, n_kept, round->n_floor + n_room, err))
+    if (!rf_round_select(round, d, RF_MAX(RF_MIN(share, 1), 0), round->n_floor + n_room, err))
         return false;
     because(d, "%s: kept %d of %d tokens of %s",
             must        ? "the prompt does not fit"
@@ -382,46 +379,4 @@ void rf_plan_free(rf_plan *plan)
     rf_question_free(plan->question);
     rf_arena_free(&plan->arena);
     *plan = (rf_plan){0};
-}
-
-rf_planner *rf_planner_new(const rf_plan_config *config, rf_scorer *scorer, const rf_error *missing,
-                           const char *state_dir, uint64_t fingerprint, rf_error *err)
-{
-    rf_planner *planner = rf_alloc(1, sizeof *planner, err);
-    if (!planner)
-        return NULL;
-    planner->config = *config;
-    planner->scorer = scorer;
-    if (missing)
-        memcpy(planner->missing, missing, sizeof planner->missing);
-    if (rf_curve_parse(&planner->curve, config->curve, err) && (!config->trace || rf_trace_check(config->trace, err)) &&
-        (planner->history = rf_history_new(state_dir, fingerprint, err)))
-        return planner;
-    free(planner);
-    return NULL;
-}
-
-void rf_planner_free(rf_planner *planner)
-{
-    if (planner)
-        rf_history_free(planner->history);
-    free(planner);
-}
-
-const rf_error *rf_planner_problem(const rf_planner *planner, rf_signal signal)
-{
-    return planner->missing[signal].code ? &planner->missing[signal] : rf_scorer_problem(planner->scorer, signal);
-}
-
-rf_signals rf_planner_idle_signals(const rf_planner *planner)
-{
-    return planner->idle_signals;
-}
-
-json_t *rf_planner_fallbacks(const rf_planner *planner)
-{
-    json_t *counts = json_object();
-    for (int i = 0; i < RF_N_FALLBACKS; i++)
-        json_object_set_new(counts, fallback_names[i], json_integer(planner->fallbacks[i]));
-    return counts;
 }

@@ -2,12 +2,8 @@
  * system prompt. */
 #pragma once
 
+#include "engine/plan/layout.h"
 #include "engine/plan/passages.h"
-
-enum {
-    RF_SHORT_TURN_BYTES = 1100, /* about 256 tokens */
-    RF_QUESTION_BYTES = 2400,   /* about 512 tokens, with some to spare */
-};
 
 typedef struct rf_question {
     rf_buf query;         /* what the text is scored against; never empty if the chat has text */

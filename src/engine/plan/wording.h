@@ -7,8 +7,10 @@
 
 #include "base/str.h"
 
+enum { RF_PLAIN_STRENGTH = 4 };
+
 typedef struct {
-    double strength;   /* how much it reads as a request: 0 not at all, 2 perhaps, 5 plainly */
+    double strength;   /* how much it reads as a request: 0 not at all, 2 perhaps, RF_PLAIN_STRENGTH or more plainly */
     bool specific;     /* it names something to look for */
     bool leans;        /* it needs the previous question: "and when did he leave?" */
     const char *whole; /* if it needs the whole document, what it asks for: "a summary" */

@@ -37,3 +37,5 @@ foreach(source ${fuzz_sources})
   target_link_libraries(fuzz_${name} PRIVATE test_support)
   add_dependencies(fuzzers fuzz_${name})
 endforeach()
+
+include(faults/faults.cmake)

@@ -1,0 +1,84 @@
+"""Fails each allocation and each write of riffle in turn, on its main paths, and says where it did not cope.
+
+    python tests/faults/sweep.py build                     # everything, in some minutes
+    python tests/faults/sweep.py build pull --at listing   # the points of one path that have this among their callers
+
+It needs the target failing_riffle. In a build with RIFFLE_SANITIZE=address it is slower, and says more of a crash.
+"""
+
+import argparse
+import contextlib
+import random
+import re
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent.parent)]
+
+from board import Board, name_callers  # noqa: E402
+from paths import PATHS, Lab  # noqa: E402
+from trials import Fault, Request  # noqa: E402
+
+
+@dataclass
+class Tally:
+    n_points: int = 0
+    n_failures: int = 0  # fewer than were asked for where a point depends on timing
+    faults: list = field(default_factory=list)
+
+
+def choose_passes(point, n, rng):
+    """The first, and others at random."""
+    return [1, *sorted(rng.sample(range(2, point.n_passes + 1), min(n, point.n_passes) - 1))]
+
+
+def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=False, seed=0):
+    """Tries the points of a path that are not in `seen`, or a sample of `n_points` of them."""
+    tally, rng = Tally(), random.Random(seed)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        lab = Lab(build, Path(folder), Board(Path(folder) / "board"), stack)
+        trial = PATHS[name](lab)
+        try:
+            points = [point for point in trial.survey() if point.id not in seen]
+            seen.update(point.id for point in points)
+            name_callers(lab.program, points)
+            points = sorted((point for point in points if re.search(at, str(point))), key=str)
+            for point in points if n_points is None else rng.sample(points, min(n_points, len(points))):
+                tally.n_points += 1
+                for n in choose_passes(point, n_passes or (4 if isinstance(trial, Request) else 1), rng):
+                    try:
+                        tally.n_failures += trial.attempt(point, n, is_lasting)
+                    except Fault as fault:
+                        tally.n_failures += 1
+                        tally.faults.append((*fault.args, f"pass {n} of {point}"))
+                        break
+        finally:
+            try:
+                trial.close()
+            except Fault as fault:
+                tally.faults.append((*fault.args, "the end of the server"))
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("build", type=Path)
+    parser.add_argument("paths", nargs="*", metavar="path", help=", ".join(PATHS))
+    parser.add_argument("--at", default="", help="only the points whose call or callers match this pattern")
+    parser.add_argument("--passes", type=int, help="how many of the passes through each point to fail")
+    parser.add_argument("--lasting", action="store_true", help="every later call of the same kind fails too")
+    parser.add_argument("--seed", type=int, default=0)
+    flags, seen, n_faults = parser.parse_args(), set(), 0
+    for name in flags.paths or PATHS:
+        tally = sweep(flags.build.resolve(), name, seen, flags.at, None, flags.passes, flags.lasting, flags.seed)
+        for complaint, detail, where in tally.faults:
+            print(f"FAULT in {name}: {complaint}, at {where}\n    {detail[-1500:]!r}")
+        print(f"{name}: {tally.n_points} points, {tally.n_failures} failures, {len(tally.faults)} faults", flush=True)
+        n_faults += len(tally.faults)
+    return 1 if n_faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

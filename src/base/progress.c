@@ -9,18 +9,6 @@
 
 enum { BAR_WIDTH = 20, TERMINAL_INTERVAL_MS = 100, LOG_INTERVAL_MS = 10000 };
 
-rf_size_text rf_size_spell(double n_bytes)
-{
-    rf_size_text size;
-    if (n_bytes >= 1e9)
-        snprintf(size.text, sizeof size.text, "%.1f GB", n_bytes / 1e9);
-    else if (n_bytes >= 1e6)
-        snprintf(size.text, sizeof size.text, "%.0f MB", n_bytes / 1e6);
-    else
-        snprintf(size.text, sizeof size.text, "%.0f kB", n_bytes / 1e3);
-    return size;
-}
-
 rf_progress rf_progress_start(uint64_t total_bytes)
 {
     double now_ms = rf_now_ms();

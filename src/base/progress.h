@@ -4,18 +4,14 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/size.h"
+
 typedef struct {
     uint64_t total_bytes, done_bytes;
     uint64_t fresh_bytes; /* by this run, for the rate */
     double start_ms, shown_ms;
     bool on_terminal, line_open;
 } rf_progress;
-
-typedef struct {
-    char text[24];
-} rf_size_text;
-
-rf_size_text rf_size_spell(double n_bytes); /* "16.8 GB" */
 
 rf_progress rf_progress_start(uint64_t total_bytes);
 

@@ -1,9 +1,9 @@
 /* clear_cache.c: `riffle clear-cache` deletes all that riffle has stored about prompts. */
 #include <stdio.h>
 
+#include "base/size.h"
 #include "cli/commands.h"
-#include "engine/disk.h"
-#include "engine/memory_plan.h"
+#include "engine/prompts.h"
 
 bool rf_command_clear_cache(const rf_config *config, rf_error *err)
 {

@@ -12,12 +12,14 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "engine/prompts.h"
 
 #define MAGIC "rifflekv"
 
-enum { FORMAT_VERSION = 1, STALE_DRAFT_S = 600, MAX_DEPTH = 16 };
+enum { FORMAT_VERSION = 1, STALE_DRAFT_S = 600, RECOUNT_MS = 10000 };
 
 /* Little-endian. Every later version begins with the same two fields. */
 typedef struct {
@@ -37,55 +39,10 @@ struct rf_disk {
 
     /* The writer's own. */
     size_t counted_bytes, written_bytes; /* at the last count, and since */
-    rf_rank refused_rank;                /* the last count found no room for it */
+    rf_rank least_rank;                  /* of the files that the last count could not evict, */
+    double counted_ms;                   /* and when that was */
     _Atomic bool failing;                /* and the log says so */
 };
-
-bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err)
-{
-    return rf_path_format(path, err, "%s/prompts", cache_dir);
-}
-
-static bool is_dots(const char *name)
-{
-    return strcmp(name, ".") == 0 || strcmp(name, "..") == 0;
-}
-
-/* Follows no link. What another process deletes meanwhile is no error. */
-static bool empty_folder(const char *path, int depth, size_t *n_bytes, rf_error *err)
-{
-    DIR *folder = opendir(path);
-    if (!folder)
-        return errno == ENOENT ||
-               rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check its permissions", path, strerror(errno));
-    bool ok = true;
-    for (struct dirent *item; ok && (item = readdir(folder));) {
-        rf_path inner;
-        struct stat info;
-        if (is_dots(item->d_name) || !(ok = rf_path_format(&inner, err, "%s/%s", path, item->d_name)) ||
-            lstat(inner.text, &info) != 0)
-            continue;
-        if (!S_ISDIR(info.st_mode))
-            *n_bytes += info.st_size;
-        else if (depth < MAX_DEPTH)
-            ok = empty_folder(inner.text, depth + 1, n_bytes, err);
-        if (ok && remove(inner.text) != 0 && errno != ENOENT)
-            ok = rf_fail(err, RF_ERR_IO, "cannot delete %s: %s; stop riffle, and check the folder's permissions",
-                         inner.text, strerror(errno));
-    }
-    closedir(folder);
-    return ok;
-}
-
-bool rf_prompts_clear(const char *cache_dir, size_t *n_bytes, rf_error *err)
-{
-    rf_path path;
-    *n_bytes = 0;
-    if (!rf_prompts_folder(&path, cache_dir, err) || !empty_folder(path.text, 0, n_bytes, err))
-        return false;
-    rmdir(path.text); /* a link to another disk stays */
-    return true;
-}
 
 typedef struct {
     char text[80];
@@ -182,9 +139,12 @@ static size_t trim(rf_disk *disk, size_t target_bytes, const stored *newcomer)
     }
     if (files.n && total > target_bytes)
         qsort(files.items, files.n, sizeof *files.items, by_eviction);
-    for (size_t i = 0; i < files.n && total > target_bytes && by_eviction(&files.items[i], newcomer) < 0; i++)
+    size_t i = 0;
+    for (; i < files.n && total > target_bytes && by_eviction(&files.items[i], newcomer) < 0; i++)
         if (unlink(path_of(disk, files.items[i].identity, &files.items[i].slab).text) == 0 || errno == ENOENT)
             total -= files.items[i].n_bytes;
+    disk->least_rank = i < files.n && total > target_bytes ? files.items[i].rank : INT64_MIN;
+    disk->counted_ms = rf_now_ms();
     free(files.items);
     disk->counted_bytes = total;
     disk->written_bytes = 0;
@@ -222,12 +182,11 @@ static bool make_room(rf_disk *disk, const stored *file)
     bool fits = disk->counted_bytes + after <= disk->budget_bytes;
     if (fits && disk->written_bytes <= slack)
         return true;
-    if (file->n_bytes > disk->budget_bytes - slack || (!fits && file->rank == disk->refused_rank))
+    bool is_outranked = file->rank <= disk->least_rank && rf_now_ms() < disk->counted_ms + RECOUNT_MS;
+    if (file->n_bytes > disk->budget_bytes - slack || (!fits && is_outranked))
         return false;
     trim(disk, disk->budget_bytes - slack - file->n_bytes, file);
-    fits = disk->counted_bytes + file->n_bytes <= disk->budget_bytes;
-    disk->refused_rank = fits ? 0 : file->rank;
-    return fits;
+    return disk->counted_bytes + file->n_bytes <= disk->budget_bytes;
 }
 
 /* A cache should not be what fills a disk. */

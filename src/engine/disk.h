@@ -4,15 +4,8 @@
  * processes may share the folder, and anything in it may be deleted at any time. Trouble is logged, never fatal. */
 #pragma once
 
-#include "base/file.h"
 #include "base/memory.h"
 #include "engine/slab.h"
-
-/* The folder for all that riffle stores about prompts. */
-bool rf_prompts_folder(rf_path *path, const char *cache_dir, rf_error *err);
-
-/* Deletes that folder, and counts the bytes that it held. */
-bool rf_prompts_clear(const char *cache_dir, size_t *n_bytes, rf_error *err);
 
 typedef struct rf_disk rf_disk;
 

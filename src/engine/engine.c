@@ -1,8 +1,8 @@
 /* engine.c: the choice among the kinds of engine, and what they have in common. */
 #include "base/fetch.h"
 #include "base/log.h"
-#include "engine/disk.h"
 #include "engine/kind.h"
+#include "engine/prompts.h"
 #include "engine/upstream/upstream.h"
 #include "hub/hub.h"
 

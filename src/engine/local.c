@@ -1,10 +1,10 @@
 /* local.c: the engine that runs the model on this machine. */
 #include "base/log.h"
 #include "base/macros.h"
-#include "engine/disk.h"
 #include "engine/first_load.h"
 #include "engine/kind.h"
 #include "engine/memory_plan.h"
+#include "engine/prompts.h"
 #include "engine/scheduler.h"
 #include "engine/tuning.h"
 #include "hub/hub.h"

@@ -1,7 +1,5 @@
 #include "engine/memory_plan.h"
 
-#include <stdio.h>
-
 #include "backend/ops.h"
 #include "base/macros.h"
 
@@ -26,16 +24,6 @@ static const comfort comforts[] = {
 };
 
 static const comfort *const tightest = &comforts[RF_COUNT(comforts) - 1];
-
-rf_size_text rf_size_describe(size_t bytes)
-{
-    rf_size_text size;
-    if (bytes >= RF_GIB)
-        snprintf(size.text, sizeof size.text, "%.2f GiB", (double)bytes / RF_GIB);
-    else
-        snprintf(size.text, sizeof size.text, "%.*f MiB", bytes && bytes < 10 * RF_MIB, (double)bytes / RF_MIB);
-    return size;
-}
 
 static size_t less(size_t bytes, size_t taken)
 {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buf.h"
+#include "base/size.h"
 
 enum { RF_VISIT_ROWS = 128 }; /* the target's largest step while a visiting scorer has the rest of its scratch */
 
@@ -40,10 +41,3 @@ bool rf_memory_plan_make(rf_memory_plan *plan, const rf_memory_needs *needs, rf_
 
 /* The sum, on one line. */
 void rf_memory_plan_describe(rf_buf *out, const rf_memory_plan *plan);
-
-/* "1.50 GiB" or "12 MiB". */
-typedef struct {
-    char text[24];
-} rf_size_text;
-
-rf_size_text rf_size_describe(size_t bytes);

@@ -5,7 +5,7 @@
 
 #define BACKLOG_BYTES (64 * RF_MIB)
 
-enum { N_BUCKETS = 1 << 12 };
+enum { N_BUCKETS = 1 << 14, STATES_BUCKET = 0 }; /* states are few, and are listed together */
 
 /* A slab with its bytes. It lives for as long as it has a destination. */
 typedef struct parcel {
@@ -15,6 +15,7 @@ typedef struct parcel {
     void *bytes;
     size_t n_bytes;
     rf_destination to;
+    size_t place; /* in the heap */
 } parcel;
 
 struct rf_shelf {
@@ -25,21 +26,54 @@ struct rf_shelf {
     size_t kept_bytes, backlog_bytes; /* each parcel counts in one of them */
     parcel *first_to_write, *last_to_write;
     parcel *buckets[N_BUCKETS];
+    RF_ARRAY(parcel *) heap; /* of them all, with the next to be evicted first */
 };
 
 /* The link that points to the slab, or the NULL that ends its bucket. */
 static parcel **find(rf_shelf *shelf, const rf_slab *slab)
 {
-    parcel **link = &shelf->buckets[(slab->key[0] << 8 | slab->key[1]) % N_BUCKETS];
+    parcel **link = &shelf->buckets[slab->is_state ? STATES_BUCKET : (slab->key[0] << 8 | slab->key[1]) % N_BUCKETS];
     while (*link && !rf_slab_equal(&(*link)->slab, slab))
         link = &(*link)->next_in_bucket;
     return link;
+}
+
+/* One that has yet to be written cannot go, so it comes last. */
+static bool goes_before(const parcel *a, const parcel *b)
+{
+    return a->to.write != b->to.write ? b->to.write
+                                      : rf_goes_before(a->rank, a->slab.n_tokens, b->rank, b->slab.n_tokens);
+}
+
+static void swap_places(rf_shelf *shelf, parcel *a, parcel *b)
+{
+    RF_SWAP(size_t, a->place, b->place);
+    shelf->heap.items[a->place] = a;
+    shelf->heap.items[b->place] = b;
+}
+
+/* Moves a parcel whose rank or destination has changed to its place in the heap. */
+static void settle(rf_shelf *shelf, parcel *item)
+{
+    parcel **heap = shelf->heap.items;
+    while (item->place && goes_before(item, heap[(item->place - 1) / 2]))
+        swap_places(shelf, item, heap[(item->place - 1) / 2]);
+    for (size_t child; (child = 2 * item->place + 1) < shelf->heap.n;) {
+        child += child + 1 < shelf->heap.n && goes_before(heap[child + 1], heap[child]);
+        if (!goes_before(heap[child], item))
+            break;
+        swap_places(shelf, item, heap[child]);
+    }
 }
 
 /* Frees the parcel and returns its bytes. */
 static void *take_out(rf_shelf *shelf, parcel *item)
 {
     void *bytes = item->bytes;
+    parcel *last = shelf->heap.items[--shelf->heap.n];
+    swap_places(shelf, item, last);
+    if (last != item)
+        settle(shelf, last);
     *find(shelf, &item->slab) = item->next_in_bucket;
     *(item->to.keep ? &shelf->kept_bytes : &shelf->backlog_bytes) -= item->n_bytes;
     free(item);
@@ -64,6 +98,7 @@ static void *write_parcels(void *context)
             rf_disk_set_rank(shelf->disk, &item->slab, item->rank);
         shelf->first_to_write = item->next_to_write;
         item->to.write = false;
+        settle(shelf, item);
         rf_worker_wake(&shelf->writer);
         if (!item->to.keep) {
             void *bytes = take_out(shelf, item);
@@ -98,6 +133,7 @@ void rf_shelf_free(rf_shelf *shelf)
     for (int i = 0; i < N_BUCKETS; i++)
         while (shelf->buckets[i])
             free(take_out(shelf, shelf->buckets[i]));
+    free(shelf->heap.items);
     free(shelf);
 }
 
@@ -106,8 +142,10 @@ rf_destination rf_shelf_raise(rf_shelf *shelf, const rf_slab *slab, rf_rank rank
     rf_worker_lock(&shelf->writer);
     parcel *item = *find(shelf, slab);
     rf_destination to = item ? item->to : (rf_destination){0};
-    if (item)
+    if (item) {
         item->rank = RF_MAX(item->rank, rank);
+        settle(shelf, item);
+    }
     rf_worker_unlock(&shelf->writer);
     return to;
 }
@@ -116,23 +154,11 @@ void rf_shelf_set_rank(rf_shelf *shelf, const rf_slab *slab, rf_rank rank)
 {
     rf_worker_lock(&shelf->writer);
     parcel *item = *find(shelf, slab);
-    if (item)
+    if (item) {
         item->rank = rank;
+        settle(shelf, item);
+    }
     rf_worker_unlock(&shelf->writer);
-}
-
-/* The first to go of those that go before a slab of this rank and length, or NULL. */
-static parcel *find_victim(rf_shelf *shelf, rf_rank rank, int n_tokens)
-{
-    parcel *victim = NULL;
-    for (int i = 0; i < N_BUCKETS; i++)
-        for (parcel *item = shelf->buckets[i]; item; item = item->next_in_bucket)
-            if (!item->to.write && rf_goes_before(item->rank, item->slab.n_tokens, rank, n_tokens)) {
-                victim = item;
-                rank = item->rank;
-                n_tokens = item->slab.n_tokens;
-            }
-    return victim;
 }
 
 bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size_t n_bytes)
@@ -141,8 +167,9 @@ bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size
         return false;
     rf_worker_lock(&shelf->writer);
     size_t most = shelf->budget_bytes - n_bytes;
-    for (parcel *victim; shelf->kept_bytes > most && (victim = find_victim(shelf, rank, slab->n_tokens));)
-        free(take_out(shelf, victim));
+    parcel newcomer = {.slab = *slab, .rank = rank};
+    while (shelf->kept_bytes > most && goes_before(shelf->heap.items[0], &newcomer))
+        free(take_out(shelf, shelf->heap.items[0]));
     bool fits = shelf->kept_bytes <= most;
     rf_worker_unlock(&shelf->writer);
     return fits;
@@ -173,14 +200,16 @@ static void send(rf_shelf *shelf, parcel *item, rf_destination to)
         item->to.write = true;
         rf_worker_wake(&shelf->writer);
     }
+    settle(shelf, item);
 }
 
 bool rf_shelf_put(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, void *bytes, size_t n_bytes, rf_destination to)
 {
     rf_worker_lock(&shelf->writer);
     parcel **link = find(shelf, slab);
-    if (!*link && (*link = malloc(sizeof **link))) {
-        **link = (parcel){.slab = *slab, .rank = rank, .bytes = bytes, .n_bytes = n_bytes};
+    if (!*link && rf_array_reserve(&shelf->heap, 1, &(rf_error){0}) && (*link = malloc(sizeof **link))) {
+        **link = (parcel){.slab = *slab, .rank = rank, .bytes = bytes, .n_bytes = n_bytes, .place = shelf->heap.n};
+        shelf->heap.items[shelf->heap.n++] = *link;
         shelf->backlog_bytes += n_bytes;
     } else {
         free(bytes);
@@ -204,10 +233,9 @@ void rf_shelf_list_states(rf_shelf *shelf, rf_slabs *states)
 {
     rf_error ignored;
     rf_worker_lock(&shelf->writer);
-    for (int i = 0; i < N_BUCKETS; i++)
-        for (parcel *item = shelf->buckets[i]; item; item = item->next_in_bucket)
-            if (item->slab.is_state && !rf_array_push(states, item->slab, &ignored))
-                break;
+    for (parcel *item = shelf->buckets[STATES_BUCKET]; item; item = item->next_in_bucket)
+        if (item->slab.is_state && !rf_array_push(states, item->slab, &ignored))
+            break;
     rf_worker_unlock(&shelf->writer);
 }
 

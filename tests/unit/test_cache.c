@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 #include "engine/cache.h"
-#include "engine/disk.h"
+#include "engine/prompts.h"
 #include "model/forward.h"
 #include "support/check.h"
 #include "support/rig.h"

@@ -10,8 +10,8 @@
 #include "base/file.h"
 #include "base/macros.h"
 #include "base/random.h"
-#include "engine/disk.h"
 #include "engine/engine.h"
+#include "engine/prompts.h"
 #include "support/check.h"
 
 enum { CHUNK_ROWS = 64, N_WORDS = 256, MAX_USERS = 20 };

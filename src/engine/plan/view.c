@@ -30,19 +30,22 @@ bool rf_view_suits(const rf_view *view, const rf_chat *chat)
     return view->passages.n > 0 && view->passages.items[0].message == view->passages.items[0].host;
 }
 
+static bool stands_in(rf_passage p, int message)
+{
+    return p.host == message && p.message == message;
+}
+
 bool rf_view_holds(const rf_view *view, const rf_passages *wanted)
 {
-    for (size_t w = 0; w < wanted->n; w++) {
+    const rf_passage *items = view->passages.items;
+    for (size_t w = 0, i = 0, n = view->passages.n; w < wanted->n; w++) {
         rf_passage want = wanted->items[w];
-        bool is_cut = false, is_held = false;
-        for (size_t i = 0; i < view->passages.n && !is_held; i++) {
-            rf_passage p = view->passages.items[i];
-            if (p.host != want.message || p.message != want.message)
-                continue;
-            is_cut = true;
-            is_held = p.span.start <= want.span.start && want.span.end <= p.span.end;
-        }
-        if (is_cut && !is_held)
+        while (i < n && items[i].host <= want.message && !stands_in(items[i], want.message))
+            i++;
+        while (i + 1 < n && stands_in(items[i + 1], want.message) && items[i].span.end < want.span.end)
+            i++;
+        if (i < n && stands_in(items[i], want.message) &&
+            (want.span.start < items[i].span.start || want.span.end > items[i].span.end))
             return false;
     }
     return true;

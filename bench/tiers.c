@@ -1,0 +1,123 @@
+/* tiers.c: what the cache's lower tiers cost in CPU time as they fill: bench_tiers FOLDER N_SLABS
+ *
+ * The slabs are tiny, so this times the bookkeeping and not the copying. FOLDER must be one that can be deleted. */
+#include <stdio.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/random.h"
+#include "engine/prompts.h"
+#include "engine/shelf.h"
+
+enum { SLAB_BYTES = 8, FILE_BYTES = 64, PAGES_A_CHAT = 50, PAGES_A_STATE = 25, N_LOOKS = 20 };
+
+static double last_ms;
+
+/* Waiting for the disk is no part of what is timed, and would take minutes. */
+int fsync(int fd)
+{
+    (void)fd;
+    return 0;
+}
+
+static void report(const char *what, int n_times)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &now);
+    double ms = (double)now.tv_sec * 1e3 + (double)now.tv_nsec / 1e6;
+    if (what)
+        printf("%-44s %10.2f us\n", what, (ms - last_ms) * 1e3 / n_times);
+    last_ms = ms;
+}
+
+static rf_slab slab_number(int i)
+{
+    rf_random random = {i};
+    uint64_t key[] = {rf_random_next(&random), rf_random_next(&random)};
+    rf_slab slab = {.n_tokens = 64 * (1 + i % PAGES_A_CHAT), .is_state = i % PAGES_A_STATE == 0};
+    memcpy(slab.key, key, sizeof key);
+    return slab;
+}
+
+static rf_rank rank_of(int i)
+{
+    return 1000000 + i / PAGES_A_CHAT;
+}
+
+static bool time_shelf(int n, rf_error *err)
+{
+    rf_shelf *shelf = rf_shelf_new((size_t)n * SLAB_BYTES, NULL, err);
+    if (!shelf)
+        return false;
+    for (int i = 0; i < 2 * n; i++) {
+        rf_slab slab = slab_number(i);
+        if (i == n)
+            report(NULL, 0);
+        if (rf_shelf_make_room(shelf, &slab, rank_of(i), SLAB_BYTES))
+            rf_shelf_put(shelf, &slab, rank_of(i), malloc(SLAB_BYTES), SLAB_BYTES, (rf_destination){.keep = true});
+    }
+    report("host memory: a slab that evicts another", n);
+    rf_slabs states = {0};
+    for (int i = 0; i < N_LOOKS; i++, states.n = 0)
+        rf_shelf_list_states(shelf, &states);
+    report("host memory: listing the snapshots", N_LOOKS);
+    free(states.items);
+    rf_shelf_free(shelf);
+    return true;
+}
+
+static void write_slab(rf_disk *disk, int i, rf_rank rank)
+{
+    rf_slab slab = slab_number(i);
+    rf_disk_write(disk, &slab, rank, (char[SLAB_BYTES]){0}, SLAB_BYTES);
+}
+
+static bool time_disk(const char *folder, int n, rf_error *err)
+{
+    rf_disk *disk = rf_disk_open(folder, 1, (size_t)n * FILE_BYTES, err);
+    if (!disk)
+        return false;
+    for (int i = 0; i < n + n / 4; i++) {
+        if (i == n)
+            report(NULL, 0);
+        write_slab(disk, i, rank_of(i));
+    }
+    report("disk: a slab that evicts another", n / 4);
+    for (int i = 0; i < n / 8; i++)
+        write_slab(disk, 2 * n + i, 2);
+    report(NULL, 0);
+    for (int i = 0; i < N_LOOKS; i++)
+        write_slab(disk, 3 * n + i, 3 + i);
+    report("disk: a slab that finds no room", N_LOOKS);
+    for (int i = n / 2; i < n; i++) {
+        rf_slab slab = slab_number(i);
+        rf_disk_read(disk, &slab, (char[SLAB_BYTES]){0}, SLAB_BYTES);
+    }
+    report("disk: reading a slab", n / 2);
+    rf_slabs states = {0};
+    for (int i = 0; i < N_LOOKS; i++, states.n = 0)
+        rf_disk_list_states(disk, &states);
+    report("disk: listing the snapshots", N_LOOKS);
+    free(states.items);
+    rf_disk_close(disk);
+    rf_disk_close(rf_disk_open(folder, 1, (size_t)n * FILE_BYTES, err));
+    report("disk: start-up", 1);
+    bool ok = rf_prompts_clear(folder, &(size_t){0}, err);
+    report("disk: clear-cache", 1);
+    return ok;
+}
+
+int main(int argc, char **argv)
+{
+    rf_error err = {.message = "usage: bench_tiers FOLDER N_SLABS, with at least 100 slabs"};
+    int n = argc == 3 ? (int)strtol(argv[2], NULL, 10) : 0;
+    if (n < 100 || !time_shelf(n, &err) || !time_disk(argv[1], n, &err)) {
+        fprintf(stderr, "%s\n", err.message);
+        return EXIT_FAILURE;
+    }
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    printf("%-44s %10.1f MiB\n", "peak memory", (double)usage.ru_maxrss / 1024);
+    return EXIT_SUCCESS;
+}

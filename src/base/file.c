@@ -12,10 +12,14 @@
 
 static bool fail_errno(rf_error *err, const char *action, const char *path)
 {
-    const char *remedy = errno == ENOSPC || errno == EDQUOT ? "free some disk space"
-                         : errno == EISDIR                  ? "name a file inside it"
-                                                            : "check the path and its permissions";
-    return rf_fail(err, RF_ERR_IO, "cannot %s %s: %s; %s", action, path, strerror(errno), remedy);
+    const char *remedy = errno == ENOSPC || errno == EDQUOT   ? "free some disk space"
+                         : errno == EFBIG                     ? "raise the limit on a file's size, or use another disk"
+                         : errno == EMFILE || errno == ENFILE ? "raise the limit on open files"
+                         : errno == ENOMEM                    ? "close other programs, or raise the limit on memory"
+                         : errno == EISDIR                    ? "name a file inside it"
+                                                              : "check the path and its permissions";
+    return rf_fail(err, errno == ENOMEM ? RF_ERR_MEMORY : RF_ERR_IO, "cannot %s %s: %s; %s", action, path,
+                   strerror(errno), remedy);
 }
 
 bool rf_path_format(rf_path *path, rf_error *err, const char *format, ...)
@@ -54,7 +58,9 @@ bool rf_folder_make(const char *path, unsigned mode, rf_error *err)
         return false;
     for (char *slash = partial.text; (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        if (!rf_is_folder(partial.text) && mkdir(partial.text, mode) != 0 && !rf_is_folder(partial.text))
+        if (rf_is_folder(partial.text) || mkdir(partial.text, mode) == 0)
+            continue;
+        if (errno != EEXIST || !rf_is_folder(partial.text)) /* another process may have just made it */
             return fail_errno(err, "create the folder", partial.text);
     }
     return true;

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/macros.h"
 #include "base/random.h"
+#include "base/size.h"
 #include "cli/commands.h"
 #include "engine/proposers.h"
 #include "hub/hub.h"
@@ -42,10 +43,20 @@ static void open_proposers(bench *b, const rf_engine_config *e)
     rf_proposers_open(&b->proposers, b->model, &b->config, NULL);
 }
 
+/* On the CPU the pages would be granted, and the system would kill the program when it wrote them. */
+static bool check_room(const bench *b, size_t kv_bytes, rf_error *err)
+{
+    size_t free_bytes = b->be->available_bytes(b->be);
+    return kv_bytes <= free_bytes ||
+           rf_fail(err, RF_ERR_MEMORY, "the keys and values need %s, but %s is free; lower --prompt or --generate",
+                   rf_size_describe(kv_bytes).text, rf_size_describe(free_bytes).text);
+}
+
 static bool set_up(bench *b, const rf_config *config, rf_error *err)
 {
     const rf_engine_config *e = &config->engine;
     int n_tokens = RF_MAX(config->n_prompt + config->n_generate, WARM_UP_TOKENS + 1) + 2 * RF_EXACT_ROWS;
+    int n_pages = RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS);
     rf_path path;
     rf_store_layout layout;
     if (!rf_hub_resolve(e->model, &path, err) || !(b->model = rf_model_open(path.text, err)))
@@ -60,9 +71,9 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
     if ((b->speculates = e->speculation.mode != RF_SPECULATE_DEFAULT && e->speculation.mode != RF_SPECULATE_OFF))
         open_proposers(b, e);
     if (!rf_store_layout_get(&layout, b->be, b->model, 0, e->k_type, e->v_type, err) ||
-        !rf_model_place(b->model, b->be, (rf_placement){0}, err) ||
-        !(b->store = rf_store_new(b->be, &layout, RF_CEIL_DIV(n_tokens, RF_PAGE_TOKENS), 1, err)) ||
-        !(b->runner = rf_runner_new(b->model, err)) || !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||
+        !rf_model_place(b->model, b->be, (rf_placement){0}, err) || !check_room(b, n_pages * layout.page_bytes, err) ||
+        !(b->store = rf_store_new(b->be, &layout, n_pages, 1, err)) || !(b->runner = rf_runner_new(b->model, err)) ||
+        !(b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err)) ||
         !(b->logits = rf_alloc((size_t)RF_EXACT_ROWS * c->n_vocab, sizeof *b->logits, err)) ||
         !(b->text = rf_alloc(n_tokens, sizeof *b->text, err)) || !rf_logits_init(&b->row, c->n_vocab, err))
         return false;
@@ -176,10 +187,10 @@ static bool print_rates(const bench *b, const rf_config *config, const double *f
         json_decref(result);
         return rf_fail_memory(err);
     }
-    json_dumpf(result, stdout, JSON_REAL_PRECISION(6));
+    bool ok = json_dumpf(result, stdout, JSON_REAL_PRECISION(6)) == 0 || ferror(stdout) || rf_fail_memory(err);
     putchar('\n');
     json_decref(result);
-    return true;
+    return ok;
 }
 
 bool rf_command_bench(const rf_config *config, rf_error *err)

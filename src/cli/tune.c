@@ -98,7 +98,7 @@ static bool measure(const rf_config *config, rf_error *err)
     bool ok = engine != NULL;
     rf_engine_close(engine);
     if (ok && config->json) {
-        json_dumpf(tuning, stdout, JSON_REAL_PRECISION(6));
+        ok = json_dumpf(tuning, stdout, JSON_REAL_PRECISION(6)) == 0 || ferror(stdout) || rf_fail_memory(err);
         putchar('\n');
     } else if (ok) {
         print_tuning(tuning);

@@ -222,7 +222,7 @@ static void record_break_even(survey *s, spread prefill, int n_prefilled)
             files = with_scorer(files, s, signal);
         }
     record(s, "compression_pays_from", "tokens", spread_of(found),
-           conditions(s, files, n_prefilled, rf_buf_str(&method).p));
+           conditions(s, files, n_prefilled, method.failure ? NULL : method.p));
     rf_buf_free(&method);
 }
 
@@ -277,7 +277,7 @@ static bool survey_widths(survey *s, rf_error *err)
     return true;
 }
 
-json_t *rf_survey(rf_scheduler *scheduler, const rf_engine_config *config, rf_error *err)
+json_t *rf_survey_run(rf_scheduler *scheduler, const rf_engine_config *config, rf_error *err)
 {
     survey s = {scheduler, config, scheduler->batch.store->be, .results = json_object()};
     if (survey_scoring(&s, err) && survey_prefill(&s, err) && survey_widths(&s, err) &&

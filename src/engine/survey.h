@@ -6,7 +6,7 @@
 
 /* An object of results by name, as docs/tuning.md describes them. The scheduler must be idle, and is left with the
  * scoring rates that were found. On failure: NULL, with `err` set. */
-json_t *rf_survey(rf_scheduler *scheduler, const rf_engine_config *config, rf_error *err);
+json_t *rf_survey_run(rf_scheduler *scheduler, const rf_engine_config *config, rf_error *err);
 
 typedef struct {
     char text[32];

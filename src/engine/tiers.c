@@ -1,5 +1,6 @@
 #include "engine/tiers.h"
 
+#define OPENSSL_SUPPRESS_DEPRECATED /* the newer calls for a hash allocate, and so can fail */
 #include <openssl/sha.h>
 #include <stdio.h>
 #include <xxhash.h>
@@ -66,11 +67,12 @@ void rf_tiers_free(rf_tiers *tiers)
  * nobody can craft a prompt that takes the place of another's. */
 static rf_slab slab_after(const rf_slab *page, const rf_token *tokens, int n_tokens, bool is_state)
 {
-    unsigned char text[RF_KEY_BYTES + RF_PAGE_TOKENS * sizeof *tokens], digest[SHA256_DIGEST_LENGTH];
-    size_t n_bytes = (n_tokens - page->n_tokens) * sizeof *tokens;
-    memcpy(text, page->key, RF_KEY_BYTES);
-    memcpy(text + RF_KEY_BYTES, tokens + page->n_tokens, n_bytes);
-    SHA256(text, RF_KEY_BYTES + n_bytes, digest);
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    SHA256_CTX hash;
+    SHA256_Init(&hash);
+    SHA256_Update(&hash, page->key, RF_KEY_BYTES);
+    SHA256_Update(&hash, tokens + page->n_tokens, (n_tokens - page->n_tokens) * sizeof *tokens);
+    SHA256_Final(digest, &hash);
     rf_slab slab = {.n_tokens = n_tokens, .is_state = is_state};
     memcpy(slab.key, digest, RF_KEY_BYTES);
     return slab;

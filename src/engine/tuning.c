@@ -99,7 +99,7 @@ static bool measure(rf_scheduler *s, const rf_engine_config *config, rf_error *e
     rf_path path;
     if (!rf_tuning_path(&path, &s->batch, config->cache_dir, err) || !rf_record_is_replaceable(path.text, VERSION, err))
         return false;
-    json_t *results = rf_survey(s, config, err);
+    json_t *results = rf_survey_run(s, config, err);
     if (!results)
         return false;
     *config->tuning = json_pack("{s:i, s:s, s:o, s:o}", "version", VERSION, "riffle", RF_VERSION, "path",

@@ -4,12 +4,13 @@ import contextlib
 import json
 import re
 import subprocess
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from board import Board
 from mock_hub import REPO, Hub
-from mock_upstream import Upstream
+from mock_upstream import Upstream, chunk, count_tokens, whole
 from trials import Outcome, Process, Request, ask, await_ready, finish, steady, stop
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -98,7 +99,7 @@ def convert(lab):
 
 def pull(lab):
     hub = lab.stack.enter_context(Hub({path.name: path.read_bytes() for path in (lab.tiny / "llama").iterdir()}))
-    return lab.command("pull", REPO, env=hub.environment, spare=r"\.(incomplete|lock)$")
+    return lab.command("pull", REPO, env=hub.environment, spare="/blobs/|/.locks/")
 
 
 def tune(lab):
@@ -116,7 +117,8 @@ def compress(lab):
     (lab.home / "notes.md").write_text(DOCUMENT)
     (lab.home / "trace").write_text('{"version": 1}\n')
     files = "--file", lab.home / "notes.md", "--trace", lab.home / "trace", "--html", lab.home / "kept.html"
-    return lab.command("compress", "--drafter", lab.tiny / "qwen2", *PLAIN, "--cache-dir", lab.home, *files, QUESTION)
+    flags = "--drafter", lab.tiny / "qwen2", *PLAIN, "--cache-dir", lab.home
+    return lab.command("compress", *flags, *files, QUESTION, outputs="^(trace|kept.html)$")
 
 
 def ask_compressed(lab):
@@ -244,9 +246,19 @@ def locally(path, body):
     return set_up
 
 
+def echo(call):
+    """Replies with a hash of what it was sent, so that a spoilt request shows in the reply."""
+    text, usage = f"{zlib.crc32(call.raw):x}", {"prompt_tokens": count_tokens(call.body), "completion_tokens": 1}
+    if call.body.get("stream"):
+        call.stream(chunk({"role": "assistant", "content": text}), chunk(finish="stop", usage=usage), "[DONE]")
+    else:
+        call.send(whole({"content": text}, usage=usage))
+
+
 def through_upstream(path, body):
     def set_up(lab):
         upstream = lab.stack.enter_context(Upstream())
+        upstream.usual = echo
         flags = "--upstream", upstream.url, "--drafter", "none", *PLAIN, "--cache-dir", lab.home
         return lab.request(flags, path, GREEDY | body)
 

@@ -1,7 +1,7 @@
 """The two ways to try a path with one failure, and what counts as having coped.
 
-A trial has `survey`, which returns the points that the path passes, and `attempt`, which fails one of them. That returns
-whether the point was reached, and raises Fault unless the outcome was the right result or an error that names the cause.
+A trial has `survey`, which returns the points that the path passes, and `attempt`, which fails one of them. That
+returns whether the point was reached. It raises Fault unless the result was right or the cause of the failure was told.
 """
 
 import http.client
@@ -35,6 +35,12 @@ def steady(value):
     return [steady(item) for item in value] if isinstance(value, list) else value
 
 
+def difference(outcome, usual):
+    got, wanted = str(outcome.result), str(usual.result)
+    start = max(len(os.path.commonprefix([got, wanted])) - 40, 0)
+    return f"{got[start : start + 160]} IN PLACE OF {wanted[start : start + 160]}"
+
+
 def expect_clean_exit(status, log, allowed):
     expect(status != LEAK_STATUS and "LeakSanitizer" not in log, "leak", log[log.find("LeakSanitizer") :])
     expect(status in allowed, f"crash ({status})", log)
@@ -65,12 +71,13 @@ def without_plan(log):
 class Process:
     """Each attempt is a new process, in a fresh copy of `home`. `run(start, folder)` gives its Outcome.
 
-    Files whose paths match `varying` may differ from run to run, and those that match `spare` may be left or not.
+    Patterns name the files that are not to be the same bytes each time: those that are `varying` may differ from run to
+    run, those that are `spare` may be left or not, and `outputs` are added to with whatever the result is.
     """
 
-    def __init__(self, program, board, home, run, varying="$^", spare="$^"):
+    def __init__(self, program, board, home, run, varying="$^", spare="$^", outputs="$^"):
         self.program, self.board, self.home, self.run = program, board, home, run
-        self.varying, self.spare, self.before = varying, spare, read_tree(home)
+        self.varying, self.spare, self.outputs, self.before = varying, spare, outputs, read_tree(home)
 
     def once(self):
         folder = self.home.with_name("now")
@@ -98,7 +105,7 @@ class Process:
         expect_clean_exit(outcome.status, outcome.log, [0, 1, 2] if cause else [0])
         is_told = cause and (outcome.broke_off or tells_of(cause, without_plan(outcome.log)))
         expect(outcome.status == 0 or is_told, "unclear error", outcome.log)
-        expect(is_told or outcome.result == self.usual.result, "silently wrong", f"{outcome.result}\n{outcome.log}")
+        expect(is_told or outcome.result == self.usual.result, "silently wrong", difference(outcome, self.usual))
         self.check_files(outcome, is_told)
         return bool(cause)
 
@@ -107,7 +114,9 @@ class Process:
             expect(name in outcome.files, "lost a file", f"{name}\n{outcome.log}")
         for name, data in outcome.files.items():
             expect(".tmp" not in name, "left a temporary file", name)
-            if name in self.usual.files and not re.search(self.varying, name):
+            if is_told and re.search(self.outputs, name):
+                expect(data.startswith(self.before.get(name, b"")), "spoilt a file", name)
+            elif name in self.usual.files and not re.search(self.varying, name):
                 expect(data in (self.usual.files[name], self.before.get(name)), "wrote a wrong file", name)
         for name in self.usual.files.keys() ^ outcome.files.keys():
             expect(is_told, "silently stored other files", f"{name}\n{outcome.log}")
@@ -223,6 +232,8 @@ def judge_reply(outcome, usual, cause):
     if outcome.result == usual.result or (cause and not outcome.status):
         return
     is_told = cause and tells_of(cause, outcome.log)
-    expect(outcome.status != 200 or is_told, "silently wrong", outcome.log)
+    expect(outcome.status != 200 or is_told, "silently wrong", difference(outcome, usual))
     expect(outcome.status == 200 or is_told, "unclear error", f"{outcome.status} {outcome.log}")
-    expect(outcome.status == 200 or outcome.status >= 500, "blamed the client", f"{outcome.status} {outcome.log}")
+    expect(
+        outcome.status in (200, 429) or outcome.status >= 500, "blamed the client", f"{outcome.status} {outcome.log}"
+    )

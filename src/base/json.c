@@ -2,11 +2,14 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <stdalign.h>
 #include <stdlib.h>
 
 #include "base/file.h"
 #include "base/macros.h"
 #include "base/utf8.h"
+
+enum { MAX_VALUES = 2 * 1000 * 1000 }; /* as a tree, a value takes up to 300 bytes, though its text may be three */
 
 /* The code unit of the \uXXXX escape at `at`, or -1. */
 static long escaped_unit(rf_str text, size_t at)
@@ -83,14 +86,88 @@ static void widen_integers(rf_buf *out, rf_str text /* followed by a NUL */)
     rf_buf_put(out, rf_str_from(text, n_copied));
 }
 
+/* Jansson's parser does not tell lack of memory from bad syntax. Nor does it notice when the buffer for a token cannot
+ * grow: it drops a byte, and then returns a wrong string, overruns the buffer or fails an assertion. So the first
+ * allocation that fails in a parse is served from `spare`, and all later ones fail, which ends the parse. */
+static _Thread_local struct {
+    bool is_on, ran_dry;
+    alignas(max_align_t) char spare[512];
+} parsing;
+
+static void *allocate(size_t n_bytes)
+{
+    if (parsing.ran_dry)
+        return NULL;
+    void *memory = malloc(n_bytes);
+    parsing.ran_dry = !memory && parsing.is_on;
+    return parsing.ran_dry && n_bytes <= sizeof parsing.spare ? parsing.spare : memory;
+}
+
+static void release(void *memory)
+{
+    if (memory != parsing.spare)
+        free(memory);
+}
+
+__attribute__((constructor)) static void install_allocator(void)
+{
+    json_set_alloc_funcs(allocate, release);
+}
+
+static bool check_size(rf_str text, rf_error *err)
+{
+    size_t n_values = 1;
+    bool in_string = false, is_first = false;
+    for (size_t at = 0; at < text.n && text.n > MAX_VALUES; at++) {
+        char c = text.p[at];
+        if (in_string) {
+            in_string = c != '"';
+            at += c == '\\';
+        } else if (!rf_is_space(c)) {
+            n_values += c == ',' || (is_first && c != ']' && c != '}');
+            is_first = c == '[' || c == '{';
+            in_string = c == '"';
+        }
+    }
+    return n_values <= MAX_VALUES ||
+           rf_fail(err, RF_ERR_INPUT, "JSON with %zu values, over the limit of %d", n_values, MAX_VALUES);
+}
+
+static json_t *load(rf_str text, size_t flags, rf_error *err)
+{
+    json_error_t problem;
+    parsing.is_on = true;
+    json_t *value = json_loadb(text.p ? text.p : "", text.n, flags | JSON_ALLOW_NUL | JSON_DECODE_ANY, &problem);
+    bool ran_dry = parsing.ran_dry;
+    parsing.is_on = parsing.ran_dry = false;
+    if (value && !ran_dry)
+        return value;
+    json_decref(value);
+    if (ran_dry)
+        (void)rf_fail_memory(err);
+    else if (json_error_code(&problem) == json_error_stack_overflow)
+        rf_error_set(err, RF_ERR_INPUT, "JSON that nests deeper than the limit of %d levels", JSON_PARSER_MAX_DEPTH);
+    else
+        rf_error_set(err, RF_ERR_INPUT, "not valid JSON at line %d, column %d: %s", problem.line, problem.column,
+                     problem.text);
+    return NULL;
+}
+
+json_t *rf_json_parse_strictly(rf_str text, rf_error *err)
+{
+    return check_size(text, err) ? load(text, JSON_DECODE_INT_AS_REAL, err) : NULL;
+}
+
 json_t *rf_json_parse(rf_str text, rf_error *err)
 {
-    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY;
-    if (rf_str_starts(text, "\xEF\xBB\xBF"))
-        text = rf_str_from(text, 3);
-    json_error_t problem;
-    json_t *value = json_loadb(text.p ? text.p : "", text.n, flags, &problem);
-    if (value)
+    text = rf_utf8_without_bom(text);
+    if (!check_size(text, err))
+        return NULL;
+    rf_error first;
+    json_t *value = load(text, 0, &first);
+    if (!value && first.code == RF_ERR_MEMORY)
+        *err = first;
+    if (value || first.code == RF_ERR_MEMORY)
         return value;
 
     rf_buf mended = {0}, widened = {0};
@@ -98,10 +175,8 @@ json_t *rf_json_parse(rf_str text, rf_error *err)
     mend_surrogates(&mended);
     mend_keys(&mended);
     widen_integers(&widened, rf_buf_str(&mended));
-    if (rf_buf_check(&mended, err) && rf_buf_check(&widened, err) &&
-        !(value = json_loadb(widened.p, widened.n, flags, &problem)))
-        rf_error_set(err, RF_ERR_INPUT, "not valid JSON at line %d, column %d: %s", problem.line, problem.column,
-                     problem.text);
+    if (rf_buf_check(&mended, err) && rf_buf_check(&widened, err))
+        value = load(rf_buf_str(&widened), 0, err);
     rf_buf_free(&mended);
     rf_buf_free(&widened);
     return value;
@@ -111,7 +186,8 @@ json_t *rf_json_read(const char *path, rf_error *err)
 {
     rf_buf text = {.max_bytes = 256 * RF_MIB};
     json_t *value = NULL;
-    if (rf_file_read(path, &text, err) && !(value = rf_json_parse(rf_buf_str(&text), err)))
+    if (rf_file_read(path, &text, err) && !(value = rf_json_parse(rf_buf_str(&text), err)) &&
+        err->code != RF_ERR_MEMORY)
         rf_error_set(err, err->code, "%s: %s; mend the file, or fetch it again", path, err->message);
     rf_buf_free(&text);
     return value;

@@ -6,9 +6,13 @@
 #include "base/buf.h"
 
 /* Parses any JSON value, leniently where real clients err: NUL is allowed, a BOM is skipped, and bad UTF-8, lone
- * surrogates and a NUL in a key read as U+FFFD. On failure: NULL, with `err` set. */
+ * surrogates and a NUL in a key read as U+FFFD. On failure: NULL, with `err` set to RF_ERR_MEMORY, or to RF_ERR_INPUT
+ * and words that can follow "the text is". The number of values and their depth have limits. */
 json_t *rf_json_parse(rf_str text, rf_error *err);
 json_t *rf_json_read(const char *path, rf_error *err);
+
+/* Mends nothing. Every number reads as a real, which lets the long integers through. */
+json_t *rf_json_parse_strictly(rf_str text, rf_error *err);
 
 /* As rf_file_replace does, making any missing folder. `value` may be NULL for "out of memory". */
 bool rf_json_write(const char *path, const json_t *value, rf_error *err);

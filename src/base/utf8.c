@@ -50,6 +50,11 @@ size_t rf_utf8_unfinished(rf_str text)
     return text.n - start < needed ? text.n - start : 0;
 }
 
+rf_str rf_utf8_without_bom(rf_str text)
+{
+    return rf_str_starts(text, "\xEF\xBB\xBF") ? rf_str_from(text, 3) : text;
+}
+
 void rf_utf8_put(rf_buf *out, int32_t code_point)
 {
     uint8_t bytes[4];

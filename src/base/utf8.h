@@ -19,6 +19,9 @@ size_t rf_utf8_valid_prefix(rf_str text);
 /* How many trailing bytes begin a character that more bytes could finish. */
 size_t rf_utf8_unfinished(rf_str text);
 
+/* Without the byte order mark that some editors put first. */
+rf_str rf_utf8_without_bom(rf_str text);
+
 void rf_utf8_put(rf_buf *out, int32_t code_point);
 
 /* Appends `text` with each bad byte replaced by U+FFFD. */

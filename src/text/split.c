@@ -72,15 +72,18 @@ rf_splitter *rf_splitter_new(const rf_split_rule *rule, rf_error *err)
         return NULL;
     rf_buf regex = {0};
     spell_out_whitespace(&regex, ((const struct known_rule *)rule)->regex);
-    int problem;
+    int problem = PCRE2_ERROR_HEAP_FAILED;
     PCRE2_SIZE offset;
     if (!regex.failure)
         splitter->code =
             pcre2_compile((PCRE2_SPTR)regex.p, regex.n, PCRE2_UTF | PCRE2_ANCHORED, &problem, &offset, NULL);
     rf_buf_free(&regex);
     if (!splitter->code || !(splitter->limits = pcre2_match_context_create(NULL))) {
+        if (splitter->code || problem == PCRE2_ERROR_HEAP_FAILED)
+            (void)rf_fail_memory(err);
+        else
+            rf_error_set(err, RF_ERR_UNSUPPORTED, "cannot compile the pre-tokenizer; install a PCRE2 that has Unicode");
         rf_splitter_free(splitter);
-        rf_error_set(err, RF_ERR_UNSUPPORTED, "cannot compile the pre-tokenizer; install a PCRE2 that has Unicode");
         return NULL;
     }
     /* No pattern backtracks over a run more than once, so the limit would only refuse long runs. */

@@ -12,6 +12,9 @@
 #include "text/nfc.h"
 #include "text/split.h"
 
+/* Looking for special tokens may cost this much at each byte of a text. */
+enum { MAX_SPECIAL_BYTES = 256 };
+
 /* A control or added token. */
 typedef struct {
     rf_str text;
@@ -205,7 +208,7 @@ static int compare_specials(const void *a, const void *b)
 {
     const special *x = a, *y = b;
     int order = compare_text(x->text, y->text);
-    return order ? order : y->token - x->token;
+    return order ? order : x->token - y->token;
 }
 
 static bool is_tag(rf_str text)
@@ -219,6 +222,11 @@ static bool list_specials(rf_tokenizer *t, rf_error *err)
         rf_str text = rf_token_text(t, token);
         if (t->kinds[token] == RF_TOKEN_NORMAL || text.n == 0)
             continue;
+        if (text.n > MAX_SPECIAL_BYTES)
+            return rf_fail(err, RF_ERR_UNSUPPORTED,
+                           "the special token %d has %zu bytes, over the limit of %d; run this model in another server "
+                           "and use --upstream",
+                           token, text.n, MAX_SPECIAL_BYTES);
         special s = {text, token, t->kinds[token] == RF_TOKEN_CONTROL || is_tag(text), -1};
         t->begins_special[(unsigned char)text.p[0]] = true;
         if (!rf_array_push(&t->specials, s, err))
@@ -226,8 +234,15 @@ static bool list_specials(rf_tokenizer *t, rf_error *err)
     }
     if (t->specials.n)
         qsort(t->specials.items, t->specials.n, sizeof(special), compare_specials);
-    for (int i = 1; i < (int)t->specials.n; i++)
-        t->specials.items[i].shorter = longest_start(t, i - 1, t->specials.items[i].text);
+    int n = 0; /* of tokens that are spelled alike, the first is kept */
+    for (size_t i = 0; i < t->specials.n; i++) {
+        special s = t->specials.items[i];
+        if (n > 0 && rf_str_equal(s.text, t->specials.items[n - 1].text))
+            continue;
+        s.shorter = longest_start(t, n - 1, s.text);
+        t->specials.items[n++] = s;
+    }
+    t->specials.n = n;
     return true;
 }
 

@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/macros.h"
+#include "base/utf8.h"
 #include "text/split.h"
 #include "text/tokenizer.h"
 
@@ -24,6 +25,12 @@ static bool refuse(const char *what, const json_t *definition, rf_error *err)
 static bool malformed(const char *what, rf_error *err)
 {
     return rf_fail(err, RF_ERR_INPUT, "%s; download the model again", what);
+}
+
+static bool too_many(const char *what, rf_error *err)
+{
+    return rf_fail(err, RF_ERR_INPUT, "it has more %s than the limit of %d; download the model again", what,
+                   MAX_TOKENS);
 }
 
 static bool field_is(const json_t *object, const char *key, const char *text)
@@ -157,7 +164,7 @@ static bool put_string(rf_buf *out, rf_str quoted, rf_error *err)
         return malformed("a token is not a string", err);
     json_t *string = NULL;
     if (memchr(quoted.p, '\\', quoted.n) && !(string = rf_json_parse(quoted, err)))
-        return false;
+        return err->code != RF_ERR_MEMORY && malformed("a token is not a valid string", err);
     rf_buf_put(out, string ? rf_json_str(string) : rf_str_slice(quoted, 1, quoted.n - 1));
     json_decref(string);
     return rf_buf_check(out, err);
@@ -178,8 +185,11 @@ typedef struct {
 
 static bool add_entry(tables *t, rf_str text, rf_token_kind kind, long long id, rf_error *err)
 {
+    if (t->entries.n == MAX_TOKENS)
+        return too_many("tokens", err);
     if (!text.p || id < 0 || id >= MAX_TOKENS)
-        return malformed("a token lacks its text or a valid id", err);
+        return rf_fail(err, RF_ERR_INPUT,
+                       "a token lacks its text or a valid id, which is below %d; download the model again", MAX_TOKENS);
     entry e = {rf_arena_copy(t->arena, text, err), kind, (rf_token)id};
     return e.text.p && rf_array_push(&t->entries, e, err);
 }
@@ -218,6 +228,8 @@ static bool read_merges(tables *t, rf_str merges, rf_error *err)
 {
     bool ok = rf_str_starts(merges, "[") || malformed("the tokenizer has no merges", err);
     for (rf_str cursor = inside(merges, "["), merge; ok && (merge = take_value(&cursor)).n;) {
+        if (t->merges.n == MAX_TOKENS)
+            return too_many("merges", err);
         rf_buf_truncate(&t->scratch, 0);
         rf_str pair = inside(merge, "[");
         if (pair.n) {
@@ -278,9 +290,10 @@ static bool read_text(rf_vocab *vocab, rf_str text, rf_arena *arena, rf_error *e
     json_t *root = parse_without(text, tokens, merges, err);
     read_bos(vocab, json_object_get(root, "post_processor"));
     tables t = {.arena = arena};
-    bool ok = (root || malformed("it is not valid JSON", err)) && read_pipeline(vocab, root, err) &&
-              read_tokens(&t, tokens, err) && read_added_tokens(&t, json_object_get(root, "added_tokens"), err) &&
-              read_merges(&t, merges, err) && fill_vocab(vocab, &t, err);
+    bool ok = (root || (err->code != RF_ERR_MEMORY && malformed(err->message, err))) &&
+              read_pipeline(vocab, root, err) && read_tokens(&t, tokens, err) &&
+              read_added_tokens(&t, json_object_get(root, "added_tokens"), err) && read_merges(&t, merges, err) &&
+              fill_vocab(vocab, &t, err);
     rf_buf_free(&t.scratch);
     free(t.entries.items);
     free(t.merges.items);
@@ -293,7 +306,7 @@ bool rf_vocab_read(rf_vocab *vocab, const char *path, rf_arena *arena, rf_error 
     *vocab = (rf_vocab){.bos = RF_NO_TOKEN, .eos = RF_NO_TOKEN};
     rf_buf text = {.max_bytes = 256 * RF_MIB};
     bool ok = rf_file_read(path, &text, err) &&
-              (read_text(vocab, rf_buf_str(&text), arena, err) || rf_fail_in(err, "%s", path));
+              (read_text(vocab, rf_utf8_without_bom(rf_buf_str(&text)), arena, err) || rf_fail_in(err, "%s", path));
     rf_buf_free(&text);
     return ok;
 }

@@ -34,7 +34,6 @@ void rf_prompt_free(rf_prompt *prompt)
 typedef struct {
     rf_adaptation how;
     bool plain_effort; /* reasoning_effort becomes "low" or the template's default */
-    bool no_opening;   /* without the generation prompt */
 } attempt;
 
 static void set_variable(rfj_run *run, rfj_scope *scope, const char *name, rfj_value value)
@@ -61,7 +60,7 @@ static rfj_text render(rfj_run *run, const rf_template *tpl, const rf_chat *chat
     bool shows_tools = json_array_size(chat->tools) && !way.how.spell_tools;
     set_variable(run, &scope, "tools", rfj_from_json(run, shows_tools ? chat->tools : NULL));
     set_variable(run, &scope, "messages", rf_history_build(run, chat, way.how));
-    set_variable(run, &scope, "add_generation_prompt", rfj_bool(!way.no_opening && !rf_chat_continues(chat)));
+    set_variable(run, &scope, "add_generation_prompt", rfj_bool(!chat->no_opening && !rf_chat_continues(chat)));
     set_variable(run, &scope, "bos_token", token_variable(tpl, tpl->bos));
     set_variable(run, &scope, "eos_token", token_variable(tpl, tpl->eos));
     return rf_history_restore(run, chat, way.how, rfj_render(run, tpl->jinja, &scope));
@@ -92,7 +91,7 @@ static rfj_text render_leniently(rfj_run *run, const rf_template *tpl, const rf_
     }
     *reply = (rf_reply_format){way.how.spell_tools ? RF_CALLS_JSON : tpl->calls, reasoning_after(tpl, chat, text.s),
                                way.how.spell_tools};
-    if (run->failed)
+    if (run->failed && run->err->code != RF_ERR_MEMORY)
         *run->err = first;
     return text;
 }
@@ -146,24 +145,27 @@ bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *p
     rfj_text text = render_leniently(&run, tpl, chat, &prompt->reply);
     if (!run.failed)
         rf_buf_put(&prompt->text, text.s);
-    bool ok =
-        (!run.failed || rf_fail_in(err, "the chat template fails on this chat (--chat-template-file replaces it)")) &&
-        rf_buf_check(&prompt->text, err) && tokenize(tpl, text, prompt, err);
+    else if (err->code != RF_ERR_MEMORY)
+        rf_error_prefix(err, "the chat template fails on this chat (--chat-template-file replaces it)");
+    bool ok = !run.failed && rf_buf_check(&prompt->text, err) && tokenize(tpl, text, prompt, err);
     rfj_run_free(&run);
     return ok;
 }
 
 /* Probing */
 
-/* Replaces `out` with the rendered chat, or with nothing if the template refuses it. */
-static rf_str probe(const rf_template *tpl, rf_chat chat, bool no_opening, rf_buf *out)
+/* Replaces `out` with the rendered chat, or with nothing if the template refuses it. Lack of memory is left
+ * as a failure of `out`. */
+static rf_str probe(const rf_template *tpl, rf_chat chat, rf_buf *out)
 {
-    rf_error unused;
-    rfj_run run = {.err = &unused};
-    rfj_text text = render(&run, tpl, &chat, (attempt){.no_opening = no_opening});
+    rf_error err;
+    rfj_run run = {.err = &err};
+    rfj_text text = render(&run, tpl, &chat, (attempt){0});
     rf_buf_truncate(out, 0);
     if (!run.failed)
         rf_buf_put(out, text.s);
+    else if (err.code == RF_ERR_MEMORY)
+        out->failure = err.code;
     rfj_run_free(&run);
     return rf_buf_str(out);
 }
@@ -193,13 +195,16 @@ static void probe_tools(rf_template *tpl, rf_buf *scratch)
                              {.role = RF_ASSISTANT, .calls = calls, .n_calls = 1},
                              {.role = RF_TOOL, .content = RF_STR("result_1"), .call_id = calls[0].id}};
     rf_chat chat = {.messages = messages, .n_messages = RF_COUNT(messages)};
-    chat.tools = json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{}}}}]", "type", "function", "function", "name", "tool_0",
-                           "description", "A tool.", "parameters", "type", "object", "properties");
-    tpl->calls = call_form_in(probe(tpl, chat, false, scratch));
+    chat.tools = rf_json_parse(RF_STR("[{\"type\": \"function\", \"function\": {\"name\": \"tool_0\", \"description\": "
+                                      "\"A tool.\", \"parameters\": {\"type\": \"object\", \"properties\": {}}}}]"),
+                               &(rf_error){0});
+    if (!chat.tools)
+        scratch->failure = RF_ERR_MEMORY;
+    tpl->calls = call_form_in(probe(tpl, chat, scratch));
     tpl->needs.spell_tools = tpl->calls == RF_CALLS_NONE;
     tpl->needs.object_arguments = tpl->calls == RF_CALLS_XML;
     messages[1].n_calls = 2;
-    tpl->needs.single_calls = !has(probe(tpl, chat, false, scratch), "tool_2");
+    tpl->needs.single_calls = !has(probe(tpl, chat, scratch), "tool_2");
     json_decref(chat.tools);
 }
 
@@ -210,14 +215,16 @@ static void probe_turns(rf_template *tpl, rf_buf *scratch)
                                    {.role = RF_SYSTEM, .content = RF_STR("notice_1")},
                                    {.role = RF_USER, .content = RF_STR("question")}};
     rf_chat chat = {.messages = messages, .n_messages = RF_COUNT(messages)};
-    rf_str text = probe(tpl, chat, false, scratch);
+    rf_str text = probe(tpl, chat, scratch);
     size_t answer = rf_str_find(text, messages[1].content, 0);
     tpl->needs.disguise_system = rf_str_find(text, messages[2].content, answer) == RF_NOT_FOUND;
 
     chat.n_messages = 1;
-    size_t n_without_opening = probe(tpl, chat, true, scratch).n;
+    chat.no_opening = true;
+    size_t n_without_opening = probe(tpl, chat, scratch).n;
+    chat.no_opening = false;
     rf_span unused;
-    tpl->turn_opener = rf_markup_find(tpl->tokenizer, probe(tpl, chat, false, scratch), n_without_opening, &unused);
+    tpl->turn_opener = rf_markup_find(tpl->tokenizer, probe(tpl, chat, scratch), n_without_opening, &unused);
 }
 
 rf_template *rf_template_new(rf_str source, const rf_tokenizer *tokenizer, rf_token bos, rf_token eos, rf_error *err)
@@ -230,7 +237,7 @@ rf_template *rf_template_new(rf_str source, const rf_tokenizer *tokenizer, rf_to
     if ((tpl->jinja = rfj_compile(source, err))) {
         probe_tools(tpl, &scratch);
         probe_turns(tpl, &scratch);
-    } else {
+    } else if (err->code != RF_ERR_MEMORY) {
         rf_error_prefix(err, "cannot read the chat template (--chat-template-file replaces it)");
     }
     if (!tpl->jinja || !rf_buf_check(&scratch, err)) {

@@ -30,6 +30,7 @@ typedef struct {
     json_t *tools;      /* in the form of OpenAI's chat API, or NULL */
     json_t *variables;  /* further template variables, such as enable_thinking; or NULL */
     bool continue_last; /* the reply goes on from the last message, an assistant's, instead of opening a turn */
+    bool no_opening;    /* the prompt ends with the last message's turn, without the generation prompt */
 } rf_chat;
 
 typedef enum {

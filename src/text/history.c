@@ -31,8 +31,10 @@ static rfj_value arguments_of(rfj_run *run, const rf_tool_call *call, bool must_
 {
     if (rf_str_trim(call->arguments).n == 0)
         return rfj_collection(run, RFJ_DICT, 0);
-    rf_error unused;
-    json_t *parsed = rf_json_parse(call->arguments, &unused);
+    rf_error err;
+    json_t *parsed = rf_json_parse(call->arguments, &err);
+    if (!parsed && err.code == RF_ERR_MEMORY)
+        return rfj_fail_memory(run);
     rfj_value value = json_is_object(parsed) ? rfj_from_json(run, parsed) : rfj_foreign(run, call->arguments);
     json_decref(parsed);
     if (value.kind == RFJ_DICT || !must_be_object)

@@ -98,8 +98,12 @@ static json_t *apply(const json_t *request, rf_error *err)
     rf_arena arena = {0};
     const json_t *list = json_object_get(request, "messages");
     rf_message *messages = rf_arena_alloc(&arena, json_array_size(list), sizeof *messages, err);
-    rf_chat chat = {messages, (int)json_array_size(list), json_object_get(request, "tools"),
-                    json_object_get(request, "variables"), flag_at(request, "continue_last")};
+    rf_chat chat = {messages,
+                    (int)json_array_size(list),
+                    json_object_get(request, "tools"),
+                    json_object_get(request, "variables"),
+                    flag_at(request, "continue_last"),
+                    flag_at(request, "no_opening")};
     bool ok = messages;
     for (int i = 0; ok && i < chat.n_messages; i++)
         ok = read_message(&messages[i], json_array_get(list, i), &arena, err);

@@ -1,9 +1,11 @@
 /* Global functions, tests, and the methods of a mapping. */
 #include "text/jinja/builtins.h"
 
+#include <stdio.h>
 #include <time.h>
 
 #include "base/macros.h"
+#include "base/utf8.h"
 
 enum { MAX_RANGE = 100000 }; /* as in Jinja's sandbox */
 
@@ -66,7 +68,7 @@ static rfj_value make_range(rfj_run *run, rfj_arguments arguments)
     long long step = bounds[2], span = step < 0 ? bounds[0] - bounds[1] : bounds[1] - bounds[0];
     long long n = step && span > 0 ? RF_CEIL_DIV(span, llabs(step)) : 0;
     if (step == 0 || n > MAX_RANGE)
-        return rfj_fail(run, "a range is too long");
+        return rfj_fail(run, "a range is too long: the limit is %d numbers", MAX_RANGE);
     rfj_value list = rfj_collection(run, RFJ_LIST, n);
     for (long long i = 0; i < n; i++)
         rfj_append(&list, rfj_int(bounds[0] + i * step));
@@ -81,15 +83,16 @@ static rfj_value raise_exception(rfj_run *run, rfj_arguments arguments)
 
 static rfj_value strftime_now(rfj_run *run, rfj_arguments arguments)
 {
-    rf_buf format = {0};
-    rf_buf_put(&format, rfj_print(run, rfj_get_argument(arguments, 0, "format")).s);
-    char text[256];
+    rf_str given = rfj_print(run, rfj_get_argument(arguments, 0, "format")).s;
+    char format[256], text[256];
+    snprintf(format, sizeof format, "%.*s", (int)RF_MIN(given.n, sizeof format), given.p);
+    rfj_step(run, 16 * sizeof text);
     time_t now = time(NULL);
     struct tm local;
-    size_t n = localtime_r(&now, &local) ? strftime(text, sizeof text, rf_buf_str(&format).p, &local) : 0;
-    rf_buf_truncate(&format, 0);
-    rf_buf_append(&format, text, n);
-    return rfj_adopt(run, &format, RFJ_FOREIGN);
+    size_t n = localtime_r(&now, &local) ? strftime(text, sizeof text, format, &local) : 0;
+    rf_buf out = {0};
+    rf_utf8_mend(&out, (rf_str){text, n});
+    return rfj_adopt(run, &out, RFJ_FOREIGN);
 }
 
 static const struct function {

@@ -9,6 +9,8 @@ struct rfj_template {
     const rfj_node *statements;
 };
 
+enum { MAX_ARGUMENTS = 256 }; /* they are looked for one by one */
+
 typedef enum { GO_ON, BREAK, CONTINUE } flow;
 
 static rfj_value evaluate(rfj_run *run, const rfj_node *node, rfj_scope *scope);
@@ -34,7 +36,8 @@ static rfj_value call_macro(rfj_run *run, rfj_value macro, rfj_arguments argumen
 {
     rfj_scope *inner = rfj_scope_new(run, macro.scope);
     size_t position = 0;
-    for (const rfj_node *parameter = macro.macro->a; parameter; parameter = parameter->next) {
+    for (const rfj_node *parameter = macro.macro->a; parameter && rfj_step(run, 8 * arguments.n);
+         parameter = parameter->next) {
         const rfj_value *given = rfj_find_argument(arguments, position++, parameter->name);
         rfj_value value = given ? *given : (rfj_value){.kind = RFJ_UNDEFINED, .name = parameter->name};
         if (!given && parameter->kind == RFJ_N_KEYWORD)
@@ -86,9 +89,11 @@ static rfj_value apply(rfj_run *run, const rfj_node *node, rfj_scope *scope)
         given[n++].value = evaluate(run, named ? argument->a : argument, scope);
     }
     rfj_arguments arguments = spread(run, (rfj_arguments){given, n});
+    run->line = node->line;
+    if (arguments.n > MAX_ARGUMENTS)
+        rfj_fail(run, "a call has too many arguments: the limit is %d", MAX_ARGUMENTS);
     if (run->failed)
         return RFJ_NOTHING;
-    run->line = node->line;
     if (node->kind == RFJ_N_FILTER)
         return rfj_call_filter(run, node->name, subject, arguments);
     if (node->kind == RFJ_N_TEST)

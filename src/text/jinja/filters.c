@@ -9,7 +9,9 @@ static rfj_value field_at(rfj_run *run, rfj_value item, rfj_value path)
     if (path.kind != RFJ_STRING)
         return path.kind == RFJ_INT ? rfj_subscript(run, item, path) : item;
     rf_str rest = path.text.s;
-    for (size_t dot; (dot = rf_str_find(rest, RF_STR("."), 0)) != RF_NOT_FOUND; rest = rf_str_from(rest, dot + 1))
+    rfj_step(run, rest.n);
+    for (size_t dot; (dot = rf_str_find(rest, RF_STR("."), 0)) != RF_NOT_FOUND && rfj_step(run, 0);
+         rest = rf_str_from(rest, dot + 1))
         item = rfj_subscript(run, item, rfj_own(rf_str_slice(rest, 0, dot)));
     return rfj_subscript(run, item, rfj_own(rest));
 }
@@ -202,8 +204,7 @@ static double number_in(rfj_value v)
 
 static rfj_value to_number(rfj_run *run, rfj_value v, rfj_arguments arguments, int kind)
 {
-    (void)run;
-    if ((int)v.kind == kind)
+    if ((int)v.kind == kind || !rfj_step(run, v.kind == RFJ_STRING ? v.text.s.n * 4 : 0))
         return v;
     double number = number_in(v);
     if (isnan(number) || (kind == RFJ_INT && fabs(number) >= 0x1p63)) {

@@ -226,8 +226,13 @@ static rf_str normalised(rfj_run *run, rf_str source)
 const rfj_token *rfj_lex(rfj_run *run, rf_str source)
 {
     const rfj_token *first = NULL;
-    lexer l = {run, normalised(run, source), 0, &first};
     run->line = 1;
+    lexer l = {run, normalised(run, rf_utf8_without_bom(source)), 0, &first};
+    size_t n_valid = rf_utf8_valid_prefix(l.source);
+    if (n_valid < l.source.n) {
+        advance(&l, n_valid);
+        rfj_fail(run, "it is not UTF-8 text; save it as that");
+    }
     while (l.at < l.source.n && !run->failed) {
         rf_str s = rest(&l);
         size_t n = 0;

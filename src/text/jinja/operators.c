@@ -30,7 +30,8 @@ static bool same_items(rfj_run *run, rfj_value a, rfj_value b)
 
 bool rfj_equal(rfj_run *run, rfj_value a, rfj_value b)
 {
-    run->n_steps++;
+    if (!rfj_step(run, 0))
+        return false;
     if (rfj_is_number(a) && rfj_is_number(b))
         return a.kind == RFJ_REAL || b.kind == RFJ_REAL ? rfj_number(a) == rfj_number(b) : a.integer == b.integer;
     if (a.kind != b.kind)
@@ -84,8 +85,8 @@ rfj_items rfj_iterate(rfj_run *run, rfj_value v)
         for (size_t i = 0; i < v.list.n; i++)
             rfj_append(&list, v.list.items[2 * i]);
     } else if (v.kind == RFJ_STRING) {
-        list = rfj_collection(run, RFJ_LIST, count_characters(v.text.s));
-        for (size_t at = 0, start; (start = at) < v.text.s.n;) {
+        list = rfj_collection(run, RFJ_LIST, rfj_length(run, v));
+        for (size_t at = 0, start; !run->failed && (start = at) < v.text.s.n;) {
             rf_utf8_next(v.text.s, &at);
             rfj_append(&list, rfj_string(rfj_text_slice(v.text, start, at)));
         }
@@ -108,7 +109,7 @@ size_t rfj_length(rfj_run *run, rfj_value v)
 
 const rfj_value *rfj_dict_find(rfj_run *run, rfj_value dict, rfj_value key)
 {
-    for (size_t i = 0; i < dict.list.n; i++)
+    for (size_t i = 0; i < dict.list.n && !run->failed; i++)
         if (rfj_equal(run, dict.list.items[2 * i], key))
             return &dict.list.items[2 * i + 1];
     return NULL;
@@ -121,10 +122,10 @@ static bool contains(rfj_run *run, rfj_value whole, rfj_value part)
     if (whole.kind == RFJ_STRING) {
         if (part.kind != RFJ_STRING)
             rfj_fail(run, "cannot look for %s in a string", rfj_kind_name(part));
-        return rfj_step(run, whole.text.s.n) && rf_str_find(whole.text.s, part.text.s, 0) != RF_NOT_FOUND;
+        return rfj_step(run, whole.text.s.n * 4) && rf_str_find(whole.text.s, part.text.s, 0) != RF_NOT_FOUND;
     }
     rfj_items list = rfj_iterate(run, whole);
-    for (size_t i = 0; i < list.n; i++)
+    for (size_t i = 0; i < list.n && !run->failed; i++)
         if (rfj_equal(run, list.items[i], part))
             return true;
     return false;

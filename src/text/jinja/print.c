@@ -5,6 +5,8 @@
 #include "text/jinja/builtins.h"
 #include "text/json_text.h"
 
+enum { VALUE_COST = 128, REAL_COST = 2048 }; /* of printing, as the bytes of a step */
+
 typedef struct {
     rfj_run *run;
     rf_buf out;
@@ -58,7 +60,7 @@ static void break_line(printer *p, int level)
     if (!p->style.multiline)
         return;
     rf_buf_putc(&p->out, '\n');
-    while (level--)
+    while (level-- && rfj_step(p->run, 0))
         rf_buf_put(&p->out, p->style.indent);
 }
 
@@ -78,7 +80,7 @@ static void put_collection(printer *p, rfj_value v, int level)
     bool sorted = v.kind == RFJ_DICT && p->style.sorted;
     rfj_items list = sorted ? rfj_sorted_pairs(p->run, v) : v.list;
     rf_buf_putc(&p->out, brackets[0]);
-    for (size_t i = 0; i < list.n && !p->run->failed; i++) {
+    for (size_t i = 0; i < list.n && !p->run->failed && !p->out.failure; i++) {
         rf_buf_put(&p->out, i ? p->style.comma : RF_STR(""));
         break_line(p, level + 1);
         if (v.kind == RFJ_DICT)
@@ -94,7 +96,8 @@ static void put_collection(printer *p, rfj_value v, int level)
 
 static void put_value(printer *p, rfj_value v, int level)
 {
-    if (!rfj_step(p->run, v.kind == RFJ_STRING ? v.text.s.n : 0) || !rfj_descend(p->run))
+    size_t cost = v.kind == RFJ_STRING ? v.text.s.n * 8 : v.kind == RFJ_REAL ? REAL_COST : VALUE_COST;
+    if (!rfj_step(p->run, cost) || !rfj_descend(p->run))
         return;
     if (v.kind == RFJ_STRING)
         (!p->json ? put_python_string : p->style.ascii ? put_ascii_string : rf_json_quote)(&p->out, v.text.s);

@@ -4,6 +4,8 @@
 #include "base/utf8.h"
 #include "text/jinja/builtins.h"
 
+enum { FEW_BYTES = 64 }; /* a search in so many takes one step */
+
 /* Python's whitespace. */
 static bool is_space(int32_t c)
 {
@@ -38,8 +40,11 @@ rfj_text rfj_strip(rfj_text text, const rf_str *characters, int sides)
 static rfj_value strip(rfj_run *run, rfj_value v, rfj_arguments arguments, int sides)
 {
     rfj_value characters = rfj_get_argument(arguments, 0, "chars");
-    rfj_text kept = rfj_strip(v.text, characters.kind == RFJ_STRING ? &characters.text.s : NULL, sides);
-    rfj_step(run, (v.text.s.n - kept.s.n) * 8);
+    const rf_str *set = characters.kind == RFJ_STRING ? &characters.text.s : NULL;
+    if (!rfj_step(run, set && set->n > FEW_BYTES ? v.text.s.n * set->n : 0))
+        return v;
+    rfj_text kept = rfj_strip(v.text, set, sides);
+    rfj_step(run, (v.text.s.n - kept.s.n) * 32);
     return rfj_string(kept);
 }
 
@@ -60,7 +65,7 @@ static rfj_value has_at_side(rfj_run *run, rfj_value v, rfj_arguments arguments,
     rfj_value wanted = rfj_get_argument(arguments, 0, "");
     rfj_items choices = rfj_is_list(wanted) ? wanted.list : (rfj_items){&wanted, 1};
     rf_str s = v.text.s;
-    for (size_t i = 0; i < choices.n; i++) {
+    for (size_t i = 0; i < choices.n && rfj_step(run, 0); i++) {
         rf_str part = rfj_print(run, choices.items[i]).s;
         if (part.n <= s.n && rfj_step(run, part.n) &&
             memcmp(side == RFJ_LEFT ? s.p : s.p + s.n - part.n, part.p, part.n) == 0)
@@ -90,18 +95,19 @@ static rf_span find_separator(rf_str s, rf_str separator, size_t from)
     return (rf_span){from, s.n - rfj_strip((rfj_text){.s = rf_str_from(s, from)}, NULL, RFJ_LEFT).s.n};
 }
 
-static size_t count_separators(rf_str s, rf_str separator)
+static size_t count_separators(rfj_run *run, rf_str s, rf_str separator)
 {
     size_t n = 0;
-    for (rf_span found = {0}; (found = find_separator(s, separator, found.end)).start < s.n;)
+    rfj_step(run, s.n * (separator.n ? 4 : 32));
+    for (rf_span found = {0}; rfj_step(run, 64) && (found = find_separator(s, separator, found.end)).start < s.n;)
         n++;
-    return n;
+    return run->failed ? 0 : n;
 }
 
 /* Cuts at no more than `limit` separators, the ones nearest to `side`. */
 static rfj_value cut(rfj_run *run, rfj_text text, rf_str separator, size_t limit, int side)
 {
-    size_t n_found = rfj_step(run, text.s.n * 4) ? count_separators(text.s, separator) : 0;
+    size_t n_found = count_separators(run, text.s, separator);
     size_t n_cuts = n_found < limit ? n_found : limit, n_passed = side == RFJ_RIGHT ? n_found - n_cuts : 0;
     rfj_value parts = rfj_collection(run, RFJ_LIST, n_cuts + 1);
     rf_span found = {0};
@@ -124,6 +130,7 @@ static rfj_value split(rfj_run *run, rfj_value v, rfj_arguments arguments, int s
     if (separator.kind == RFJ_STRING)
         return separator.text.s.n ? cut(run, v.text, separator.text.s, limit, side) : rfj_fail(run, "empty separator");
     rfj_text text = rfj_strip(v.text, NULL, limit == SIZE_MAX ? RFJ_BOTH : side);
+    rfj_step(run, (v.text.s.n - text.s.n) * 32);
     return text.s.n ? cut(run, text, RF_STR(""), limit, side) : rfj_collection(run, RFJ_LIST, 0);
 }
 
@@ -169,19 +176,18 @@ static rfj_value count(rfj_run *run, rfj_value v, rfj_arguments arguments, int u
 {
     (void)unused;
     rf_str part = text_argument(run, arguments, 0, "").s;
-    rfj_step(run, v.text.s.n);
-    return rfj_int((long long)(part.n ? count_separators(v.text.s, part) : rfj_length(run, v) + 1));
+    return rfj_int((long long)(part.n ? count_separators(run, v.text.s, part) : rfj_length(run, v) + 1));
 }
 
 static rfj_value find(rfj_run *run, rfj_value v, rfj_arguments arguments, int side)
 {
     rf_str s = v.text.s, part = text_argument(run, arguments, 0, "").s;
     size_t found = rf_str_find(s, part, 0);
-    for (size_t at = found; side == RFJ_RIGHT && at != RF_NOT_FOUND && rfj_step(run, part.n);) {
+    for (size_t at = found; side == RFJ_RIGHT && at != RF_NOT_FOUND && rfj_step(run, 64 + part.n * 4);) {
         found = at;
         at = rf_str_find(s, part, at + 1);
     }
-    rfj_step(run, s.n);
+    rfj_step(run, s.n * 4);
     return rfj_int(found == RF_NOT_FOUND ? -1 : (long long)rfj_length(run, rfj_own(rf_str_slice(s, 0, found))));
 }
 
@@ -192,7 +198,7 @@ static rfj_value change_case(rfj_run *run, rfj_value v, rfj_arguments arguments,
     (void)arguments;
     rf_buf out = {0};
     bool upper = style != LOWER;
-    for (size_t at = 0; at < v.text.s.n;) {
+    for (size_t at = 0; at < v.text.s.n && rfj_step(run, 0);) {
         int32_t c = rf_utf8_next(v.text.s, &at);
         if (upper && c == 0xDF) /* a sharp s, whose capital Python writes as two */
             rf_buf_puts(&out, style == UPPER ? "SS" : "Ss");
@@ -200,7 +206,6 @@ static rfj_value change_case(rfj_run *run, rfj_value v, rfj_arguments arguments,
             rf_utf8_put(&out, upper ? utf8proc_toupper(c) : utf8proc_tolower(c));
         upper = style == UPPER || (style == TITLE && (is_space(c) || (c < 0x80 && strchr("-({[<", c))));
     }
-    rfj_step(run, out.n * 16);
     return rfj_adopt(run, &out, rfj_highest_mark(v.text));
 }
 

@@ -7,8 +7,8 @@
 
 enum {
     MAX_DEPTH = 600,
-    BASE_STEPS = 20 * 1000 * 1000,
-    BASE_BYTES = 64 << 20,
+    MAX_STEPS = 200 * 1000 * 1000,
+    MAX_BYTES = 1 << 30,
     STEPS_PER_FOREIGN_BYTE = 16,
     BYTES_PER_FOREIGN_BYTE = 64,
     BYTES_PER_STEP = 32,
@@ -40,42 +40,57 @@ rfj_value rfj_fail(rfj_run *run, const char *format, ...)
     return RFJ_NOTHING;
 }
 
-static bool exhaust(rfj_run *run, const char *what)
+rfj_value rfj_fail_memory(rfj_run *run)
+{
+    if (!run->failed)
+        run->failed = run->exhausted = !rf_fail_memory(run->err);
+    return RFJ_NOTHING;
+}
+
+static bool exhaust(rfj_run *run, const char *what, size_t limit, const char *unit)
 {
     run->exhausted |= !run->failed;
-    rfj_fail(run, "%s", what);
+    rfj_fail(run, "it %s: the limit is %zu %s", what, limit, unit);
     return false;
+}
+
+static size_t max_bytes(const rfj_run *run)
+{
+    return RF_MIN(RFJ_BASE_BYTES + BYTES_PER_FOREIGN_BYTE * run->n_foreign_bytes, MAX_BYTES);
+}
+
+static bool exhaust_memory(rfj_run *run)
+{
+    return exhaust(run, "needs too much memory", max_bytes(run) / RF_MIB, "MiB");
 }
 
 size_t rfj_room(const rfj_run *run)
 {
-    size_t max_bytes = BASE_BYTES + BYTES_PER_FOREIGN_BYTE * run->n_foreign_bytes;
-    return max_bytes - RF_MIN(max_bytes, run->arena.total_bytes + run->n_building_bytes);
+    return max_bytes(run) - RF_MIN(max_bytes(run), run->arena.total_bytes + run->n_building_bytes);
 }
 
 static bool fits(rfj_run *run, size_t count, size_t item_bytes)
 {
-    return count <= rfj_room(run) / item_bytes || exhaust(run, "it needs too much memory");
+    return count <= rfj_room(run) / item_bytes || exhaust_memory(run);
 }
 
 bool rfj_step(rfj_run *run, size_t n_bytes)
 {
+    size_t max_steps = RF_MIN(RFJ_BASE_STEPS + STEPS_PER_FOREIGN_BYTE * run->n_foreign_bytes, MAX_STEPS);
     run->n_steps += 1 + n_bytes / BYTES_PER_STEP;
-    if (run->n_steps > BASE_STEPS + STEPS_PER_FOREIGN_BYTE * run->n_foreign_bytes)
-        return exhaust(run, "it takes too many steps");
-    return !run->failed;
+    return !run->failed && (run->n_steps <= max_steps || exhaust(run, "takes too many steps", max_steps, "steps"));
 }
 
 bool rfj_descend(rfj_run *run)
 {
     if (run->depth == MAX_DEPTH)
-        return exhaust(run, "it nests too deeply");
+        return exhaust(run, "nests too deeply", MAX_DEPTH, "levels");
     return rfj_step(run, 0) && ++run->depth;
 }
 
 void *rfj_alloc(rfj_run *run, size_t count, size_t item_bytes)
 {
-    if (!fits(run, count, item_bytes) || !rfj_step(run, count * item_bytes))
+    if (run->failed || !fits(run, count, item_bytes) || !rfj_step(run, count * item_bytes))
         return NULL;
     void *memory = rf_arena_alloc(&run->arena, count, item_bytes, run->err);
     run->failed = run->exhausted = !memory;
@@ -159,8 +174,8 @@ void rfj_put(rfj_run *run, rfj_builder *out, rfj_text text)
     run->n_building_bytes += 2 * text.s.n;
     rf_buf_put(&out->text, text.s);
     rf_buf_append(&out->marks, text.marks ? text.marks : text.s.p, text.s.n);
-    if (!rf_buf_check(&out->text, run->err) || !rf_buf_check(&out->marks, run->err))
-        run->failed = run->exhausted = true;
+    if (out->text.failure || out->marks.failure)
+        rfj_fail_memory(run);
     else if (!text.marks)
         memset(out->marks.p + start, text.mark, text.s.n);
 }
@@ -172,8 +187,10 @@ void rfj_put_own(rfj_run *run, rfj_builder *out, const char *text)
 
 rfj_value rfj_adopt(rfj_run *run, rf_buf *buf, char mark)
 {
-    if (buf->failure)
-        exhaust(run, "it needs too much memory");
+    if (buf->failure == RF_ERR_MEMORY)
+        rfj_fail_memory(run);
+    else if (buf->failure)
+        exhaust_memory(run);
     char *copy = rfj_alloc(run, buf->n, 1);
     rfj_value v = rfj_own(copy ? (rf_str){memcpy(copy, rf_buf_str(buf).p, buf->n), buf->n} : RF_STR(""));
     v.text.mark = mark;
@@ -210,19 +227,22 @@ rfj_scope *rfj_scope_new(rfj_run *run, rfj_scope *outer)
 
 static struct rfj_binding *find_binding(rfj_run *run, const rfj_scope *scope, rf_str name)
 {
-    size_t n_passed = 0;
-    struct rfj_binding *binding = scope->bindings;
-    for (; binding && !rf_str_equal(binding->name, name); binding = binding->next)
-        n_passed++;
-    run->n_steps += n_passed / 8;
+    size_t n_bytes = 0;
+    struct rfj_binding *binding = run->failed ? NULL : scope->bindings;
+    for (; binding; binding = binding->next) {
+        n_bytes += BYTES_PER_STEP / 2 + (binding->name.n == name.n ? name.n : 0);
+        if (rf_str_equal(binding->name, name))
+            break;
+    }
+    rfj_step(run, n_bytes);
     return binding;
 }
 
 void rfj_scope_set(rfj_run *run, rfj_scope *scope, rf_str name, rfj_value value)
 {
+    struct rfj_binding *binding = find_binding(run, scope, name);
     if (run->failed)
         return;
-    struct rfj_binding *binding = find_binding(run, scope, name);
     if (!binding) {
         if ((binding = run->spare_bindings))
             run->spare_bindings = binding->next;

@@ -67,11 +67,14 @@ struct rfj_scope {
     struct rfj_binding *bindings;
 };
 
-/* Start from {.err = err}. Steps, memory and depth are bounded, the first two in proportion to the foreign data. */
+/* What any run may spend. Foreign data adds to both in proportion, up to a cap. */
+enum { RFJ_BASE_STEPS = 20 * 1000 * 1000, RFJ_BASE_BYTES = 64 << 20 };
+
+/* Start from {.err = err}. Steps, memory and depth are bounded. */
 typedef struct {
     rf_error *err;
     bool failed;
-    bool exhausted; /* the failure was a bound, not the template's doing */
+    bool exhausted; /* the failure was a bound or lack of memory, not the template's doing */
     int line, depth;
     size_t n_steps, n_foreign_bytes, n_building_bytes;
     rf_arena arena;
@@ -80,8 +83,9 @@ typedef struct {
 
 void rfj_run_free(rfj_run *run);
 rfj_value rfj_fail(rfj_run *run, const char *format, ...) RF_PRINTF(2, 3);
+rfj_value rfj_fail_memory(rfj_run *run);
 
-/* Counts a step that touches `n_bytes`, and says whether the run goes on. */
+/* Counts a step that touches `n_bytes`, and says whether the run goes on. Slow work counts its bytes several times. */
 bool rfj_step(rfj_run *run, size_t n_bytes);
 
 /* A step that goes one level deeper. If it succeeds, undo it with `run->depth--`. */

@@ -9,6 +9,14 @@ static bool repeats(char symbol, char c)
     return symbol == ' ' ? rf_is_space(c) : c == '\n';
 }
 
+bool rf_cue_is_name(rf_str text)
+{
+    size_t n = 0;
+    while (n < RF_MIN(text.n, RF_CUE_MAX_NAME_BYTES) && repeats('*', text.p[n]))
+        n++;
+    return n > 0 && n == text.n && rf_str_trim(text).n == n;
+}
+
 rf_cue_verdict rf_cue_test(const char *pattern, rf_str text, bool ended, rf_cue_match *m)
 {
     size_t at = 0, n_consumed = RF_NOT_FOUND;

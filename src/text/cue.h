@@ -13,5 +13,10 @@ typedef struct {
     rf_str name;
 } rf_cue_match;
 
+/* Whether a * reads exactly this text, and it is short enough for the reply parser to wait for. */
+bool rf_cue_is_name(rf_str text);
+
+enum { RF_CUE_MAX_BYTES = 512, RF_CUE_MAX_NAME_BYTES = 256 };
+
 /* MAYBE: the text stops short of the pattern. `ended`: no more will come. */
 rf_cue_verdict rf_cue_test(const char *pattern, rf_str text, bool ended, rf_cue_match *m);

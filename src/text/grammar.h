@@ -24,6 +24,9 @@ static inline bool rf_grammar_needed(const rf_reply_rules *rules)
 
 /* Borrows nothing. A schema that cannot be enforced is refused by name: NULL, with `err` set. */
 rf_grammar *rf_grammar_new(const rf_reply_rules *rules, rf_error *err);
+
+/* The same, with a limit on its work other than the usual 20 million steps. */
+rf_grammar *rf_grammar_new_within(const rf_reply_rules *rules, size_t max_work, rf_error *err);
 void rf_grammar_free(rf_grammar *grammar); /* accepts NULL */
 
 /* Walks a grammar for one reply, on one thread at a time. */
@@ -41,6 +44,7 @@ void rf_matcher_free(rf_matcher *matcher); /* accepts NULL */
 rf_match rf_matcher_next(rf_matcher *matcher, rf_match at, rf_token token);
 bool rf_matcher_can_end(const rf_matcher *matcher, rf_match at);
 
-/* Sets bit t % 64 of allowed[t / 64] for just those tokens t of the tokenizer that may come. It fails if memory has run
- * out, here or in rf_matcher_next, or if nothing may come and the reply cannot end (the vocabulary lacks a byte). */
+/* Sets bit t % 64 of allowed[t / 64] for just those tokens t of the tokenizer that may come. It fails if memory or a
+ * limit has run out, here or in rf_matcher_next, or if nothing may come and the reply cannot end (the vocabulary lacks
+ * a byte). */
 bool rf_matcher_mask(rf_matcher *matcher, rf_match at, uint64_t *allowed, rf_error *err);

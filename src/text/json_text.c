@@ -36,11 +36,17 @@ void rf_json_quote(rf_buf *out, rf_str text)
 
 void rf_json_put_real(rf_buf *out, double value)
 {
+    /* If 15 digits read back, the fewest are those without their trailing zeros. A subnormal number has fewer bits. */
     char text[32];
-    int decimals = -1;
+    int decimals = isnormal(value) ? 13 : -1;
     do
         snprintf(text, sizeof text, "%.*e", ++decimals, value);
     while (decimals < 16 && strtod(text, NULL) != value);
+    if (isnormal(value) && decimals == 14) {
+        for (const char *end = strchr(text, 'e'); end[-1] == '0'; end--)
+            decimals--;
+        snprintf(text, sizeof text, "%.*e", decimals, value);
+    }
     int exponent = isfinite(value) ? (int)strtol(strchr(text, 'e') + 1, NULL, 10) : 16;
     if (exponent < -4 || exponent >= 16)
         rf_buf_puts(out, text);
@@ -82,21 +88,21 @@ void rf_json_put(rf_buf *out, const json_t *value)
     }
 }
 
-unsigned rf_json_put_value(rf_buf *out, rf_str text)
+unsigned rf_json_type_in(rf_str *text, rf_status *failure)
 {
     static const char *const words[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
     for (size_t i = 0; i < RF_COUNT(words); i++)
-        if (rf_str_is(text, words[i][0]))
-            text = rf_cstr(words[i][1]);
-    /* Reading integers as reals lets the long ones through. */
-    json_t *value = json_loadb(text.p, text.n, JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
-    if (!value)
+        if (rf_str_is(*text, words[i][0]))
+            *text = rf_cstr(words[i][1]);
+    rf_error err;
+    json_t *value = rf_json_parse_strictly(*text, &err);
+    if (!value) {
+        *failure = err.code == RF_ERR_MEMORY ? err.code : *failure;
         return 0;
+    }
     bool is_whole = json_is_real(value) && json_real_value(value) == floor(json_real_value(value));
     unsigned type = is_whole ? RF_JSON_INTEGER : rf_json_type_of(value);
     json_decref(value);
-    if (out)
-        rf_buf_put(out, text);
     return type;
 }
 
@@ -148,7 +154,7 @@ static rf_str held_word(const rf_json_relay *relay)
 static rf_relay_result in_key(rf_json_relay *relay, char c)
 {
     hold(relay, c, IN_KEY);
-    if (c != '"')
+    if (c != '"' || relay->held.failure)
         return RF_RELAY_MORE;
     rf_str key = held_word(relay);
     size_t n_backslashes = 0;
@@ -156,7 +162,7 @@ static rf_relay_result in_key(rf_json_relay *relay, char c)
         n_backslashes++;
     if (n_backslashes % 2)
         return RF_RELAY_MORE;
-    if (!rf_json_put_value(NULL, key)) {
+    if (!rf_json_type_in(&key, &relay->held.failure)) {
         rf_buf_truncate(&relay->held, relay->held.n - 1);
         return RF_RELAY_BROKEN;
     }
@@ -166,10 +172,11 @@ static rf_relay_result in_key(rf_json_relay *relay, char c)
 
 static bool end_word(rf_json_relay *relay, rf_buf *out)
 {
-    if (!rf_json_put_value(NULL, held_word(relay)))
+    rf_str word = held_word(relay);
+    if (!rf_json_type_in(&word, &relay->held.failure))
         return false;
     rf_buf_append(out, relay->held.p, relay->word_start);
-    rf_json_put_value(out, held_word(relay));
+    rf_buf_put(out, word);
     rf_buf_truncate(&relay->held, 0);
     relay->state = WANT_COMMA;
     return true;

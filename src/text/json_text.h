@@ -13,9 +13,9 @@ void rf_json_put_real(rf_buf *out, double value);
 /* Appends the value on one line, such that every number reads back the same. NULL counts as lack of memory. */
 void rf_json_put(rf_buf *out, const json_t *value);
 
-/* Appends `text` if it is one JSON value, or JSON's word for Python's True, False or None. Returns the value's type
- * (see schema.h), or 0 if there is none. `out` may be NULL. */
-unsigned rf_json_put_value(rf_buf *out, rf_str text);
+/* The type (see schema.h) of the one JSON value that `*text` is, or 0. Python's True, False and None count, and `*text`
+ * becomes JSON's word for them. `*failure` is set if memory runs out, and otherwise left alone. */
+unsigned rf_json_type_in(rf_str *text, rf_status *failure);
 
 enum { RF_JSON_RELAY_DEPTH = 128 };
 

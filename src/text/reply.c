@@ -10,8 +10,6 @@
 #include "text/json_text.h"
 #include "text/schema.h"
 
-enum { MAX_CUE_BYTES = 512 };
-
 typedef enum {
     OPENING,    /* <think> may come */
     REASONING,  /* up to </think> */
@@ -35,6 +33,7 @@ struct rf_reply {
     size_t newlines_to_skip;
     int n_calls;
     rf_str stop;
+    rf_status failure; /* of memory, other than in a buffer */
 
     rf_buf unfinished; /* part of a character */
     rf_buf held;       /* could be the start of a cue */
@@ -52,9 +51,16 @@ struct rf_reply {
 
 /* Output */
 
+/* After a failure nothing more goes out, since a piece of it may be missing. */
+static bool has_failed(const rf_reply *r)
+{
+    return r->failure || r->unfinished.failure || r->held.failure || r->stoppable.failure || r->kept.failure ||
+           r->part.failure || r->relay.held.failure;
+}
+
 static void give_part(rf_reply *r)
 {
-    if (r->part.n && !r->part.failure)
+    if (r->part.n && !has_failed(r))
         r->take(r->context, r->part_kind, rf_buf_str(&r->part));
     rf_buf_truncate(&r->part, 0);
 }
@@ -95,7 +101,10 @@ static void put_text_character(rf_reply *r, rf_str character)
     rf_str text = rf_buf_str(&r->stoppable);
     for (int i = 0; i < r->rules.n_stops; i++) {
         rf_str stop = r->rules.stops[i];
-        if (stop.n > r->stop.n && stop.n <= text.n && rf_str_equal(rf_str_from(text, text.n - stop.n), stop))
+        if (stop.n <= r->stop.n || stop.n > text.n)
+            continue;
+        size_t start = text.n - stop.n;
+        if (rf_str_equal(rf_str_from(text, start), stop) && rf_utf8_floor(text, start) == start)
             r->stop = stop;
     }
     if (r->stop.n) {
@@ -164,39 +173,51 @@ static bool put_json_arguments(rf_reply *r, rf_str character)
     return result != RF_RELAY_BROKEN;
 }
 
+static json_t *parse(rf_reply *r, rf_str text)
+{
+    rf_error err;
+    json_t *value = rf_json_parse(text, &err);
+    if (!value && err.code == RF_ERR_MEMORY)
+        r->failure = err.code;
+    return value;
+}
+
 /* The arguments of a call that was read whole, as a new reference; NULL if it is not a call. */
-static json_t *arguments_in(const json_t *call)
+static json_t *arguments_in(rf_reply *r, const json_t *call)
 {
     json_t *given = json_object_get(call, json_object_get(call, "arguments") ? "arguments" : "parameters");
     if (!json_string_length(json_object_get(call, "name")) || (!given && json_object_size(call) > 1))
         return NULL;
     if (!given || json_is_null(given))
-        return json_object();
-    rf_error unused;
-    json_t *object = json_is_string(given) ? rf_json_parse(rf_json_str(given), &unused) : json_incref(given);
+        return parse(r, RF_STR("{}"));
+    json_t *object = json_is_string(given) ? parse(r, rf_json_str(given)) : json_incref(given);
     if (json_is_object(object))
         return object;
     json_decref(object);
     return NULL;
 }
 
+/* One of the calls in `calls`, which is a list or a single call; NULL past the last. */
+static const json_t *call_at(const json_t *calls, size_t i)
+{
+    return json_is_array(calls) ? json_array_get(calls, i) : i ? NULL : calls;
+}
+
 /* Gives out the call or list of calls in `body` if all are sound, and says whether they were. */
 static bool put_whole_calls(rf_reply *r, rf_str body)
 {
-    rf_error unused;
-    json_t *calls = rf_json_parse(body, &unused), *objects = json_array();
-    if (json_is_object(calls))
-        calls = json_pack("[o]", calls);
-    size_t n = json_array_size(calls);
-    for (size_t i = 0; i < n; i++)
-        json_array_append_new(objects, arguments_in(json_array_get(calls, i)));
-    bool sound = n > 0 && json_array_size(objects) == n;
-    for (size_t i = 0; sound && i < n && r->state != OVER; i++) {
-        begin_call(r, rf_json_str(json_object_get(json_array_get(calls, i), "name")));
-        rf_json_dump(arguments(r), json_array_get(objects, i));
+    json_t *calls = parse(r, body), *object;
+    size_t n_sound = 0;
+    for (; (object = arguments_in(r, call_at(calls, n_sound))); n_sound++)
+        json_decref(object);
+    bool sound = n_sound > 0 && !call_at(calls, n_sound);
+    for (size_t i = 0; sound && i < n_sound && r->state != OVER; i++) {
+        begin_call(r, rf_json_str(json_object_get(call_at(calls, i), "name")));
+        object = arguments_in(r, call_at(calls, i));
+        rf_json_put(arguments(r), object);
+        json_decref(object);
         r->state = r->rules.single_call ? OVER : TEXT;
     }
-    json_decref(objects);
     json_decref(calls);
     return sound;
 }
@@ -281,7 +302,7 @@ static void open_value(rf_reply *r, rf_cue_match m)
     rf_buf_puts(arguments(r), r->n_values++ ? ", " : "");
     rf_json_quote(arguments(r), m.name);
     rf_buf_puts(arguments(r), ": ");
-    r->value_types = rf_schema_types(r->parameters, rf_schema_property(r->parameters, m.name));
+    r->value_types = rf_schema_types(r->parameters, rf_schema_property(r->parameters, m.name), NULL);
     r->value_is_open_string = false;
     r->newlines_to_skip = 1;
     r->state = XML_VALUE;
@@ -291,12 +312,12 @@ static void open_value(rf_reply *r, rf_cue_match m)
 static void close_value(rf_reply *r, rf_cue_match m)
 {
     (void)m;
-    rf_str text = rf_buf_str(&r->kept);
-    unsigned type = r->value_is_open_string ? 0 : rf_json_put_value(NULL, rf_str_trim(text));
+    rf_str text = rf_buf_str(&r->kept), json = rf_str_trim(text);
+    unsigned type = r->value_is_open_string ? 0 : rf_json_type_in(&json, &r->failure);
     if (r->value_types & RF_JSON_STRING)
         type &= r->value_types & ~RF_JSON_STRING;
     if (type) {
-        rf_json_put_value(arguments(r), rf_str_trim(text));
+        rf_buf_put(arguments(r), json);
     } else {
         put_string_value(r, text);
         rf_buf_putc(arguments(r), '"');
@@ -365,7 +386,7 @@ static rf_cue_verdict follow_cue(rf_reply *r)
             continue;
         rf_cue_match m;
         rf_cue_verdict found = rf_cue_test(cue->pattern, rf_buf_str(&r->held), r->ended, &m);
-        if (found == RF_CUE_MAYBE && (r->ended ? r->state == CALL_END : r->held.n < MAX_CUE_BYTES))
+        if (found == RF_CUE_MAYBE && (r->ended ? r->state == CALL_END : r->held.n < RF_CUE_MAX_BYTES))
             return RF_CUE_MAYBE;
         if (found == RF_CUE_YES && (cue->condition != IF_UNTAGGED_CALLS || rf_tool_find(r->rules.tools, m.name))) {
             cue->act(r, m);
@@ -446,8 +467,7 @@ static void feed(rf_reply *r, size_t n_bytes)
 static bool finish_push(rf_reply *r, rf_error *err)
 {
     give_part(r);
-    return rf_buf_check(&r->unfinished, err) && rf_buf_check(&r->held, err) && rf_buf_check(&r->stoppable, err) &&
-           rf_buf_check(&r->kept, err) && rf_buf_check(&r->part, err) && rf_buf_check(&r->relay.held, err);
+    return !has_failed(r) || rf_fail_memory(err);
 }
 
 bool rf_reply_push(rf_reply *r, rf_str bytes, rf_error *err)

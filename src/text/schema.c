@@ -5,7 +5,7 @@
 
 #include "base/macros.h"
 
-enum { MAX_VISITS = 200 }; /* references may form cycles */
+enum { MAX_VISITS = 200, MAX_STEPS = 200 * 1000, STEPS_PER_VISIT = 4, MAX_TYPE_NAMES = 32 };
 
 unsigned rf_json_type_of(const json_t *value)
 {
@@ -35,94 +35,127 @@ static unsigned type_named(rf_str name)
 unsigned rf_schema_named_types(const json_t *type)
 {
     unsigned types = type ? type_named(rf_json_str(type)) : RF_JSON_ANY;
-    for (size_t i = 0; i < json_array_size(type); i++)
+    for (size_t i = 0; i < RF_MIN(json_array_size(type), MAX_TYPE_NAMES); i++)
         types |= type_named(rf_json_str(json_array_get(type, i)));
     return types;
 }
 
-static unsigned types_within(const json_t *root, const json_t *schema, int *visits)
+/* Undoes the escapes of a URI fragment and of a JSON Pointer, and returns the length. `key` has room for `step`. */
+static size_t unescape(char *key, rf_str step)
 {
-    if (!json_is_object(schema) || ++*visits > MAX_VISITS)
+    size_t n = 0;
+    for (size_t i = 0; i < step.n; i++) {
+        const char *c = step.p + i;
+        if (*c == '~' && i + 1 < step.n) {
+            key[n++] = c[1] == '1' ? '/' : '~';
+            i++;
+        } else if (*c == '%' && i + 2 < step.n && isxdigit((unsigned char)c[1]) && isxdigit((unsigned char)c[2])) {
+            key[n++] = (char)strtol((char[]){c[1], c[2], 0}, NULL, 16);
+            i += 2;
+        } else {
+            key[n++] = *c;
+        }
+    }
+    key[n] = '\0';
+    return n;
+}
+
+json_t *rf_schema_resolve(const json_t *root, rf_str reference)
+{
+    if (reference.n > RF_MAX_REFERENCE_BYTES || (!rf_str_is(reference, "#") && !rf_str_starts(reference, "#/")))
+        return NULL;
+    json_t *part = (json_t *)root;
+    for (size_t start = 2, end; part && start <= reference.n; start = end + 1) {
+        end = rf_str_find(reference, RF_STR("/"), start);
+        end = RF_MIN(end, reference.n);
+        char key[RF_MAX_REFERENCE_BYTES];
+        size_t n = unescape(key, rf_str_slice(reference, start, end));
+        bool is_index = json_is_array(part) && isdigit((unsigned char)*key);
+        part = is_index ? json_array_get(part, strtoul(key, NULL, 10)) : json_object_getn(part, key, n);
+    }
+    return part;
+}
+
+/* A walk through the parts of a schema, which gives up in time: references may form cycles, and lists may be long. */
+typedef struct {
+    const json_t *root;
+    int n_visits;
+    size_t n_steps;
+} walk;
+
+static bool visit(walk *w, const json_t *schema)
+{
+    w->n_steps += STEPS_PER_VISIT;
+    return json_is_object(schema) && ++w->n_visits <= MAX_VISITS && w->n_steps <= MAX_STEPS;
+}
+
+/* The list under `keyword`; or NULL, which is as good as an empty one. */
+static const json_t *list_at(walk *w, const json_t *schema, const char *keyword)
+{
+    const json_t *list = json_object_get(schema, keyword);
+    if (w->n_steps + json_array_size(list) > MAX_STEPS)
+        return NULL;
+    w->n_steps += json_array_size(list);
+    return list;
+}
+
+static const json_t *referent(walk *w, const json_t *schema)
+{
+    rf_str reference = rf_json_str(json_object_get(schema, "$ref"));
+    w->n_steps += RF_MIN(reference.n, RF_MAX_REFERENCE_BYTES);
+    return rf_schema_resolve(w->root, reference);
+}
+
+static unsigned types_within(walk *w, const json_t *schema)
+{
+    if (!visit(w, schema))
         return RF_JSON_ANY;
-    unsigned types = rf_schema_named_types(json_object_get(schema, "type"));
-    types &= types_within(root, rf_schema_resolve(root, rf_json_str(json_object_get(schema, "$ref"))), visits);
-    const json_t *list = json_object_get(schema, "allOf");
+    unsigned types = rf_schema_named_types(json_object_get(schema, "type")) & types_within(w, referent(w, schema));
+    const json_t *list = list_at(w, schema, "allOf");
     for (size_t i = 0; i < json_array_size(list); i++)
-        types &= types_within(root, json_array_get(list, i), visits);
+        types &= types_within(w, json_array_get(list, i));
     if (json_object_get(schema, "const"))
         types &= rf_json_type_of(json_object_get(schema, "const"));
 
     static const char *const choices[] = {"enum", "anyOf", "oneOf"};
     for (size_t c = 0; c < RF_COUNT(choices); c++) {
-        list = json_object_get(schema, choices[c]);
+        list = list_at(w, schema, choices[c]);
         unsigned any = json_array_size(list) ? 0 : RF_JSON_ANY;
         for (size_t i = 0; i < json_array_size(list); i++)
-            any |=
-                c == 0 ? rf_json_type_of(json_array_get(list, i)) : types_within(root, json_array_get(list, i), visits);
+            any |= c == 0 ? rf_json_type_of(json_array_get(list, i)) : types_within(w, json_array_get(list, i));
         types &= any;
     }
     return types | (json_is_true(json_object_get(schema, "nullable")) ? RF_JSON_NULL : 0);
 }
 
-unsigned rf_schema_types(const json_t *root, const json_t *schema)
+unsigned rf_schema_types(const json_t *root, const json_t *schema, size_t *n_steps)
 {
-    return types_within(root, schema, &(int){0});
+    walk w = {.root = root};
+    unsigned types = types_within(&w, schema);
+    if (n_steps)
+        *n_steps += w.n_steps;
+    return types;
 }
 
-/* Undoes the escapes of a URI fragment and of a JSON Pointer. */
-static void put_unescaped(rf_buf *out, rf_str step)
+static const json_t *property_within(walk *w, const json_t *schema, rf_str key)
 {
-    for (size_t i = 0; i < step.n; i++) {
-        const char *c = step.p + i;
-        if (*c == '~' && i + 1 < step.n) {
-            rf_buf_putc(out, c[1] == '1' ? '/' : '~');
-            i++;
-        } else if (*c == '%' && i + 2 < step.n && isxdigit((unsigned char)c[1]) && isxdigit((unsigned char)c[2])) {
-            rf_buf_putc(out, (char)strtol((char[]){c[1], c[2], 0}, NULL, 16));
-            i += 2;
-        } else {
-            rf_buf_putc(out, *c);
-        }
-    }
-}
-
-json_t *rf_schema_resolve(const json_t *root, rf_str reference)
-{
-    if (!rf_str_is(reference, "#") && !rf_str_starts(reference, "#/"))
-        return NULL;
-    json_t *part = (json_t *)root;
-    rf_buf step = {0};
-    for (size_t start = 2, end; part && start <= reference.n; start = end + 1) {
-        end = rf_str_find(reference, RF_STR("/"), start);
-        end = RF_MIN(end, reference.n);
-        rf_buf_truncate(&step, 0);
-        put_unescaped(&step, rf_str_slice(reference, start, end));
-        const char *key = rf_buf_str(&step).p;
-        bool is_index = json_is_array(part) && isdigit((unsigned char)*key);
-        part = is_index ? json_array_get(part, strtoul(key, NULL, 10)) : json_object_get(part, key);
-    }
-    rf_buf_free(&step);
-    return part;
-}
-
-static const json_t *property_within(const json_t *root, const json_t *schema, rf_str key, int *visits)
-{
-    if (!json_is_object(schema) || ++*visits > MAX_VISITS)
+    if (!visit(w, schema))
         return NULL;
     const json_t *found = json_object_getn(json_object_get(schema, "properties"), key.p, key.n);
     if (!found)
-        found =
-            property_within(root, rf_schema_resolve(root, rf_json_str(json_object_get(schema, "$ref"))), key, visits);
+        found = property_within(w, referent(w, schema), key);
     static const char *const lists[] = {"allOf", "anyOf", "oneOf"};
-    for (size_t l = 0; l < RF_COUNT(lists); l++)
-        for (size_t i = 0; !found && i < json_array_size(json_object_get(schema, lists[l])); i++)
-            found = property_within(root, json_array_get(json_object_get(schema, lists[l]), i), key, visits);
+    for (size_t l = 0; !found && l < RF_COUNT(lists); l++) {
+        const json_t *list = list_at(w, schema, lists[l]);
+        for (size_t i = 0; !found && i < json_array_size(list); i++)
+            found = property_within(w, json_array_get(list, i), key);
+    }
     return found;
 }
 
 const json_t *rf_schema_property(const json_t *root, rf_str key)
 {
-    const json_t *found = property_within(root, root, key, &(int){0});
+    const json_t *found = property_within(&(walk){.root = root}, root, key);
     return found ? found : json_object_get(root, "additionalProperties");
 }
 

@@ -20,8 +20,10 @@ unsigned rf_json_type_of(const json_t *value);
 /* The types that the value of a "type" keyword names: any if it is NULL, and none for an unknown name. */
 unsigned rf_schema_named_types(const json_t *type);
 
-/* The types that `schema`, a part of `root`, may allow. */
-unsigned rf_schema_types(const json_t *root, const json_t *schema);
+/* The types that `schema`, a part of `root`, may allow. The effort is added to `*n_steps`, unless that is NULL. */
+unsigned rf_schema_types(const json_t *root, const json_t *schema, size_t *n_steps);
+
+enum { RF_MAX_REFERENCE_BYTES = 1024 };
 
 /* The part of `root` that a reference such as "#/$defs/Node" points to, or NULL. */
 json_t *rf_schema_resolve(const json_t *root, rf_str reference);

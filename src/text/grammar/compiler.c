@@ -1,6 +1,9 @@
 #include "text/grammar/compiler.h"
 
+#include <math.h>
+
 #include "base/macros.h"
+#include "text/cue.h"
 #include "text/json_text.h"
 #include "text/schema.h"
 
@@ -20,6 +23,15 @@ rfg_place rfg_unsupported(rfg_compiler *c, const char *what)
 rfg_place rfg_malformed(rfg_compiler *c, const char *keyword)
 {
     return rfg_fail(&c->b, RF_ERR_INPUT, "its \"%s\" is malformed; correct it", keyword);
+}
+
+rfg_place rfg_name(rfg_compiler *c, rf_str name, rfg_place next)
+{
+    if (rf_cue_is_name(name))
+        return rfg_text(&c->b, name, next);
+    return rfg_fail(&c->b, RF_ERR_UNSUPPORTED,
+                    "a call cannot spell the name \"%.*s\"; use 1 to %d letters, digits and underscores",
+                    (int)RF_MIN(name.n, 80), name.n ? name.p : "", RF_CUE_MAX_NAME_BYTES);
 }
 
 #define IS(type) (1u << JSON_##type)
@@ -88,13 +100,15 @@ static void check_keywords(rfg_compiler *c, const json_t *schema)
 
 void rfg_add_facet(rfg_compiler *c, rfg_goal *goal, const json_t *schema)
 {
-    if (!schema || is_anything(schema) || !rfg_work(&c->b, RF_COUNT(keywords)))
+    if (!rfg_work(&c->b, 1) || !schema || is_anything(schema) || !rfg_work(&c->b, RF_COUNT(keywords)))
         return;
     for (int i = 0; i < goal->n_facets; i++)
         if (goal->facets[i] == schema)
             return;
     if (goal->n_facets == RFG_MAX_FACETS) {
-        rfg_unsupported(c, "so long a chain of $ref, allOf and anyOf");
+        rfg_fail(&c->b, RF_ERR_UNSUPPORTED,
+                 "$ref, allOf and anyOf put more than the limit of %d schemas on one value; merge some",
+                 RFG_MAX_FACETS);
         return;
     }
     goal->facets[goal->n_facets++] = schema;
@@ -102,11 +116,14 @@ void rfg_add_facet(rfg_compiler *c, rfg_goal *goal, const json_t *schema)
 
     rf_str reference = rf_json_str(json_object_get(schema, "$ref"));
     const json_t *target = rf_schema_resolve(goal->root, reference), *all = json_object_get(schema, "allOf");
+    rfg_work(&c->b, RF_MIN(reference.n, RF_MAX_REFERENCE_BYTES));
+    if (reference.n > RF_MAX_REFERENCE_BYTES)
+        rfg_fail(&c->b, RF_ERR_UNSUPPORTED, "a $ref is over the limit of %d bytes; shorten it", RF_MAX_REFERENCE_BYTES);
     if (reference.p && !target)
         rfg_fail(&c->b, RF_ERR_INPUT, "the $ref \"%.*s\" is not within the schema; define it under $defs",
-                 RF_STR_ARG(reference));
+                 (int)RF_MIN(reference.n, 200), reference.p);
     rfg_add_facet(c, goal, target);
-    for (size_t i = 0; i < json_array_size(all); i++)
+    for (size_t i = 0; i < json_array_size(all) && !c->b.failed; i++)
         rfg_add_facet(c, goal, json_array_get(all, i));
 }
 
@@ -118,20 +135,21 @@ const json_t *rfg_keyword(const rfg_goal *goal, const char *keyword)
     return value;
 }
 
-static uint32_t count_at(rfg_compiler *c, const json_t *schema, const char *keyword, uint32_t absent)
+static uint32_t count_at(rfg_compiler *c, const json_t *schema, const char *keyword, bool is_max)
 {
     const json_t *value = json_object_get(schema, keyword);
     if (value && (!json_is_number(value) || json_number_value(value) < 0))
         return rfg_malformed(c, keyword);
-    return value ? (uint32_t)RF_MIN(json_number_value(value), RFG_UNBOUNDED) : absent;
+    double count = is_max ? floor(json_number_value(value)) : ceil(json_number_value(value));
+    return !value && is_max ? RFG_UNBOUNDED : (uint32_t)RF_MIN(count, RFG_UNBOUNDED);
 }
 
 rfg_bounds rfg_bounds_of(rfg_compiler *c, const rfg_goal *goal, const char *min_keyword, const char *max_keyword)
 {
     rfg_bounds bounds = {0, RFG_UNBOUNDED};
     for (int i = 0; i < goal->n_facets; i++) {
-        uint32_t min = count_at(c, goal->facets[i], min_keyword, 0);
-        uint32_t max = count_at(c, goal->facets[i], max_keyword, RFG_UNBOUNDED);
+        uint32_t min = count_at(c, goal->facets[i], min_keyword, false);
+        uint32_t max = count_at(c, goal->facets[i], max_keyword, true);
         bounds = (rfg_bounds){RF_MAX(bounds.min, min), RF_MIN(bounds.max, max)};
     }
     return bounds;
@@ -170,8 +188,21 @@ static unsigned types_of(const rfg_goal *goal)
 
 /* Listed values */
 
-static bool same_value(const json_t *a, const json_t *b)
+/* The work of comparing a value with another. */
+static size_t weight_of(const json_t *value)
 {
+    size_t weight = 1 + json_string_length(value) / 32;
+    for (size_t i = 0; i < json_array_size(value); i++)
+        weight += weight_of(json_array_get(value, i));
+    for (void *at = json_object_iter((json_t *)value); at; at = json_object_iter_next((json_t *)value, at))
+        weight += 1 + json_object_iter_key_len(at) / 32 + weight_of(json_object_iter_value(at));
+    return weight;
+}
+
+static bool same_value(rfg_compiler *c, const json_t *a, const json_t *b)
+{
+    if (c->b.failed || !rfg_work(&c->b, weight_of(b)))
+        return false;
     return json_is_number(a) && json_is_number(b) ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
 }
 
@@ -189,8 +220,8 @@ static bool has_list(const json_t *schema)
 
 static bool lists(rfg_compiler *c, const json_t *schema, const json_t *value)
 {
-    for (size_t i = 0; listed(schema, i) && rfg_work(&c->b, 1); i++)
-        if (same_value(listed(schema, i), value))
+    for (size_t i = 0; listed(schema, i) && !c->b.failed; i++)
+        if (same_value(c, listed(schema, i), value))
             return true;
     return false;
 }
@@ -205,11 +236,11 @@ static const json_t *listing_facet(const rfg_goal *goal)
 
 bool rfg_value_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *listing, const json_t *value)
 {
-    if (!(types_of(goal) & rf_json_type_of(value)))
+    if (!rfg_work(&c->b, 8 * (size_t)goal->n_facets) || !(types_of(goal) & rf_json_type_of(value)))
         return false;
     for (int i = 0; i < goal->n_facets; i++) {
         const json_t *facet = goal->facets[i], *only = json_object_get(facet, "const");
-        if ((only && !same_value(only, value)) || (facet != listing && has_list(facet) && !lists(c, facet, value)))
+        if ((only && !same_value(c, only, value)) || (facet != listing && has_list(facet) && !lists(c, facet, value)))
             return false;
     }
     static const char *const of_objects[] = {
@@ -230,12 +261,10 @@ static rfg_place listed_values(rfg_compiler *c, const rfg_goal *goal, const json
         if (!rfg_value_fits(c, goal, listing, value))
             continue;
         rf_buf_truncate(&text, 0);
-        if (json_is_real(value))
-            rf_json_put_real(&text, json_real_value(value));
-        else if (json_is_string(value))
-            (goal->style == RFG_XML_VALUE ? rf_buf_put : rf_json_quote)(&text, rf_json_str(value));
+        if (json_is_string(value) && goal->style == RFG_XML_VALUE)
+            rf_buf_put(&text, rf_json_str(value));
         else
-            rf_json_dump(&text, value);
+            rf_json_put(&text, value);
         rfg_check(&c->b, rf_buf_check(&text, c->b.err));
         start = rfg_either(&c->b, start, rfg_text(&c->b, rf_buf_str(&text), RFG_RETURN));
     }
@@ -252,12 +281,12 @@ static rfg_goal goal_of(rfg_compiler *c, const json_t *root, const json_t *schem
     return goal;
 }
 
-static bool is_required(const rfg_goal *goal, const json_t *key)
+static bool is_required(rfg_compiler *c, const rfg_goal *goal, const json_t *key)
 {
     for (int i = 0; i < goal->n_facets; i++) {
         const json_t *required = json_object_get(goal->facets[i], "required");
-        for (size_t k = 0; k < json_array_size(required); k++)
-            if (json_equal(json_array_get(required, k), key))
+        for (size_t k = 0; k < json_array_size(required) && !c->b.failed; k++)
+            if (same_value(c, json_array_get(required, k), key))
                 return true;
     }
     return false;
@@ -266,7 +295,7 @@ static bool is_required(const rfg_goal *goal, const json_t *key)
 static bool lists_differ(rfg_compiler *c, const rfg_goal *a, const rfg_goal *b)
 {
     const json_t *mine = listing_facet(a), *theirs = listing_facet(b);
-    for (size_t i = 0; mine && theirs && listed(mine, i); i++)
+    for (size_t i = 0; mine && theirs && listed(mine, i) && rfg_work(&c->b, 1); i++)
         if (lists(c, theirs, listed(mine, i)))
             return false;
     return mine && theirs;
@@ -277,7 +306,7 @@ static bool lists_differ(rfg_compiler *c, const rfg_goal *a, const rfg_goal *b)
 static bool excludes(rfg_compiler *c, const json_t *root, const json_t *a, const json_t *b)
 {
     rfg_goal mine = goal_of(c, root, a), theirs = goal_of(c, root, b);
-    unsigned shared_types = rf_schema_types(root, a) & rf_schema_types(root, b);
+    unsigned shared_types = rf_schema_types(root, a, &c->b.work) & rf_schema_types(root, b, &c->b.work);
     if (!shared_types || lists_differ(c, &mine, &theirs))
         return true;
     const json_t *required = rfg_keyword(&theirs, "required"), *extra = rfg_keyword(&mine, "additionalProperties");
@@ -286,10 +315,11 @@ static bool excludes(rfg_compiler *c, const json_t *root, const json_t *a, const
     bool is_plain = !rfg_keyword(&mine, "allOf") && !rfg_keyword(&mine, "anyOf") && !rfg_keyword(&mine, "oneOf");
     for (size_t i = 0; shared_types == RF_JSON_OBJECT && i < json_array_size(required) && rfg_work(&c->b, 64); i++) {
         rf_str key = rf_json_str(json_array_get(required, i));
+        rfg_work(&c->b, key.n);
         const json_t *my_value = json_object_getn(my_keys, key.p, key.n);
         rfg_goal one = goal_of(c, root, my_value), other = goal_of(c, root, json_object_getn(their_keys, key.p, key.n));
         if (my_value ? lists_differ(c, &one, &other)
-                     : is_closed && is_plain && !is_required(&mine, json_array_get(required, i)))
+                     : is_closed && is_plain && !is_required(c, &mine, json_array_get(required, i)))
             return true;
     }
     return false;
@@ -309,6 +339,8 @@ static rfg_place typed_value(rfg_compiler *c, const rfg_goal *goal)
 {
     rfg_builder *b = &c->b;
     unsigned types = types_of(goal);
+    if (listing_facet(goal) && goal->style == RFG_XML_PARAMETERS)
+        return rfg_unsupported(c, "an enum or const of all a tool's arguments at once");
     if (listing_facet(goal))
         return listed_values(c, goal, listing_facet(goal));
     rfg_place start = types & RF_JSON_NULL ? rfg_text(b, RF_STR("null"), RFG_RETURN) : RFG_FAIL;

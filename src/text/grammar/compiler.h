@@ -54,6 +54,9 @@ rfg_bounds rfg_bounds_of(rfg_compiler *c, const rfg_goal *goal, const char *min_
 /* Whether a given value fits, anyOf and oneOf aside. It is known to be in the enum of the facet `listing`. */
 bool rfg_value_fits(rfg_compiler *c, const rfg_goal *goal, const json_t *listing, const json_t *value);
 
+/* Reads the name of a tool or of an XML parameter. One that the reply parser would not read back is refused. */
+rfg_place rfg_name(rfg_compiler *c, rf_str name, rfg_place next);
+
 rfg_place rfg_unsupported(rfg_compiler *c, const char *what);
 rfg_place rfg_malformed(rfg_compiler *c, const char *keyword);
 

@@ -66,35 +66,40 @@ rfg_place rfg_array(rfg_compiler *c, const rfg_goal *goal)
     rfg_branch(b, more, rfg_guard(b, count.min, RFG_UNBOUNDED, end));
     rfg_branch(b, more, rfg_guard(b, 0, count.max - (count.max != RFG_UNBOUNDED), after(c, ",", items)));
     items = n_leading < count.max ? items : RFG_FAIL;
-    for (size_t i = RF_MIN(n_leading, count.max); i-- > 0;)
+    for (size_t i = RF_MIN(n_leading, count.max); i-- > 0 && !b->failed;)
         items = item(c, goal, i, count, rfg_either(b, i + 1 >= count.min ? end : RFG_FAIL, after(c, ",", items)));
     return after(c, "[", rfg_either(b, items, count.min ? RFG_FAIL : rfg_one_of(b, "]", RFG_RETURN)));
 }
 
 /* Objects */
 
+static void add_key(rfg_compiler *c, json_t *keys, rf_str key, bool is_required)
+{
+    if (!key.p || memchr(key.p, 0, key.n))
+        rfg_malformed(c, is_required ? "required" : "properties");
+    else if (rfg_work(&c->b, 1 + key.n) && json_object_set_nocheck(keys, key.p, json_boolean(is_required)) != 0)
+        rfg_check(&c->b, rf_fail_memory(c->b.err));
+    if (json_object_size(keys) > MAX_PROPERTIES)
+        rfg_fail(&c->b, RF_ERR_UNSUPPORTED, "an object has more than the limit of %d properties; split it",
+                 MAX_PROPERTIES);
+}
+
 /* The keys that the facets name, in order, each mapped to whether it is required. NULL if the builder has failed. */
 static json_t *named_keys(rfg_compiler *c, const rfg_goal *goal)
 {
-    json_t *keys = json_object(), *value;
-    bool ok = keys;
+    json_t *keys = json_object();
+    rfg_check(&c->b, keys || rf_fail_memory(c->b.err));
     for (int i = 0; i < goal->n_facets; i++) {
-        const char *key;
-        json_object_foreach(json_object_get(goal->facets[i], "properties"), key, value) ok =
-            ok && json_object_set_nocheck(keys, key, json_false()) == 0;
+        json_t *properties = json_object_get(goal->facets[i], "properties");
+        for (void *at = json_object_iter(properties); at && !c->b.failed; at = json_object_iter_next(properties, at))
+            add_key(c, keys, (rf_str){json_object_iter_key(at), json_object_iter_key_len(at)}, false);
     }
     for (int i = 0; i < goal->n_facets; i++) {
         const json_t *required = json_object_get(goal->facets[i], "required");
-        for (size_t k = 0; k < json_array_size(required); k++) {
-            const char *key = json_string_value(json_array_get(required, k));
-            if (!key)
-                rfg_malformed(c, "required");
-            ok = ok && (!key || json_object_set_nocheck(keys, key, json_true()) == 0);
-        }
+        for (size_t k = 0; k < json_array_size(required) && !c->b.failed; k++)
+            add_key(c, keys, rf_json_str(json_array_get(required, k)), true);
     }
-    if (json_object_size(keys) > MAX_PROPERTIES)
-        rfg_unsupported(c, "an object with so many properties");
-    if (rfg_check(&c->b, ok || rf_fail_memory(c->b.err)) && rfg_work(&c->b, json_object_size(keys)))
+    if (!c->b.failed)
         return keys;
     json_decref(keys);
     return NULL;
@@ -118,13 +123,13 @@ static rfg_place member_value(rfg_compiler *c, const rfg_goal *object, const cha
 
 static rfg_place named_member(rfg_compiler *c, const rfg_goal *object, const char *key, rfg_place next)
 {
-    rf_buf text = {0};
+    next = member_value(c, object, key, next);
     if (object->style == RFG_XML_PARAMETERS)
-        rf_buf_printf(&text, "<parameter=%s", key);
-    else
-        rf_json_quote(&text, rf_cstr(key));
+        return rfg_text(&c->b, RF_STR("<parameter="), rfg_name(c, rf_cstr(key), next));
+    rf_buf text = {0};
+    rf_json_quote(&text, rf_cstr(key));
     rfg_check(&c->b, rf_buf_check(&text, c->b.err));
-    next = rfg_text(&c->b, rf_buf_str(&text), member_value(c, object, key, next));
+    next = rfg_text(&c->b, rf_buf_str(&text), next);
     rf_buf_free(&text);
     return next;
 }
@@ -193,7 +198,9 @@ static void check_names(rfg_compiler *c, const rfg_goal *object, const char **na
     rfg_goal key = key_goal(c, object);
     for (size_t i = 0; key.n_facets && i < n && !c->b.failed; i++) {
         json_t *name = json_string_nocheck(names[i]);
-        if (!name || rfg_keyword(&key, "anyOf") || rfg_keyword(&key, "oneOf") || !rfg_value_fits(c, &key, NULL, name))
+        if (!name)
+            rfg_check(&c->b, rf_fail_memory(c->b.err));
+        else if (rfg_keyword(&key, "anyOf") || rfg_keyword(&key, "oneOf") || !rfg_value_fits(c, &key, NULL, name))
             rfg_unsupported(c, "propertyNames that may rule out a named property");
         json_decref(name);
     }

@@ -5,7 +5,7 @@
 #include "text/grammar/compiler.h"
 #include "text/schema.h"
 
-enum { MAX_CALLS = 32 };
+enum { MAX_CALLS = 32, MAX_WORK = 20 * 1000 * 1000 };
 
 static rfg_place value_of(rfg_compiler *c, const json_t *schema, rfg_style style, rfg_place next)
 {
@@ -30,7 +30,7 @@ static rfg_place named_call(rfg_compiler *c, rf_call_form form, const json_t *fu
     next = value_of(c, json_is_null(parameters) ? NULL : parameters,
                     form == RF_CALLS_XML ? RFG_XML_PARAMETERS : RFG_ARGUMENTS, next);
     next = rfg_text(b, rf_cstr(forms[form].after_name), next);
-    return rfg_text(b, rf_json_str(json_object_get(function, "name")), next);
+    return rfg_name(c, rf_json_str(json_object_get(function, "name")), next);
 }
 
 static rfg_place calls(rfg_compiler *c, const rf_reply_rules *rules)
@@ -93,16 +93,16 @@ static rfg_place reply(rfg_compiler *c, const rf_reply_rules *rules)
     return rfg_either(b, answer, rfg_text(b, RF_STR("<think>"), reasoning));
 }
 
-rf_grammar *rf_grammar_new(const rf_reply_rules *rules, rf_error *err)
+rf_grammar *rf_grammar_new_within(const rf_reply_rules *rules, size_t max_work, rf_error *err)
 {
     rfg_compiler c = {0};
-    rfg_builder_init(&c.b, err);
+    rfg_builder_init(&c.b, max_work, err);
     rfg_place start = reply(&c, rules);
     rfg_write_rules(&c);
     if (!(c.b.program.start = rfg_prune(&c.b, start)))
         rfg_fail(&c.b, RF_ERR_INPUT, "no value fits it; loosen it");
     rfg_compiler_free(&c);
-    if (c.b.failed)
+    if (c.b.failed && err->code != RF_ERR_MEMORY)
         rf_error_prefix(err, "cannot enforce the %s", rules->must_call ? "tool call" : "schema");
     rf_grammar *grammar = c.b.failed ? NULL : rf_alloc(1, sizeof *grammar, err);
     if (grammar)
@@ -110,6 +110,11 @@ rf_grammar *rf_grammar_new(const rf_reply_rules *rules, rf_error *err)
     else
         free(c.b.program.code.items);
     return grammar;
+}
+
+rf_grammar *rf_grammar_new(const rf_reply_rules *rules, rf_error *err)
+{
+    return rf_grammar_new_within(rules, MAX_WORK, err);
 }
 
 void rf_grammar_free(rf_grammar *grammar)

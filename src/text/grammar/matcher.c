@@ -12,6 +12,9 @@ enum {
     /* An ambiguous schema can double its paths at each level. Any one of them leads to a sound reply, so those beyond
      * one for each instruction, and this many, are dropped. */
     SPARE_PATHS = 4096,
+    /* For one token or mask, since other replies wait meanwhile. To look at a path is one step. */
+    MAX_STEPS = 400 * 1000 * 1000,
+    STEPS_PER_MOVE = 16,
 };
 
 typedef struct {
@@ -25,7 +28,8 @@ struct rf_matcher {
     const rf_token_trie *trie;
     rfg_interner callers, sets; /* a set is sorted; its paths wait for a byte, or at RFG_RETURN for the end */
     RF_ARRAY(path) moving, waiting;
-    rf_error failure; /* RF_OK until memory runs out */
+    size_t n_steps;
+    rf_error failure; /* RF_OK until memory or a limit runs out */
     struct {
         uint32_t question; /* set << 8 | byte */
         rf_match answer;
@@ -40,8 +44,20 @@ static path path_at(const uint32_t *words)
 static uint32_t intern(rf_matcher *m, rfg_interner *table, const path *paths, size_t n_paths)
 {
     if (m->callers.words.n + m->sets.words.n > MAX_WORDS)
-        rf_error_set(&m->failure, RF_ERR_MEMORY, "enforcing the schema takes too much memory; simplify it");
+        rf_error_set(&m->failure, RF_ERR_UNSUPPORTED,
+                     "enforcing the schema takes more than the limit of %zu MiB; simplify it",
+                     MAX_WORDS * sizeof(uint32_t) / RF_MIB);
     return m->failure.code ? 0 : rfg_intern(table, &paths->place, n_paths * PATH_WORDS, &m->failure);
+}
+
+static bool spend(rf_matcher *m, size_t n_steps)
+{
+    if ((m->n_steps += n_steps) > MAX_STEPS && !m->failure.code)
+        rf_error_set(&m->failure, RF_ERR_UNSUPPORTED,
+                     "enforcing the schema takes more than the limit of %d steps for one token; give it fewer branches "
+                     "that begin alike",
+                     MAX_STEPS);
+    return !m->failure.code;
 }
 
 static void move(rf_matcher *m, uint32_t place, uint32_t count, uint32_t caller)
@@ -79,7 +95,7 @@ static int compare_paths(const void *a, const void *b)
 static rf_match settle(rf_matcher *m)
 {
     m->waiting.n = 0;
-    while (m->moving.n && m->waiting.n < m->grammar->code.n + SPARE_PATHS && !m->failure.code)
+    while (m->moving.n && m->waiting.n < m->grammar->code.n + SPARE_PATHS && spend(m, STEPS_PER_MOVE))
         advance(m, m->moving.items[--m->moving.n]);
     m->moving.n = 0;
     if (m->waiting.n == 0)
@@ -97,6 +113,8 @@ static rf_match step_anew(rf_matcher *m, rf_match at, uint8_t byte)
 {
     size_t n_words;
     const uint32_t *words = rfg_row(&m->sets, at, &n_words);
+    if (!spend(m, n_words / PATH_WORDS))
+        return RF_NO_MATCH;
     for (size_t w = 0; w < n_words; w += PATH_WORDS) {
         path p = path_at(words + w);
         const rfg_instruction *i = &m->grammar->code.items[p.place];
@@ -121,6 +139,7 @@ rf_match rf_matcher_next(rf_matcher *m, rf_match at, rf_token token)
     rf_str text = rf_reply_bytes(m->trie->tokenizer, token);
     if (text.n == 0 || text.n > RFG_MAX_TOKEN_BYTES)
         return RF_NO_MATCH;
+    m->n_steps = 0;
     for (size_t i = 0; i < text.n && at != RF_NO_MATCH; i++)
         at = step(m, at, text.p[i]);
     return at;
@@ -136,6 +155,7 @@ bool rf_matcher_mask(rf_matcher *m, rf_match at, uint64_t *allowed, rf_error *er
     memset(allowed, 0, RF_CEIL_DIV(rf_tokenizer_size(m->trie->tokenizer), 64) * sizeof *allowed);
     rf_match before[RFG_MAX_TOKEN_BYTES + 1] = {at}; /* by depth */
     bool any = rf_matcher_can_end(m, at);
+    m->n_steps = 0;
     const rfg_trie_node *nodes = m->trie->nodes.items;
     for (size_t i = 0, n = at == RF_NO_MATCH ? 0 : m->trie->nodes.n; i < n;) {
         const rfg_trie_node *node = &nodes[i++];
@@ -163,7 +183,7 @@ rf_matcher *rf_matcher_new(const rf_grammar *grammar, const rf_token_trie *trie,
     move(m, grammar->start, 0, 0);
     if (settle(m) == RF_MATCH_START)
         return m;
-    (void)rf_fail_memory(err);
+    *err = m->failure;
     rf_matcher_free(m);
     return NULL;
 }

@@ -119,7 +119,7 @@ static rfg_term read_choice(reader *p, reach how);
 static rfg_term read_group(reader *p, reach how)
 {
     if (++p->depth > MAX_NESTING)
-        return refuse(p, "nests too deeply");
+        return refuse(p, "nests too deeply: the limit is 64 groups");
     rfg_term term = read_choice(p, how);
     p->depth--;
     return accept(p, ")") ? term : refuse(p, "lacks a closing bracket");
@@ -238,7 +238,9 @@ rfg_term rfg_pattern(rfg_regex *r, rf_str pattern)
 {
     reader p = {.r = r, .pattern = pattern};
     if (pattern.n > MAX_PATTERN_BYTES)
-        return refuse(&p, "is too long");
+        return refuse(&p, "is too long: the limit is 4096 bytes");
+    if (!rfg_work(r->b, pattern.n))
+        return RFG_NONE;
     rfg_term term = read_choice(&p, WHOLE);
     return peek(&p) < 0 ? term : refuse(&p, "has a stray bracket");
 }

@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 
-enum { MAX_WORK = 20 * 1000 * 1000, WORK_PER_INSTRUCTION = 16 };
+enum { WORK_PER_INSTRUCTION = 16 };
 
 rfg_place rfg_fail(rfg_builder *b, rf_status code, const char *format, ...)
 {
@@ -29,8 +29,9 @@ bool rfg_check(rfg_builder *b, bool ok)
 
 bool rfg_work(rfg_builder *b, size_t amount)
 {
-    if ((b->work += amount) > MAX_WORK)
-        rfg_fail(b, RF_ERR_UNSUPPORTED, "it is too intricate; make it smaller or simplify its patterns");
+    if ((b->work += amount) > b->max_work)
+        rfg_fail(b, RF_ERR_UNSUPPORTED,
+                 "it is too intricate: the limit is %zu steps; make it smaller or simplify its patterns", b->max_work);
     return !b->failed;
 }
 
@@ -41,9 +42,9 @@ static rfg_place emit(rfg_builder *b, rfg_instruction instruction)
     return (rfg_place)b->program.code.n - 1;
 }
 
-void rfg_builder_init(rfg_builder *b, rf_error *err)
+void rfg_builder_init(rfg_builder *b, size_t max_work, rf_error *err)
 {
-    *b = (rfg_builder){.err = err};
+    *b = (rfg_builder){.err = err, .max_work = max_work};
     emit(b, (rfg_instruction){.op = RFG_OP_FAIL});
     emit(b, (rfg_instruction){.op = RFG_OP_RETURN});
 }

@@ -42,10 +42,10 @@ typedef struct {
     struct rf_grammar program;
     rf_error *err;
     bool failed;
-    size_t work; /* bounds the time that a schema may take */
+    size_t work, max_work; /* bounds the time and memory that a schema may take */
 } rfg_builder;
 
-void rfg_builder_init(rfg_builder *b, rf_error *err);
+void rfg_builder_init(rfg_builder *b, size_t max_work, rf_error *err);
 rfg_place rfg_fail(rfg_builder *b, rf_status code, const char *format, ...) RF_PRINTF(3, 4);
 bool rfg_check(rfg_builder *b, bool ok); /* records a failure that has already set b->err */
 bool rfg_work(rfg_builder *b, size_t amount);

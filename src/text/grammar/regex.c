@@ -3,7 +3,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 
-enum { WORK_PER_TERM = 6 };
+enum { WORK_PER_TERM = 6, MAX_DEPTH = 6000 }; /* a level for each alternative, such as an object's keys */
 
 typedef enum {
     NONE,
@@ -83,6 +83,15 @@ rfg_term rfg_then(rfg_regex *r, rfg_term first, rfg_term second)
     return make(r, (node){THEN, has_empty(r, first) && has_empty(r, second), first, second, 0});
 }
 
+/* Goes one level deeper. If it succeeds, undo it with `r->depth--`. */
+static bool descend(rfg_regex *r)
+{
+    if (r->depth == MAX_DEPTH)
+        rfg_fail(r->b, RF_ERR_UNSUPPORTED,
+                 "a pattern is too intricate: the limit is %d alternatives at once; simplify it", MAX_DEPTH);
+    return !r->b->failed && ++r->depth;
+}
+
 /* Merges two sorted lists, in which a term of another kind counts as a list of one. */
 static rfg_term merge(rfg_regex *r, kind op, rfg_term a, rfg_term b)
 {
@@ -93,10 +102,13 @@ static rfg_term merge(rfg_regex *r, kind op, rfg_term a, rfg_term b)
         return a == neutral ? b : a;
     if (op == AND && (a == RFG_EMPTY || b == RFG_EMPTY))
         return has_empty(r, a) && has_empty(r, b) ? RFG_EMPTY : RFG_NONE;
+    if (!descend(r))
+        return RFG_NONE;
     node x = node_of(r, a), y = node_of(r, b);
     x = x.kind == op ? x : (node){.a = a, .b = neutral};
     y = y.kind == op ? y : (node){.a = b, .b = neutral};
     rfg_term head = RF_MAX(x.a, y.a), rest = merge(r, op, x.a == head ? x.b : a, y.a == head ? y.b : b);
+    r->depth--;
     if (rest == neutral || rest == absorbing)
         return rest == neutral ? head : rest;
     bool empty = op == OR ? has_empty(r, head) || has_empty(r, rest) : has_empty(r, head) && has_empty(r, rest);
@@ -166,9 +178,10 @@ static rfg_term derive(rfg_regex *r, rfg_term term, uint32_t c)
     if (!rfg_check(r->b, question) || !rfg_work(r->b, WORK_PER_TERM))
         return RFG_NONE;
     if (question > r->answers.n) {
-        if (!rfg_check(r->b, rf_array_push(&r->answers, RFG_NONE, r->b->err)))
+        if (!rfg_check(r->b, rf_array_push(&r->answers, RFG_NONE, r->b->err)) || !descend(r))
             return RFG_NONE;
         rfg_term answer = derive_anew(r, n, c);
+        r->depth--;
         r->answers.items[question - 1] = answer;
     }
     return r->answers.items[question - 1];
@@ -176,7 +189,7 @@ static rfg_term derive(rfg_regex *r, rfg_term term, uint32_t c)
 
 bool rfg_matches(rfg_regex *r, rfg_term term, rf_str text)
 {
-    for (size_t at = 0; at < text.n && term != RFG_NONE;)
+    for (size_t at = 0; at < text.n && term != RFG_NONE && term != RFG_ALL;)
         term = derive(r, term, (uint32_t)rf_utf8_next(text, &at));
     return has_empty(r, term);
 }

@@ -17,6 +17,7 @@ enum { RFG_LAST_CHARACTER = 0x10FFFF };
 /* Holds terms. It shares the builder's failure, after which every term is RFG_NONE. */
 typedef struct {
     rfg_builder *b;
+    int depth; /* of the recursion over terms */
     rfg_interner terms, questions;
     RF_ARRAY(rfg_term) answers; /* the derivative for each question (term, character) */
 } rfg_regex;

@@ -1,33 +1,10 @@
 /* What the comparison with the tokenizers package cannot show: bytes that are not text, and very long runs. */
 #include "support/check.h"
 
+#include "base/buf.h"
 #include "base/macros.h"
 #include "base/random.h"
-#include "base/utf8.h"
-#include "text/tokenizer.h"
-
-/* Every byte, and merges for "aa", "aaaa" and two spaces. */
-static rf_tokenizer *small_tokenizer(const char *pre, bool nfc)
-{
-    rf_buf printed[256] = {0};
-    rf_str tokens[259] = {[256] = RF_STR("aa"), RF_STR("aaaa"), RF_STR("ĠĠ")};
-    rf_str merges[] = {RF_STR("a a"), RF_STR("aa aa"), RF_STR("Ġ Ġ")};
-    rf_token_kind kinds[RF_COUNT(tokens)];
-    for (int byte = 0, n_moved = 0; byte < 256; byte++) {
-        bool is_moved = byte <= ' ' || (byte >= 127 && byte <= 160) || byte == 173;
-        rf_utf8_put(&printed[byte], is_moved ? 256 + n_moved++ : byte);
-        tokens[byte] = rf_buf_str(&printed[byte]);
-    }
-    for (size_t i = 0; i < RF_COUNT(kinds); i++)
-        kinds[i] = RF_TOKEN_NORMAL;
-    rf_vocab vocab = {RF_COUNT(tokens), RF_COUNT(merges), tokens, kinds, merges, pre, .nfc = nfc};
-    rf_error err;
-    rf_tokenizer *tokenizer = rf_tokenizer_new(&vocab, &err);
-    rf_expect_ok(tokenizer, &err);
-    for (int byte = 0; byte < 256; byte++)
-        rf_buf_free(&printed[byte]);
-    return tokenizer;
-}
+#include "support/vocabulary.h"
 
 /* Tokenises `text`, checks that the tokens spell it, and returns how many there are. */
 static size_t round_trip(const rf_tokenizer *tokenizer, rf_str text)
@@ -47,7 +24,7 @@ static size_t round_trip(const rf_tokenizer *tokenizer, rf_str text)
 static void test_any_bytes_come_back(void **state)
 {
     (void)state;
-    rf_tokenizer *tokenizer = small_tokenizer("qwen35", false);
+    rf_tokenizer *tokenizer = rf_small_tokenizer("qwen35", false);
     rf_random random = {1};
     char text[64];
     for (int round = 0; round < 3000; round++) {
@@ -69,7 +46,7 @@ static void test_long_runs(void **state)
         size_t n_tokens;
     } runs[] = {{"a", N / 4}, {" ", N / 2}, {"\n", N}, {" \n", N}, {"\xFF", N}, {"\xCC\x81", N}, {"7", N}};
     for (size_t rule = 0; rule < RF_COUNT(rules); rule++) {
-        rf_tokenizer *tokenizer = small_tokenizer(rules[rule], true);
+        rf_tokenizer *tokenizer = rf_small_tokenizer(rules[rule], true);
         for (size_t i = 0; i < RF_COUNT(runs); i++) {
             rf_buf text = {0};
             while (text.n < N)

@@ -1,5 +1,6 @@
 #include "base/machine.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <math.h>
 #include <sched.h>
@@ -10,11 +11,18 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
+#include "base/log.h"
+
 static FILE *open_in(const char *folder, const char *name)
 {
     char path[PATH_MAX];
     int length = snprintf(path, sizeof path, "%s/%s", folder, name);
-    return length > 0 && length < (int)sizeof path ? fopen(path, "re") : NULL;
+    if (length <= 0 || length >= (int)sizeof path)
+        return NULL;
+    FILE *file = fopen(path, "re");
+    if (!file && (errno == EMFILE || errno == ENFILE || errno == ENOMEM)) /* most of these files are often absent */
+        rf_warn("cannot read %s (%s), so riffle may misjudge this machine", path, strerror(errno));
+    return file;
 }
 
 /* Finds the first line that starts with `key`. */

@@ -2,6 +2,7 @@
 
 #include <time.h>
 
+#include "base/log.h"
 #include "base/macros.h"
 
 enum {
@@ -206,7 +207,10 @@ static entry *add(rf_cache *cache, rf_seq *seq, const rf_token *tokens, rf_rank 
 {
     size_t n_bytes = seq->n_tokens * sizeof *tokens;
     rf_rank reach = is_anchor ? reach_of_anchor(cache, rank) : rank;
-    rf_token *copy = cache->n_entries < MAX_ENTRIES || evict(cache, 0, reach, NULL) ? malloc(n_bytes) : NULL;
+    bool has_place = cache->n_entries < MAX_ENTRIES || evict(cache, 0, reach, NULL);
+    rf_token *copy = has_place ? malloc(n_bytes) : NULL;
+    if (has_place && !copy)
+        rf_warn("there is no memory to keep a conversation in the cache, so it will be read again");
     if (!copy) {
         rf_seq_free(seq);
         return NULL;
@@ -231,12 +235,14 @@ static void snapshot(rf_cache *cache, const rf_cursor *cursor, bool is_anchor)
     if (find_twin(cache, cursor) ||
         !free_slots(cache, 1, is_anchor ? reach_of_anchor(cache, rank) : cache->clock, NULL))
         return;
-    rf_error ignored;
-    rf_seq *fork = rf_seq_fork(cursor->seq, cursor->seq->n_tokens, &ignored);
-    if (fork && be->finish(be, &ignored))
+    rf_error problem;
+    rf_seq *fork = rf_seq_fork(cursor->seq, cursor->seq->n_tokens, &problem);
+    if (fork && be->finish(be, &problem)) {
         add(cache, fork, cursor->tokens->items, rank, is_anchor);
-    else
-        rf_seq_free(fork);
+        return;
+    }
+    rf_warn("going on without a snapshot: %s", problem.message);
+    rf_seq_free(fork);
 }
 
 void rf_cache_note(rf_cache *cache, const rf_cursor *cursor)

@@ -155,6 +155,7 @@ def serve_with_disk(lab):
         return subprocess.Popen([lab.build / "riffle", *map(str, arguments)], **streams)
 
     serving(lab, flags, LONG_CHAT)(start, lab.home)
+    assert all(any(lab.home.glob(f"prompts/{kind}/*")) for kind in ("pages", "states", "conversations"))
     body = LONG_CHAT | {"messages": LONG_CHAT["messages"] + turn}
     return lab.process(serving(lab, flags, body), varying="^prompts/states/")
 
@@ -223,7 +224,7 @@ REQUESTS = {
         | {"temperature": 0.8, "top_p": 0.9, "seed": 1, "presence_penalty": 0.5},
     ),
 }
-LONG_CHAT = {"messages": [{"role": "user", "content": f"{DOCUMENT}\n{QUESTION}"}], "riffle": {"compress": "on"}}
+LONG_CHAT = {"messages": [{"role": "user", "content": f"{DOCUMENT * 2}\n{QUESTION}"}], "riffle": {"compress": "on"}}
 OTHER_REQUESTS = {
     "compress_route": ("/v1/compress", {"document": DOCUMENT, "question": QUESTION, "keep": 0.3, "trace": True}),
     "tokenize": ("/tokenize", {"content": "It was café", "with_pieces": True}),

@@ -3,8 +3,11 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from serving import serve, wait_until
@@ -117,3 +120,16 @@ def test_a_client_that_never_reads_holds_nobody_up(server):
         assert server.complete("Once", max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
         assert server.metric("riffle_requests_total") < before + 6
     wait_until(lambda: server.metric(RUNNING) == 0, 60)
+
+
+def test_the_memory_of_large_requests_is_given_back(build, tiny):
+    def kib(field):
+        return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+    if re.search(r"RIFFLE_SANITIZE:\w+=\w", (build / "CMakeCache.txt").read_text()):
+        pytest.skip("a sanitizer has an allocator of its own")
+    body = json.dumps({"prompt": "Once", "max_tokens": 1, "unread": ["ab" * 20] * 50_000}).encode()
+    with serve(build, tiny / "llama") as server, ThreadPoolExecutor(8) as pool:
+        idle = kib("VmRSS")
+        list(pool.map(server.post, ["/v1/completions"] * 8, [body] * 8))
+        wait_until(lambda: kib("VmRSS") - idle < (kib("VmHWM") - idle) / 2, 30)

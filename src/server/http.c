@@ -35,7 +35,7 @@ struct rf_http {
     struct MHD_Daemon *daemon;
     rf_http_handler handler;
     atomic_int n_connections, n_exchanges;
-    atomic_size_t body_bytes;
+    atomic_size_t body_bytes, received_bytes;
     atomic_bool interrupted;
 };
 
@@ -163,6 +163,7 @@ static void drop_body(rf_exchange *exchange)
 static void receive(rf_exchange *exchange, const char *bytes, size_t n)
 {
     exchange->received_bytes += n;
+    exchange->http->received_bytes += n;
     if (exchange->status || exchange->excess)
         return;
     rf_buf_append(&exchange->body, bytes, n);
@@ -369,6 +370,11 @@ bool rf_http_is_loopback(const rf_http *http)
 int rf_http_exchanges(const rf_http *http)
 {
     return http->n_exchanges;
+}
+
+size_t rf_http_received_bytes(const rf_http *http)
+{
+    return http->received_bytes;
 }
 
 void rf_http_interrupt(rf_http *http)

@@ -28,8 +28,9 @@ void rf_http_close(rf_http *http); /* returns once every handler has; accepts NU
 
 const char *rf_http_url(const rf_http *http);
 bool rf_http_is_loopback(const rf_http *http);
-int rf_http_exchanges(const rf_http *http); /* how many are under way */
-void rf_http_interrupt(rf_http *http);      /* makes rf_exchange_wanted fail for all of them */
+int rf_http_exchanges(const rf_http *http);         /* how many are under way */
+size_t rf_http_received_bytes(const rf_http *http); /* in all bodies so far */
+void rf_http_interrupt(rf_http *http);              /* makes rf_exchange_wanted fail for all of them */
 
 const char *rf_exchange_method(const rf_exchange *exchange);
 const char *rf_exchange_path(const rf_exchange *exchange);                     /* without the query */

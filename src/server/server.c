@@ -1,6 +1,7 @@
 /* server.c: a server's life, from listening to its last request. */
 #include "server/server.h"
 
+#include <malloc.h>
 #include <semaphore.h>
 #include <signal.h>
 
@@ -9,7 +10,7 @@
 #include "base/log.h"
 #include "server/router.h"
 
-enum { DRAIN_MS = 30000, FAREWELL_MS = 1000, CHECK_S = 1 };
+enum { DRAIN_MS = 30000, FAREWELL_MS = 1000, CHECK_S = 1, TRIM_AFTER_BYTES = 1 << 20 };
 
 static sem_t stop_signals; /* a handler can reach nothing but a global */
 
@@ -35,11 +36,16 @@ static void wait_for_requests(const rf_http *http, double limit_ms)
         nanosleep(&pause, NULL);
 }
 
-/* False if the engine is lost first. */
-static bool await_signal(rf_engine *engine, rf_error *err)
+/* Looks after the server meanwhile. False if the engine is lost first. */
+static bool await_signal(rf_engine *engine, const rf_http *http, rf_error *err)
 {
     const rf_error *loss;
-    while (!(loss = rf_engine_status_get(engine).loss)) {
+    for (size_t trimmed_at_bytes = 0; !(loss = rf_engine_status_get(engine).loss);) {
+        /* A parsed request is many small blocks, which malloc would keep for good. */
+        if (!rf_http_exchanges(http) && rf_http_received_bytes(http) - trimmed_at_bytes >= TRIM_AFTER_BYTES) {
+            trimmed_at_bytes = rf_http_received_bytes(http);
+            malloc_trim(0);
+        }
         struct timespec next_check;
         clock_gettime(CLOCK_MONOTONIC, &next_check);
         next_check.tv_sec += CHECK_S;
@@ -63,7 +69,7 @@ static bool serve_until_stopped(rf_router *router, rf_http *http, rf_error *err)
     rf_log("the dashboard is at %s/", rf_http_url(http));
     rf_log("ready: %s at %s", service->model_name, rf_http_url(http));
 
-    bool is_sound = await_signal(service->engine, err);
+    bool is_sound = await_signal(service->engine, http, err);
     router->phase = RF_STOPPING;
     if (is_sound) {
         rf_log("stopping; running requests have %d s to finish, or until the next signal", DRAIN_MS / 1000);

@@ -89,3 +89,9 @@ def test_the_table_and_a_refusal(riffle, tiny, tmp_path):
     table = riffle("tune", *flags).stdout
     assert "\nprefill " in table and str(next((tmp_path / "tuning").iterdir())) in table
     assert "give one or the other" in riffle("tune", *flags, "--file", "cases.jsonl", fails=True).stderr
+
+
+def test_a_file_of_any_size_is_passed_over(build, tiny, saved):
+    with saved.open("wb") as file:
+        file.truncate(1 << 40)
+    assert f"ignoring {saved}: it is damaged" in log_of(build, tiny, saved)

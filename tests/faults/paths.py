@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import string
 import subprocess
 import zlib
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from board import Board
 from mock_hub import REPO, Hub
 from mock_upstream import Upstream, chunk, count_tokens, whole
+from tiny_models import N_VOCAB, Weights, sizes, write_head, write_json
 from trials import Outcome, Process, Request, ask, await_ready, finish, steady, stop
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -112,13 +114,34 @@ def tune(lab):
     return lab.command(*words, "--cache-dir", lab.home, read=outline, varying="^tuning/")
 
 
+def write_reranker(folder):
+    config = sizes(1, 32, 2, 2, model_type="bert", intermediate_size=32, type_vocab_size=2, id2label={"0": ""})
+    config |= {"hidden_act": "gelu", "max_position_embeddings": 128}
+    weights = Weights(config, seed=0)
+    for table, n_rows in ("word", N_VOCAB), ("position", 128), ("token_type", 2):
+        weights.linear(f"bert.embeddings.{table}_embeddings", n_rows, 32)
+    layer = [f"attention.self.{name}" for name in ("query", "key", "value")] + ["intermediate.dense"]
+    layer += [f"{part}output.{name}" for part in ("attention.", "") for name in ("dense", "LayerNorm")]
+    for name in ["embeddings.LayerNorm", "pooler.dense", *(f"encoder.layer.0.{name}" for name in layer)]:
+        weights.normal(f"bert.{name}.weight", 32 if "Norm" in name else (32, 32), 0.5)
+        weights.normal(f"bert.{name}.bias", 32, 0.1)
+    weights.linear("classifier", 1, 32, bias=True)
+    write_head(folder, config, weights, "F32")
+    pieces = ["[UNK]", "[CLS]", "[SEP]", *(start + c for start in ("", "##") for c in string.ascii_lowercase)]
+    model = {"continuing_subword_prefix": "##", "unk_token": "[UNK]", "vocab": {p: i for i, p in enumerate(pieces)}}
+    write_json(folder / "tokenizer.json", {"model": model, "normalizer": {"type": "BertNormalizer"}})
+    return folder
+
+
 def compress(lab):
     """The first time with this drafter, so with the search for its heads."""
     (lab.home / "notes.md").write_text(DOCUMENT)
     (lab.home / "trace").write_text('{"version": 1}\n')
     files = "--file", lab.home / "notes.md", "--trace", lab.home / "trace", "--html", lab.home / "kept.html"
-    flags = "--drafter", lab.tiny / "qwen2", *PLAIN, "--cache-dir", lab.home
-    return lab.command("compress", *flags, *files, QUESTION, outputs="^(trace|kept.html)$")
+    models = "--drafter", lab.tiny / "qwen2", "--reranker", write_reranker(lab.folder / "reranker")
+    return lab.command(
+        "compress", *models, "--threads", 1, "--cache-dir", lab.home, *files, QUESTION, outputs="^(trace|kept.html)$"
+    )
 
 
 def ask_compressed(lab):
@@ -224,7 +247,7 @@ REQUESTS = {
         | {"temperature": 0.8, "top_p": 0.9, "seed": 1, "presence_penalty": 0.5},
     ),
 }
-LONG_CHAT = {"messages": [{"role": "user", "content": f"{DOCUMENT * 2}\n{QUESTION}"}], "riffle": {"compress": "on"}}
+LONG_CHAT = {"messages": [{"role": "user", "content": f"{DOCUMENT * 3}\n{QUESTION}"}], "riffle": {"compress": "on"}}
 OTHER_REQUESTS = {
     "compress_route": ("/v1/compress", {"document": DOCUMENT, "question": QUESTION, "keep": 0.3, "trace": True}),
     "tokenize": ("/tokenize", {"content": "It was café", "with_pieces": True}),
@@ -271,7 +294,7 @@ def start_upstream(lab):
     return lab.process(serving(lab, ["--upstream", upstream.url], LONG_CHAT))
 
 
-# The cheaper a path is to try, the earlier it stands, since a point is tried only on the first path that has it.
+# A point is tried only on the first path that passes it, so the cheap paths come first.
 PATHS = (
     {name: locally(path, GREEDY | body) for name, (path, body) in REQUESTS.items()}
     | {name: locally(*request) for name, request in OTHER_REQUESTS.items()}

@@ -43,8 +43,9 @@ def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=Fal
         try:
             points = [point for point in trial.survey() if point.id not in seen]
             seen.update(point.id for point in points)
-            name_callers(lab.program, points)
-            points = sorted((point for point in points if re.search(at, str(point))), key=str)
+            if at:
+                name_callers(lab.program, points)
+            points = sorted((point for point in points if re.search(at, str(point))), key=lambda point: point.callers)
             for point in points if n_points is None else rng.sample(points, min(n_points, len(points))):
                 tally.n_points += 1
                 for n in choose_passes(point, n_passes or (4 if isinstance(trial, Request) else 1), rng):
@@ -52,6 +53,7 @@ def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=Fal
                         tally.n_failures += trial.attempt(point, n, is_lasting)
                     except Fault as fault:
                         tally.n_failures += 1
+                        name_callers(lab.program, [point])
                         tally.faults.append((*fault.args, f"pass {n} of {point}"))
                         break
         finally:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 PAGES, STATES, VIEW_TEXT, VIEW_FIELDS, TUNING, PROFILE, SELF_TEST = range(7)
-FEATURES = "words_unit words_passage drafter_unit drafter_passage reranker_passage brevity lead neighbour link".split()
+FEATURES = "words_unit words_passage drafter_unit drafter_passage reranker_passage brevity lead neighbour link"
 
 
 def result(median, **conditions):
@@ -22,7 +22,7 @@ RECORDS = [
     (TUNING, {"results": RATES}),
     (TUNING, {"results": RATES | {f"draft_width_{n}": {"median": 1 + n / 8} for n in range(16)}}),
     (PROFILE, {"heads": [[2, 0], [2, 3]], "lift": 0.5}),
-    (PROFILE, {"heads": [[2, 1]], "lift": 2, "weights": dict.fromkeys(FEATURES, 1.5)}),
+    (PROFILE, {"heads": [[2, 1]], "lift": 2, "weights": dict.fromkeys(FEATURES.split(), 1.5)}),
     (SELF_TEST, {"riffle": "0.1.0", "model": "m", "failures": ""}),
     (SELF_TEST, {"riffle": "0.1.0", "model": "m", "failures": "language: 9 bits"}),
 ]

@@ -247,7 +247,7 @@ REQUESTS = {
         | {"temperature": 0.8, "top_p": 0.9, "seed": 1, "presence_penalty": 0.5},
     ),
 }
-LONG_CHAT = {"messages": [{"role": "user", "content": f"{DOCUMENT * 3}\n{QUESTION}"}], "riffle": {"compress": "on"}}
+LONG_CHAT = {"messages": [{"role": "user", "content": f"{NOTES * 3}\n\n{QUESTION}"}], "riffle": {"compress": "on"}}
 OTHER_REQUESTS = {
     "compress_route": ("/v1/compress", {"document": DOCUMENT, "question": QUESTION, "keep": 0.3, "trace": True}),
     "tokenize": ("/tokenize", {"content": "It was café", "with_pieces": True}),

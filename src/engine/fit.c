@@ -2,7 +2,7 @@
 
 #include "base/machine.h"
 #include "base/macros.h"
-#include "engine/memory_plan.h"
+#include "engine/sizing.h"
 #include "model/draft_head.h"
 
 /* Compression serves longer prompts than the context, so a better model is worth more than room beyond this. */
@@ -13,49 +13,16 @@ enum { MOST_USEFUL_CORES = 10 };
 
 #define SCORING_SCRATCH_BYTES (32 * RF_MIB) /* beyond the size of the drafter, whose last layers are not loaded */
 
-typedef struct {
-    rf_backend *be;
-    const rf_engine_config *config;
-    size_t scorer_bytes;
-    const rf_model *model;
-} sizing;
-
-static size_t scratch_bytes(void *context, int n_rows, int n_context)
+static int plan_context(rf_sizing s, size_t weight_bytes)
 {
-    const sizing *s = context;
-    return rf_runner_bytes(s->model, s->be, n_rows, n_context);
-}
-
-static int plan_context(sizing s, size_t weight_bytes)
-{
-    const rf_engine_config *config = s.config;
-    int own_context = s.model->config.n_context;
-    rf_error ignored;
-    rf_store_layout layout;
-    if (!rf_store_layout_get(&layout, s.be, s.model, 0, config->k_type, config->v_type, &ignored))
-        return 0;
-    rf_memory_needs needs = {
-        .on_card = s.be->on_card,
-        .free_bytes = s.be->available_bytes(s.be),
-        .cap_bytes = config->vram_bytes,
-        .weight_bytes = weight_bytes,
-        .scorer_bytes = s.scorer_bytes,
-        .page_bytes = layout.page_bytes,
-        .state_bytes = layout.state_bytes,
-        .scratch_bytes = scratch_bytes,
-        .context = &s,
-        .prefill_rows = s.be->prefill_rows,
-        .model_context = own_context,
-        .n_context = RF_MIN(config->n_context, own_context),
-        .n_parallel = RF_MAX(config->n_parallel, 1),
-        .skip_park = config->skip_park,
-    };
     rf_memory_plan plan;
-    return rf_memory_plan_make(&plan, &needs, &ignored) ? plan.n_context : 0;
+    rf_store_layout layout;
+    s.weight_bytes = weight_bytes;
+    return rf_sizing_plan(&plan, &layout, s, &(rf_error){0}) ? plan.n_context : 0;
 }
 
 /* With stand-ins that have only the sizes. */
-static int plan_from_catalog(sizing s, const rf_entry *entry)
+static int plan_from_catalog(rf_sizing s, const rf_entry *entry)
 {
     rf_model target = {.config = entry->shape};
     rf_model mtp = {.config = entry->shape, .as_head = {RF_HEAD_MTP, .n_inputs = 2, .reach = RF_EXACT_ROWS}};
@@ -69,7 +36,7 @@ static int plan_from_catalog(sizing s, const rf_entry *entry)
 }
 
 /* `checkpoint` is its path, or NULL. False if the target cannot be read. */
-static bool plan_from_file(rf_fit *fit, sizing s, const char *checkpoint)
+static bool plan_from_file(rf_fit *fit, rf_sizing s, const char *checkpoint)
 {
     rf_error problem;
     rf_model *model = rf_model_open(fit->file.path.text, &problem);
@@ -110,7 +77,7 @@ bool rf_fit_assess(rf_fit *fit, const rf_entry *entry, rf_backend *be, const rf_
         (drafter != &entry->target && !look(fit, drafter, &drafter_path, &(rf_holding){0}, err)))
         return false;
 
-    sizing s = {be, config, .scorer_bytes = drafter->n_bytes + SCORING_SCRATCH_BYTES};
+    rf_sizing s = {be, config, .scorer_bytes = drafter->n_bytes + SCORING_SCRATCH_BYTES};
     bool was_read =
         fit->file.holding.is_here && plan_from_file(fit, s, checkpoint.is_here ? checkpoint_path.text : NULL);
     if (!was_read)

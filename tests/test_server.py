@@ -245,6 +245,13 @@ def test_a_port_in_use_is_reported_before_the_model_is_touched(riffle, server):
     assert f"port {server.port} is already in use" in done.stderr and "missing" not in done.stderr
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_a_template_file_may_be_saved_in_any_usual_way(build, tiny, tmp_path, encoding):
+    (file := tmp_path / "template").write_bytes("Gruß,\r\n{{ messages[0].content }}".encode(encoding))
+    with serve(build, tiny / "llama", "--chat-template-file", file) as server:
+        assert server.post("/apply-template", HELLO)["prompt"] == "Gruß,\nHello."
+
+
 def test_health_while_loading(build, tiny, tmp_path):
     os.mkfifo(pipe := tmp_path / "template")
     with serve(build, tiny / "llama", "--chat-template-file", pipe, ready=False) as server:

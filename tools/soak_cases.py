@@ -122,7 +122,7 @@ class Author:
 
     def long_reply(self) -> None:
         """It outgrows the pages that it was admitted with, so that some request must give way."""
-        self.post(COMPLETIONS, {"prompt": self.prose(1), "max_tokens": 900, "ignore_eos": True} | self.settings())
+        self.post(COMPLETIONS, {"prompt": self.prose(1), "max_tokens": -1, "ignore_eos": True} | self.settings())
 
     def errand(self) -> None:
         self.post("/v1/compress", {"document": self.prose(40), "question": self.question(), "keep": 0.2})

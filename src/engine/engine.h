@@ -73,9 +73,9 @@ typedef struct {
     const char *backend, *device;
     int n_context;
     rf_signals signals;
-    const struct rf_memory_plan *memory;   /* NULL unless the model runs here; */
-    size_t scorer_bytes;                   /* then this is all that is planned, */
-    struct rf_fleet *fleet;                /* and these answer, if any do */
+    const struct rf_memory_plan *memory;   /* NULL unless the model runs here */
+    size_t scorer_bytes;                   /* all that is planned, if it does not */
+    struct rf_fleet *fleet;                /* the upstream's replicas; NULL if the model runs here */
     rf_shortcuts shortcuts;                /* in force */
     bool disk_fails;                       /* the cache's last write did */
     unsigned methods;                      /* of speculation: bit 1 << method for each that is loaded, */

@@ -1,4 +1,5 @@
 /* local.c: the engine that runs the model on this machine. */
+#include "base/document.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/first_load.h"
@@ -29,10 +30,11 @@ typedef struct {
 
 static bool replace_template(rf_model *model, const char *path, rf_error *err)
 {
-    rf_buf source = {.max_bytes = RF_MIB};
-    bool ok = rf_file_read(path, &source, err) &&
+    rf_buf bytes = {.max_bytes = RF_MIB}, source = {0};
+    bool ok = rf_file_read(path, &bytes, err) && rf_document_decode(&source, rf_buf_str(&bytes), path, err) &&
               (rf_model_set_template(model, rf_buf_str(&source), err) || rf_fail_in(err, "%s", path));
     rf_buf_free(&source);
+    rf_buf_free(&bytes);
     return ok;
 }
 

@@ -4,9 +4,9 @@
 #include "base/macros.h"
 #include "engine/first_load.h"
 #include "engine/kind.h"
-#include "engine/memory_plan.h"
 #include "engine/prompts.h"
 #include "engine/scheduler.h"
+#include "engine/sizing.h"
 #include "engine/tuning.h"
 #include "hub/hub.h"
 
@@ -48,48 +48,18 @@ static bool open_model(local *engine, rf_error *err)
            (engine->generator = rf_generator_new(engine->model, err));
 }
 
-static size_t scratch_bytes(void *context, int n_rows, int n_context)
-{
-    local *engine = context;
-    return rf_runner_bytes(engine->model, engine->be, n_rows, n_context);
-}
-
-static size_t q8_page_bytes(local *engine)
-{
-    rf_store_layout layout;
-    rf_error ignored;
-    bool ok = rf_store_layout_get(&layout, engine->be, engine->model, 0, RF_KV_Q8_0, RF_KV_Q8_0, &ignored);
-    return ok ? layout.page_bytes : 0;
-}
-
 /* With the proposers as they are now. */
 static bool try_plan(local *engine, rf_error *err)
 {
-    const rf_engine_config *config = engine->config;
-    rf_backend *be = engine->be;
-    int own_context = engine->model->config.n_context;
-    if (!rf_store_layout_get(&engine->layout, be, engine->model, 0, config->k_type, config->v_type, err))
-        return false;
-    rf_memory_needs needs = {
-        .on_card = be->on_card,
-        .free_bytes = be->available_bytes(be),
-        .cap_bytes = config->vram_bytes,
-        .cache_bytes = config->cache_ram_bytes,
-        .weight_bytes = rf_model_bytes(engine->model, be, (rf_placement){0}),
+    rf_sizing sizing = {
+        .be = engine->be,
+        .config = engine->config,
+        .model = engine->model,
+        .weight_bytes = rf_model_bytes(engine->model, engine->be, (rf_placement){0}),
         .scorer_bytes = rf_scorer_bytes(engine->scheduler.scorer),
-        .draft_bytes = rf_proposers_bytes(&engine->proposers, be),
-        .page_bytes = engine->layout.page_bytes,
-        .state_bytes = engine->layout.state_bytes,
-        .q8_page_bytes = q8_page_bytes(engine),
-        .scratch_bytes = scratch_bytes,
-        .context = engine,
-        .prefill_rows = be->prefill_rows,
-        .model_context = own_context,
-        .n_context = RF_MIN(config->n_context, own_context),
-        .n_parallel = RF_MAX(config->n_parallel, 1),
-        .skip_park = config->skip_park,
+        .draft_bytes = rf_proposers_bytes(&engine->proposers, engine->be),
     };
-    return rf_memory_plan_make(&engine->memory, &needs, err);
+    return rf_sizing_plan(&engine->memory, &engine->layout, sizing, err);
 }
 
 /* Proposers go, one by one, while they leave too little. */

@@ -68,6 +68,8 @@ HEADERS = {
     "length": (struct.pack("<Q", TERABYTE), "over 100 MiB"),
     "terabytes": (entry(TERABYTE), "truncated before the end of the tensor a"),
     "overflow": (entry(TERABYTE, TERABYTE), "impossible shape"),
+    "brackets": (text(b"[" * 1_000_000), "deeper than the limit"),
+    "values": (text(b"[" + b"{}," * 3_000_000 + b"0]"), "over the limit"),
 }
 
 

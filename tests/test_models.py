@@ -257,6 +257,16 @@ def test_a_draft_head_is_not_taken_for_a_model(build, tiny, converted, tmp_path)
         assert "give it as --draft-head" in refusal(build, head)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_as_an_editor_saves_them(build, tiny, tmp_path, encoding):
+    folder = linked_copy(tiny / "qwen35", tmp_path / "qwen35")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        text = path.read_text()
+        path.unlink()
+        path.write_text(text, encoding="utf-8-sig" if path.suffix == ".json" else encoding, newline="\r\n")
+    assert model_info(build, folder) | {"path": ""} == model_info(build, tiny / "qwen35") | {"path": ""}
+
+
 # riffle convert
 
 

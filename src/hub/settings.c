@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/fetch.h"
+#include "base/utf8.h"
 #include "base/variable.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
@@ -102,7 +103,7 @@ bool rf_hub_token(rf_buf *token, rf_error *err)
     rf_str text = rf_str_trim(rf_cstr(variable_or("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")));
     bool ok = text.n || read_token_file(&file, err);
     text = text.n ? text : rf_buf_str(&file);
-    text = rf_str_trim(rf_str_from(text, rf_str_starts(text, "\xEF\xBB\xBF") ? 3 : 0));
+    text = rf_str_trim(rf_utf8_without_bom(text));
     if (ok && !rf_is_key(text))
         ok = rf_fail(err, RF_ERR_INPUT,
                      "the Hugging Face token is not one line of ASCII under %d bytes; correct HF_TOKEN, or run "

@@ -30,12 +30,14 @@ static bool read_whole(int *whole, const json_t *settings, const char *key, doub
 }
 
 /* The layers are Qwen3's, but for the settings that are read here. */
-static bool read_layers(rf_checkpoint *head, const json_t *settings, const rf_model_config *target, rf_error *err)
+static bool read_layers(rf_checkpoint *head, json_t *settings, const rf_model_config *target, rf_error *err)
 {
     static const char *const read_here[] = {"layer_types", "use_sliding_window", "rope_scaling", "rope_parameters"};
-    json_t *plain = json_pack("{s:s, s:i, s:f}", "model_type", "qwen3", "max_position_embeddings", target->n_context,
-                              "vocab_size", number(settings, "vocab_size", target->n_vocab));
-    bool ok = (plain && json_object_update_missing(plain, (json_t *)settings) == 0) || rf_fail_memory(err);
+    json_t *plain =
+        rf_json_merge(rf_json_merge(json_object(), json_incref(settings)),
+                      json_pack("{s:s, s:i, s:f}", "model_type", "qwen3", "max_position_embeddings", target->n_context,
+                                "vocab_size", number(settings, "vocab_size", target->n_vocab)));
+    bool ok = plain || rf_fail_memory(err);
     for (size_t i = 0; i < RF_COUNT(read_here); i++)
         json_object_del(plain, read_here[i]);
     ok = ok && rf_config_from_json(&head->config, &head->rope_scaling, plain, err);
@@ -166,11 +168,11 @@ static bool read_settings(rf_checkpoint *head, json_t *settings, int n_taps, con
     return ok;
 }
 
-bool rf_dflash_config_from_json(rf_checkpoint *head, const json_t *root, int n_taps, const rf_model_config *target,
+bool rf_dflash_config_from_json(rf_checkpoint *head, json_t *root, int n_taps, const rf_model_config *target,
                                 rf_error *err)
 {
     static const char *const nests[] = {"rope_parameters", "rope_scaling", "dflash_config"};
-    json_t *settings = json_is_object(root) ? json_deep_copy(root) : json_object();
+    json_t *settings = json_is_object(root) ? rf_json_merge(json_object(), json_incref(root)) : json_object();
     for (size_t i = 0; i < RF_COUNT(nests); i++)
         if (json_is_object(json_object_get(root, nests[i])))
             settings = rf_json_merge(settings, json_incref(json_object_get(root, nests[i])));

@@ -5,7 +5,7 @@
 
 /* Both fill in the configs and the RoPE scaling of `head`, which fuses `n_taps` of the target's layers. They fail if it
  * was made for a model of another shape. */
-bool rf_dflash_config_from_json(rf_checkpoint *head, const json_t *root, int n_taps, const rf_model_config *target,
+bool rf_dflash_config_from_json(rf_checkpoint *head, json_t *root, int n_taps, const rf_model_config *target,
                                 rf_error *err);
 bool rf_dflash_config_from_gguf(rf_checkpoint *head, const rf_gguf_metadata *metadata, int n_taps,
                                 const rf_model_config *target, rf_error *err);

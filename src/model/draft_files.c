@@ -159,7 +159,7 @@ bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bo
         return true;
     bool in_folder = rf_is_folder(target->path.text);
     bool ok = folder_of(&folder, target->path.text, err) &&
-              (!rf_parts_fusion(&target->archive, RF_HEAD_MTP) || open_if_mtp(&s, target->path.text, NULL, err));
+              (!rf_parts_fusion(&target->archive, RF_HEAD_MTP) || source_open(&s, target->path.text, err));
     if (ok && !s.head && in_folder) /* in a file that the index leaves out */
         ok = list_files(&files, folder.text, "*.safetensors", err);
     else if (ok && !s.head && beside)
@@ -167,7 +167,10 @@ bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bo
     for (size_t i = 0; ok && !s.head && i < RF_MIN(files.gl_pathc, MAX_NEIGHBOURS); i++)
         ok = open_if_mtp(&s, files.gl_pathv[i], in_folder ? NULL : target, err);
     globfree(&files);
-    return ok && (!s.head || (*mtp = take_head(&s, target, err)));
+    if (ok && s.head && fusion_of(&s, RF_HEAD_MTP))
+        return (*mtp = take_head(&s, target, err)) != NULL;
+    source_close(&s);
+    return ok;
 }
 
 bool rf_is_draft_head(const char *path)

@@ -67,7 +67,7 @@ static const char *judge_prompt(const rf_model *model, const rf_chat *chat, cons
     return "no turn ends with a stop token, so replies would run on; give another with --chat-template-file";
 }
 
-static void check_template(rf_exam *e)
+static bool check_template(rf_exam *e, rf_error *err)
 {
     const rf_model *model = e->model;
     const rf_message messages[] = {
@@ -81,19 +81,18 @@ static void check_template(rf_exam *e)
     const char *problem = model->tpl && rf_template_apply(model->tpl, &chat, &prompt, &failure)
                               ? judge_prompt(model, &chat, &prompt)
                               : failure.message;
-    if (problem)
+    bool ok = failure.code != RF_ERR_MEMORY || rf_fail_memory(err);
+    if (ok && problem)
         report(e, model->template_source.n ? RF_EXAM_FAIL : RF_EXAM_SKIP, "template", "%s", problem);
-    else
+    else if (ok)
         report(e, RF_EXAM_PASS, "template", "a chat of three turns renders as %zu tokens", prompt.tokens.n);
     rf_prompt_free(&prompt);
+    return ok;
 }
 
 bool rf_exam_text(rf_exam *e, rf_error *err)
 {
-    if (!check_tokenizer(e, err))
-        return false;
-    check_template(e);
-    return true;
+    return check_tokenizer(e, err) && check_template(e, err);
 }
 
 static bool read_text(rf_exam *e, rf_error *err)

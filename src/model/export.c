@@ -193,7 +193,7 @@ static bool write_model(writer *w, const rf_lexicon *lexicon, rf_type type, rf_e
 static bool list_parts(writer *w, rf_error *err)
 {
     if (!rf_mtp_checkpoint_find(&w->mtp, w->checkpoint, false, err)) {
-        if (err->code == RF_ERR_MEMORY)
+        if (err->code != RF_ERR_INPUT && err->code != RF_ERR_UNSUPPORTED)
             return false;
         rf_warn("leaving out the MTP head: %s", err->message);
     }

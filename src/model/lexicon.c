@@ -2,13 +2,14 @@
 
 #include <stdio.h>
 
+#include "base/document.h"
 #include "base/macros.h"
 #include "model/config_file.h"
 
 #define KEY(name) "tokenizer.ggml." name
 #define TEMPLATE_KEY "tokenizer.chat_template"
 
-enum { GGUF_TOKEN_UNKNOWN = 2 };
+enum { GGUF_TOKEN_UNKNOWN = 2, MAX_TEMPLATE_MIB = 4, MAX_GGUF_TOKENS = 1 << 22 };
 
 /* Files often name only one of the tokens that a model stops with, so these count wherever they are control tokens. */
 static const char *const stop_spellings[] = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>",
@@ -94,12 +95,14 @@ static bool read_template(rf_lexicon *lexicon, const char *folder, const side_fi
                           rf_error *err)
 {
     rf_path path;
-    rf_buf jinja = {.max_bytes = 4 * RF_MIB};
+    rf_buf saved = {.max_bytes = MAX_TEMPLATE_MIB * RF_MIB}, jinja = {0};
     bool ok = rf_path_format(&path, err, "%s/chat_template.jinja", folder) &&
-              (!rf_is_file(path.text) || rf_file_read(path.text, &jinja, err));
+              (!rf_is_file(path.text) || (rf_file_read(path.text, &saved, err) &&
+                                          rf_document_decode(&jinja, rf_buf_str(&saved), path.text, err)));
     rf_str source = jinja.n ? rf_buf_str(&jinja) : template_in(files->tokenizer);
     if (ok)
         lexicon->template_source = rf_arena_copy(arena, source.n ? source : template_in(files->template), err);
+    rf_buf_free(&saved);
     rf_buf_free(&jinja);
     return lexicon->template_source.p != NULL;
 }
@@ -167,9 +170,11 @@ static bool read_gguf_vocab(rf_vocab *vocab, const rf_gguf_metadata *metadata, r
     const rf_gguf_value *tokens = rf_gguf_find(metadata, KEY("tokens"));
     const rf_gguf_value *types = rf_gguf_find(metadata, KEY("token_type"));
     const rf_gguf_value *merges = rf_gguf_find(metadata, KEY("merges"));
-    if (!tokens || !types || !merges || types->n_items != tokens->n_items ||
-        RF_MAX(tokens->n_items, merges->n_items) > 1 << 22)
+    if (!tokens || !types || !merges || types->n_items != tokens->n_items)
         return rf_fail(err, RF_ERR_INPUT, "the vocabulary is missing or malformed; " RF_DOWNLOAD_AGAIN);
+    if (RF_MAX(tokens->n_items, merges->n_items) > MAX_GGUF_TOKENS)
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "the vocabulary has more than %d tokens or merges; " RF_TRY_UPSTREAM,
+                       MAX_GGUF_TOKENS);
     vocab->n_tokens = (int)tokens->n_items;
     vocab->n_merges = (int)merges->n_items;
     vocab->tokens = rf_gguf_strings(tokens, arena, err);

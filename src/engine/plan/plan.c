@@ -1,5 +1,6 @@
 /* plan.c: whether a request is compressed. Compression loses text, so `auto` does it in two cases only: the prompt does
  * not fit, or it saves a wait that a person would notice. docs/compression.md lists the rules in the same order. */
+#include <math.h>
 #include <stdio.h>
 #include <xxhash.h>
 
@@ -172,11 +173,11 @@ static bool resume(rf_draft *d, rf_error *err)
 {
     rf_history_find(d->planner->history, d->chat, &d->view);
     double keep = d->request->compress.keep;
+    bool keeps_otherwise = keep && fabs(keep - d->view.keep) > 1e-9; /* a stored ratio has lost its last digits */
     bool lacks_pins;
     if (!rf_draft_lacks_pins(d, &lacks_pins, err))
         return false;
-    if (lacks_pins || (keep && keep != d->view.keep) ||
-        (d->view.n_messages == d->chat->n_messages && d->view.wish != hash_wish(d)))
+    if (lacks_pins || keeps_otherwise || (d->view.n_messages == d->chat->n_messages && d->view.wish != hash_wish(d)))
         drop_view(d);
     if (!d->view.passages.n)
         return true;

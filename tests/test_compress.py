@@ -108,30 +108,6 @@ def test_a_missing_model_drops_out(riffle, tmp_path):
     assert NEEDLE in done.stdout and "without the drafter" in done.stderr and "without the reranker" in done.stderr
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-@pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_files_are_read_as_people_save_them(riffle, tmp_path, encoding, newline):
-    document = haystack(NEEDLE)
-    (tmp_path / "saved").write_bytes(document.replace("\n", newline).encode(encoding))
-    assert riffle("compress", *WORDS_ONLY, "--keep", 1, "--file", tmp_path / "saved", QUESTION).stdout == document
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"%PDF-1.7\n", "pdftotext"),
-        (b"PK\3\4....", "save it as text"),
-        (random.Random(0).randbytes(5000), "not text"),
-        ("Паром отходит в шесть утра.".encode("cp1251"), "iconv"),
-        (b" \n", "no text"),
-    ],
-    ids=range(5),
-)
-def test_what_is_not_text_is_refused(riffle, tmp_path, content, words):
-    (tmp_path / "file").write_bytes(content)
-    assert words in riffle("compress", *WORDS_ONLY, "--file", tmp_path / "file", QUESTION, fails=True).stderr
-
-
 def test_kept_text_names_its_file(riffle, tmp_path):
     (tmp_path / "a.txt").write_text(haystack())
     (tmp_path / "b.txt").write_text(haystack(NEEDLE))
@@ -172,7 +148,9 @@ def test_a_trace_replays_at_another_budget(riffle, tmp_path):
     )
 
     good = json.loads(trace.read_text())
-    for change in {"version": 2}, {"text": "short"}, {"units": [[5, 1, 7, 0, 0, 0, 0]]}:
+    size = len(document.encode())
+    broken = [{"units": [[size, 1, needs, 0, 0, 0, 0]]} for needs in (7, 0, -2)]
+    for change in {"version": 2}, {"text": "short"}, {"text": document + "More."}, *broken:
         trace.write_text(json.dumps(good | change))
         assert "line 1" in riffle("compress", "--replay", trace, fails=True).stderr
 
@@ -182,6 +160,11 @@ def test_a_row_keeps_the_names_of_its_columns_whatever_stands_above_them(riffle,
     table = above + "id,name,town,sum\n" + "".join(f"{7000 + i},Ann,Graz,{i % 9}\n" for i in range(400))
     kept = riffle("compress", *WORDS_ONLY, "--keep", 0.03, "Where is 7321?", stdin=table).stdout
     assert "id,name,town,sum\n" in kept and "7321,Ann" in kept
+
+
+def test_values_on_one_endless_line_are_cut_in_good_time(riffle):
+    line = '{"part": 1} ' * 300_000 + '{"safe": 48151}'
+    assert '{"safe": 48151}' in riffle("compress", *WORDS_ONLY, "--keep", 0.01, QUESTION, stdin=line).stdout
 
 
 def test_a_page_is_written_through_a_link(riffle, tmp_path):

@@ -6,6 +6,7 @@ A tiny random model answers, and as a rule only the words signal scores.
 import json
 import random
 import shutil
+import textwrap
 
 import pytest
 from mock_upstream import Upstream, front
@@ -161,6 +162,24 @@ def test_a_pin_may_reach_into_the_question_and_may_come_later(read):
     later = then(paste(30), SECOND)
     served = read(later, pins=[pin])
     assert pin in served and read(then(later, THIRD), pins=[pin]).startswith(served)
+
+
+@pytest.mark.parametrize("form", ["{text}\n\n{question}", "{question}\n\n{text}", "{text}\n\n{question}\n\n{text}"])
+def test_a_paste_keeps_the_same_passages_whatever_its_line_ends(read, form):
+    wrapped = "\n\n".join(textwrap.fill(paragraph, 60) for paragraph in document(33, 40).split("\n\n"))
+    clean = form.format(text=wrapped, question=FIRST)
+    want = read([user(clean)])
+    assert FACTS[FIRST] in want
+    for newline in "\r\n", "\r":
+        served = read([user("\ufeff" + clean.replace("\n", newline))])
+        assert served.replace("\ufeff", "").split() == want.split()
+
+
+def test_a_document_keeps_the_same_passages_whatever_its_line_ends(server):
+    def kept(text):
+        return server.post("/v1/compress", {"document": text, "question": FIRST, "keep": 0.2})["text"]
+
+    assert kept(document(34).replace("\n", "\r\n")).replace("\r", "") == kept(document(34))
 
 
 def test_a_named_query_may_be_a_phrase_of_the_text(read):

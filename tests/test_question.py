@@ -64,6 +64,14 @@ def test_the_question_is_found_wherever_it_stands(find, place):
     assert found["found"] and not found["whole"]
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_line_ends_make_no_difference(find, newline):
+    chats = [chat for place, chat in PLACES.items() if place != "with CRLF"]
+    saved = find(*([[role, text.replace("\n", newline)] for role, text in chat] for chat in chats))
+    for found, want in zip(saved, find(*chats), strict=True):
+        assert found | {"pins": [pin.replace(newline, "\n") for pin in found["pins"]]} == want
+
+
 def test_a_long_request_is_pinned_whole(find):
     request = f"{QUESTION} {filler(3, 1)}\n\n(a) in 1901\n(b) in 1950\n\n{filler(4, 1)}"
     (found,) = find([["user", f"{A}\n\n{request}"]])

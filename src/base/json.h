@@ -9,7 +9,10 @@
  * surrogates and a NUL in a key read as U+FFFD. On failure: NULL, with `err` set to RF_ERR_MEMORY, or to RF_ERR_INPUT
  * and words that can follow "the text is". The number of values and their depth have limits. */
 json_t *rf_json_parse(rf_str text, rf_error *err);
+
+/* The same for a file, which may be UTF-16 too; and just its text, as UTF-8. Free `text` even on failure. */
 json_t *rf_json_read(const char *path, rf_error *err);
+bool rf_json_read_text(const char *path, rf_buf *text, rf_error *err);
 
 /* Mends nothing. Every number reads as a real, which lets the long integers through. */
 json_t *rf_json_parse_strictly(rf_str text, rf_error *err);

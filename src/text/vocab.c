@@ -2,10 +2,8 @@
  *
  * The two long tables, vocab and merges, are read straight from the text: as a tree they would take several times the
  * time and the memory. Jansson reads the rest. */
-#include "base/file.h"
 #include "base/json.h"
 #include "base/macros.h"
-#include "base/utf8.h"
 #include "text/split.h"
 #include "text/tokenizer.h"
 
@@ -304,9 +302,9 @@ static bool read_text(rf_vocab *vocab, rf_str text, rf_arena *arena, rf_error *e
 bool rf_vocab_read(rf_vocab *vocab, const char *path, rf_arena *arena, rf_error *err)
 {
     *vocab = (rf_vocab){.bos = RF_NO_TOKEN, .eos = RF_NO_TOKEN};
-    rf_buf text = {.max_bytes = 256 * RF_MIB};
-    bool ok = rf_file_read(path, &text, err) &&
-              (read_text(vocab, rf_utf8_without_bom(rf_buf_str(&text)), arena, err) || rf_fail_in(err, "%s", path));
+    rf_buf text;
+    bool ok = rf_json_read_text(path, &text, err) &&
+              (read_text(vocab, rf_buf_str(&text), arena, err) || rf_fail_in(err, "%s", path));
     rf_buf_free(&text);
     return ok;
 }

@@ -203,6 +203,21 @@ def test_a_reply_can_go_on_from_the_last_message(apply, name):
     assert got["text"].endswith("\n1, 2, ") and got["reasoning"] == "none"
 
 
+def test_a_template_as_an_editor_saves_it(apply):
+    messages, tools, _ = CHATS[-1]
+    saved = "\ufeff" + TEMPLATES["qwen3_6"].replace("\n", "\r\n")
+    assert apply(saved, messages, tools=tools)["ids"] == apply("qwen3_6", messages, tools=tools)["ids"]
+
+
+def test_the_generation_prompt_can_be_left_out(apply):
+    assert apply("qwen2_5", [user("Hi")], no_opening=True)["text"].endswith("Hi<|im_end|>\n")
+
+
+def test_a_flood_of_variables_is_refused(apply):
+    variables = {f"v{i:05}": 0 for i in range(30000)}
+    assert "too many steps" in apply("qwen3", [user("Hi")], variables=variables)["error"]
+
+
 def test_failures_name_cause_and_remedy(apply):
     assert "at least one message" in apply("qwen3", [])["error"]
     for source, words in [("{{ raise_exception('No.') }}", "line 1: No."), ("\n{% if x %}", "line 2: expected endif")]:

@@ -45,6 +45,7 @@ SCHEMAS = [
     ({"enum": [1, 2, [3]], "const": 2}, [2]),
     (string(minLength=2, maxLength=3), ["😀\n", "abc"]),
     (array(INTEGER, minItems=2, maxItems=3), [[1, 2], [1, 2, 3]]),
+    ({"const": [0.1 + 0.2]}, []),
     (array(NULL, maxItems=0), [[]]),
     ({"type": "array", "prefixItems": [INTEGER, NULL], "items": False, "minItems": 1}, [[1], [1, None]]),
     ({"type": "array", "prefixItems": [NULL], "items": INTEGER, "minItems": 3}, [[None, 1, 2, 3]]),
@@ -142,6 +143,11 @@ def test_bounds_on_numbers_are_exact(ask):
         assert got.get("accepts", [False] * len(values)) == want, (schema, values)
 
 
+def test_a_count_with_a_fraction_is_rounded_inwards(ask):
+    got = ask("constrain", schema=array(INTEGER, minItems=1.5, maxItems=2.5), texts=["[1]", "[1,2]", "[1,2,3]"])
+    assert got["accepts"] == [False, True, False]
+
+
 def test_there_is_no_room_to_ramble(ask):
     texts = ["[\n\n1]", "[" + " " * 40 + "1]", " [1]", "[1]\n", "[" + "1" * 40 + "]", "[1,]", "[01]", '["\\ud800"]']
     assert not any(ask("constrain", schema={}, texts=texts)["accepts"])
@@ -236,6 +242,45 @@ def test_a_schema_beside_tools_allows_either(ask):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(ask, schema, words):
     assert words in ask("constrain", schema=schema)["error"]
+
+
+ZEROS = [0] * 300
+BLOW_UPS = {
+    "a long pattern": (string(pattern="(" * 10**6), "4096 bytes"),
+    "nested groups": (string(pattern="(" * 99), "64 groups"),
+    "counted repeats": (string(pattern="^((a{1000}){1000}){1000}$"), "20000000 steps"),
+    "a product of choices": ({"allOf": [{"anyOf": [NULL] * 20}] * 10}, "20000000 steps"),
+    "large listed values": (
+        {"allOf": [{"enum": [[*ZEROS, i + k] for i in range(400)]} for k in (0, 400)]},
+        "20000000 steps",
+    ),
+    "a long list in each branch": (
+        {"anyOf": [{}] * 10**4, "type": "object", "required": ["a"] * 10**5},
+        "20000000 steps",
+    ),
+    "a long chain": ({"allOf": [NULL] * 24}, "24 schemas"),
+    "a long reference": ({"$ref": "#/" + "a" * 1024}, "1024 bytes"),
+    "many properties": (obj([], **{str(i): NULL for i in range(5001)}), "5000 properties"),
+}
+
+
+@pytest.mark.parametrize("name", BLOW_UPS)
+def test_a_schema_that_blows_up_meets_a_limit(ask, name):
+    schema, limit = BLOW_UPS[name]
+    assert limit in ask("constrain", schema=schema)["error"]
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "parameters", "words"),
+    [
+        ("json", 'a"b', {}, "cannot spell"),
+        ("xml", "f", obj(**{"a>b": NULL}), "cannot spell"),
+        ("xml", "f", {"const": {"a": 1}}, "const"),
+    ],
+)
+def test_a_call_that_could_not_be_read_back_is_refused(ask, form, name, parameters, words):
+    tools = [{"name": name, "parameters": parameters}]
+    assert words in ask("constrain", calls=form, tools=tools, must_call=True)["error"]
 
 
 def test_an_unknown_tool_cannot_be_forced(ask):

@@ -18,6 +18,13 @@ def test_expressions(render):
         assert render(source).get("text") == jinja2_text(source, VARIABLES), source
 
 
+def test_reals_print_as_in_python(render):
+    rng = random.Random(6)
+    reals = [0.0, 5e-324, 1.7976931348623157e308, 0.1 + 0.2, 1e23, 100.0]
+    reals += [round(rng.uniform(-9, 9), rng.randrange(18)) * 10.0 ** rng.randrange(-20, 20) for _ in range(2000)]
+    assert render("{{ reals }}", {"reals": reals})["text"] == str(reals)
+
+
 @pytest.mark.parametrize("source", STATEMENTS)
 def test_statements(render, source):
     assert render(source).get("text") == jinja2_text(source, VARIABLES)
@@ -37,6 +44,11 @@ def test_statements(render, source):
         ("{{ " + "(" * 9999 + " }}", "too deeply"),
         ("{{ 1" + " + 1" * 9999 + " }}", "too deeply"),
         ("{% if 1 %}" * 9999, "too deeply"),
+        ("{% set a = 'a' * 999999 %}{{ (a ~ 'b').strip('c' * 999999 ~ 'a') }}", "too many steps"),
+        ("{% set a = ' ' * 999999 %}{% for i in range(99999) %}{{ a | int }}{% endfor %}", "too many steps"),
+        ("{% set a = ' ' * 999999 %}{% for i in range(99999) %}{{ a.split() }}{% endfor %}", "too many steps"),
+        ("{{ dict(" + "a=1, " * 257 + ") }}", "limit is 256"),
+        ("{{ " + "[" * 10**6 + " }}", "limit is"),
         ("{{ 9 ** 99 }}", "too large"),
         ("\n\n{{ 1 | nope }}", "line 3: there is no filter nope"),
     ],

@@ -94,6 +94,7 @@ EDIT = ("edit", {"n": 1})
         ),
         ('<tool_call>{"arguments": {"n": 1}, "name": "edit"}</tool_call>', JSON, [EDIT]),
         ('<tool_call>[{"name": "edit", "arguments": "{\\"n\\": 1}"}, {"name": "b"}]', JSON, [EDIT, ("b", {})]),
+        ('<tool_call>{"arguments": {"n": 0.30000000000000004}, "name": "edit"}', JSON, [("edit", {"n": 0.1 + 0.2})]),
         ('<tool_call>{"name": "edit", "arguments": {"n": 1', JSON, [EDIT]),
         (
             '<tool_call>{"name": "edit", "arguments": {"text": "a',
@@ -135,6 +136,20 @@ def test_replies(parse, reply, rules, want):
 def test_arguments_are_streamed_as_they_are_written(push, reply, rules):
     got = push(reply, **rules)
     assert joined(got["parts"][: got["n_early"]])[-1][1].endswith('": "so far')
+
+
+@pytest.mark.parametrize(
+    ("head", "rules"),
+    [
+        ('<tool_call>{"name": "edit", "arguments": {"n": ', JSON),
+        ("<tool_call>", JSON),
+        ("<function=edit><parameter=n>", XML),
+    ],
+)
+def test_brackets_without_end_are_all_given_out(push, head, rules):
+    parts = joined(push(head + "[" * 10**5, 1000, **rules)["parts"])
+    assert sum(text.count("[") for _, text in parts) == 10**5
+    assert all(json.loads(text) for kind, text in parts if kind == "arguments")
 
 
 def test_the_stop_string_is_named(push):

@@ -43,6 +43,13 @@ def test_a_damaged_file_is_an_error(build, tmp_path):
             assert "download the model again" in ask("tokenize", text="")["error"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_an_editor_saves_it(build, tmp_path, encoding):
+    (tmp_path / "tokenizer.json").write_text(trained().to_str(pretty=True), encoding=encoding, newline="\r\n")
+    with text_driver(build, tmp_path / "tokenizer.json") as ask:
+        assert ask("tokenize", text="naïve 世界")["ids"] == trained().encode("naïve 世界").ids
+
+
 def test_plain_text_makes_no_markup(build, tmp_path_factory):
     text = " ".join([*CONTROLS, *TAGS, "riffle"])
     with trained_driver(build, tmp_path_factory) as ask:
@@ -71,6 +78,7 @@ def test_offsets_point_into_the_text_as_it_was_given(build, tmp_path_factory):
         (["pre_tokenizer", "pretokenizers", 1, "add_prefix_space"], True, ["pre-tokenizer", "--upstream"]),
         (["added_tokens", 0, "lstrip"], True, [CONTROLS[0], "--upstream"]),
         (["added_tokens", 0, "id"], 2**40, ["valid id", "download"]),
+        (["added_tokens", 0, "content"], "<" * 257, ["limit of 256", "--upstream"]),
         (["model", "merges"], ["ab"], ["not a pair", "download"]),
         (["model", "vocab"], None, ["empty", "download"]),
     ],

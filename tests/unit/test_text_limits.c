@@ -1,0 +1,92 @@
+/* Limits and bad bytes that the JSON of the Python tests' driver cannot carry, or whose errors it does not show. */
+#include "support/check.h"
+
+#include "support/vocabulary.h"
+#include "text/grammar.h"
+
+static json_t *parse_repeated(const char *head, const char *piece, int n, const char *tail, rf_error *err)
+{
+    rf_buf text = {0};
+    rf_buf_puts(&text, head);
+    while (n--)
+        rf_buf_puts(&text, piece);
+    rf_buf_puts(&text, tail);
+    json_t *value = rf_json_parse(rf_buf_str(&text), err);
+    rf_buf_free(&text);
+    return value;
+}
+
+static void test_json_has_limits(void **state)
+{
+    (void)state;
+    rf_error err;
+    rf_expect_error(parse_repeated("", "[", 1000000, "", &err), &err, "limit of 2048 levels");
+    rf_expect_error(parse_repeated("[", "{},", 1999999, "{}]", &err), &err, "limit of 2000000");
+    json_t *most = parse_repeated("[", "true,", 1999998, "[]]", &err);
+    json_t *commas = parse_repeated("\"\\\"", ",", 3000000, "\"", &err);
+    rf_expect_ok(most && commas, &err);
+    json_decref(most);
+    json_decref(commas);
+}
+
+static void test_a_template_must_be_utf8(void **state)
+{
+    (void)state;
+    rf_error err;
+    rf_expect_error(rf_template_new(RF_STR("\ncaf\xE9"), NULL, RF_NO_TOKEN, RF_NO_TOKEN, &err), &err,
+                    "line 2: it is not UTF-8");
+}
+
+static void keep_text(void *text, rf_part_kind kind, rf_str part)
+{
+    assert_int_equal(kind, RF_PART_TEXT);
+    rf_buf_put(text, part);
+}
+
+static void test_a_stop_string_cannot_cut_a_character(void **state)
+{
+    (void)state;
+    rf_error err;
+    rf_buf text = {0};
+    rf_reply *reply = rf_reply_new(&(rf_reply_rules){.stops = &RF_STR("\xA9"), .n_stops = 1}, keep_text, &text, &err);
+    rf_expect_ok(reply && rf_reply_push(reply, RF_STR("café!"), &err) && rf_reply_end(reply, false, &err), &err);
+    rf_expect_str(rf_buf_str(&text), "café!");
+    rf_reply_free(reply);
+    rf_buf_free(&text);
+}
+
+/* Each branch counts the characters for itself, so every step of the matcher is a new and large one. */
+static void test_a_very_ambiguous_schema_meets_a_limit(void **state)
+{
+    (void)state;
+    rf_error err;
+    json_t *schema =
+        parse_repeated("{\"anyOf\": [", "{\"type\": \"string\", \"maxLength\": 9999},", 19999, "false]}", &err);
+    const json_t *branches = json_object_get(schema, "anyOf");
+    for (size_t i = 0; i + 1 < json_array_size(branches); i++)
+        json_integer_set(json_object_get(json_array_get(branches, i), "maxLength"), 9999 + (json_int_t)i);
+    rf_tokenizer *tokenizer = rf_small_tokenizer("qwen2", false);
+    rf_token_trie *trie = rf_token_trie_new(tokenizer, &err);
+    rf_grammar *grammar = rf_grammar_new(&(rf_reply_rules){.schema = schema}, &err);
+    rf_expect_ok(trie && grammar, &err);
+    rf_matcher *matcher = rf_matcher_new(grammar, trie, &err);
+    uint64_t allowed[8];
+    rf_match at = rf_matcher_next(matcher, RF_MATCH_START, '"');
+    rf_expect_error(rf_matcher_mask(matcher, at, allowed, &err), &err, "steps for one token");
+    rf_matcher_free(matcher);
+    rf_grammar_free(grammar);
+    rf_token_trie_free(trie);
+    rf_tokenizer_free(tokenizer);
+    json_decref(schema);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(test_json_has_limits),
+        cmocka_unit_test(test_a_template_must_be_utf8),
+        cmocka_unit_test(test_a_stop_string_cannot_cut_a_character),
+        cmocka_unit_test(test_a_very_ambiguous_schema_meets_a_limit),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

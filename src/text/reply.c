@@ -7,6 +7,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "text/cue.h"
+#include "text/json_relay.h"
 #include "text/json_text.h"
 #include "text/schema.h"
 

@@ -43,5 +43,5 @@ rfg_place rfg_regex_rule(rfg_regex *r, rfg_term term, uint32_t max_length, bool 
 /* pattern.c: the strings in which an ECMAScript pattern finds a match. */
 rfg_term rfg_pattern(rfg_regex *r, rf_str pattern);
 
-/* pattern.c: the strings of a JSON Schema format. A format that is not known is only a remark, so that is all. */
+/* formats.c: the strings of a JSON Schema format. A format that is not known is only a remark, so that is all. */
 rfg_term rfg_format(rfg_regex *r, rf_str name);

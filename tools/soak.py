@@ -130,12 +130,13 @@ def is_turned_away(reply: Reply) -> bool:
 
 
 def ask_until_admitted(site: Site, client: Client, request: Request, manner: str) -> Reply:
-    deadline = time.monotonic() + PATIENCE_S
+    deadline, pause_s = time.monotonic() + PATIENCE_S, 0.1
     while is_turned_away(reply := client.ask(request, manner)):
         site.note("turned away by a full queue")
         if time.monotonic() > deadline:
             raise SoakError(f"a stall: the {site.name} server's queue has been full for {PATIENCE_S} s")
-        time.sleep(client.rng.uniform(0.05, 0.3))
+        time.sleep(client.rng.uniform(0, pause_s))
+        pause_s = min(1.5 * pause_s, 2)
     return reply
 
 

@@ -1,4 +1,5 @@
-/* failing.c: allocations and writes that fail on demand. The linker sends riffle's own calls here.
+/* failing.c: allocations and writes that fail on demand. The linker sends riffle's own calls here, and
+ * Jansson's too, since base/json.c lends it an allocator.
  *
  * A point is a fallible call together with its nearest callers. The file that $RIFFLE_FAULT_BOARD names is shared with
  * board.py, which reads from it the points that were passed and writes in it the one that is to fail. */
@@ -7,7 +8,6 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
-#include <jansson.h>
 #include <microhttpd.h>
 #include <openssl/evp.h>
 #include <pthread.h>
@@ -174,11 +174,6 @@ WRAP(int, close, (int fd))
     return __real_close(fd) != 0 || (can_fail && fails("close", ENOSPC)) ? -1 : 0;
 }
 
-static void *json_allocate(size_t n)
-{
-    return fails("jansson", ENOMEM) ? NULL : __real_malloc(n);
-}
-
 __attribute__((constructor)) static void open_board(void)
 {
     const char *path = getenv("RIFFLE_FAULT_BOARD");
@@ -190,5 +185,4 @@ __attribute__((constructor)) static void open_board(void)
         abort();
     __real_close(fd);
     board = shared;
-    json_set_alloc_funcs(json_allocate, free);
 }

@@ -52,13 +52,18 @@ class Lab:
 
         return self.process(run, **patterns)
 
-    def request(self, flags, path, body):
-        return Request(self.program, self.board, self.folder, ["--port", 0, *flags], path, body, shape=joined)
+    def request(self, flags, path, body, shape):
+        return Request(self.program, self.board, self.folder, ["--port", 0, *flags], path, body, shape)
 
 
-def joined(documents):
+def without_cached(documents):
     """A reply without the count of cached tokens, which a failure may lower."""
     return re.sub(r'"(cache\w*|prefilled_tokens|input_tokens|prompt_n)": \d+', "", json.dumps(documents))
+
+
+def without_counts(documents):
+    """In front of an upstream, counts of tokens are guesses that each reply improves. A lost view is scored anew."""
+    return re.sub(r'_tokens": \d+|"signals": \[.*?\]', "", json.dumps(documents))
 
 
 def answer(output):
@@ -162,7 +167,9 @@ def serving(lab, flags, body):
             if not (server := await_ready(process, log_file)):
                 return Outcome(process.wait(), None, log_file.read_text(errors="replace"))
             reply = ask(server, "/v1/chat/completions", body | {"temperature": 0, "max_tokens": 3})
-            return Outcome(stop(process), joined(reply.result), server.log + reply.log, broke_off=not reply.status)
+            return Outcome(
+                stop(process), without_cached(reply.result), server.log + reply.log, broke_off=not reply.status
+            )
         finally:
             process.kill()
 
@@ -265,7 +272,7 @@ UPSTREAM_REQUESTS = {
 def locally(path, body):
     def set_up(lab):
         flags = "--model", lab.tiny / "qwen2", "--drafter", "none", *PLAIN, "--context", 2048, "--cache-disk", 0
-        return lab.request([*flags, "--cache-dir", lab.home], path, body)
+        return lab.request([*flags, "--cache-dir", lab.home], path, body, without_cached)
 
     return set_up
 
@@ -284,7 +291,7 @@ def through_upstream(path, body):
         upstream = lab.stack.enter_context(Upstream())
         upstream.usual = echo
         flags = "--upstream", upstream.url, "--drafter", "none", *PLAIN, "--cache-dir", lab.home
-        return lab.request(flags, path, GREEDY | body)
+        return lab.request(flags, path, GREEDY | body, without_counts)
 
     return set_up
 

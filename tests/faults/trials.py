@@ -180,9 +180,12 @@ def await_ready(process, log_file):
 
 
 class Request:
-    """One server takes every attempt, and must answer the same request rightly after each. Leaks show at `close`."""
+    """One server takes every attempt, and must answer the same request rightly after each. Leaks show at `close`.
 
-    def __init__(self, program, board, folder, flags, path, body, shape=lambda result: result):
+    `shape` takes from a reply what may rightly differ.
+    """
+
+    def __init__(self, program, board, folder, flags, path, body, shape):
         self.command = [program, "serve", *map(str, flags)]
         self.board, self.log_file, self.path, self.body, self.shape = board, folder / "log", path, body, shape
         self.start()
@@ -221,7 +224,7 @@ class Request:
             self.start()
             raise
         judge_reply(outcome, self.usual, cause)
-        expect(following.result == self.usual.result, "the next reply was wrong", following.log)
+        expect(following.result == self.usual.result, "the next reply was wrong", difference(following, self.usual))
         return bool(cause)
 
     def close(self):

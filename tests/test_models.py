@@ -263,7 +263,7 @@ def test_settings_as_an_editor_saves_them(build, tiny, tmp_path, encoding):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         text = path.read_text()
         path.unlink()
-        path.write_text(text, encoding="utf-8-sig" if path.suffix == ".json" else encoding, newline="\r\n")
+        path.write_text(text, encoding=encoding, newline="\r\n")
     assert model_info(build, folder) | {"path": ""} == model_info(build, tiny / "qwen35") | {"path": ""}
 
 

@@ -236,6 +236,10 @@ def test_a_last_assistant_message_is_continued(server):
     assert n == len(server.post("/tokenize", {"content": continued})["tokens"])
 
 
+def test_the_generation_prompt_may_be_left_out(server):
+    assert rendered(server, HELLO, add_generation_prompt=False) == "<|im_start|>user\nHello.<|im_end|>\n"
+
+
 def test_history_is_read_leniently(server):
     calls = [
         {"id": "1", "function": {"name": "gone", "arguments": '{"cut": "sho'}},
@@ -463,6 +467,7 @@ def test_compression_leaves_tools_and_system_text_whole(server):
         (CHAT, {"riffle": {"compres": "on"}}, "riffle.compres", "unknown"),
         (TEXT, {"prompt": [1, 999999]}, "prompt[1]", "from 0"),
         (TEXT, {"prompt": []}, "prompt", "at least one"),
+        (TEXT, {"prompt": ["One", "Two"], "best_of": 2}, "best_of", "not supported"),
         (TEXT, {"suffix": "."}, "suffix", "not supported"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "`store`"),

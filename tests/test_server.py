@@ -116,7 +116,7 @@ def test_base_urls_may_differ(server, path):
         (CHAT, b"[]", 400, "JSON object"),
         (CHAT, b'{"messages": [}', 400, "line 1, column 15"),
         (CHAT, b"[" * 100_000, 400, "deeper than 128"),
-        (CHAT, b"[" + b"0," * 2_000_001, 400, "more than 2000000 values"),
+        (CHAT, b"[" + b"0," * 2_000_001, 400, "limit of 2000000"),
         (CHAT, b"[" + b"{}," * 200_001, 400, "200000 objects"),
         (CHAT, b" " * (33 << 20), 413, "32 MiB"),
     ],

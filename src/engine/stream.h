@@ -11,13 +11,18 @@ typedef enum {
     RF_EVENT_CALL,      /* a tool call begins; `text` is the tool's name */
     RF_EVENT_ARGUMENTS, /* `text` is more of that call's arguments, which add up to a JSON object */
     RF_EVENT_LOGPROB,   /* one token's; it comes before any text that the token brings */
-    RF_EVENT_RELAYED,   /* in place of those five, for a relayed request: `text` is a chunk, or the whole reply, in JSON
-                         */
+    RF_EVENT_RELAYED,   /* for a relayed request, in place of those five: `text` is a chunk or the whole reply */
     RF_EVENT_DONE,      /* the last event, */
     RF_EVENT_ERROR,     /* or this is */
 } rf_event_kind;
 
-typedef enum { RF_FINISH_END, RF_FINISH_STOP_STRING, RF_FINISH_LENGTH, RF_FINISH_TOOL_CALLS } rf_finish;
+typedef enum {
+    RF_FINISH_END,
+    RF_FINISH_STOP_STRING,
+    RF_FINISH_LENGTH,
+    RF_FINISH_TOOL_CALLS,
+    RF_FINISH_FILTERED, /* an upstream's content filter cut the reply short */
+} rf_finish;
 
 enum { RF_MAX_TOP_LOGPROBS = 20 };
 

@@ -1,16 +1,16 @@
 #include "server/answer.h"
 
-#include <openssl/rand.h>
+#include <math.h>
 #include <stdio.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/macros.h"
-#include "server/respond.h"
 
 enum {
     WATCH_MS = 50, /* between looks at whether the client is still there */
     SETTLE_MS = 200,
+    MAX_LOGPROBS = 1000000, /* each is kept to the end, and takes most of a kilobyte while it is worded */
 };
 
 typedef struct {
@@ -19,22 +19,11 @@ typedef struct {
     const rf_dialect *dialect;
     rf_stream *stream; /* of the choice under way */
     rf_arena arena;
-    size_t n_sent; /* bytes of answer.out that the connection has */
-    bool ended;    /* the stream's last event is written */
+    int max_tokens;    /* as its request asks, or -1 */
+    size_t n_logprobs; /* in all choices, alternatives included */
+    size_t n_sent;     /* bytes of answer.out that the connection has */
+    bool ended;        /* the stream's last event is written */
 } driver;
-
-static rf_id new_id(void)
-{
-    rf_id id;
-    unsigned char bytes[sizeof id.text / 2] = {0};
-    if (RAND_bytes(bytes, sizeof bytes) != 1) {
-        double now_ms = rf_now_ms();
-        memcpy(bytes, &now_ms, sizeof now_ms);
-    }
-    for (size_t i = 0; i < sizeof bytes; i++)
-        snprintf(id.text + 2 * i, 3, "%02x", bytes[i]);
-    return id;
-}
 
 void rf_answer_emit(rf_answer *answer, json_t *event)
 {
@@ -57,7 +46,7 @@ static json_t *rate_json(const char *prefix, json_t *timings, int n_tokens, int 
     timings = rf_json_with(timings, key, json_integer(n_tokens));
     for (size_t i = 0; i < RF_COUNT(values); i++) {
         snprintf(key, sizeof key, "%s_%s", prefix, suffixes[i]);
-        timings = rf_json_with(timings, key, json_real((double)(long long)(values[i] * 1e3 + 0.5) / 1e3));
+        timings = rf_json_with(timings, key, json_real(round(values[i] * 1e3) / 1e3));
     }
     return timings;
 }
@@ -96,9 +85,10 @@ static void close_part(driver *d, bool cut_short)
         return;
     if (part->kind == RF_ANSWER_CUSTOM_CALL) {
         rf_buf input = {0};
-        rf_custom_input(&input, rf_buf_str(&part->text));
+        bool ok = rf_buf_check(&part->text, &d->answer.error) &&
+                  rf_custom_input(&input, rf_buf_str(&part->text), &d->answer.error);
         rf_buf_truncate(&part->text, 0);
-        if (rf_buf_check(&input, &d->answer.error))
+        if (ok)
             grow_part(d, part, rf_buf_str(&input));
         rf_buf_free(&input);
     }
@@ -113,7 +103,7 @@ static rf_answer_part *add_part(driver *d, rf_answer_part part)
     rf_choice *choice = d->answer.choice;
     close_part(d, false);
     part.index = (int)choice->parts.n;
-    part.id = new_id();
+    part.id = rf_id_new();
     part.tokens = (rf_token_range){choice->n_written, choice->n_written};
     part.open = true;
     if (!rf_array_push(&choice->parts, part, &d->answer.error))
@@ -145,7 +135,8 @@ static void take_call(driver *d, rf_str name)
         if (json_is_true(json_object_get(known_as, "custom")))
             part.kind = RF_ANSWER_CUSTOM_CALL;
     }
-    add_part(d, part);
+    if (!d->answer.error.code)
+        add_part(d, part);
 }
 
 static void take_arguments(driver *d, rf_str text)
@@ -159,6 +150,12 @@ static void take_arguments(driver *d, rf_str text)
 
 static void take_logprob(driver *d, const rf_event *event)
 {
+    if ((d->n_logprobs += 1 + event->n_top) > MAX_LOGPROBS) {
+        rf_error_set(&d->answer.error, RF_ERR_INPUT,
+                     "the reply has more than %d log probabilities; ask for fewer alternatives, tokens or replies",
+                     MAX_LOGPROBS);
+        return;
+    }
     rf_choice *choice = d->answer.choice;
     rf_scored_token token = {.chosen = event->chosen, .offset = choice->n_characters};
     rf_logprob *top = event->n_top ? rf_arena_alloc(&d->arena, event->n_top, sizeof *top, &d->answer.error) : NULL;
@@ -194,6 +191,7 @@ static bool begin_choice(driver *d, int index)
     }
     answer->choice = &answer->choices[index];
     *answer->choice = (rf_choice){.index = index, .scored = request->top_logprobs >= 0};
+    d->max_tokens = request->max_tokens;
     rf_error refusal;
     if (!(d->stream = rf_engine_submit(service->engine, request, &refusal))) {
         answer->error = refusal;
@@ -223,6 +221,8 @@ static void end_choice(driver *d, const rf_event *event)
     const rf_report *report = event->report;
     answer->report = *report;
     choice->finish = event->finish;
+    choice->is_out_of_room =
+        event->finish == RF_FINISH_LENGTH && d->call.service->model && report->reply_tokens < d->max_tokens;
     choice->stop = (rf_str){keep(d, event->text), event->text.n};
     if (!answer->form.shares_prompt) {
         answer->usage.prompt += report->prompt_tokens - rf_stream_prompt_tokens(d->stream);
@@ -232,7 +232,7 @@ static void end_choice(driver *d, const rf_event *event)
     answer->usage.reasoning += report->reasoning_tokens;
     log_report(d);
 
-    close_part(d, choice->finish == RF_FINISH_LENGTH);
+    close_part(d, rf_choice_is_cut_short(choice));
     rf_stream_close(d->stream);
     d->stream = NULL;
     if (answer->error.code)
@@ -272,7 +272,7 @@ static void take(driver *d, const rf_event *event)
         break;
     case RF_EVENT_RELAYED:
         d->answer.is_relayed = true;
-        rf_buf_printf(&d->answer.out, d->answer.form.streamed ? "data: %s\n\n" : "%s\n", event->text.p);
+        rf_buf_printf(&d->answer.out, d->answer.form.streamed ? "data: %s\n\n" : "%s", event->text.p);
         break;
     case RF_EVENT_DONE:
         end_choice(d, event);
@@ -299,8 +299,7 @@ static bool step(driver *d, int timeout_ms)
     return came;
 }
 
-/* A stream's headers wait for a first event, so that a refusal has its own status. An upstream's may be slow to come.
- */
+/* A stream's headers wait for a first event, so that a refusal has its own status. An upstream's may be slow. */
 static void settle(driver *d)
 {
     double until_ms = rf_now_ms() + (d->call.service->model ? SETTLE_MS : RF_HEARTBEAT_MS - WATCH_MS);
@@ -335,6 +334,7 @@ static void close_driver(void *state)
 static void write_failure(driver *d)
 {
     rf_answer *answer = &d->answer;
+    answer->done = false;
     if (answer->out.failure)
         rf_buf_free(&answer->out);
     rf_call_log_failure(&d->call, &answer->error);
@@ -368,20 +368,20 @@ bool rf_answer_serve(const rf_call *call, const rf_dialect *dialect, rf_error *e
     d->dialect = dialect;
     answer->body = json_incref(call->body);
     answer->model = call->service->model_name;
-    answer->id = new_id();
+    answer->id = rf_id_new();
     answer->created = time(NULL);
 
     if (begin_choice(d, 0))
         settle(d);
     if (answer->form.streamed && !answer->error.code) {
-        rf_exchange_stream(call->exchange, (rf_http_source){next_bytes, close_driver, d});
+        rf_respond_stream(call->exchange, (rf_http_source){next_bytes, close_driver, d});
         return true;
     }
     while (is_running(d))
         step(d, WATCH_MS);
     *err = answer->error;
     if (!err->code && answer->is_relayed)
-        rf_exchange_send(call->exchange, 200, "application/json", &answer->out);
+        rf_respond_text(call->exchange, &answer->out);
     else if (!err->code)
         rf_respond(call->exchange, rf_answer_with_report(answer, dialect->whole(answer)));
     close_driver(d);

@@ -5,13 +5,10 @@
 #pragma once
 
 #include "server/reader.h"
+#include "server/respond.h"
 #include "server/routes.h"
 
 enum { RF_HEARTBEAT_MS = 5000 };
-
-typedef struct {
-    char text[25]; /* random; a dialect puts its own prefix before it */
-} rf_id;
 
 typedef enum { RF_ANSWER_REASONING, RF_ANSWER_TEXT, RF_ANSWER_CALL, RF_ANSWER_CUSTOM_CALL } rf_answer_part_kind;
 
@@ -44,8 +41,14 @@ typedef struct {
     size_t n_written; /* of those, how many came with a part's text */
     size_t n_characters;
     rf_finish finish;
-    rf_str stop; /* the string that was met */
+    bool is_out_of_room; /* its length was the context's doing, not the request's */
+    rf_str stop;         /* the string that was met */
 } rf_choice;
+
+static inline bool rf_choice_is_cut_short(const rf_choice *choice)
+{
+    return choice->finish == RF_FINISH_LENGTH || choice->finish == RF_FINISH_FILTERED;
+}
 
 /* Over all choices. The prompt counts as it was sent, and includes the cached tokens. */
 typedef struct {

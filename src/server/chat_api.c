@@ -1,6 +1,5 @@
 /* chat_api.c: OpenAI's /v1/chat/completions. */
 #include "server/openai.h"
-#include "server/respond.h"
 
 static const rf_openai_names names = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
@@ -10,11 +9,11 @@ static void read_calls(rf_reader *reader, rf_field message)
     for (size_t i = 0; i < rf_field_count(calls); i++) {
         rf_field call = rf_field_at(calls, i), inner = rf_field_either(call, "function", "custom");
         bool custom = !rf_field_get(call, "function").value && inner.value;
-        rf_history_call(reader, rf_field_get(call, "id"), inner, rf_field_get(inner, custom ? "input" : "arguments"),
-                        custom);
+        rf_transcript_call(reader, rf_field_get(call, "id"), inner, rf_field_get(inner, custom ? "input" : "arguments"),
+                           custom);
     }
     if (legacy.value)
-        rf_history_call(reader, rf_field_get(legacy, "id"), legacy, rf_field_get(legacy, "arguments"), false);
+        rf_transcript_call(reader, rf_field_get(legacy, "id"), legacy, rf_field_get(legacy, "arguments"), false);
 }
 
 static void read_message(rf_reader *reader, rf_field message)
@@ -23,16 +22,16 @@ static void read_message(rf_reader *reader, rf_field message)
     rf_error unused = {0};
     if (reader->request->is_relayed) /* the upstream may know more roles */
         said_by.err = &unused;
-    rf_role role = rf_history_role(said_by);
+    rf_role role = rf_transcript_role(said_by);
     rf_field content = rf_field_get(message, "content");
     if (role == RF_TOOL) {
-        rf_history_result(reader, rf_field_get(message, "tool_call_id"), content);
+        rf_transcript_result(reader, rf_field_get(message, "tool_call_id"), content);
         return;
     }
-    rf_history_begin(reader, role);
-    rf_history_content(reader, content);
+    rf_transcript_begin(reader, role);
+    rf_transcript_content(reader, content);
     if (role == RF_ASSISTANT) {
-        rf_history_reasoning(reader, rf_json_str(rf_field_either(message, "reasoning_content", "reasoning").value));
+        rf_transcript_reasoning(reader, rf_json_str(rf_field_either(message, "reasoning_content", "reasoning").value));
         read_calls(reader, message);
     }
 }
@@ -42,7 +41,7 @@ static void read_messages(rf_reader *reader)
     rf_field body = reader->body, messages = rf_field_need(body, "messages");
     for (size_t i = 0; i < rf_field_count(messages); i++)
         read_message(reader, rf_field_at(messages, i));
-    rf_history_end(reader, messages, rf_field_flag(rf_field_get(body, "continue_final_message"), false));
+    rf_transcript_end(reader, messages, rf_field_flag(rf_field_get(body, "continue_final_message"), false));
 }
 
 static void read_relayed(rf_reader *reader)

@@ -3,7 +3,6 @@
 
 #include "base/utf8.h"
 #include "server/openai.h"
-#include "server/respond.h"
 
 enum { DEFAULT_MAX_TOKENS = 16 };
 
@@ -54,7 +53,8 @@ static void read_completion(rf_reader *reader)
     read_prompt(reader, rf_field_need(body, "prompt"), echo);
 
     rf_field_refuse(rf_field_get(body, "suffix"), "write the model's own fill-in-the-middle tokens in `prompt`");
-    if (rf_field_integer(best_of, 1, RF_MAX_CHOICES, 1) > reader->form.n_choices)
+    if (rf_field_integer(best_of, 1, RF_MAX_CHOICES, 1) >
+        rf_field_integer(rf_field_get(body, "n"), 1, RF_MAX_CHOICES, 1))
         rf_field_refuse(best_of, "ask for `n` replies with `logprobs`, and choose among them");
 
     request->max_tokens = DEFAULT_MAX_TOKENS;

@@ -5,6 +5,7 @@
 #include "compress/select.h"
 #include "compress/trace.h"
 #include "engine/plan/curve.h"
+#include "server/attachment.h"
 #include "server/reader.h"
 #include "server/respond.h"
 #include "server/routes.h"
@@ -22,7 +23,8 @@ static bool count_tokens(const rf_service *service, rf_str text, int *count, rf_
 static bool check_length(const rf_service *service, rf_field field, int *count)
 {
     int max_prompt = service->engine_config->plan.max_prompt;
-    if (count_tokens(service, rf_field_text(field), count, field.err) && *count > max_prompt) {
+    rf_str text = rf_field_text(field);
+    if (!field.err->code && count_tokens(service, text, count, field.err) && *count > max_prompt) {
         rf_field_fail(field, RF_ERR_OVERFLOW, "is too long; shorten it or raise --max-prompt");
         field.err->n_tokens = *count;
         field.err->max_tokens = max_prompt;
@@ -67,6 +69,7 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     bool with_trace = rf_field_flag(rf_field_get(body, "trace"), false);
     if (!rf_str_trim(rf_field_text(question)).n)
         rf_field_fail(question, RF_ERR_INPUT, "is empty; say what the kept text should answer");
+    rf_attachment_check(document);
     int n_document, n_question, n_kept;
     if (!check_length(service, document, &n_document) || !check_length(service, question, &n_question))
         return false;

@@ -4,47 +4,6 @@
 #include <math.h>
 #include <stdio.h>
 
-/* Parsed JSON takes up to a hundred times its text, and whatever walks it recurses: so it is measured first. */
-static bool check_size(rf_str text, rf_error *err)
-{
-    long depth = 0, n_values = 0, n_objects = 0;
-    bool in_string = false;
-    for (size_t at = 0; at < text.n; at++) {
-        char c = text.p[at];
-        if (c == '"')
-            in_string = !in_string;
-        if (in_string) {
-            at += c == '\\';
-            continue;
-        }
-        bool opens = c == '[' || c == '{';
-        depth += opens - (c == ']' || c == '}');
-        n_values += opens || c == ',';
-        n_objects += c == '{';
-        if (depth > RF_JSON_MAX_DEPTH)
-            return rf_fail(err, RF_ERR_INPUT, "the body nests deeper than %d levels; flatten it", RF_JSON_MAX_DEPTH);
-        if (n_values > RF_JSON_MAX_VALUES || n_objects > RF_JSON_MAX_OBJECTS)
-            return rf_fail(err, RF_ERR_INPUT, "the body has more than %d values or %d objects; send less",
-                           RF_JSON_MAX_VALUES, RF_JSON_MAX_OBJECTS);
-    }
-    return true;
-}
-
-json_t *rf_body_parse(rf_str text, rf_error *err)
-{
-    if (!check_size(text, err))
-        return NULL;
-    json_t *body = rf_json_parse(text, err);
-    if (json_is_object(body))
-        return body;
-    if (body || !text.n)
-        rf_error_set(err, RF_ERR_INPUT, "the body is %s; send a JSON object", body ? "not an object" : "empty");
-    else if (err->code == RF_ERR_INPUT)
-        rf_error_set(err, RF_ERR_INPUT, "the body is %s; send a JSON object", err->message);
-    json_decref(body);
-    return NULL;
-}
-
 void rf_field_fail(rf_field field, rf_status code, const char *format, ...)
 {
     if (field.err->code)

@@ -6,11 +6,6 @@
 
 #include "base/json.h"
 
-enum { RF_JSON_MAX_DEPTH = 128, RF_JSON_MAX_VALUES = 2000000, RF_JSON_MAX_OBJECTS = 200000 };
-
-/* Parses a body that must be an object, within those limits. On failure: NULL, with `err` set. */
-json_t *rf_body_parse(rf_str text, rf_error *err);
-
 typedef struct {
     json_t *value; /* NULL if absent */
     rf_error *err; /* RF_OK so far, or the first error */

@@ -1,6 +1,5 @@
 /* messages_api.c: Anthropic's /v1/messages. */
 #include "server/answer.h"
-#include "server/respond.h"
 
 /* Clients drop a thinking block that has no signature. Nothing reads it when it comes back. */
 #define SIGNATURE "cmlmZmxl"
@@ -9,27 +8,27 @@ static void read_block(rf_reader *reader, rf_role role, rf_field block)
 {
     const json_t *type = json_object_get(block.value, "type");
     if (rf_str_is(rf_json_str(type), "tool_result")) {
-        rf_history_result(reader, rf_field_get(block, "tool_use_id"), rf_field_get(block, "content"));
+        rf_transcript_result(reader, rf_field_get(block, "tool_use_id"), rf_field_get(block, "content"));
     } else if (rf_str_is(rf_json_str(type), "tool_use")) {
-        rf_history_call(reader, rf_field_get(block, "id"), block, rf_field_get(block, "input"), false);
+        rf_transcript_call(reader, rf_field_get(block, "id"), block, rf_field_get(block, "input"), false);
     } else {
-        rf_history_resume(reader, role);
-        rf_history_part(reader, block);
+        rf_transcript_resume(reader, role);
+        rf_transcript_part(reader, block);
     }
 }
 
 static void read_message(rf_reader *reader, rf_field message)
 {
-    rf_role role = rf_history_role(rf_field_need(message, "role"));
+    rf_role role = rf_transcript_role(rf_field_need(message, "role"));
     rf_field content = rf_field_get(message, "content");
     size_t n_blocks = json_array_size(content.value);
     const json_t *first_type = json_object_get(json_array_get(content.value, 0), "type");
     if (role == RF_ASSISTANT)
-        rf_history_resume(reader, role);
+        rf_transcript_resume(reader, role);
     else if (!rf_str_is(rf_json_str(first_type), "tool_result"))
-        rf_history_begin(reader, role);
+        rf_transcript_begin(reader, role);
     if (!n_blocks)
-        rf_history_content(reader, content);
+        rf_transcript_content(reader, content);
     for (size_t i = 0; i < n_blocks; i++)
         read_block(reader, role, rf_field_at(content, i));
 }
@@ -37,14 +36,15 @@ static void read_message(rf_reader *reader, rf_field message)
 void rf_messages_read_prompt(rf_reader *reader)
 {
     rf_field body = reader->body, messages = rf_field_need(body, "messages");
-    rf_history_system(reader, rf_field_get(body, "system"));
+    rf_transcript_system(reader, rf_field_get(body, "system"));
     if (!rf_field_count(messages))
         rf_field_fail(messages, RF_ERR_INPUT, "is empty; send at least one message");
     for (size_t i = 0; i < rf_field_count(messages); i++)
         read_message(reader, rf_field_at(messages, i));
-    rf_history_end(reader, messages, true);
+    rf_transcript_end(reader, messages, true);
     rf_read_thinking(reader, true);
     rf_read_tools(reader);
+    json_object_clear(reader->form.tools); /* this API has only plain functions, so calls come back as those */
 }
 
 static void read_messages(rf_reader *reader)
@@ -64,12 +64,12 @@ static void read_messages(rf_reader *reader)
 /* A call that was cut short has no input to speak of. */
 static json_t *input_json(rf_str arguments)
 {
-    rf_error unused;
-    json_t *input = rf_json_parse(arguments, &unused);
+    rf_error problem = {0};
+    json_t *input = rf_json_parse(arguments, &problem);
     if (json_is_object(input))
         return input;
     json_decref(input);
-    return json_object();
+    return problem.code == RF_ERR_MEMORY ? NULL : json_object();
 }
 
 static json_t *block_json(const rf_answer_part *part)
@@ -87,20 +87,21 @@ static json_t *block_json(const rf_answer_part *part)
 /* Clients add the three input counts up, so no token is in two of them. */
 static json_t *usage_json(rf_usage usage)
 {
-    return json_pack("{s:i, s:i, s:i, s:i}", "input_tokens", usage.prompt - usage.cached, "cache_creation_input_tokens",
-                     0, "cache_read_input_tokens", usage.cached, "output_tokens", usage.reply);
+    return json_pack("{s:i, s:i, s:i, s:i, s:{s:i}}", "input_tokens", usage.prompt - usage.cached,
+                     "cache_creation_input_tokens", 0, "cache_read_input_tokens", usage.cached, "output_tokens",
+                     usage.reply, "output_tokens_details", "thinking_tokens", usage.reasoning);
 }
 
 static json_t *stop_json(const rf_answer *answer)
 {
     static const char *const reasons[] = {
-        [RF_FINISH_END] = "end_turn",
-        [RF_FINISH_STOP_STRING] = "stop_sequence",
-        [RF_FINISH_LENGTH] = "max_tokens",
-        [RF_FINISH_TOOL_CALLS] = "tool_use",
+        [RF_FINISH_END] = "end_turn",      [RF_FINISH_STOP_STRING] = "stop_sequence",
+        [RF_FINISH_LENGTH] = "max_tokens", [RF_FINISH_TOOL_CALLS] = "tool_use",
+        [RF_FINISH_FILTERED] = "refusal",
     };
     const rf_choice *choice = answer->choice;
-    return json_pack("{s:s?, s:o}", "stop_reason", answer->done ? reasons[choice->finish] : NULL, "stop_sequence",
+    const char *reason = choice->is_out_of_room ? "model_context_window_exceeded" : reasons[choice->finish];
+    return json_pack("{s:s?, s:o}", "stop_reason", answer->done ? reason : NULL, "stop_sequence",
                      choice->finish == RF_FINISH_STOP_STRING ? rf_json_string(choice->stop) : json_null());
 }
 

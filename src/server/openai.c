@@ -2,11 +2,16 @@
 
 #include <math.h>
 
-#include "server/respond.h"
-
 static const char *finish_reason(rf_finish finish)
 {
-    return finish == RF_FINISH_LENGTH ? "length" : finish == RF_FINISH_TOOL_CALLS ? "tool_calls" : "stop";
+    static const char *const reasons[] = {
+        [RF_FINISH_END] = "stop",
+        [RF_FINISH_STOP_STRING] = "stop",
+        [RF_FINISH_LENGTH] = "length",
+        [RF_FINISH_TOOL_CALLS] = "tool_calls",
+        [RF_FINISH_FILTERED] = "content_filter",
+    };
+    return reasons[finish];
 }
 
 static json_t *choice_json(const rf_choice *choice, bool ended, json_t *fields)

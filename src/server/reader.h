@@ -7,7 +7,7 @@
 #include "engine/request.h"
 #include "server/field.h"
 
-enum { RF_MAX_CHOICES = 128, RF_MAX_STOPS = 64 };
+enum { RF_MAX_CHOICES = 128, RF_MAX_STOPS = 64, RF_MAX_TOOL_NAME_BYTES = 256 };
 #define RF_MIN_KEEP 0.001
 
 /* What a body says of the reply's form, which is no concern of the engine's. */
@@ -65,34 +65,35 @@ void rf_read_relayed(rf_reader *reader);
 /* Leaves for an upstream the fields that are not the API's own, which are separated by spaces. */
 void rf_read_rest(rf_reader *reader, const char *own_fields);
 
-/* history.c */
+/* transcript.c */
 
 /* Opens a message. Those of the system that lead the chat become one. */
-void rf_history_begin(rf_reader *reader, rf_role role);
+void rf_transcript_begin(rf_reader *reader, rf_role role);
 /* The same, but an open message of that role goes on. */
-void rf_history_resume(rf_reader *reader, rf_role role);
-rf_role rf_history_role(rf_field role);
+void rf_transcript_resume(rf_reader *reader, rf_role role);
+rf_role rf_transcript_role(rf_field role);
 
-void rf_history_part(rf_reader *reader, rf_field part);       /* text, a text document, or an attachment */
-void rf_history_content(rf_reader *reader, rf_field content); /* a string, a part, or a list of parts */
-void rf_history_reasoning(rf_reader *reader, rf_str text);
-void rf_history_system(rf_reader *reader, rf_field content); /* a whole message, if there is any content */
-void rf_history_result(rf_reader *reader, rf_field call_id, rf_field content); /* a whole message */
+void rf_transcript_part(rf_reader *reader, rf_field part);       /* text, a text document, or an attachment */
+void rf_transcript_content(rf_reader *reader, rf_field content); /* a string, a part, or a list of parts */
+void rf_transcript_reasoning(rf_reader *reader, rf_str text);
+void rf_transcript_system(rf_reader *reader, rf_field content); /* a whole message, if there is any content */
+void rf_transcript_result(rf_reader *reader, rf_field call_id, rf_field content); /* a whole message */
 
 /* `call` has the name; `arguments` is JSON, or JSON text, or a custom tool's free text. */
-void rf_history_call(rf_reader *reader, rf_field id, rf_field call, rf_field arguments, bool custom);
+void rf_transcript_call(rf_reader *reader, rf_field id, rf_field call, rf_field arguments, bool custom);
 
 /* Makes the messages the request's chat. `source` is blamed if there are none. */
-void rf_history_end(rf_reader *reader, rf_field source, bool continue_last);
+void rf_transcript_end(rf_reader *reader, rf_field source, bool continue_last);
 
 /* tools.c */
 
 /* Reads `tools`, `tool_choice` and `parallel_tool_calls`, in the form of any of the APIs. */
 void rf_read_tools(rf_reader *reader);
+void rf_read_more_tools(rf_reader *reader, rf_field tools); /* a list from elsewhere in the body; call it first */
 
 /* The name that the model knows a tool by. It is followed by a NUL. */
 rf_str rf_tool_name(rf_reader *reader, rf_str space, rf_str name);
 
 /* A model knows only functions, so a custom tool is one with a single string argument. These convert. */
 json_t *rf_custom_arguments(rf_str input);
-void rf_custom_input(rf_buf *out, rf_str arguments);
+bool rf_custom_input(rf_buf *out, rf_str arguments, rf_error *err);

@@ -23,7 +23,8 @@ void rf_read_rest(rf_reader *reader, const char *own_fields)
     /* What rf_read_settings and rf_read_thinking make sense of, in any API. */
     static const char translated[] = "json_schema output_config reasoning reasoning_effort thinking enable_thinking "
                                      "chat_template_kwargs tools tool_choice parallel_tool_calls stream_options";
-    json_t *rest = reader->request->passed = rf_reader_hold(reader, json_copy(reader->body.value));
+    json_t *rest = reader->request->passed =
+        rf_reader_hold(reader, rf_json_merge(json_object(), json_incref(reader->body.value)));
     drop_fields(rest, "riffle");
     drop_fields(rest, own_fields);
     if (!reader->request->is_relayed)

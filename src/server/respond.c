@@ -1,6 +1,23 @@
 #include "server/respond.h"
 
+#include <openssl/rand.h>
+#include <stdio.h>
+
+#include "base/clock.h"
 #include "server/field.h"
+
+rf_id rf_id_new(void)
+{
+    rf_id id;
+    unsigned char bytes[sizeof id.text / 2] = {0};
+    if (RAND_bytes(bytes, sizeof bytes) != 1) {
+        double now_ms = rf_now_ms();
+        memcpy(bytes, &now_ms, sizeof now_ms);
+    }
+    for (size_t i = 0; i < sizeof bytes; i++)
+        snprintf(id.text + 2 * i, 3, "%02x", bytes[i]);
+    return id;
+}
 
 int rf_error_status(const rf_error *err)
 {
@@ -29,19 +46,21 @@ static const error_names *names_for(int status)
 {
     static const error_names names[] = {
         {401, "authentication_error", "invalid_api_key", "authentication_error"},
+        {402, "insufficient_quota", "insufficient_quota", "billing_error"},
         {403, "permission_error", NULL, "permission_error"},
         {404, "invalid_request_error", "unknown_url", "not_found_error"},
         {413, "invalid_request_error", "request_too_large", "request_too_large"},
         {429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"},
         {500, "server_error", "server_error", "api_error"},
         {503, "server_error", "server_error", "overloaded_error"},
+        {504, "server_error", "server_error", "timeout_error"},
+        {529, "server_error", "server_error", "overloaded_error"},
         {0, "invalid_request_error", NULL, "invalid_request_error"},
     };
     const error_names *found = names;
-    status = status > 500 && status != 503 ? 500 : status;
     while (found->status && found->status != status)
         found++;
-    return found;
+    return !found->status && status > 500 ? names_for(500) : found;
 }
 
 /* In both APIs, agents compact their history when they recognise the first words of the overflow error. */
@@ -56,7 +75,7 @@ json_t *rf_openai_error(int status, const rf_error *err)
                                               err->max_tokens, err->n_tokens, err->message)
                                : json_string(err->message);
     const char *type = *err->http.type ? err->http.type : names->openai_type;
-    const char *code = err->code != RF_ERR_UPSTREAM ? names->openai_code : *err->http.code ? err->http.code : NULL;
+    const char *code = *err->http.code ? err->http.code : err->code == RF_ERR_UPSTREAM ? NULL : names->openai_code;
     return json_pack("{s:{s:o, s:s, s:o, s:s?}}", "error", "message", message, "type", type, "param",
                      param.n ? rf_json_string(param) : json_null(), "code",
                      overflow ? "context_length_exceeded" : code);
@@ -79,31 +98,68 @@ json_t *rf_spans_json(const rf_span *spans, size_t n_spans)
     return list;
 }
 
-static void send_json(rf_exchange *exchange, int status, json_t *value)
+static bool is_anthropic(const rf_exchange *exchange)
+{
+    return strstr(rf_exchange_path(exchange), "/messages") || rf_exchange_header(exchange, "anthropic-version");
+}
+
+static rf_id identify(rf_exchange *exchange)
+{
+    rf_id id = rf_id_new();
+    char value[sizeof "req_" + sizeof id.text];
+    snprintf(value, sizeof value, "req_%s", id.text);
+    rf_exchange_add_header(exchange, is_anthropic(exchange) ? "request-id" : "x-request-id", value);
+    return id;
+}
+
+/* Without the charset, Windows PowerShell reads the reply as Latin-1. */
+static void send_json(rf_exchange *exchange, int status, rf_buf *text)
+{
+    rf_buf_putc(text, '\n');
+    rf_exchange_send(exchange, status, "application/json; charset=utf-8", text);
+}
+
+static rf_buf text_of(json_t *value)
 {
     rf_buf text = {0};
     rf_json_dump(&text, value);
-    rf_buf_putc(&text, '\n');
     json_decref(value);
-    rf_exchange_send(exchange, status, "application/json", &text);
+    return text;
 }
 
 void rf_respond(rf_exchange *exchange, json_t *value)
 {
+    rf_buf text = text_of(value);
+    rf_respond_text(exchange, &text);
+}
+
+void rf_respond_text(rf_exchange *exchange, rf_buf *json)
+{
     rf_error err;
-    if (value || rf_fail_memory(&err))
-        send_json(exchange, 200, value);
-    else
+    if (rf_buf_check(json, &err)) {
+        identify(exchange);
+        send_json(exchange, 200, json);
+    } else {
+        rf_buf_free(json);
         rf_respond_error(exchange, 500, &err);
+    }
+}
+
+void rf_respond_stream(rf_exchange *exchange, rf_http_source source)
+{
+    identify(exchange);
+    rf_exchange_stream(exchange, source);
 }
 
 void rf_respond_error(rf_exchange *exchange, int status, const rf_error *err)
 {
-    bool anthropic =
-        strstr(rf_exchange_path(exchange), "/messages") || rf_exchange_header(exchange, "anthropic-version");
+    rf_id id = identify(exchange);
     if (*err->http.retry_after || status == 429 || status == 503)
         rf_exchange_add_header(exchange, "Retry-After", *err->http.retry_after ? err->http.retry_after : "1");
     if (status == 401)
         rf_exchange_add_header(exchange, "WWW-Authenticate", "Bearer");
-    send_json(exchange, status, anthropic ? rf_anthropic_error(status, err) : rf_openai_error(status, err));
+    rf_buf text = text_of(is_anthropic(exchange) ? rf_json_with(rf_anthropic_error(status, err), "request_id",
+                                                                json_pack("s+", "req_", id.text))
+                                                 : rf_openai_error(status, err));
+    send_json(exchange, status, &text);
 }

@@ -1,28 +1,27 @@
 /* responses_api.c: OpenAI's /v1/responses. Nothing is stored, so each request brings its whole conversation. */
 #include "base/macros.h"
 #include "server/openai.h"
-#include "server/respond.h"
 
 static void read_reasoning(rf_reader *reader, rf_field item)
 {
     rf_field content = rf_field_get(item, "content");
     rf_field parts = rf_field_count(content) ? content : rf_field_get(item, "summary");
     if (rf_field_count(parts))
-        rf_history_resume(reader, RF_ASSISTANT);
+        rf_transcript_resume(reader, RF_ASSISTANT);
     for (size_t i = 0; i < rf_field_count(parts); i++) {
         rf_field part = rf_field_at(parts, i);
-        rf_history_reasoning(reader, rf_field_text(json_is_string(part.value) ? part : rf_field_get(part, "text")));
+        rf_transcript_reasoning(reader, rf_field_text(json_is_string(part.value) ? part : rf_field_get(part, "text")));
     }
 }
 
 static void read_message(rf_reader *reader, rf_field item)
 {
-    rf_role role = rf_history_role(rf_field_need(item, "role"));
+    rf_role role = rf_transcript_role(rf_field_need(item, "role"));
     if (role == RF_ASSISTANT)
-        rf_history_resume(reader, role); /* reasoning, text and calls are items apart, but one turn */
+        rf_transcript_resume(reader, role); /* reasoning, text and calls are items apart, but one turn */
     else
-        rf_history_begin(reader, role);
-    rf_history_content(reader, rf_field_get(item, "content"));
+        rf_transcript_begin(reader, role);
+    rf_transcript_content(reader, rf_field_get(item, "content"));
 }
 
 /* Items of other types record what another server's built-in tools did, and are passed over. */
@@ -34,11 +33,13 @@ static void read_item(rf_reader *reader, rf_field item)
     else if (rf_field_is(type, "reasoning"))
         read_reasoning(reader, item);
     else if (rf_field_is(type, "function_call"))
-        rf_history_call(reader, call_id, item, rf_field_get(item, "arguments"), false);
+        rf_transcript_call(reader, call_id, item, rf_field_get(item, "arguments"), false);
     else if (rf_field_is(type, "custom_tool_call"))
-        rf_history_call(reader, call_id, item, rf_field_get(item, "input"), true);
+        rf_transcript_call(reader, call_id, item, rf_field_get(item, "input"), true);
     else if (rf_field_is(type, "function_call_output") || rf_field_is(type, "custom_tool_call_output"))
-        rf_history_result(reader, call_id, rf_field_get(item, "output"));
+        rf_transcript_result(reader, call_id, rf_field_get(item, "output"));
+    else if (rf_field_is(type, "additional_tools"))
+        rf_read_more_tools(reader, rf_field_get(item, "tools"));
     else if (rf_field_is(type, "item_reference"))
         rf_field_fail(item, RF_ERR_UNSUPPORTED,
                       "is an item_reference, but riffle stores nothing; set `store` to false and send the item itself");
@@ -62,15 +63,15 @@ static void read_response(rf_reader *reader)
     rf_field_refuse(rf_field_get(body, "background"), "wait for the response, or stream it");
 
     rf_field input = rf_field_need(body, "input");
-    rf_history_system(reader, rf_field_get(body, "instructions"));
+    rf_transcript_system(reader, rf_field_get(body, "instructions"));
     if (json_is_string(input.value)) {
-        rf_history_begin(reader, RF_USER);
-        rf_history_content(reader, input);
+        rf_transcript_begin(reader, RF_USER);
+        rf_transcript_content(reader, input);
     } else {
         for (size_t i = 0; i < rf_field_count(input); i++)
             read_item(reader, rf_field_at(input, i));
     }
-    rf_history_end(reader, input, false);
+    rf_transcript_end(reader, input, false);
 
     rf_read_settings(reader);
     rf_read_max_tokens(reader, rf_field_get(body, "max_output_tokens"));
@@ -113,7 +114,9 @@ static json_t *content_json(const rf_answer *answer, const rf_answer_part *part)
 static json_t *item_json(const rf_answer *answer, const rf_answer_part *part)
 {
     const item_names *name = &names[part->kind];
-    const char *status = part->open ? "in_progress" : part->cut_short ? "incomplete" : "completed";
+    const char *status = part->open ? "in_progress" : "completed";
+    if (part->open ? answer->error.code : part->cut_short)
+        status = "incomplete";
     json_t *item =
         json_pack("{s:s+, s:s, s:s}", "id", name->id_prefix, part->id.text, "type", name->type, "status", status);
     if (!name->content_type)
@@ -148,20 +151,23 @@ static json_t *settings_json(const json_t *body)
     return rf_json_merge(settings, json_pack("{s:b, s:n}", "store", false, "previous_response_id"));
 }
 
+/* The API has a closed list of codes here. It lacks the one for an overflow, which Codex looks for all the same. */
 static json_t *error_json(const rf_error *err)
 {
-    json_t *shaped = rf_openai_error(rf_error_status(err), err);
-    json_t *error = json_incref(json_object_get(shaped, "error"));
+    int status = rf_error_status(err);
+    json_t *shaped = rf_openai_error(status, err), *error = json_incref(json_object_get(shaped, "error"));
     json_decref(shaped);
-    bool has_code = json_is_string(json_object_get(error, "code"));
-    return has_code ? error : rf_json_with(error, "code", json_string("invalid_prompt"));
+    const char *code = status == 429                                     ? "rate_limit_exceeded"
+                       : status == 400 || status == 413 || status == 422 ? "invalid_prompt"
+                                                                         : "server_error";
+    return err->code == RF_ERR_OVERFLOW ? error : rf_json_with(error, "code", json_string(code));
 }
 
 static const char *status_of(const rf_answer *answer)
 {
     if (!answer->done)
         return answer->error.code ? "failed" : "in_progress";
-    return answer->choice->finish == RF_FINISH_LENGTH ? "incomplete" : "completed";
+    return rf_choice_is_cut_short(answer->choice) ? "incomplete" : "completed";
 }
 
 static json_t *whole(const rf_answer *answer)
@@ -170,13 +176,14 @@ static json_t *whole(const rf_answer *answer)
     json_t *output = json_array();
     for (size_t i = 0; i < choice->parts.n; i++)
         output = rf_json_push(output, item_json(answer, &choice->parts.items[i]));
-    bool cut_short = answer->done && choice->finish == RF_FINISH_LENGTH;
+    bool cut_short = answer->done && rf_choice_is_cut_short(choice);
+    const char *why = choice->finish == RF_FINISH_FILTERED ? "content_filter" : "max_output_tokens";
     json_t *response =
         json_pack("{s:s+, s:s, s:I, s:o, s:s, s:o, s:o, s:o, s:o}", "id", "resp_", answer->id.text, "object",
                   "response", "created_at", answer->created, "model", rf_json_string(rf_cstr(answer->model)), "status",
                   status_of(answer), "error", answer->error.code ? error_json(&answer->error) : json_null(),
-                  "incomplete_details", cut_short ? json_pack("{s:s}", "reason", "max_output_tokens") : json_null(),
-                  "output", output, "usage", answer->done ? usage_json(answer->usage) : json_null());
+                  "incomplete_details", cut_short ? json_pack("{s:s}", "reason", why) : json_null(), "output", output,
+                  "usage", answer->done ? usage_json(answer->usage) : json_null());
     return rf_json_merge(response, settings_json(answer->body));
 }
 

@@ -6,6 +6,7 @@
 #include "base/macros.h"
 #include "server/answer.h"
 #include "server/guard.h"
+#include "server/payload.h"
 #include "server/respond.h"
 
 typedef struct {
@@ -116,7 +117,7 @@ static void log_body(const rf_call *call)
 
 static bool serve_route(const route *found, rf_call *call, rf_str body, rf_error *err)
 {
-    if (takes_body(found) && !(call->body = rf_body_parse(body, err)))
+    if (takes_body(found) && !(call->body = rf_payload_parse(body, err)))
         return false;
     if (call->body && call->service->config->log_prompts)
         log_body(call);

@@ -46,6 +46,8 @@ static void read_biases(rf_reader *reader, rf_field field)
 {
     const int n_vocab = rf_tokenizer_size(reader->tokenizer);
     json_t *object = rf_field_object(field), *value;
+    if (json_object_size(object) > (size_t)n_vocab)
+        rf_field_fail(field, RF_ERR_INPUT, "has more keys than the model's %d tokens; name each token once", n_vocab);
     rf_logit_bias *biases = rf_reader_alloc(reader, json_object_size(object), sizeof *biases);
     if (!biases)
         return;

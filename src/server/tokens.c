@@ -5,6 +5,8 @@
 #include "server/respond.h"
 #include "text/guess.h"
 
+enum { MAX_TOKENS = 2000000 };
+
 static json_t *token_json(const rf_tokenizer *tokenizer, rf_token token, bool with_piece)
 {
     if (!with_piece)
@@ -12,6 +14,21 @@ static json_t *token_json(const rf_tokenizer *tokenizer, rf_token token, bool wi
     rf_str piece = rf_token_text(tokenizer, token);
     return json_pack("{s:i, s:o}", "id", token, "piece",
                      rf_utf8_valid_prefix(piece) == piece.n ? rf_json_string(piece) : rf_openai_bytes(piece));
+}
+
+/* One token at a time, since as values they would take ten times the memory. */
+static rf_buf tokens_text(const rf_tokenizer *tokenizer, const rf_tokens *tokens, bool with_pieces)
+{
+    rf_buf text = {0};
+    rf_buf_puts(&text, "{\"tokens\":[");
+    for (size_t i = 0; i < tokens->n; i++) {
+        json_t *token = token_json(tokenizer, tokens->items[i], with_pieces);
+        rf_buf_puts(&text, i ? "," : "");
+        rf_json_dump(&text, token);
+        json_decref(token);
+    }
+    rf_buf_puts(&text, "]}");
+    return text;
 }
 
 static bool has_model(const rf_call *call, rf_error *err)
@@ -35,13 +52,11 @@ bool rf_route_tokenize(const rf_call *call, rf_error *err)
     rf_tokens tokens = {0};
     if (!err->code && (bos == RF_NO_TOKEN || rf_array_push(&tokens, bos, err)))
         rf_tokenize(tokenizer, text, spelling, &tokens, err);
-    if (tokens.n > RF_JSON_MAX_VALUES)
-        rf_field_fail(content, RF_ERR_INPUT, "has more than %d tokens; send it in parts", RF_JSON_MAX_VALUES);
+    if (tokens.n > MAX_TOKENS)
+        rf_field_fail(content, RF_ERR_INPUT, "has more than %d tokens; send it in parts", MAX_TOKENS);
     if (!err->code) {
-        json_t *list = json_array();
-        for (size_t i = 0; i < tokens.n; i++)
-            list = rf_json_push(list, token_json(tokenizer, tokens.items[i], with_pieces));
-        rf_respond(call->exchange, json_pack("{s:o}", "tokens", list));
+        rf_buf reply = tokens_text(tokenizer, &tokens, with_pieces);
+        rf_respond_text(call->exchange, &reply);
     }
     free(tokens.items);
     return !err->code;
@@ -61,6 +76,8 @@ bool rf_route_detokenize(const rf_call *call, rf_error *err)
     rf_buf text = {.max_bytes = RF_HTTP_MAX_BODY_MIB * RF_MIB};
     for (size_t i = 0; i < n; i++)
         rf_buf_put(&text, rf_token_text(tokenizer, tokens[i]));
+    if (text.failure == RF_ERR_INPUT)
+        rf_field_fail(list, RF_ERR_INPUT, "spell more than %d MiB of text; send them in parts", RF_HTTP_MAX_BODY_MIB);
     if (!err->code && rf_buf_check(&text, err))
         rf_respond(call->exchange, json_pack("{s:o}", "content", rf_json_string(rf_buf_str(&text))));
     rf_buf_free(&text);
@@ -84,10 +101,16 @@ static bool render(const rf_call *call, void (*read)(rf_reader *reader), rf_prom
     return ok;
 }
 
+static void read_for_template(rf_reader *reader)
+{
+    rf_chat_dialect.read(reader);
+    reader->request->chat.no_opening = !rf_field_flag(rf_field_get(reader->body, "add_generation_prompt"), true);
+}
+
 bool rf_route_apply_template(const rf_call *call, rf_error *err)
 {
     rf_prompt prompt = {0};
-    bool ok = has_model(call, err) && render(call, rf_chat_dialect.read, &prompt, err);
+    bool ok = has_model(call, err) && render(call, read_for_template, &prompt, err);
     if (ok)
         rf_respond(call->exchange, json_pack("{s:o}", "prompt", rf_json_string(rf_buf_str(&prompt.text))));
     rf_prompt_free(&prompt);

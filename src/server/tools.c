@@ -5,7 +5,7 @@
  *   {"name", "description", "input_schema"}                                     Anthropic
  */
 #include "server/reader.h"
-#include "server/respond.h"
+#include "text/schema.h"
 
 #define CUSTOM_ARGUMENT "input"
 
@@ -14,14 +14,15 @@ json_t *rf_custom_arguments(rf_str input)
     return json_pack("{s:o}", CUSTOM_ARGUMENT, rf_json_string(input));
 }
 
-void rf_custom_input(rf_buf *out, rf_str arguments)
+bool rf_custom_input(rf_buf *out, rf_str arguments, rf_error *err)
 {
-    rf_error unused;
-    json_t *object = rf_json_parse(arguments, &unused), *input = json_object_get(object, CUSTOM_ARGUMENT);
+    rf_error problem = {0};
+    json_t *object = rf_json_parse(arguments, &problem), *input = json_object_get(object, CUSTOM_ARGUMENT);
     if (!input && json_object_size(object) == 1) /* the model gave the argument a name of its own */
         input = json_object_iter_value(json_object_iter(object));
     rf_buf_put(out, json_is_string(input) ? rf_json_str(input) : arguments);
     json_decref(object);
+    return problem.code == RF_ERR_MEMORY ? rf_fail_memory(err) : rf_buf_check(out, err);
 }
 
 rf_str rf_tool_name(rf_reader *reader, rf_str space, rf_str name)
@@ -61,18 +62,29 @@ static json_t *parameters_of(rf_field tool, bool custom)
     return given ? json_incref(given) : json_pack("{s:s, s:{}}", "type", "object", "properties");
 }
 
+/* Of a tool or a namespace. The limit matters because a namespace is repeated for each of its tools. */
+static rf_str read_name(rf_field holder)
+{
+    rf_field field = rf_field_need(holder, "name");
+    rf_str name = rf_field_text(field);
+    if (!name.n)
+        rf_field_fail(field, RF_ERR_INPUT, "is empty; give the tool a name");
+    else if (name.n > RF_MAX_TOOL_NAME_BYTES || memchr(name.p, '\0', name.n))
+        rf_field_fail(field, RF_ERR_INPUT, "is over %d bytes long or holds a NUL; rename the tool",
+                      RF_MAX_TOOL_NAME_BYTES);
+    return name;
+}
+
 static void add_function(rf_reader *reader, rf_field tool, rf_str space, bool custom)
 {
-    rf_field name = rf_field_need(tool, "name"), description = rf_field_get(tool, "description");
-    if (!rf_field_text(name).n)
-        rf_field_fail(name, RF_ERR_INPUT, "is empty; give the tool a name");
-    rf_str full_name = rf_tool_name(reader, space, rf_field_text(name));
+    rf_field description = rf_field_get(tool, "description");
+    rf_str name = read_name(tool), full_name = rf_tool_name(reader, space, name);
     json_t *function =
         json_pack("{s:o, s:O*, s:o}", "name", rf_json_string(full_name), "description",
                   rf_field_text(description).p ? description.value : NULL, "parameters", parameters_of(tool, custom));
     json_t *entry = json_pack("{s:s, s:o}", "type", "function", "function", function);
-    json_t *known_as = json_pack("{s:o, s:s*, s:b}", "name", rf_json_string(rf_field_text(name)), "namespace", space.p,
-                                 "custom", custom);
+    json_t *known_as =
+        json_pack("{s:o, s:s*, s:b}", "name", rf_json_string(name), "namespace", space.p, "custom", custom);
     reader->form.tools = rf_json_with(reader->form.tools, full_name.p, known_as);
     if (json_array_append_new(reader->request->chat.tools, entry) != 0 || !reader->form.tools)
         (void)rf_fail_memory(tool.err);
@@ -88,7 +100,7 @@ static void add_tools(rf_reader *reader, rf_field tools, rf_str space)
         } else if (rf_str_is(type, "custom")) {
             add_function(reader, unwrap(tool), space, true);
         } else if (rf_str_is(type, "namespace")) {
-            add_tools(reader, rf_field_get(tool, "tools"), rf_field_text(rf_field_need(tool, "name")));
+            add_tools(reader, rf_field_get(tool, "tools"), read_name(tool));
         } else {
             tool.err = &reader->hosted;
             rf_field_fail(
@@ -102,24 +114,25 @@ static void add_tools(rf_reader *reader, rf_field tools, rf_str space)
 /* The tool that a choice names, as the model knows it. */
 static rf_str chosen_name(rf_reader *reader, rf_field choice)
 {
-    rf_field name = rf_field_need(unwrap(choice), "name");
-    rf_str full_name = rf_tool_name(reader, rf_field_text(rf_field_get(choice, "namespace")), rf_field_text(name));
-    if (!json_object_get(reader->form.tools, full_name.p))
-        rf_field_fail(name, RF_ERR_INPUT, "is '%.64s', which is not in `tools`; name one that is", full_name.p);
+    rf_field tool = unwrap(choice);
+    rf_str full_name = rf_tool_name(reader, rf_field_text(rf_field_get(choice, "namespace")), read_name(tool));
+    if (!json_object_getn(reader->form.tools, full_name.p, full_name.n))
+        rf_field_fail(rf_field_get(tool, "name"), RF_ERR_INPUT, "is '%.64s', which is not in `tools`; name one that is",
+                      full_name.p);
     return full_name;
 }
 
 static void keep_allowed(rf_reader *reader, rf_field allowed)
 {
-    json_t *names = rf_reader_hold(reader, json_object()), *kept = json_array(), *tool;
+    json_t *names = rf_reader_hold(reader, json_object()), *kept = json_array();
     for (size_t i = 0; i < rf_field_count(allowed); i++)
         if (json_object_set_new(names, chosen_name(reader, rf_field_at(allowed, i)).p, json_true()) != 0)
             (void)rf_fail_memory(allowed.err);
-    size_t index;
-    json_array_foreach(
-        reader->request->chat.tools, index,
-        tool) if (json_object_get(names, json_string_value(json_object_get(json_object_get(tool, "function"), "name"))))
-        kept = rf_json_push(kept, json_incref(tool));
+    for (size_t i = 0; i < json_array_size(reader->request->chat.tools); i++) {
+        json_t *tool = json_array_get(reader->request->chat.tools, i);
+        if (json_object_get(names, json_string_value(json_object_get(rf_tool_function(tool), "name"))))
+            kept = rf_json_push(kept, json_incref(tool));
+    }
     reader->request->chat.tools = rf_reader_hold(reader, kept);
 }
 
@@ -145,13 +158,18 @@ static void read_choice(rf_reader *reader, rf_field choice)
     request->single_call |= rf_field_flag(rf_field_get(choice, "disable_parallel_tool_use"), false);
 }
 
+void rf_read_more_tools(rf_reader *reader, rf_field tools)
+{
+    if (!reader->request->chat.tools && (reader->request->chat.tools = rf_reader_hold(reader, json_array())))
+        reader->form.tools = json_object();
+    add_tools(reader, tools, (rf_str){0});
+}
+
 void rf_read_tools(rf_reader *reader)
 {
     rf_field body = reader->body, choice = rf_field_get(body, "tool_choice");
     rf_request *request = reader->request;
-    request->chat.tools = rf_reader_hold(reader, json_array());
-    reader->form.tools = json_object();
-    add_tools(reader, rf_field_get(body, "tools"), (rf_str){0});
+    rf_read_more_tools(reader, rf_field_get(body, "tools"));
 
     /* Agents list a web search beside their own tools and work without it. Alone, it is the point of the request. */
     if (reader->hosted.code && !json_array_size(request->chat.tools) && !body.err->code)

@@ -1,7 +1,6 @@
 /* playground.c: the dashboard's own dialect. It reads a chat request, and streams what the page shows of the answer:
  * progress, the part of the last message that the model reads, the text, and the report. */
 #include "server/answer.h"
-#include "server/respond.h"
 
 static void read_question(rf_reader *reader)
 {
@@ -32,7 +31,7 @@ static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text
 static void end(rf_answer *answer)
 {
     rf_answer_emit(answer,
-                   json_pack("{s:s, s:b, s:o}", "type", "done", "cut_short", answer->choice->finish == RF_FINISH_LENGTH,
+                   json_pack("{s:s, s:b, s:o}", "type", "done", "cut_short", rf_choice_is_cut_short(answer->choice),
                              "report", rf_activity_report_json(&answer->report)));
 }
 

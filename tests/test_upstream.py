@@ -2,6 +2,7 @@
 
 import json
 import random
+import select
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -206,6 +207,7 @@ CUT_CALL = {"type": "function_call", "call_id": "1", "name": "read", "arguments"
         ("/v1/messages", {"messages": [SYSTEM, user("Hi."), NOTE]}, [SYSTEM, user("Hi.\n\nHurry.")]),
         (CHAT, {"messages": [SYSTEM, NOTE, user([])]}, [SYSTEM, user("Hurry."), user([])]),
         (CHAT, {"messages": [user("Hi."), made_call("")]}, [user("Hi."), made_call("{}")]),
+        (CHAT, {"messages": [user("A"), user("B"), NOTE, user("C")]}, [user("A\n\nB\n\nHurry.\n\nC")]),
         ("/v1/responses", {"input": [SYSTEM]}, [SYSTEM, user("")]),
         ("/v1/responses", {"input": [user("Hi."), CUT_CALL]}, [user("Hi."), made_call('{"arguments":"{\\"a"}')]),
     ],
@@ -258,6 +260,46 @@ def test_it_makes_no_difference_where_a_stream_is_cut_into_pieces(upstream, serv
 
     upstream.script.append(dribble)
     assert [without_report(event) for event in server.stream(CHAT, HELLO)[:-1]] == events
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r", "\r\n"])
+def test_a_reply_may_have_a_byte_order_mark_and_any_line_ends(upstream, server, newline):
+    lines = json.dumps(event := chunk({"content": "a"}, "stop"), indent=1).split("\n")
+    streamed = "".join(f"data: {line}{newline}" for line in lines) + newline
+    upstream.script += [
+        lambda c, text=text: c.send(text.encode("utf-8-sig")) for text in (streamed, newline.join(lines))
+    ]
+    assert without_report(server.stream(CHAT, HELLO)[0]) == without_report(server.post(CHAT, HELLO)) == event
+
+
+@pytest.mark.parametrize("number", [1e308, 1e-308, -1, 2**31 - 1, 2**28 - 2])
+def test_counts_and_times_that_make_no_sense_do_no_harm(build, number):
+    timings = dict.fromkeys(["cache_n", "prompt_n", "predicted_n", "prompt_ms", "predicted_ms"], number)
+    with Upstream() as upstream, front(build, upstream) as server:
+        upstream.usual = lambda call: call.send(whole(timings=timings))
+        for _ in range(2):
+            reply = server.post("/v1/responses", {"input": document(1)})
+            assert 0 < reply["usage"]["total_tokens"] < 2**31 and 0 <= reply["riffle"]["prefill_ms"] < 1e6
+
+
+def test_a_client_that_does_not_read_holds_the_upstream_back(upstream, server):
+    n_chunks, piece, stalled = 25_000, chunk({"content": "a" * 4000}), threading.Event()
+
+    def flood(call):
+        call.begin()
+        for _ in range(n_chunks):
+            if not select.select([], [call.connection], [], 1)[1]:
+                stalled.set()
+            call.write(piece)
+            if stalled.is_set():
+                break
+        call.write(chunk(finish="stop"), "[DONE]")
+
+    upstream.script.append(flood)
+    with server.open(CHAT, HELLO | {"stream": True}) as connection:
+        assert stalled.wait(60)
+        *pieces, _, done = read_events(connection.getresponse())
+    assert done == "[DONE]" and all(event == piece for event in pieces)
 
 
 def test_a_reply_in_the_other_form_is_converted(upstream, server):
@@ -336,6 +378,7 @@ def test_an_error_takes_the_shape_of_the_clients_api(upstream, server):
         (lambda call: call.send(b'{"choices": [{'), 502, "not JSON"),
         (lambda call: call.send(b""), 502, "not JSON"),
         (lambda call: call.stream("{oops"), 502, "not JSON"),
+        (lambda call: call.send(b'{"a": [' + b"0," * 2_000_000), 502, "limit of 2000000"),
         (lambda call: call.send({"status": "ok"}), 502, "no choices"),
         (lambda call: call.send(b"<h1>Bad \xff Gateway</h1>", 502), 502, "HTTP 502: <h1>Bad"),
         (lambda call: call.send(b"", 302, {"Location": "/v1/elsewhere"}), 502, "HTTP 302"),
@@ -371,6 +414,12 @@ def test_a_reply_that_was_given_up_does_not_pass_for_a_whole_one(upstream, serve
     upstream.script += [lambda call: call.stream(chunk({"content": "a"}, reason), "[DONE]")] * 2
     assert "gave up" in server.post("/v1/messages", HELLO | {"max_tokens": 9}, 502)["error"]["message"]
     assert server.stream(CHAT, HELLO)[0]["choices"][0]["finish_reason"] == reason
+
+
+def test_a_reply_may_have_only_so_many_calls(upstream, server):
+    calls = [piece(i, "{}", "f") for i in range(1025)]
+    upstream.script.append(lambda call: call.send(whole({"tool_calls": calls})))
+    assert "1024 calls" in server.post("/v1/responses", {"input": "Hello."}, 502)["error"]["message"]
 
 
 def test_a_stream_is_cut_unless_every_choice_has_ended(upstream, server):

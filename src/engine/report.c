@@ -6,6 +6,7 @@
 #include <stdio.h>
 
 #include "base/utf8.h"
+#include "compress/trace.h"
 
 bool rf_report_note(rf_report *report, const char *format, ...)
 {
@@ -20,23 +21,14 @@ bool rf_report_note(rf_report *report, const char *format, ...)
     return true;
 }
 
-static json_t *signal_names(rf_signals signals)
-{
-    json_t *names = json_array();
-    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++)
-        if (signals & RF_SIGNAL(signal))
-            json_array_append_new(names, json_string(rf_signal_name(signal)));
-    return names;
-}
-
 json_t *rf_tallies_json(const rf_tally *tallies)
 {
     json_t *methods = json_object();
     for (rf_method method = 0; method < RF_N_METHODS; method++)
         if (tallies[method].drafted)
-            json_object_set_new(methods, rf_method_name(method),
-                                json_pack("{sI sI}", "drafted", (json_int_t)tallies[method].drafted, "accepted",
-                                          (json_int_t)tallies[method].accepted));
+            methods = rf_json_with(methods, rf_method_name(method),
+                                   json_pack("{sI sI}", "drafted", (json_int_t)tallies[method].drafted, "accepted",
+                                             (json_int_t)tallies[method].accepted));
     return methods;
 }
 
@@ -67,7 +59,7 @@ json_t *rf_report_json(const rf_report *report)
                      "score_ms", to_microsecond(report->score_ms),
                      "prefill_ms", to_microsecond(report->prefill_ms),
                      "ttft_ms", to_microsecond(report->ttft_ms),
-                     "signals", signal_names(report->signals),
+                     "signals", rf_signals_json(report->signals),
                      "speculation", rf_tallies_json(report->speculation));
     /* clang-format on */
 }

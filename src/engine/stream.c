@@ -2,9 +2,12 @@
 
 #include "base/thread.h"
 
+enum { MAX_BACKLOG_BYTES = 1 << 20 };
+
 /* An event, followed by what it points to: its alternatives, its spans, then its text. */
 typedef struct queued {
     struct queued *next;
+    size_t n_bytes;
     rf_event event;
     rf_logprob top[];
 } queued;
@@ -14,9 +17,10 @@ struct rf_stream {
     int prompt_tokens;
     queued *lent; /* the reader's current event */
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t written;
+    pthread_mutex_t lock;   /* guards the rest */
+    pthread_cond_t changed; /* only one end waits at a time: for an event, or for a backlog to go */
     queued *oldest, *newest;
+    size_t backlog_bytes;
     bool ended, abandoned;
 
     rf_event last; /* it needs no allocation, so a stream can always end */
@@ -32,7 +36,7 @@ rf_stream *rf_stream_new(rf_request *request, int prompt_tokens, rf_error *err)
     stream->request = request;
     stream->prompt_tokens = prompt_tokens;
     pthread_mutex_init(&stream->lock, NULL);
-    rf_cond_init(&stream->written);
+    rf_cond_init(&stream->changed);
     return stream;
 }
 
@@ -44,7 +48,7 @@ static void destroy(rf_stream *stream)
     }
     free(stream->lent);
     rf_request_free(stream->request);
-    pthread_cond_destroy(&stream->written);
+    pthread_cond_destroy(&stream->changed);
     pthread_mutex_destroy(&stream->lock);
     free(stream);
 }
@@ -52,9 +56,11 @@ static void destroy(rf_stream *stream)
 static queued *copy_event(const rf_event *event, rf_error *err)
 {
     size_t top_bytes = event->n_top * sizeof *event->top, span_bytes = event->n_spans * sizeof *event->spans;
-    queued *item = rf_alloc(1, sizeof *item + top_bytes + span_bytes + event->text.n + 1, err);
+    size_t n_bytes = sizeof(queued) + top_bytes + span_bytes + event->text.n + 1;
+    queued *item = rf_alloc(1, n_bytes, err);
     if (!item)
         return NULL;
+    item->n_bytes = n_bytes;
     rf_span *spans = (rf_span *)(item->top + event->n_top);
     char *text = (char *)(spans + event->n_spans);
     if (top_bytes)
@@ -84,10 +90,19 @@ bool rf_stream_write(rf_stream *stream, const rf_event *event, rf_error *err)
     } else {
         *(newest ? &newest->next : &stream->oldest) = item;
         stream->newest = item;
+        stream->backlog_bytes += item->n_bytes;
     }
-    pthread_cond_signal(&stream->written);
+    pthread_cond_signal(&stream->changed);
     pthread_mutex_unlock(&stream->lock);
     return true;
+}
+
+void rf_stream_await_reader(rf_stream *stream)
+{
+    pthread_mutex_lock(&stream->lock);
+    while (stream->backlog_bytes > MAX_BACKLOG_BYTES && !stream->abandoned)
+        pthread_cond_wait(&stream->changed, &stream->lock);
+    pthread_mutex_unlock(&stream->lock);
 }
 
 bool rf_stream_abandoned(rf_stream *stream)
@@ -104,7 +119,7 @@ static void let_go(rf_stream *stream, bool *mine)
     pthread_mutex_lock(&stream->lock);
     *mine = true;
     bool both = stream->ended && stream->abandoned;
-    pthread_cond_signal(&stream->written);
+    pthread_cond_signal(&stream->changed);
     pthread_mutex_unlock(&stream->lock);
     if (both)
         destroy(stream);
@@ -130,10 +145,12 @@ bool rf_stream_next(rf_stream *stream, rf_event *event, int timeout_ms)
     free(stream->lent);
     pthread_mutex_lock(&stream->lock);
     for (bool in_time = true; in_time && !stream->oldest && !stream->ended;)
-        in_time = rf_cond_wait_until(&stream->written, &stream->lock, deadline_ms);
+        in_time = rf_cond_wait_until(&stream->changed, &stream->lock, deadline_ms);
     queued *item = stream->lent = stream->oldest;
     if (item && !(stream->oldest = item->next))
         stream->newest = NULL;
+    if (item && (stream->backlog_bytes -= item->n_bytes) <= MAX_BACKLOG_BYTES / 2)
+        pthread_cond_signal(&stream->changed);
     bool came = item || stream->ended;
     if (came)
         *event = item ? item->event : stream->last;

@@ -12,6 +12,9 @@ rf_stream *rf_stream_new(rf_request *request, int prompt_tokens, rf_error *err);
 /* Copies any event but the last. Progress that was not yet read is replaced, not queued. */
 bool rf_stream_write(rf_stream *stream, const rf_event *event, rf_error *err);
 
+/* Waits while the reader is over a mebibyte behind. It is for a writer that has a thread to itself. */
+void rf_stream_await_reader(rf_stream *stream);
+
 /* Whether the reader has hung up. */
 bool rf_stream_abandoned(rf_stream *stream);
 

@@ -1,5 +1,6 @@
 #include "engine/upstream/body.h"
 
+#include "engine/upstream/members.h"
 #include "engine/upstream/plain.h"
 #include "text/json_text.h"
 #include "text/schema.h"
@@ -17,7 +18,7 @@ static json_t *parts_with_text(const json_t *parts, rf_str text)
         } else if (text.p) {
             json_t *string = rf_json_string(text);
             served =
-                rf_json_push(served, json_is_object(part) ? rf_json_with(json_copy(part), "text", string) : string);
+                rf_json_push(served, json_is_object(part) ? rf_json_with(rf_members_of(part), "text", string) : string);
             text.p = NULL;
         }
     }
@@ -28,7 +29,7 @@ static json_t *message_with_text(json_t *message, rf_str text)
 {
     const json_t *content = json_object_get(message, "content");
     bool has_parts = json_is_object(json_array_get(content, 0)) && rf_is_content(content);
-    return rf_json_with(json_copy(message), "content",
+    return rf_json_with(rf_members_of(message), "content",
                         has_parts ? parts_with_text(content, text) : rf_json_string(text));
 }
 
@@ -135,7 +136,7 @@ static json_t *translate(json_t *body, const rf_request *request, const rf_plan 
 
 static json_t *body_json(const rf_request *request, const rf_plan *plan, rf_allowances allowances)
 {
-    json_t *body = request->passed ? json_copy(request->passed) : json_object();
+    json_t *body = rf_members_of(request->passed);
     body =
         request->is_relayed ? relay(body, request, plan) : translate(body, request, plan, allowances.ignores_tool_name);
     if (allowances.plain_history && request->input == RF_INPUT_CHAT)

@@ -1,7 +1,5 @@
 #include "engine/upstream/desk.h"
 
-#include <stdatomic.h>
-
 #include "base/thread.h"
 
 enum { ASK_AGAIN_MS = 50 };
@@ -19,33 +17,28 @@ typedef struct ticket {
 struct rf_desk {
     rf_backend *be;
     rf_scorer *scorer;
-    pthread_t thread;
-    bool is_running;
-
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t stirred, served;
-    ticket *line; /* the first is being served */
-    bool closing;
+    rf_worker worker; /* its lock guards the line */
+    ticket *line;     /* the first is being served */
 };
 
 static void *serve(void *context)
 {
     rf_desk *desk = context;
-    pthread_mutex_lock(&desk->lock);
-    while (!desk->closing) {
+    rf_worker_lock(&desk->worker);
+    while (!desk->worker.closing) {
         ticket *t = desk->line;
         if (!t) {
-            pthread_cond_wait(&desk->stirred, &desk->lock);
+            rf_worker_wait(&desk->worker, INFINITY);
             continue;
         }
-        pthread_mutex_unlock(&desk->lock);
+        rf_worker_unlock(&desk->worker);
         t->scores = rf_score(desk->scorer, &t->job, t->err);
-        pthread_mutex_lock(&desk->lock);
+        rf_worker_lock(&desk->worker);
         desk->line = t->next;
         t->is_done = true;
-        pthread_cond_broadcast(&desk->served);
+        rf_worker_wake(&desk->worker);
     }
-    pthread_mutex_unlock(&desk->lock);
+    rf_worker_unlock(&desk->worker);
     return NULL;
 }
 
@@ -69,9 +62,9 @@ rf_scores *rf_desk_score(rf_desk *desk, rf_score_job job, bool (*wanted)(void *c
     ticket t = {.job = job, .err = err};
     t.job.progress = goes_on;
     t.job.context = &t;
-    pthread_mutex_lock(&desk->lock);
+    rf_worker_lock(&desk->worker);
     *link_to(desk, NULL) = &t;
-    pthread_cond_signal(&desk->stirred);
+    rf_worker_wake(&desk->worker);
     while (!t.is_done) {
         if (wanted && !wanted(context))
             t.is_abandoned = true;
@@ -80,9 +73,9 @@ rf_scores *rf_desk_score(rf_desk *desk, rf_score_job job, bool (*wanted)(void *c
             rf_error_set(err, RF_ERR_CANCELLED, "the client hung up");
             break;
         }
-        rf_cond_wait_until(&desk->served, &desk->lock, rf_deadline(ASK_AGAIN_MS));
+        rf_worker_wait(&desk->worker, rf_deadline(ASK_AGAIN_MS));
     }
-    pthread_mutex_unlock(&desk->lock);
+    rf_worker_unlock(&desk->worker);
     return t.scores;
 }
 
@@ -91,19 +84,16 @@ rf_desk *rf_desk_open(const rf_engine_config *config, rf_error *missing, rf_erro
     rf_desk *desk = rf_alloc(1, sizeof *desk, err);
     if (!desk)
         return NULL;
-    pthread_mutex_init(&desk->lock, NULL);
-    rf_cond_init(&desk->stirred);
-    rf_cond_init(&desk->served);
+    rf_worker_init(&desk->worker);
 
     /* The upstream may be on the same card, so it is not touched without need. */
     rf_device device = config->drafter || config->reranker ? config->device : RF_DEVICE_CPU;
     if ((desk->be = rf_backend_open(device, config->n_threads, err)) &&
         (desk->scorer = rf_engine_open_scorer(config, desk->be, missing, err))) {
         rf_scorer_start(desk->scorer, rf_scorer_room_alone(desk->be));
-        desk->is_running = rf_thread_start(&desk->thread, serve, desk, err);
+        if (rf_worker_start(&desk->worker, serve, desk, err))
+            return desk;
     }
-    if (desk->is_running)
-        return desk;
     rf_desk_close(desk);
     return NULL;
 }
@@ -112,18 +102,10 @@ void rf_desk_close(rf_desk *desk)
 {
     if (!desk)
         return;
-    pthread_mutex_lock(&desk->lock);
-    desk->closing = true;
-    pthread_cond_signal(&desk->stirred);
-    pthread_mutex_unlock(&desk->lock);
-    if (desk->is_running)
-        pthread_join(desk->thread, NULL);
+    rf_worker_close(&desk->worker);
     rf_scorer_close(desk->scorer);
     if (desk->be)
         desk->be->close(desk->be);
-    pthread_cond_destroy(&desk->served);
-    pthread_cond_destroy(&desk->stirred);
-    pthread_mutex_destroy(&desk->lock);
     free(desk);
 }
 

@@ -49,16 +49,12 @@ typedef struct {
 struct rf_fleet {
     const rf_engine_config *config;
     json_t *names;
-    pthread_t watcher;
-    bool is_watched;
-    atomic_bool closing;
 
     /* A prompt is filed as a chain of hashes, one for each block of its text. In this table and in `homes` a newcomer
      * takes the place of whatever has the same slot, which at worst costs a prefill. */
     _Atomic uint64_t sent[N_BLOCKS];
 
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t stirred;
+    rf_worker watcher; /* its lock guards the rest */
     struct {
         uint64_t conversation;
         int index;
@@ -82,49 +78,49 @@ static void set_health(member *m, const rf_error *why)
 
 static bool stays_open(void *fleet)
 {
-    return !((rf_fleet *)fleet)->closing;
+    return !((rf_fleet *)fleet)->watcher.closing;
 }
 
-/* Only one thread checks, so it may read the traits without the lock. */
-static void check(rf_fleet *fleet, member *m, json_t *names)
+/* Only one thread checks, so it may read the traits without the lock. Fails if the replica is down. */
+static bool check(rf_fleet *fleet, member *m, json_t *names, rf_error *why)
 {
-    rf_survey survey = {&m->peer, fleet->config->upstream.model, stays_open, fleet};
+    rf_inquiry inquiry = {&m->peer, fleet->config->upstream.model, stays_open, fleet};
     rf_traits traits = m->traits;
-    rf_error why;
-    bool is_up = rf_survey_traits(&survey, &traits, names, &why);
-    pthread_mutex_lock(&fleet->lock);
+    bool is_up = rf_inquiry_traits(&inquiry, &traits, names, why);
+    rf_worker_lock(&fleet->watcher);
     m->traits = traits;
-    if (!fleet->closing)
-        set_health(m, is_up ? NULL : &why);
-    pthread_mutex_unlock(&fleet->lock);
+    if (!fleet->watcher.closing)
+        set_health(m, is_up ? NULL : why);
+    rf_worker_unlock(&fleet->watcher);
+    return is_up;
 }
 
 static void *watch(void *context)
 {
     rf_fleet *fleet = context;
-    pthread_mutex_lock(&fleet->lock);
-    while (!fleet->closing) {
+    rf_worker_lock(&fleet->watcher);
+    while (!fleet->watcher.closing) {
         member *next = fleet->members;
         for (member *m = next; m < fleet->members + fleet->n_members; m++)
             next = m->check_due_ms < next->check_due_ms ? m : next;
         if (rf_now_ms() < next->check_due_ms) {
-            rf_cond_wait_until(&fleet->stirred, &fleet->lock, next->check_due_ms);
+            rf_worker_wait(&fleet->watcher, next->check_due_ms);
             continue;
         }
-        pthread_mutex_unlock(&fleet->lock);
-        check(fleet, next, NULL);
-        pthread_mutex_lock(&fleet->lock);
+        rf_worker_unlock(&fleet->watcher);
+        check(fleet, next, NULL, &(rf_error){0});
+        rf_worker_lock(&fleet->watcher);
     }
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
     return NULL;
 }
 
 void rf_fleet_lost(rf_fleet *fleet, int index, const rf_error *why)
 {
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     set_health(&fleet->members[index], why);
-    pthread_cond_signal(&fleet->stirred);
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_wake(&fleet->watcher);
+    rf_worker_unlock(&fleet->watcher);
 }
 
 /* Routing */
@@ -133,7 +129,7 @@ void rf_fleet_lost(rf_fleet *fleet, int index, const rf_error *why)
 int rf_fleet_route(rf_fleet *fleet, uint64_t conversation, int *order)
 {
     uint64_t ranks[RF_MAX_REPLICAS];
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     size_t slot = conversation % N_HOMES;
     int home = fleet->homes[slot].conversation == conversation ? fleet->homes[slot].index : -1;
     for (int i = 0; i < fleet->n_members; i++) {
@@ -145,7 +141,7 @@ int rf_fleet_route(rf_fleet *fleet, uint64_t conversation, int *order)
             order[at] = order[at - 1];
         order[at] = i;
     }
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
     return fleet->n_members;
 }
 
@@ -173,10 +169,10 @@ void rf_fleet_accepted(rf_fleet *fleet, int index, uint64_t model, uint64_t conv
         link = next_link(link, text, at);
         fleet->sent[link % N_BLOCKS] = link;
     }
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     fleet->homes[conversation % N_HOMES].conversation = conversation;
     fleet->homes[conversation % N_HOMES].index = index;
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
 }
 
 /* Learning */
@@ -189,13 +185,13 @@ static int least_known(int a, int b)
 rf_replica rf_fleet_replica(rf_fleet *fleet, int index, uint64_t model)
 {
     const member *m = &fleet->members[index];
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     rf_replica replica = {
         index,     &m->peer, m->traits, ratio_or(m->tokens_per_guess, 1), ratio_or(m->tokens_per_s, UNTIMED_TOK_S),
         m->is_down};
     int shown =
         m->overflow.model == model && rf_now_ms() < m->overflow.until_ms ? m->overflow.n_context : RF_ANY_CONTEXT;
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
     replica.traits.n_context = least_known(least_known(replica.traits.n_context, fleet->config->n_context), shown);
     return replica;
 }
@@ -211,11 +207,11 @@ int rf_fleet_context(rf_fleet *fleet)
 void rf_fleet_overflowed(rf_fleet *fleet, int index, uint64_t model, int n_context)
 {
     member *m = &fleet->members[index];
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     m->overflow.model = model;
     m->overflow.n_context = n_context;
     m->overflow.until_ms = rf_deadline(OVERFLOW_MEMORY_MS);
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
 }
 
 /* A count far from the guess is of something else, such as images, or a prompt that was cut. */
@@ -223,25 +219,27 @@ void rf_fleet_counted(rf_fleet *fleet, int index, int n_guessed, int n_tokens)
 {
     if (n_guessed < LESSON_TOKENS || n_tokens < 0.6 * n_guessed || n_tokens > 2.0 * n_guessed)
         return;
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     ratio_add(&fleet->members[index].tokens_per_guess, n_tokens, n_guessed);
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
 }
 
 void rf_fleet_timed(rf_fleet *fleet, int index, int n_prefilled, double ms)
 {
     if (n_prefilled < LESSON_TOKENS || !(ms > 0))
         return;
-    pthread_mutex_lock(&fleet->lock);
+    rf_worker_lock(&fleet->watcher);
     ratio_add(&fleet->members[index].tokens_per_s, n_prefilled, ms / 1e3);
-    pthread_mutex_unlock(&fleet->lock);
+    rf_worker_unlock(&fleet->watcher);
 }
 
 /* Opening */
 
-static void introduce(rf_fleet *fleet, member *m)
+static bool introduce(rf_fleet *fleet, member *m, rf_error *err)
 {
-    check(fleet, m, json_array_size(fleet->names) ? NULL : fleet->names);
+    rf_error why;
+    if (!check(fleet, m, json_array_size(fleet->names) ? NULL : fleet->names, &why) && why.code == RF_ERR_MEMORY)
+        return rf_fail_memory(err);
     int n_context = least_known(m->traits.n_context, fleet->config->n_context);
     if (n_context)
         rf_log("upstream %s: a context of %d tokens", m->peer.url, n_context);
@@ -249,6 +247,7 @@ static void introduce(rf_fleet *fleet, member *m)
         rf_log("upstream %s: Ollama, which tells each model's context when it loads it", m->peer.url);
     else if (!m->is_down)
         rf_warn("%s does not tell its context; give --context, or only an overflow can show it", m->peer.url);
+    return true;
 }
 
 static bool start(rf_fleet *fleet, rf_error *err)
@@ -262,8 +261,9 @@ static bool start(rf_fleet *fleet, rf_error *err)
         if (!rf_peer_init(&fleet->members[i].peer, config->urls[i], config->key, err))
             return rf_fail_in(err, "--upstream");
     for (int i = 0; i < config->n_urls; i++)
-        introduce(fleet, &fleet->members[i]);
-    return !config->n_urls || (fleet->is_watched = rf_thread_start(&fleet->watcher, watch, fleet, err));
+        if (!introduce(fleet, &fleet->members[i], err))
+            return false;
+    return !config->n_urls || rf_worker_start(&fleet->watcher, watch, fleet, err);
 }
 
 rf_fleet *rf_fleet_open(const rf_engine_config *config, rf_error *err)
@@ -273,8 +273,7 @@ rf_fleet *rf_fleet_open(const rf_engine_config *config, rf_error *err)
         return NULL;
     fleet->config = config;
     fleet->n_members = config->upstream.n_urls;
-    pthread_mutex_init(&fleet->lock, NULL);
-    rf_cond_init(&fleet->stirred);
+    rf_worker_init(&fleet->watcher);
     if (start(fleet, err))
         return fleet;
     rf_fleet_close(fleet);
@@ -285,15 +284,8 @@ void rf_fleet_close(rf_fleet *fleet)
 {
     if (!fleet)
         return;
-    pthread_mutex_lock(&fleet->lock);
-    fleet->closing = true;
-    pthread_cond_signal(&fleet->stirred);
-    pthread_mutex_unlock(&fleet->lock);
-    if (fleet->is_watched)
-        pthread_join(fleet->watcher, NULL);
+    rf_worker_close(&fleet->watcher);
     json_decref(fleet->names);
-    pthread_cond_destroy(&fleet->stirred);
-    pthread_mutex_destroy(&fleet->lock);
     free(fleet);
 }
 

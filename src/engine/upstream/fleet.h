@@ -3,13 +3,14 @@
 #pragma once
 
 #include "engine/engine.h"
-#include "engine/upstream/survey.h"
+#include "engine/upstream/inquiry.h"
 
 enum { RF_MAX_REPLICAS = 64, RF_ANY_CONTEXT = 1 << 30 /* stands for one that is not known */ };
 
 typedef struct rf_fleet rf_fleet;
 
-/* Surveys the replicas, and goes on doing so. One that is down is no error. On failure: NULL, with `err` set. */
+/* Asks the replicas about themselves, and goes on doing so. One that is down is no error. On failure: NULL, with `err`
+ * set. */
 rf_fleet *rf_fleet_open(const rf_engine_config *config, rf_error *err);
 void rf_fleet_close(rf_fleet *fleet); /* accepts NULL */
 

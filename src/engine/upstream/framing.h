@@ -9,10 +9,10 @@ typedef struct {
     bool (*take)(void *context, json_t *object, bool is_whole, rf_error *err); /* borrows the object */
     void *context;
 
-    bool is_whole, is_events;
+    bool has_begun, is_whole, follows_cr;
     bool is_done; /* the stream has said [DONE] */
     size_t n_bytes, n_objects;
-    rf_buf unread, data;
+    rf_buf line, data; /* of those that have not ended yet */
 } rf_framing;
 
 bool rf_framing_push(rf_framing *framing, rf_str bytes, rf_error *err);

@@ -1,13 +1,12 @@
 #include "engine/upstream/refusal.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/macros.h"
 #include "base/pattern.h"
 #include "base/utf8.h"
-#include "engine/upstream/survey.h"
+#include "engine/upstream/members.h"
 
 /* How overflows are worded. The last two patterns end where a number begins.
  *
@@ -31,7 +30,7 @@ static int number_after(rf_pattern *pattern, const char *text)
 {
     size_t at = rf_pattern_end(pattern, rf_cstr(text));
     long n = at == RF_NOT_FOUND ? 0 : strtol(text + at, NULL, 10);
-    return n < INT_MAX / 4 ? (int)n : 0;
+    return n < INT_MAX / 8 ? (int)n : 0;
 }
 
 static void find_overflow(const json_t *error, rf_error *err)
@@ -42,7 +41,7 @@ static void find_overflow(const json_t *error, rf_error *err)
         if ((status == 400 || status == 413 || status == 422 || status >= 500) &&
             rf_pattern_in(&overflow, rf_cstr(texts[i])))
             err->code = RF_ERR_OVERFLOW;
-    int n_tokens = rf_json_count(error, "n_prompt_tokens"), n_context = rf_json_count(error, "n_ctx");
+    int n_tokens = rf_count_at(error, "n_prompt_tokens"), n_context = rf_count_at(error, "n_ctx");
     err->n_tokens = n_tokens ? n_tokens : number_after(&prompt_size, err->message);
     err->max_tokens = n_context ? n_context : number_after(&context_size, err->message);
 }
@@ -68,27 +67,29 @@ static void read_error(const rf_peer *peer, int status, const json_t *error, rf_
     static const char *const keys[] = {"message", "error", "detail"};
     rf_str words = {0};
     for (size_t i = 0; i < RF_COUNT(keys) && !words.n; i++)
-        words = rf_json_str(json_object_get(error, keys[i]));
+        words = rf_text_at(error, keys[i]);
     char message[sizeof err->message - 64];
     quote(message, sizeof message, peer, words.n ? words : rf_str_trim(otherwise));
 
     if (status == 401 || status == 403) /* or the client would doubt its own key */
         rf_error_set(err, RF_ERR_UPSTREAM, "the upstream refused riffle (%s); check --upstream-key", message);
-    else if (words.n)
+    else if (words.n && *message)
         rf_error_set(err, RF_ERR_UPSTREAM, "%s", message);
     else
         rf_error_set(err, RF_ERR_UPSTREAM, "the upstream answered HTTP %d: %s", status,
                      *message ? message : "no reason");
     err->http.status = status >= 400 && status < 600 ? status : 502;
-    quote(err->http.type, sizeof err->http.type, peer, rf_json_str(json_object_get(error, "type")));
-    quote(err->http.code, sizeof err->http.code, peer, rf_json_str(json_object_get(error, "code")));
-    quote(err->http.param, sizeof err->http.param, peer, rf_json_str(json_object_get(error, "param")));
+    quote(err->http.type, sizeof err->http.type, peer, rf_text_at(error, "type"));
+    quote(err->http.code, sizeof err->http.code, peer, rf_text_at(error, "code"));
+    quote(err->http.param, sizeof err->http.param, peer, rf_text_at(error, "param"));
     find_overflow(error, err);
 }
 
 bool rf_refusal_of_response(const rf_peer *peer, const rf_fetch *fetch, rf_error *err)
 {
     json_t *object = rf_json_parse(rf_buf_str(&fetch->content), err);
+    if (!object && err->code == RF_ERR_MEMORY)
+        return false;
     read_error(peer, fetch->status, details_of(object), rf_buf_str(&fetch->content), err);
     memcpy(err->http.retry_after, fetch->retry_after, sizeof fetch->retry_after);
     json_decref(object);
@@ -97,7 +98,7 @@ bool rf_refusal_of_response(const rf_peer *peer, const rf_fetch *fetch, rf_error
 
 bool rf_refusal_of_object(const rf_peer *peer, const json_t *object, rf_error *err)
 {
-    int status = rf_json_count(details_of(object), "code");
+    int status = rf_count_at(details_of(object), "code");
     read_error(peer, status >= 400 ? status : 502, details_of(object), RF_STR(""), err);
     return false;
 }
@@ -105,8 +106,7 @@ bool rf_refusal_of_object(const rf_peer *peer, const json_t *object, rf_error *e
 bool rf_is_refusal(const json_t *object)
 {
     const json_t *error = json_object_get(object, "error");
-    return json_is_object(error) || json_string_length(error) ||
-           rf_str_is(rf_json_str(json_object_get(object, "object")), "error");
+    return json_is_object(error) || json_string_length(error) || rf_str_is(rf_text_at(object, "object"), "error");
 }
 
 bool rf_refusal_blames_model(const rf_error *err, const char *model)

@@ -2,16 +2,11 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "engine/upstream/members.h"
 #include "engine/upstream/refusal.h"
-#include "engine/upstream/survey.h"
 #include "text/json_text.h"
 
 enum { MAX_CALLS = 1024 };
-
-static rf_str text_at(const json_t *object, const char *key)
-{
-    return rf_json_str(json_object_get(object, key));
-}
 
 static bool write_text(rf_response *r, rf_event_kind kind, rf_str text, rf_error *err)
 {
@@ -24,26 +19,32 @@ typedef struct {
     const json_t *calls;
 } piece;
 
+static rf_str either_text(const json_t *object, const char *key, const char *other_key)
+{
+    return rf_text_at(object, rf_text_at(object, key).n ? key : other_key);
+}
+
 static piece piece_of(const json_t *choice)
 {
     const json_t *delta = json_object_get(choice, "delta"),
                  *message = delta ? delta : json_object_get(choice, "message");
-    rf_str reasoning = text_at(message, "reasoning_content");
-    return (piece){message ? text_at(message, "content") : text_at(choice, "text"),
-                   reasoning.n ? reasoning : text_at(message, "reasoning"), json_object_get(message, "tool_calls")};
+    return (piece){message ? either_text(message, "content", "refusal") : rf_text_at(choice, "text"),
+                   either_text(message, "reasoning_content", "reasoning"), json_object_get(message, "tool_calls")};
 }
 
 /* What the report needs */
 
 static void note_finish(rf_response *r, const json_t *choice)
 {
-    rf_str reason = text_at(choice, "finish_reason"), stop = text_at(choice, "stop_reason");
-    r->n_choices = RF_MAX(r->n_choices, rf_json_count(choice, "index") + 1);
+    rf_str reason = rf_text_at(choice, "finish_reason");
+    rf_str stop = either_text(choice, "stop_reason", "matched_stop"); /* vLLM's word, and SGLang's */
+    r->n_choices = RF_MAX(r->n_choices, rf_count_at(choice, "index") + 1);
     if (!reason.n)
         return;
     r->n_finished++;
-    r->finish = rf_str_is(reason, "length") ? RF_FINISH_LENGTH : RF_FINISH_END;
-    stop = stop.n ? stop : text_at(choice, "matched_stop"); /* vLLM's word, and SGLang's */
+    r->finish = rf_str_is(reason, "length")           ? RF_FINISH_LENGTH
+                : rf_str_is(reason, "content_filter") ? RF_FINISH_FILTERED
+                                                      : RF_FINISH_END;
     for (int i = 0; i < r->request->n_stops; i++)
         if (rf_str_equal(stop, r->request->stops[i])) {
             r->finish = RF_FINISH_STOP_STRING;
@@ -98,12 +99,13 @@ static bool make_chunk(json_t *object, rf_error *err)
         if (!message)
             continue;
         for (size_t j = 0; j < json_array_size(calls); j++)
-            failed |= json_object_set_new(json_array_get(calls, j), "index", json_integer((json_int_t)j));
+            if (json_is_object(json_array_get(calls, j)))
+                failed |= json_object_set_new(json_array_get(calls, j), "index", json_integer((json_int_t)j));
         failed |= json_object_set(choice, "delta", message);
         failed |= json_object_del(choice, "message");
         failed |= json_object_set_new(object, "object", json_string("chat.completion.chunk"));
     }
-    return !failed || rf_fail_gateway(err, "the upstream's reply is malformed; check its log");
+    return !failed || rf_fail_memory(err);
 }
 
 static bool release(rf_response *r, rf_error *err)
@@ -119,20 +121,20 @@ static bool relay(rf_response *r, json_t *object, const json_t *choice, rf_error
     if (!release(r, err) || (r->is_whole && wants_stream(r) && !make_chunk(object, err)))
         return false;
     keep_latest(&r->last, object);
-    r->is_held = r->is_whole || !choice || text_at(choice, "finish_reason").n;
+    r->is_held = r->is_whole || !choice || rf_text_at(choice, "finish_reason").n;
     return r->is_held || write_object(r, object, err);
 }
 
 /* Usage counts the prompt as the client sent it. */
 static json_t *usage_as_sent(json_t *usage, int n_prompt)
 {
-    return rf_json_merge(json_copy(usage), json_pack("{s:i, s:i}", "prompt_tokens", n_prompt, "total_tokens",
-                                                     n_prompt + rf_json_count(usage, "completion_tokens")));
+    return rf_json_merge(rf_members_of(usage), json_pack("{s:i, s:i}", "prompt_tokens", n_prompt, "total_tokens",
+                                                         n_prompt + rf_count_at(usage, "completion_tokens")));
 }
 
 static bool relay_last(rf_response *r, const rf_report *report, rf_error *err)
 {
-    json_t *last = json_copy(r->last), *usage = json_object_get(last, "usage");
+    json_t *last = rf_members_of(r->last), *usage = json_object_get(r->last, "usage");
     if (!r->is_held)
         last = rf_json_with(last, "choices", json_array());
     if (report->compressed && json_is_object(usage))
@@ -150,7 +152,7 @@ static rf_heard_call *call_for(rf_response *r, const json_t *delta, size_t posit
 {
     const json_t *given = json_object_get(delta, "index");
     json_int_t index = json_is_integer(given) && !r->is_whole ? json_integer_value(given) : (json_int_t)position;
-    rf_str id = text_at(delta, "id");
+    rf_str id = rf_text_at(delta, "id");
     for (size_t i = r->calls.n; i--;) {
         rf_heard_call *call = &r->calls.items[i];
         if (call->index == index && (!id.n || !call->id.n || rf_str_equal(id, rf_buf_str(&call->id))))
@@ -168,7 +170,7 @@ static rf_heard_call *call_for(rf_response *r, const json_t *delta, size_t posit
 /* Writes what has come of a call. Its name is whole once arguments follow. */
 static bool write_call(rf_response *r, rf_heard_call *call, rf_error *err)
 {
-    bool ok = rf_buf_check(&call->name, err) && rf_buf_check(&call->arguments, err) &&
+    bool ok = rf_buf_check(&call->id, err) && rf_buf_check(&call->name, err) && rf_buf_check(&call->arguments, err) &&
               (call->is_announced ||
                rf_stream_write(r->stream, &(rf_event){RF_EVENT_CALL, .text = rf_buf_str(&call->name)}, err)) &&
               write_text(r, RF_EVENT_ARGUMENTS, rf_buf_str(&call->arguments), err);
@@ -183,8 +185,8 @@ static bool take_call(rf_response *r, const json_t *delta, size_t position, rf_e
     rf_heard_call *call = call_for(r, delta, position, err);
     if (!call)
         return false;
-    if (!rf_str_equal(text_at(function, "name"), rf_buf_str(&call->name))) /* some repeat it in every piece */
-        rf_buf_put(&call->name, text_at(function, "name"));
+    if (!rf_str_equal(rf_text_at(function, "name"), rf_buf_str(&call->name))) /* some repeat it in every piece */
+        rf_buf_put(&call->name, rf_text_at(function, "name"));
     if (json_is_object(arguments))
         rf_json_put(&call->arguments, arguments);
     else
@@ -208,7 +210,7 @@ static bool take_apart(rf_response *r, piece p, rf_error *err)
 /* vLLM and SGLang end a reply that they gave up with a reason that the other APIs have no word for. */
 static bool check_reason(const json_t *choice, rf_error *err)
 {
-    rf_str reason = text_at(choice, "finish_reason");
+    rf_str reason = rf_text_at(choice, "finish_reason");
     return !(rf_str_is(reason, "abort") || rf_str_is(reason, "error")) ||
            rf_fail_gateway(err, "the upstream gave up its reply (%s); check its log, and try again", reason.p);
 }

@@ -8,14 +8,15 @@
 #include "base/macros.h"
 #include "engine/upstream/body.h"
 #include "engine/upstream/framing.h"
+#include "engine/upstream/members.h"
 #include "engine/upstream/refusal.h"
 #include "engine/upstream/response.h"
 #include "text/guess.h"
 
 enum {
     SHORT_TOKENS = 512, /* such a prompt fits any context of Ollama's */
-    PREFILL_PER_REPLY =
-        100 /* with so many more tokens read than written, a whole reply's time is that of its prefill */
+    /* With so many more tokens read than written, a whole reply's time is that of its prefill. */
+    PREFILL_PER_REPLY = 100,
 };
 
 /* The share of the context that is left free: where the upstream counted this prompt, where the count is a guess, and
@@ -74,6 +75,11 @@ static uint64_t hash_conversation(const rf_request *request)
 
 /* Planning */
 
+static int scaled(int n_guessed, double token_scale)
+{
+    return (int)lround(fmin(n_guessed * token_scale, RF_ANY_CONTEXT));
+}
+
 /* `context` is the upstream's tokens for each one that is guessed. */
 static bool render(const void *context, const rf_request *request, rf_prompt *prompt, rf_error *err)
 {
@@ -84,7 +90,7 @@ static bool render(const void *context, const rf_request *request, rf_prompt *pr
     } else if (!rf_guess_prompt(&request->chat, prompt, err)) {
         return false;
     }
-    prompt->n_guessed = (int)lround(fmin(prompt->n_guessed * *(const double *)context, RF_ANY_CONTEXT));
+    prompt->n_guessed = scaled(prompt->n_guessed, *(const double *)context);
     return rf_buf_check(&prompt->text, err);
 }
 
@@ -102,7 +108,7 @@ static rf_uncached find_uncached(void *context, const rf_prompt *prompt)
     const trip *t = context;
     rf_str text = rf_buf_str(&prompt->text);
     rf_str cold = rf_str_from(text, rf_fleet_warm_bytes(t->depot->fleet, t->replica.index, model_hash(t), text));
-    return (rf_uncached){(int)(rf_guess_tokens(cold) * t->token_scale), cold.n};
+    return (rf_uncached){scaled(rf_guess_tokens(cold), t->token_scale), cold.n};
 }
 
 static rf_scores *score(void *context, rf_score_job job, rf_error *err)
@@ -115,20 +121,21 @@ static bool size_up(trip *t, rf_error *err)
 {
     const rf_engine_config *config = t->depot->config;
     const rf_traits *traits = &t->replica.traits;
-    rf_survey survey = {t->replica.peer, model_name(t), is_wanted, t};
+    rf_inquiry inquiry = {t->replica.peer, model_name(t), is_wanted, t};
     int n_guessed = rf_stream_prompt_tokens(t->stream);
     t->token_scale = t->replica.token_scale;
     t->target = (rf_target){render, &t->token_scale, traits->n_context, .margin = guessed_margin};
 
-    int n_loaded =
-        traits->is_ollama && n_guessed > SHORT_TOKENS ? rf_survey_load(&survey, config->upstream.patience_s * 1e3) : 0;
+    int n_loaded = traits->is_ollama && n_guessed > SHORT_TOKENS
+                       ? rf_inquiry_load(&inquiry, config->upstream.patience_s * 1e3)
+                       : 0;
     if (n_loaded)
         t->target.n_context = RF_MIN(t->target.n_context, n_loaded);
     if (!traits->count_field || n_guessed < t->target.n_context / 3 || n_guessed / 2 > config->plan.max_prompt)
         return true;
     rf_prompt prompt = {0};
     bool ok = render(&(double){1}, t->request, &prompt, err);
-    int n_counted = ok ? rf_survey_count(&survey, traits, rf_buf_str(&prompt.text)) : 0;
+    int n_counted = ok ? rf_inquiry_count(&inquiry, traits, rf_buf_str(&prompt.text)) : 0;
     if (n_counted) {
         t->token_scale = (double)n_counted / RF_MAX(rf_guess_tokens(rf_buf_str(&prompt.text)), 1);
         t->target.margin = counted_margin;
@@ -189,6 +196,8 @@ static bool take_bytes(void *context, rf_str bytes, rf_error *err)
     trip *t = context;
     bool ok = rf_framing_push(&t->framing, bytes, err);
     t->fetch.has_enough = t->framing.is_done;
+    if (ok && !t->fetch.has_enough)
+        rf_stream_await_reader(t->stream); /* so a client that does not read holds the upstream back */
     return ok;
 }
 
@@ -334,19 +343,18 @@ static int first_of(int a, int b)
 static void count(const trip *t, rf_report *report)
 {
     const json_t *usage = t->response.usage, *timings = t->response.timings;
-    int n_estimated = rf_prompt_length(&t->plan.prompt), n_cached = rf_json_count(timings, "cache_n");
-    int n_told = first_of(rf_json_count(usage, "prompt_tokens"), n_cached + rf_json_count(timings, "prompt_n"));
+    int n_estimated = rf_prompt_length(&t->plan.prompt), n_cached = rf_count_at(timings, "cache_n");
+    int n_told = first_of(rf_count_at(usage, "prompt_tokens"), n_cached + rf_count_at(timings, "prompt_n"));
     int n_served = first_of(n_told, n_estimated);
-    rf_fleet_counted(t->depot->fleet, t->replica.index, (int)(n_estimated / t->token_scale), n_told);
+    rf_fleet_counted(t->depot->fleet, t->replica.index, scaled(n_estimated, 1 / t->token_scale), n_told);
 
-    n_cached = first_of(rf_json_count(json_object_get(usage, "prompt_tokens_details"), "cached_tokens"), n_cached);
+    n_cached = first_of(rf_count_at(json_object_get(usage, "prompt_tokens_details"), "cached_tokens"), n_cached);
     report->prompt_tokens = n_served + RF_MAX(report->prompt_tokens - n_estimated, 0);
     report->cached_tokens = RF_MIN(n_cached, n_served);
     report->prefilled_tokens = n_served - report->cached_tokens;
-    report->reply_tokens =
-        first_of(first_of(rf_json_count(usage, "completion_tokens"), rf_json_count(timings, "predicted_n")),
-                 t->response.n_pieces);
-    report->reasoning_tokens = rf_json_count(json_object_get(usage, "completion_tokens_details"), "reasoning_tokens");
+    report->reply_tokens = first_of(
+        first_of(rf_count_at(usage, "completion_tokens"), rf_count_at(timings, "predicted_n")), t->response.n_pieces);
+    report->reasoning_tokens = rf_count_at(json_object_get(usage, "completion_tokens_details"), "reasoning_tokens");
 }
 
 /* A reply that came whole does not show when its first token was ready, unless it has timings. */
@@ -354,10 +362,9 @@ static void clock_in(const trip *t, rf_report *report)
 {
     const rf_response *r = &t->response;
     double now_ms = rf_now_ms(), first_ms = r->first_ms ? r->first_ms : now_ms;
-    double told_ms = json_number_value(json_object_get(r->timings, "prompt_ms"));
+    double told_ms = rf_ms_at(r->timings, "prompt_ms");
     if (r->is_whole)
-        first_ms -=
-            fmin(fmax(json_number_value(json_object_get(r->timings, "predicted_ms")), 0), first_ms - t->sent_ms);
+        first_ms -= fmin(rf_ms_at(r->timings, "predicted_ms"), first_ms - t->sent_ms);
     report->ttft_ms = first_ms - t->request->arrived_ms;
     report->decode_ms = now_ms - first_ms;
     report->prefill_ms = told_ms > 0 ? told_ms : first_ms - t->sent_ms;
@@ -377,10 +384,10 @@ bool rf_trip_run(const rf_depot *depot, const rf_request *request, rf_stream *st
         *report = t.plan.report;
         count(&t, report);
         clock_in(&t, report);
-        size_t used = strlen(report->reason);
-        snprintf(report->reason + used, sizeof report->reason - used, "%s%s",
-                 t.is_plain ? "; the upstream refused the history until it was made plain" : "",
-                 t.has_moved ? "; it moved to another replica" : "");
+        if (t.is_plain)
+            rf_report_note(report, "the upstream refused the history until it was made plain");
+        if (t.has_moved)
+            rf_report_note(report, "it moved to another replica");
     }
     ok = rf_response_end(&t.response, ok ? report : NULL, ok ? err : &(rf_error){0}) && ok;
     ending->finish = t.response.finish;

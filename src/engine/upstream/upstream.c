@@ -54,12 +54,14 @@ static bool start_errand(errand *e, rf_error *err)
     upstream *engine = e->engine;
     pthread_t thread;
     pthread_mutex_lock(&engine->lock);
-    bool started = pthread_create(&thread, NULL, run_errand, e) == 0;
+    bool started = rf_thread_start(&thread, run_errand, e, err);
     engine->status.n_running += started;
     pthread_mutex_unlock(&engine->lock);
     if (started)
         pthread_detach(thread);
-    return started || rf_fail(err, RF_ERR_BUSY, "cannot start a thread; try again, or raise the limit on processes");
+    else
+        err->code = RF_ERR_BUSY; /* others will end */
+    return started;
 }
 
 static bool can_serve(const upstream *engine, const rf_request *request, rf_error *err)

@@ -2,7 +2,7 @@
  *
  *   trip.c   one request, on a thread of its own:  fleet.c ▶ planner ▶ body.c ▶ HTTP ▶ framing.c ▶ response.c ▶ events
  *   desk.c   the scorer, on its own                                                └▶ refusal.c
- *   fleet.c  the replicas, watched by a third; survey.c knows how each kind of server tells its limits
+ *   fleet.c  the replicas, watched by a third; inquiry.c knows how each kind of server tells its limits
  *
  * With no upstream it only scores. */
 #pragma once

@@ -1,4 +1,4 @@
-/* survey.h: what a server tells of itself beyond the chat API. Each kind does it in its own way:
+/* inquiry.h: what a server tells of itself beyond the chat API. Each kind does it in its own way:
  *
  *                  its context                      token counts
  *   llama-server   GET /props                       POST /tokenize {"content"}
@@ -25,15 +25,13 @@ typedef struct {
     const char *model; /* the one that matters, or NULL */
     bool (*wanted)(void *context);
     void *context;
-} rf_survey;
+} rf_inquiry;
 
-/* Updates `traits`, and appends the names of its models unless `names` is NULL. Fails if the server is down. */
-bool rf_survey_traits(const rf_survey *survey, rf_traits *traits, json_t *names, rf_error *err);
+/* Updates `traits`, and appends the names of its models unless `names` is NULL. Fails if the server is down, or
+ * with RF_ERR_MEMORY. */
+bool rf_inquiry_traits(const rf_inquiry *inquiry, rf_traits *traits, json_t *names, rf_error *err);
 
-int rf_survey_count(const rf_survey *survey, const rf_traits *traits, rf_str text);
+int rf_inquiry_count(const rf_inquiry *inquiry, const rf_traits *traits, rf_str text);
 
 /* Has Ollama load the model, and returns the context that it gave it. */
-int rf_survey_load(const rf_survey *survey, double patience_ms);
-
-/* A count in a reply; 0 unless it is a sensible one. */
-int rf_json_count(const json_t *object, const char *key);
+int rf_inquiry_load(const rf_inquiry *inquiry, double patience_ms);

@@ -25,12 +25,16 @@ endforeach()
 
 # Other builds only compile the fuzz targets, which shows them to the linter.
 add_custom_target(fuzzers)
+set(stand_ins_dialects rf_exchange_send rf_exchange_stream rf_exchange_wanted rf_exchange_add_header rf_exchange_header
+  rf_exchange_path rf_fetch_run rf_worker_start) # see fuzz/offline.h
+list(TRANSFORM stand_ins_dialects PREPEND "LINKER:--wrap=")
+set(stand_ins_upstream ${stand_ins_dialects})
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
 foreach(source ${fuzz_sources})
   get_filename_component(name ${source} NAME_WE)
   if(RIFFLE_SANITIZE STREQUAL "address")
     add_executable(fuzz_${name} ${source})
-    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer ${stand_ins_${name}})
   else()
     add_library(fuzz_${name} OBJECT ${source})
   endif()

@@ -1,0 +1,174 @@
+/* offline.h: the server's routes with no sockets. The linker's --wrap sends the calls of http.h and fetch.h here.
+ *
+ * The target plays the upstream, by defining __wrap_rf_fetch_run. */
+#pragma once
+
+#include "base/utf8.h"
+#include "engine/kind.h"
+#include "engine/stream_writer.h"
+#include "engine/upstream/trip.h"
+#include "fuzz.h"
+#include "server/answer.h"
+#include "server/payload.h"
+#include "server/respond.h"
+
+/* The client */
+
+typedef struct {
+    const char *path;
+    const rf_dialect *dialect;
+    bool (*serve)(const rf_call *call, rf_error *err);
+} route;
+
+static const route routes[] = {
+    {"/v1/chat/completions", &rf_chat_dialect, NULL}, {"/v1/completions", &rf_completions_dialect, NULL},
+    {"/v1/responses", &rf_responses_dialect, NULL},   {"/v1/messages", &rf_messages_dialect, NULL},
+    {"/dashboard/ask", &rf_playground_dialect, NULL}, {"/v1/messages/count_tokens", NULL, rf_route_count_tokens},
+    {"/v1/compress", NULL, rf_route_compress},        {"/tokenize", NULL, rf_route_tokenize},
+    {"/detokenize", NULL, rf_route_detokenize},       {"/apply-template", NULL, rf_route_apply_template},
+};
+
+static struct {
+    const char *path;
+    int status;
+    json_t *objects; /* the body, or the data of each event */
+} heard;
+
+static void hear_json(rf_str text)
+{
+    json_t *value = json_loadb(text.p, text.n, JSON_ALLOW_NUL, NULL);
+    assert(json_is_object(value));
+    json_array_append_new(heard.objects, value);
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker chose these names */
+void __wrap_rf_exchange_send(rf_exchange *exchange, int status, const char *content_type, rf_buf *content)
+{
+    (void)exchange, (void)content_type;
+    assert(!heard.status && !content->failure);
+    heard.status = status;
+    hear_json(rf_buf_str(content));
+    rf_buf_free(content);
+}
+
+void __wrap_rf_exchange_stream(rf_exchange *exchange, rf_http_source source)
+{
+    (void)exchange;
+    assert(!heard.status);
+    heard.status = 200;
+    for (rf_str bytes; (bytes = source.next(source.state)).n;) {
+        assert(rf_str_ends(bytes, "\n\n") && !memchr(bytes.p, '\r', bytes.n));
+        while (bytes.n) {
+            rf_str line = rf_fuzz_field(&bytes, '\n');
+            if (rf_str_starts(line, "data: {"))
+                hear_json(rf_str_from(line, strlen("data: ")));
+            else
+                assert(!line.n || rf_str_starts(line, "event: ") || rf_str_is(line, "data: [DONE]"));
+        }
+    }
+    source.close(source.state);
+}
+
+bool __wrap_rf_exchange_wanted(const rf_exchange *exchange, rf_error *err)
+{
+    (void)exchange, (void)err;
+    return true;
+}
+
+void __wrap_rf_exchange_add_header(rf_exchange *exchange, const char *name, const char *value)
+{
+    (void)exchange, (void)name;
+    assert(*value && !strpbrk(value, "\r\n"));
+}
+
+const char *__wrap_rf_exchange_header(const rf_exchange *exchange, const char *name)
+{
+    (void)exchange, (void)name;
+    return NULL;
+}
+
+const char *__wrap_rf_exchange_path(const rf_exchange *exchange)
+{
+    (void)exchange;
+    return heard.path;
+}
+
+/* The scorer gets its thread. A fleet does not, since it would query the upstream at any moment. */
+static bool starts_threads;
+bool __real_rf_worker_start(void *worker, void *(*run)(void *context), void *context, rf_error *err);
+bool __wrap_rf_worker_start(void *worker, void *(*run)(void *context), void *context, rf_error *err)
+{
+    return !starts_threads || __real_rf_worker_start(worker, run, context, err);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
+/* The engine: that of upstream mode, on the caller's thread */
+
+static const char *const urls[] = {"http://one.invalid/v1", "http://two.invalid/v1"};
+static rf_engine_config config = {
+    .upstream = {urls, 1, .key = "the-upstream-key", .patience_s = 1},
+    .device = RF_DEVICE_CPU,
+    .n_threads = 1,
+    .plan = {RF_COMPRESS_AUTO, .min_tokens = 2048, .tool_results = true, .max_prompt = 4096}};
+static rf_depot depot = {.config = &config};
+
+static rf_stream *submit_upstream(rf_engine *engine, rf_request *request, rf_error *err)
+{
+    (void)engine;
+    int n_tokens;
+    rf_stream *stream = rf_trip_guess(request, &n_tokens, err) ? rf_stream_new(request, n_tokens, err) : NULL;
+    rf_ending ending = {0};
+    assert(stream);
+    if (rf_trip_run(&depot, request, stream, &ending, err))
+        rf_stream_finish(stream, ending.finish, ending.stop, &ending.report);
+    else
+        rf_stream_fail(stream, err);
+    return stream;
+}
+
+static rf_scores *score(rf_engine *engine, rf_str text, rf_str question, bool (*wanted)(void *context), void *context,
+                        rf_error *err)
+{
+    (void)engine, (void)wanted, (void)context;
+    return rf_score(rf_desk_scorer(depot.desk), &(rf_score_job){text, question, .signals = RF_ALL_SIGNALS}, err);
+}
+
+static rf_engine engine = {.submit = submit_upstream, .score = score};
+static rf_service service = {
+    .config = &(rf_server_config){0}, .engine_config = &config, .engine = &engine, .model_name = "model"};
+
+static void open_service(void)
+{
+    rf_error err, missing[RF_N_SIGNALS] = {0};
+    starts_threads = true;
+    depot.desk = rf_desk_open(&config, missing, &err);
+    starts_threads = false;
+    service.activity = rf_activity_new(&err);
+    assert(depot.desk && service.activity);
+}
+
+/* Yields the objects that the client gets. Whatever it sends, it gets some, and a refusal says why. */
+static json_t *post(const route *to, rf_str body)
+{
+    rf_error err = {0};
+    depot.planner = rf_planner_new(&config.plan, rf_desk_scorer(depot.desk), NULL, NULL, 1, &err);
+    assert(depot.planner);
+    heard.path = to->path;
+    heard.status = 0;
+    heard.objects = json_array();
+    rf_call call = {.service = &service, .route = to->path, .body = rf_payload_parse(body, &err)};
+    if (!call.body || !(to->dialect ? rf_answer_serve(&call, to->dialect, &err) : to->serve(&call, &err))) {
+        assert(err.code && err.code != RF_ERR_MEMORY && *err.message);
+        rf_respond_error(NULL, rf_error_status(&err), &err);
+    }
+    json_decref(call.body);
+    rf_planner_free(depot.planner);
+
+    size_t n = json_array_size(heard.objects);
+    const json_t *last = json_array_get(heard.objects, n - 1), *response = json_object_get(last, "response");
+    const json_t *error = json_object_get(json_object_get(last, "riffle") ? NULL : response ? response : last, "error");
+    rf_str message = rf_json_str(json_object_get(error, "message"));
+    assert(n && (heard.status == 200 || message.n) && !rf_str_starts(message, "out of memory; close"));
+    assert(!to->dialect || message.n || json_object_get(last, "riffle") || json_object_get(last, "report"));
+    return heard.objects;
+}

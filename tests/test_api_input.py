@@ -124,3 +124,8 @@ def test_a_stored_file_is_refused(server):
 )
 def test_a_limit_is_named(server, fields, words):
     assert words in refusal(server, CHAT, {"messages": [user("Hi.")]} | fields)
+
+
+def test_log_probabilities_have_a_limit(server):
+    body = {"prompt": [[5] * 376] * 128, "max_tokens": 0, "echo": True, "logprobs": 20}
+    assert "1000000 log probabilities" in refusal(server, TEXT, body)

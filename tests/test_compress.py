@@ -132,6 +132,7 @@ def test_a_bad_line_does_not_stop_the_rest(riffle):
     odd = [good | {"document": ""}, good | {"question": " "}, good | {"document": "\0"}]
     replies = jsonl(riffle, ["{", "7", {"id": "x"}, good | {"keep": "0.1"}, "", *odd, good], *WORDS_ONLY)
     assert ["error" in reply for reply in replies] == [True] * 4 + [False] * 4
+    assert "one whole object on each line" in replies[0]["error"]
     assert replies[2]["id"] == "x" and "document" in replies[2]["error"] and "keep" in replies[3]["error"]
     assert replies[-1]["id"] == [1] and kept_text(NEEDLE, replies[-1]) == NEEDLE
 

@@ -43,8 +43,8 @@ static bool find_encoding(rf_lines *lines, rf_error *err)
     return rf_document_check(head, lines->name, err);
 }
 
-/* Reads on until a whole line is there, or the file ends. `*length` becomes its bytes, and `*ending` its CR or LF, or
- * 0. */
+/* Reads on to the end of a line, which is `*length` bytes from `at`. `*ending` becomes CR, LF, or 0 at the file's end.
+ */
 static bool find_line(rf_lines *lines, size_t *length, unsigned *ending, rf_error *err)
 {
     size_t step = lines->encoding.unit_bytes;
@@ -86,6 +86,15 @@ rf_line_status rf_lines_next(rf_lines *lines, rf_buf *line, rf_error *err)
     return err->code == RF_ERR_INPUT ? RF_LINE_UNREADABLE : RF_LINES_FAILED;
 }
 
+static json_t *parse_line(rf_str line, rf_error *err)
+{
+    json_t *value = rf_json_parse(line, err);
+    if (!value && err->code == RF_ERR_INPUT)
+        rf_error_set(err, RF_ERR_INPUT, "%s; put one whole object on each line, as `jq -c '.[]'` does for an array",
+                     err->message);
+    return value;
+}
+
 static bool handle_lines(rf_lines *lines, rf_line_handler *handle, void *context, rf_error *err)
 {
     rf_buf line = {0};
@@ -95,7 +104,7 @@ static bool handle_lines(rf_lines *lines, rf_line_handler *handle, void *context
         ok = status != RF_LINES_FAILED;
         if (!ok || (status == RF_LINE_READ && !rf_str_trim(rf_buf_str(&line)).n))
             continue;
-        json_t *value = status == RF_LINE_READ ? rf_json_parse(rf_buf_str(&line), err) : NULL;
+        json_t *value = status == RF_LINE_READ ? parse_line(rf_buf_str(&line), err) : NULL;
         ok = ((value || err->code != RF_ERR_MEMORY) && handle(context, value, err)) ||
              rf_fail_in(err, "%s, line %ld", lines->name, number);
         json_decref(value);

@@ -30,6 +30,11 @@ struct rf_history {
     entry entries[MAX_IN_MEMORY];
 };
 
+static void warn_of_memory(void)
+{
+    rf_warn("out of memory, so a compressed conversation may be scored again");
+}
+
 /* keys[i] stands for the first i + 1 messages. Reasoning is left out, because clients drop it. Stored views
  * are named by these, so neither the hash nor the numbers of the roles can change. */
 static uint64_t *hash_messages(const rf_history *history, const rf_chat *chat)
@@ -40,6 +45,8 @@ static uint64_t *hash_messages(const rf_history *history, const rf_chat *chat)
         const rf_message *m = &chat->messages[i];
         keys[i] = key = XXH3_64bits_withSeed(m->content.p, m->content.n, key + m->role);
     }
+    if (!keys)
+        warn_of_memory();
     return keys;
 }
 
@@ -48,6 +55,8 @@ static bool copy_view(rf_view *to, const rf_view *from)
     rf_error unused;
     rf_passages passages = {to->passages.items, 0, to->passages.capacity};
     bool ok = rf_passages_append(&passages, &from->passages, &unused);
+    if (!ok)
+        warn_of_memory();
     *to = ok ? *from : (rf_view){0};
     to->passages = passages;
     to->passages.n *= ok;

@@ -61,7 +61,10 @@ static bool begin_with_bos(frame *f, rf_token bos, rf_error *err)
 
 static bool make_frame(frame *f, const rf_model *model, rf_error *err)
 {
+    *err = (rf_error){0};
     if (!frame_as_chat(f, model, err)) {
+        if (err->code == RF_ERR_MEMORY)
+            return false;
         f->opening.n = f->header.n = 0;
         if (!rf_tokenize(model->tokenizer, RF_STR("Text:\n"), RF_PLAIN, &f->opening, err) ||
             !rf_tokenize(model->tokenizer, RF_STR("\nAnswer:"), RF_PLAIN, &f->header, err))

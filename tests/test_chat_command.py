@@ -17,6 +17,7 @@ ALONE = "--threads", 1, "--drafter", "none", "--reranker", "none"
 FILLER = "".join(f"Shelf {i} of the store room holds nothing but dust.\n\n" for i in range(120))
 PROMPT = r"\x1b\[\?2004h.*?> "
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
+LEAKS = f"suppressions={Path(__file__).with_name('libedit-leaks.txt')}:print_suppressions=0"
 
 
 class Terminal:
@@ -29,7 +30,7 @@ class Terminal:
             stdout=slave,
             stderr=slave,
             cwd=cwd,
-            env=os.environ | {"TERM": "xterm", "LC_ALL": "C", "EDITRC": os.devnull},
+            env=os.environ | {"TERM": "xterm", "LC_ALL": "C", "EDITRC": os.devnull, "LSAN_OPTIONS": LEAKS},
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
         )

@@ -187,7 +187,7 @@ def serve_with_disk(lab):
     serving(lab, flags, LONG_CHAT)(start, lab.home)
     assert all(any(lab.home.glob(f"prompts/{kind}/*")) for kind in ("pages", "states", "conversations"))
     body = LONG_CHAT | {"messages": LONG_CHAT["messages"] + turn}
-    return lab.process(serving(lab, flags, body), varying="^prompts/states/")
+    return lab.process(serving(lab, flags, body), varying="^prompts/states/", outputs="^prompts/conversations/")
 
 
 # Each API is asked twice: for a stream with tools, and for a whole reply that follows a schema.
@@ -298,7 +298,7 @@ def through_upstream(path, body):
 
 def start_upstream(lab):
     upstream = lab.stack.enter_context(Upstream({"/v1/models": {"data": [{"id": "big", "max_model_len": 4096}]}}))
-    return lab.process(serving(lab, ["--upstream", upstream.url], LONG_CHAT))
+    return lab.process(serving(lab, ["--upstream", upstream.url], LONG_CHAT), outputs="^prompts/conversations/")
 
 
 # A point is tried only on the first path that passes it, so the cheap paths come first.

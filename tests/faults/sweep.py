@@ -34,8 +34,8 @@ def choose_passes(point, n, rng):
     return [1, *sorted(rng.sample(range(2, point.n_passes + 1), min(n, point.n_passes) - 1))]
 
 
-def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=False, seed=0):
-    """Tries the points of a path that are not in `seen`, or a sample of `n_points` of them."""
+def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=False, seed=0, share=(0, 1)):
+    """Tries the points of a path that are not in `seen`, or a sample of `n_points` of them, or share i of n."""
     tally, rng = Tally(), random.Random(seed)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         lab = Lab(build, Path(folder), Board(Path(folder) / "board"), stack)
@@ -43,6 +43,7 @@ def sweep(build, name, seen, at="", n_points=None, n_passes=None, is_lasting=Fal
         try:
             points = [point for point in trial.survey() if point.id not in seen]
             seen.update(point.id for point in points)
+            points = [point for point in points if (point.id >> 32) % share[1] == share[0]]
             if at:
                 name_callers(lab.program, points)
             points = sorted((point for point in points if re.search(at, str(point))), key=lambda point: point.callers)
@@ -72,9 +73,11 @@ def main():
     parser.add_argument("--passes", type=int, help="how many of the passes through each point to fail")
     parser.add_argument("--lasting", action="store_true", help="every later call of the same kind fails too")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="for one of N sweeps")
     flags, seen, n_faults = parser.parse_args(), set(), 0
     for name in flags.paths or PATHS:
-        tally = sweep(flags.build.resolve(), name, seen, flags.at, None, flags.passes, flags.lasting, flags.seed)
+        choices = flags.at, None, flags.passes, flags.lasting, flags.seed, flags.share
+        tally = sweep(flags.build.resolve(), name, seen, *choices)
         for complaint, detail, where in tally.faults:
             print(f"FAULT in {name}: {complaint}, at {where}\n    {detail[-1500:]!r}")
         print(f"{name}: {tally.n_points} points, {tally.n_failures} failures, {len(tally.faults)} faults", flush=True)

@@ -34,6 +34,12 @@ def build(request):
     return Path(request.config.getoption("--build")).resolve()
 
 
+@pytest.fixture(scope="session")
+def sanitizer(build):
+    """The build's RIFFLE_SANITIZE: address, thread, or empty."""
+    return (build / "CMakeCache.txt").read_text().partition("RIFFLE_SANITIZE:STRING=")[2].partition("\n")[0]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache_dir(tmp_path_factory):
     """Keeps the default --cache-dir out of the user's home, and the downloads in it."""

@@ -224,7 +224,7 @@ def test_small_chats_stay_warm_in_a_cache_full_of_larger_ones(build, tiny, model
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen35"])
-def test_many_cold_prompts_stay_within_the_budgets(build, tiny, tmp_path, model):
+def test_many_cold_prompts_stay_within_the_budgets(build, sanitizer, tiny, tmp_path, model):
     """The prompts share nothing, and need several times what memory and disk may hold."""
     disk_bytes = 2**20
     flags = "--device", "cpu", "--context", 1024, "--cache-ram", "2MiB", "--cache-disk", "1MiB", "--cache-dir", tmp_path
@@ -247,7 +247,7 @@ def test_many_cold_prompts_stay_within_the_budgets(build, tiny, tmp_path, model)
         for seed in range(1, 31):
             ask(server, f"{seed} {prose(seed, 250)}")
             most_on_disk = max(most_on_disk, bytes_on_disk())
-        assert peak_bytes() - start_bytes <= room_bytes + 2**21
+        assert sanitizer or peak_bytes() - start_bytes <= room_bytes + 2**21  # a sanitizer holds on to freed memory
         assert 0 < most_on_disk <= disk_bytes * 17 / 16
         assert ask(server, f"30 {prose(30, 250)}")["prefilled_tokens"] < 20
         assert ask(server, f"1 {prose(1, 250)}")["cached_tokens"] < 64

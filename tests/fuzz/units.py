@@ -20,7 +20,7 @@ TEXTS = [
     "# Town\n\nHarbour\n-------\n\n" + PASTE,
     many("The ferry crossed the river twice a day, and in the well-\nknown winter of that year it did not. So\n", 9),
     "\ufeff" + many("東京は日本の首都です。人口は約1,400万人で、増えています。", 20) + "\u00a0\ufb01\u00ad\r\n",
-    "==> a.py <==\n" + CODE,
+    "==> a.py <==\n" + CODE + "# A comment, or a heading.\n\nx = f(1)\n",
     "Why?\n\n```c\n"
     + many("/* Adds. */\nint add(int a)\n{\n    goto done;\ndone:\n    return a;\n}\n\n", 25)
     + "```\n",

@@ -9,7 +9,7 @@ typedef struct {
     void *_Atomic code;
 } rf_pattern;
 
-/* Where the first match in `text` ends, or RF_NOT_FOUND. Lack of memory counts as no match. */
+/* Where the first match in `text` ends, or RF_NOT_FOUND. Lack of memory counts as no match, with a warning. */
 size_t rf_pattern_end(rf_pattern *pattern, rf_str text);
 
 static inline bool rf_pattern_in(rf_pattern *pattern, rf_str text)

@@ -149,12 +149,6 @@ rf_token rf_markup_find(const rf_tokenizer *t, rf_str text, size_t from, rf_span
     return find_special(t, text, from, WANT_MARKUP, where);
 }
 
-rf_token rf_token_find(const rf_tokenizer *t, rf_str spelling)
-{
-    int i = spelling.n ? special_at(t, spelling) : -1;
-    return i >= 0 && t->specials.items[i].text.n == spelling.n ? t->specials.items[i].token : RF_NO_TOKEN;
-}
-
 /* Building */
 
 /* GPT-2 prints the bytes 33..126, 161..172 and 174..255 as themselves, and the other 68, in order, from U+0100 on. */

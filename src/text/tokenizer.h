@@ -60,9 +60,6 @@ rf_token rf_markup_find(const rf_tokenizer *tokenizer, rf_str text, size_t from,
 rf_str rf_token_text(const rf_tokenizer *tokenizer, rf_token token);
 rf_token_kind rf_token_kind_of(const rf_tokenizer *tokenizer, rf_token token);
 
-/* The control or added token with this spelling, or RF_NO_TOKEN. */
-rf_token rf_token_find(const rf_tokenizer *tokenizer, rf_str spelling);
-
 int rf_tokenizer_size(const rf_tokenizer *tokenizer);
 
 /* How many of the first `n_ids` are left without the unused ones at their end, which only pad a model's vocabulary. */

@@ -108,8 +108,8 @@ static json_t *apply(const json_t *request, rf_error *err)
     for (int i = 0; ok && i < chat.n_messages; i++)
         ok = read_message(&messages[i], json_array_get(list, i), &arena, err);
 
-    rf_token bos = rf_token_find(tokenizer, text_at(request, "bos"));
-    rf_token eos = rf_token_find(tokenizer, text_at(request, "eos"));
+    rf_token bos = rf_markup_find(tokenizer, text_at(request, "bos"), 0, &(rf_span){0});
+    rf_token eos = rf_markup_find(tokenizer, text_at(request, "eos"), 0, &(rf_span){0});
     rf_template *tpl = ok ? rf_template_new(text_at(request, "template"), tokenizer, bos, eos, err) : NULL;
     rf_prompt prompt = {0};
     json_t *answer = NULL;

@@ -17,7 +17,7 @@ static rf_token_trie *trie;
 /* An allowed token, with a leaning to those that close something; or RF_NO_TOKEN. */
 static rf_token pick(rf_matcher *matcher, rf_match at, rf_random *random)
 {
-    rf_token closer = "\"\"]},\\\n:"[rf_random_below(random, 8)];
+    rf_token closer = (unsigned char)"\"\"]},\\\n:"[rf_random_below(random, 8)];
     if (rf_matcher_next(matcher, at, closer) != RF_NO_MATCH)
         return closer;
     rf_error err;

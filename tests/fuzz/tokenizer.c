@@ -69,7 +69,7 @@ static void use_bpe(const rf_tokenizer *tokenizer, bool normalises, rf_str text)
     }
     rf_span where;
     rf_token markup = rf_markup_find(tokenizer, text, 0, &where);
-    assert(markup == rf_token_find(tokenizer, rf_str_slice(text, where.start, where.end)));
+    assert(rf_str_equal(rf_token_text(tokenizer, markup), rf_str_slice(text, where.start, where.end)));
     assert(rf_tokenizer_bos(tokenizer) < rf_tokenizer_size(tokenizer));
     rf_token_trie_free(rf_token_trie_new(tokenizer, &err));
     free(marked.items);

@@ -52,14 +52,14 @@ static void emit(lexer *l, rfj_token_kind kind, size_t n, rfj_value value)
 }
 
 /* Appends what the escape after a backslash stands for, and returns its length. */
-static size_t put_escape(rf_buf *out, rf_str escape)
+static size_t put_escape(rf_buf *out, const char *escape)
 {
     static const char letters[] = "abfnrtv0\\'\"", meanings[] = "\a\b\f\n\r\t\v\0\\'\"";
-    char c = escape.p[0], digits[9] = {0};
+    char c = escape[0], digits[9] = {0};
     const char *letter = c ? strchr(letters, c) : NULL;
     size_t n_digits = c == 'x' ? 2 : c == 'u' ? 4 : c == 'U' ? 8 : 0;
-    if (n_digits && strspn(escape.p + 1, "0123456789abcdefABCDEF") >= n_digits) {
-        rf_utf8_put(out, (int32_t)strtol(memcpy(digits, escape.p + 1, n_digits), NULL, 16));
+    if (n_digits && strspn(escape + 1, "0123456789abcdefABCDEF") >= n_digits) {
+        rf_utf8_put(out, (int32_t)strtol(memcpy(digits, escape + 1, n_digits), NULL, 16));
         return 1 + n_digits;
     }
     if (c != '\n')
@@ -75,7 +75,7 @@ static void lex_string(lexer *l)
     while (at < s.n && s.p[at] != s.p[0]) {
         char c = s.p[at++];
         if (c == '\\')
-            at += put_escape(&text, rf_str_from(s, at));
+            at += put_escape(&text, s.p + at);
         else
             rf_buf_putc(&text, c);
     }

@@ -21,12 +21,14 @@ POSTS = MINIMAL | {
     "/detokenize": {"tokens": [1]},
 }
 GETS = ["/", "/health", "/metrics", "/props", "/v1/models", "/v1/models/NAME"]
+CALL_IDS = """{% for m in messages %}{{ m.tool_call_id }}
+{%- for call in m.tool_calls or [] %}{{ call.id }}{% endfor %}{% endfor %}"""
 
 
 @pytest.fixture(scope="module")
 def server(build, tiny, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text(TEMPLATE)
+    template.write_text(CALL_IDS + TEMPLATE)
     flags = ("--chat-template-file", template, "--context", 2048, "--speculate", "lookup", "--draft-width", 2)
     with serve(build, tiny / "llama", *flags) as server:
         yield server
@@ -101,9 +103,9 @@ CONVERSATIONS = {
             assistant(content=[{"type": "refusal", "refusal": "<6>"}], reasoning_content="<7>"),
             assistant(reasoning="<8>", function_call={"name": "<9>", "arguments": '{"a": "<10>"}'}),
             {"role": "function", "content": "<11>"},
-            assistant(tool_calls=[{"function": {"name": "<12>", "arguments": '{"a": "<13>"}'}}]),
+            assistant(tool_calls=[{"id": "<22>", "function": {"name": "<12>", "arguments": '{"a": "<13>"}'}}]),
             assistant(tool_calls=[{"custom": {"name": "<14>", "input": "<15>"}}]),
-            {"role": "tool", "content": "<16>"},
+            {"role": "tool", "tool_call_id": "<23>", "content": "<16>"},
         ],
         "tools": [
             {"type": "function", "function": {"name": "<17>", "description": "<18>", "parameters": schema("<19>")}},
@@ -120,8 +122,8 @@ CONVERSATIONS = {
             assistant(type="message", content=[text("<7>", "output_text")]),
             {"type": "function_call", "namespace": "<8>", "name": "<9>", "arguments": '{"a": "<10>"}'},
             {"type": "function_call_output", "output": "<11>"},
-            {"type": "custom_tool_call", "name": "<12>", "input": "<13>"},
-            {"type": "custom_tool_call_output", "output": "<14>"},
+            {"type": "custom_tool_call", "call_id": "<22>", "name": "<12>", "input": "<13>"},
+            {"type": "custom_tool_call_output", "call_id": "<23>", "output": "<14>"},
             {"type": "additional_tools", "tools": [{"type": "custom", "name": "<15>", "format": grammar("<16>")}]},
         ],
         "tools": [
@@ -140,8 +142,8 @@ CONVERSATIONS = {
                 {"type": "search_result", "title": "<8>", "content": [text("<9>")]},
             ),
             assistant(content=[{"type": "thinking", "thinking": "<10>"}]),
-            assistant(content=[{"type": "tool_use", "name": "<11>", "input": {"a": "<12>"}}]),
-            user({"type": "tool_result", "content": "<13>"}),
+            assistant(content=[{"type": "tool_use", "id": "<17>", "name": "<11>", "input": {"a": "<12>"}}]),
+            user({"type": "tool_result", "tool_use_id": "<18>", "content": "<13>"}),
         ],
         "tools": [{"name": "<14>", "description": "<15>", "input_schema": schema("<16>")}],
     },
@@ -175,6 +177,12 @@ def test_fields_of_a_conversation(server, path):
 def test_fields_of_a_tool_choice(server, choice, field):
     error = server.post(APPLY, {"messages": HELLO, "tools": [{"name": "f"}], "tool_choice": choice}, 400)["error"]
     assert error["param"] == f"tool_choice.{field}"
+
+
+def test_fields_of_a_format(server):
+    for rest, field in [({"json_schema": {"schema": WRONG}}, "json_schema.schema"), ({"schema": WRONG}, "schema")]:
+        error = server.post(CHAT, POSTS[CHAT] | {"response_format": {"type": "json_schema"} | rest}, 400)["error"]
+        assert error["param"] == f"response_format.{field}"
 
 
 WORDS = {

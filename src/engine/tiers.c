@@ -172,7 +172,7 @@ static rf_disk_outcome load_slab(rf_tiers *tiers, rf_seq *seq, const rf_slab *sl
     }
     if (!tiers->disk)
         return RF_DISK_LOST;
-    if (!*buffer && !(*buffer = malloc(tiers->layout.state_bytes + tiers->layout.page_bytes))) {
+    if (!*buffer && !(*buffer = malloc(RF_MAX(tiers->layout.state_bytes + tiers->layout.page_bytes, 1)))) {
         rf_warn("there is no memory to restore a conversation with, so it is read again");
         return RF_DISK_WITHHELD;
     }

@@ -94,10 +94,10 @@ static __attribute__((noinline)) bool fails(const char *call, int cause)
     type __real_##name parameters;   \
     type __wrap_##name parameters
 
-#define FALLIBLE(type, name, parameters, arguments, cause, failure)     \
-    WRAP(type, name, parameters)                                        \
-    {                                                                   \
-        return fails(#name, cause) ? failure : __real_##name arguments; \
+#define FALLIBLE(type, name, parameters, arguments, cause, failure)       \
+    WRAP(type, name, parameters)                                          \
+    {                                                                     \
+        return fails(#name, cause) ? (failure) : __real_##name arguments; \
     }
 
 /* clang-format off */

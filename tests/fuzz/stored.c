@@ -272,13 +272,18 @@ static void serve_chat(void)
     rf_planner_free(planner);
 }
 
+static int take_index(rf_str *input) /* from -128 */
+{
+    return (int)(rf_fuzz_byte(input) ^ 128) - 128;
+}
+
 /* Has riffle write the view, so that its checksum is right. */
 static void file_view(rf_str input)
 {
     rf_view view = {1 + (int)(rf_fuzz_byte(&input) % N_MESSAGES), .keep = rf_fuzz_byte(&input) / 128.0};
     while (input.n) {
-        rf_passage passage = {.message = (signed char)rf_fuzz_byte(&input)};
-        passage.host = (signed char)rf_fuzz_byte(&input);
+        rf_passage passage = {.message = take_index(&input)};
+        passage.host = take_index(&input);
         passage.span.start = take_number(&input, 1) * 2;
         passage.span.end = passage.span.start + (int16_t)take_number(&input, 2);
         MUST(rf_array_push(&view.passages, passage, &err));

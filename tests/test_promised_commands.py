@@ -64,7 +64,7 @@ OPTIONS = [
     ("--cache-type-v -ctv", f"{ANSWER} models bench tune", "f16 q8_0 q4_0 tq3 tq3_0"),
     ("--chat-template-file", ANSWER, "chat.jinja"),
     ("--device", RUN, "auto cpu cuda"),
-    ("--threads -t", f"{RUN} convert", "0 1024"),
+    ("--threads -t", f"{RUN} convert", "0 256"),
     ("--vram", f"{ANSWER} models tune", "22 21.5GiB 22G 22GB 512MiB"),
     ("--prefill-skip-park", ANSWER, ""),
     ("--prefill-fp8", f"{ANSWER} bench tune", ""),

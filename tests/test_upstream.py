@@ -440,7 +440,7 @@ def test_a_refused_connection_and_a_time_out(build, upstream):
 @pytest.mark.parametrize("source", ["flag", "file", "environment", "url"])
 def test_the_key_goes_upstream_and_nowhere_else(build, upstream, tmp_path, monkeypatch, source):
     key = "sk-very-secret"
-    (tmp_path / "key").write_text(key + "\n")
+    (tmp_path / "key").write_text(key + "\r\n", encoding="utf-16")  # as PowerShell saves it
     monkeypatch.setenv("RIFFLE_UPSTREAM_KEY", key if source == "environment" else "unused")
     flags = {"flag": ("--upstream-key", key), "file": ("--upstream-key-file", tmp_path / "key")}.get(source, ())
     url = upstream.url.replace("//", f"//:{key}@") if source == "url" else upstream.url

@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
 #include "base/macros.h"
+#include "base/pool.h"
 #include "engine/plan/curve.h"
 
 #define AT(field) offsetof(rf_config, field)
@@ -132,8 +133,8 @@ const rf_option rf_options[] = {
      .help = "A Jinja template to use in place of the model's own."},
     {"--device", "DEVICE", RUN, RF_OPT_CHOICE, AT(engine.device), .initial = "auto", .choices = devices,
      .help = "Where models run."},
-    {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0", .max = 1024,
-     .help = "CPU threads; 0 is one for each core."},
+    {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0",
+     .max = RF_MAX_THREADS, .help = "CPU threads; 0 is one for each core."},
     {"--vram", "SIZE", FIT, RF_OPT_BYTES, AT(engine.vram_bytes),
      .help = "The most of the card's memory to use, such as 22GiB, if less than is free."},
     {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),

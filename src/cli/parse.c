@@ -6,6 +6,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "cli/input.h"
 #include "cli/options.h"
 #include "engine/fit.h"
 #include "engine/plan/curve.h"
@@ -220,8 +221,8 @@ static bool find_upstream_key(rf_config *config, rf_error *err)
     const char **key = &config->engine.upstream.key;
     if (*key)
         return true;
-    rf_buf file = {.max_bytes = RF_MIB};
-    bool ok = !config->upstream_key_file || rf_file_read(config->upstream_key_file, &file, err);
+    rf_buf file = {0};
+    bool ok = !config->upstream_key_file || rf_input_file(config->upstream_key_file, false, &file, err);
     rf_str text = config->upstream_key_file ? rf_buf_str(&file) : rf_cstr(getenv("RIFFLE_UPSTREAM_KEY"));
     ok = ok && (*key = rf_arena_copy(&config->arena, rf_str_trim(text), err).p);
     rf_buf_free(&file);

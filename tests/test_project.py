@@ -18,6 +18,12 @@ def test_folders_include_only_those_above_them_in_the_architecture():
             assert used <= set(order[: rank + 1]), file
 
 
+def test_the_architecture_names_every_inner_folder():
+    rows = re.findall(r"^\| `(\w+)` \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    named = {ROOT / "src" / outer / inner for outer, row in rows for inner in re.findall(r"`(\w+)/`", row)}
+    assert named == set(filter(Path.is_dir, ROOT.glob("src/*/*")))
+
+
 def test_the_page_of_commands_is_what_help_prints(build):
     import command_page
 

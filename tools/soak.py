@@ -105,7 +105,7 @@ def open_sites(stack: contextlib.ExitStack, build: Path) -> list[Site]:
     drafter, head = ["--drafter", str(tiny / "llama")], ["--draft-head", str(tiny / "qwen35-dflash2")]
     attention = open_site("attention", tiny / "llama", drafter, [*CRAMPED, "--draft-width", "3"], QUIET)
     hybrid = open_site("hybrid", tiny / "qwen35", [], CRAMPED + head, QUIET)
-    behind = [["--upstream", f"{server.url}/v1"] for server in (attention.busy, attention.quiet)]
+    behind = [["--upstream", f"{each.url}/v1", "--cache-ram", "2MiB"] for each in (attention.busy, attention.quiet)]
     return [attention, hybrid, open_site("upstream", "none", drafter, *behind)]
 
 

@@ -72,7 +72,7 @@ class Process:
     """Each attempt is a new process, in a fresh copy of `home`. `run(start, folder)` gives its Outcome.
 
     Patterns name the files that are not to be the same bytes each time: those that are `varying` may differ from run to
-    run, those that are `spare` may be left or not, and `outputs` are added to with whatever the result is.
+    run, those that are `spare` may be left or not, and `outputs` follow the result, even a fallback's.
     """
 
     def __init__(self, program, board, home, run, varying="$^", spare="$^", outputs="$^"):
@@ -115,7 +115,9 @@ class Process:
         for name, data in outcome.files.items():
             expect(".tmp" not in name, "left a temporary file", name)
             if is_told and re.search(self.outputs, name):
-                expect(data.startswith(self.before.get(name, b"")), "spoilt a file", name)
+                is_record = name.endswith(".json")
+                is_whole = data.endswith(b"}\n") if is_record else data.startswith(self.before.get(name, b""))
+                expect(is_whole, "spoilt a file", name)
             elif name in self.usual.files and not re.search(self.varying, name):
                 expect(data in (self.usual.files[name], self.before.get(name)), "wrote a wrong file", name)
         for name in self.usual.files.keys() ^ outcome.files.keys():

@@ -1,5 +1,6 @@
 #include "engine/upstream/desk.h"
 
+#include "base/macros.h"
 #include "base/thread.h"
 
 enum { ASK_AGAIN_MS = 50 };
@@ -90,7 +91,10 @@ rf_desk *rf_desk_open(const rf_engine_config *config, rf_error *missing, rf_erro
     rf_device device = config->drafter || config->reranker ? config->device : RF_DEVICE_CPU;
     if ((desk->be = rf_backend_open(device, config->n_threads, err)) &&
         (desk->scorer = rf_engine_open_scorer(config, desk->be, missing, err))) {
-        rf_scorer_start(desk->scorer, rf_scorer_room_alone(desk->be));
+        rf_scorer_room room = rf_scorer_room_alone(desk->be);
+        if (!desk->be->on_card)
+            room.window_bytes = RF_MIN(room.window_bytes, config->cache_ram_bytes);
+        rf_scorer_start(desk->scorer, room);
         if (rf_worker_start(&desk->worker, serve, desk, err))
             return desk;
     }

@@ -354,6 +354,12 @@ static rf_str next_bytes(void *state)
     if (answer->error.code && !d->ended)
         write_failure(d);
     d->ended = !is_running(d);
+    if (answer->out.failure) { /* not even the error could be written; every API's clients take this for one */
+        rf_buf_free(&answer->out);
+        d->n_sent = 0;
+        return RF_STR("event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"server_error\","
+                      "\"message\":\"out of memory; try again\"}}\n\n");
+    }
     d->n_sent = answer->out.n;
     return rf_buf_str(&answer->out);
 }

@@ -9,7 +9,7 @@ import resource
 from pathlib import Path
 
 import pytest
-from serving import serve, wait_until
+from serving import BIT_EXACT, serve, wait_until
 
 SENTENCE = "the ferry leaves north pier at noon and old mill stands beside a slow river where our bees fly"
 TOOLS = [
@@ -85,7 +85,7 @@ def test_a_hybrid_resumes_after_an_edit_or_another_question(build, tiny):
 
 @pytest.mark.parametrize("model", ["llama", "qwen35"])
 def test_a_conversation_survives_a_kill(build, tiny, tmp_path, model):
-    flags = "--cache-dir", tmp_path
+    flags = "--cache-dir", tmp_path, *BIT_EXACT
     with serve(build, tiny / model, *flags, ready=False) as server:
         server.wait_for_log("ready: ")
         assert "--cache-disk 0" in server.log and "clear-cache" in server.log
@@ -114,7 +114,7 @@ def test_a_new_turn_writes_only_its_own_slabs(build, tiny, tmp_path):
 
 
 def test_two_servers_share_a_folder(build, tiny, tmp_path):
-    flags = "--cache-dir", tmp_path
+    flags = "--cache-dir", tmp_path, *BIT_EXACT
     with serve(build, tiny / "llama", *flags) as first, serve(build, tiny / "llama", *flags) as second:
         cold = ask(first, prose(1, 400))
         wait_until(lambda: len(stored(tmp_path)) >= cold["prompt_tokens"] // 64)

@@ -5,7 +5,7 @@ import math
 import random
 
 import pytest
-from serving import serve
+from serving import BIT_EXACT, serve
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -420,7 +420,7 @@ def test_a_warm_head_is_still_read_when_the_tail_is_compressed(build, tiny, mode
     fields = {"max_tokens": 8, "ignore_eos": True, "logprobs": True, "riffle": {"compress": "on", "keep": 0.2}}
     replies = []
     for earlier in ([], [[system, *HELLO]]):
-        with serve(build, tiny / model) as server:
+        with serve(build, tiny / model, *BIT_EXACT) as server:
             for messages in earlier:
                 server.chat(messages, max_tokens=1)
             replies.append(server.chat([system, {"role": "user", "content": text}], **fields))

@@ -74,7 +74,7 @@ def test_a_rate_is_used_only_under_its_conditions(build, tiny, saved):
     assert "drafter 4321" in log_of(build, tiny, saved, "--drafter", tiny / "llama")
     log = log_of(build, tiny, saved, "--drafter", tiny / "qwen2")
     assert "as tuned on" in log and "4321" not in log.split("as tuned on")[1].splitlines()[0]
-    log = log_of(build, tiny, saved, "--threads", 2)
+    log = log_of(build, tiny, saved, "--device", "cpu", "--threads", 2)
     assert "as tuned on" not in log and "run `riffle tune` again" in log
 
 

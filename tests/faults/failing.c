@@ -18,7 +18,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "backend/backend.h"
 #include "base/str.h"
+
+/* This keeps CUDA's runtime out of the link, or its allocations would be failed too, and it does not survive that. */
+rf_backend *rf_cuda_open(rf_error *err)
+{
+    rf_error_set(err, RF_ERR_UNSUPPORTED, "this program has no CUDA back end");
+    return NULL;
+}
 
 enum { N_CALLERS = 6, MAX_FRAMES = 20, MAX_POINTS = 1 << 14 };
 

@@ -178,7 +178,7 @@ def serving(lab, flags, body):
 
 def serve_with_disk(lab):
     """Restores a compressed conversation from the disk, answers its next turn, and saves that."""
-    flags = "--model", lab.tiny / "qwen35moe", "--context", 2048
+    flags = "--model", lab.tiny / "qwen35moe", "--context", 2048, "--device", "cpu"
     turn = [{"role": "assistant", "content": "In 1807."}, {"role": "user", "content": "And ledger 11?"}]
 
     def start(*arguments, **streams):

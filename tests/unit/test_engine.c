@@ -521,13 +521,9 @@ static void an_idle_engine_sleeps(void **state)
     (void)state;
     start();
     good_reply(submit(new_request(1, 200, 4)));
-    double used_ms = 5;
-    for (int i = 0; i < 5 && used_ms >= 5; i++) { /* on a busy machine it may still be tidying up after the reply */
-        double before_ms = cpu_ms();
-        usleep(200000);
-        used_ms = cpu_ms() - before_ms;
-    }
-    assert_true(used_ms < 5);
+    double before_ms = cpu_ms();
+    usleep(200000);
+    assert_true(cpu_ms() - before_ms < 5);
 }
 
 #define TEST_ON(test, model)                            \

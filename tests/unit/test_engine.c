@@ -467,16 +467,20 @@ static void *pester(void *seed)
 {
     rf_random random = {*(int *)seed};
     int n_failed = 0;
-    for (int i = 0; i < 25; i++) {
+    for (int n_admitted = 0; n_admitted < 25 && !n_failed;) {
         rf_error error;
         rf_request *request = new_request(rf_random_below(&random, 3), 1 + rf_random_below(&random, 300), 8);
         rf_stream *stream = rf_engine_submit(engine, request, &error);
         rf_engine_status_get(engine);
-        if (stream && rf_random_below(&random, 3) == 0) {
+        n_admitted += stream != NULL;
+        if (!stream) {
+            n_failed += error.code != RF_ERR_BUSY;
+            usleep(1000);
+        } else if (rf_random_below(&random, 3) == 0) {
             rf_stream_next(stream, &(rf_event){0}, rf_random_below(&random, 3));
             rf_stream_close(stream);
         } else {
-            n_failed += stream ? read_reply(stream).report.reply_tokens != 8 : error.code != RF_ERR_BUSY;
+            n_failed += read_reply(stream).report.reply_tokens != 8;
         }
     }
     return n_failed ? seed : NULL;

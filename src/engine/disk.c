@@ -170,6 +170,11 @@ rf_disk *rf_disk_open(const char *cache_dir, uint64_t identity, size_t budget_by
     return disk;
 }
 
+size_t rf_disk_budget_bytes(const rf_disk *disk)
+{
+    return disk->budget_bytes;
+}
+
 void rf_disk_close(rf_disk *disk)
 {
     free(disk);

@@ -14,6 +14,8 @@ typedef struct rf_disk rf_disk;
 rf_disk *rf_disk_open(const char *cache_dir, uint64_t identity, size_t budget_bytes, rf_error *err);
 void rf_disk_close(rf_disk *disk); /* accepts NULL */
 
+size_t rf_disk_budget_bytes(const rf_disk *disk);
+
 /* One thread at a time. Evicts lower ranks first, and leaves the slab out if that makes no room. */
 void rf_disk_write(rf_disk *disk, const rf_slab *slab, rf_rank rank, const void *bytes, size_t n_bytes);
 

@@ -177,10 +177,11 @@ bool rf_shelf_make_room(rf_shelf *shelf, const rf_slab *slab, rf_rank rank, size
 
 bool rf_shelf_await_writer(rf_shelf *shelf, bool wait)
 {
+    size_t most_bytes = RF_MIN(BACKLOG_BYTES, rf_disk_budget_bytes(shelf->disk)); /* more would only evict itself */
     rf_worker_lock(&shelf->writer);
-    while (wait && shelf->backlog_bytes >= BACKLOG_BYTES)
+    while (wait && shelf->backlog_bytes >= most_bytes)
         rf_worker_wait(&shelf->writer, INFINITY);
-    bool ready = shelf->backlog_bytes < BACKLOG_BYTES;
+    bool ready = shelf->backlog_bytes < most_bytes;
     rf_worker_unlock(&shelf->writer);
     return ready;
 }

@@ -20,6 +20,7 @@ enum {
     RF_MAX_EXPERTS_USED = 16,
     RF_MAX_PROJECTIONS = 4,
     RF_MAX_TOP_K = 64,
+    RF_ROPE_AXES = 3,     /* of M-RoPE: time, row and column */
     RF_MIN_ROTATION = 32, /* the range of a rotation's block size */
     RF_MAX_ROTATION = 4096,
 };
@@ -164,6 +165,14 @@ static inline rf_norm rf_router_norm(const rf_moe *moe, rf_norm norm)
     return norm;
 }
 
+/* M-RoPE (arXiv 2409.12191): the positions that RoPE gives to a sequence's tokens, one on each axis. With all zeros,
+ * every axis has the token's position in the sequence. Masks, windows and pages always use that position. */
+typedef struct {
+    const int32_t *listed; /* host: [n_listed, RF_ROPE_AXES], for the sequence's first tokens */
+    int n_listed;
+    int shift; /* on every axis, a later token has its position in the sequence plus this */
+} rf_rope_positions;
+
 /* One sequence's part of a step: rows [first_row, first_row + n_rows) are its tokens, starting at `position`. The spans
  * of a step cover its rows in order, and each belongs to a different sequence.
  *
@@ -176,7 +185,16 @@ typedef struct {
     void *recurrent;      /* the sequence's delta net state, or NULL */
     int n_probe_rows;     /* `attention_probe` averages over this many final rows; may be 0 */
     int n_sliding_groups; /* the same for all spans of a step */
+    rf_rope_positions rope;
 } rf_batch_span;
+
+/* RoPE's position on `axis` for the token at `position`. */
+static inline int32_t rf_rope_position(const rf_batch_span *span, int position, int axis)
+{
+    if (position < span->rope.n_listed)
+        return span->rope.listed[(size_t)position * RF_ROPE_AXES + axis];
+    return position + span->rope.shift;
+}
 
 /* The page of `group` that stores the token at `position`. */
 static inline int32_t rf_page_id(const rf_batch_span *span, int group, unsigned position)
@@ -203,14 +221,22 @@ typedef struct {
 } rf_kv;
 
 /* RoPE. For i < n_dims / 2, pair i of a head is rotated by the angle (float)position * frequencies[i] and multiplied by
- * `scale`. The frequencies already include linear or YaRN scaling. A layer without RoPE has n_dims 0. */
+ * `scale`, where the position is rf_rope_position on the pair's axis. The frequencies already include linear or YaRN
+ * scaling. A layer without RoPE has n_dims 0. */
 typedef struct {
     int n_dims;
     bool adjacent; /* pair i is (2i, 2i + 1); otherwise (i, i + n_dims / 2) */
     const float *frequencies;
     float scale; /* optional: YaRN's magnitude factor */
     int offset;  /* added to the position */
+
+    /* Pair i < 64 is on axis 1 if bit i of row_pairs is set, or else on axis 2 if that of col_pairs is. All other pairs
+     * are on axis 0. */
+    uint64_t row_pairs, col_pairs;
 } rf_rope;
+
+/* A macro, so that kernels can use it too. */
+#define RF_ROPE_AXIS(rope, i) ((i) >= 64 ? 0 : (rope).row_pairs >> (i)&1 ? 1 : (rope).col_pairs >> (i)&1 ? 2 : 0)
 
 /* At position p, the factor 1 + beta ln(1 + floor(p / interval)). It is 1 if `interval` is 0. */
 typedef struct {

@@ -18,8 +18,10 @@ typedef struct {
     int rope_offset;
     rf_position_scale position_scale;
     bool has_v_norm, has_sinks, has_gates, v_is_k;
-    bool shares_kv; /* an earlier call stores the keys and values */
-    int page_group; /* if not 0, the pages that have left the window are taken away */
+    bool shares_kv;           /* an earlier call stores the keys and values */
+    int page_group;           /* if not 0, the pages that have left the window are taken away */
+    int n_listed, rope_shift; /* M-RoPE */
+    uint64_t row_pairs, col_pairs;
 } attention_shape;
 
 enum { N_SLIDING_GROUPS = 3, NO_PAGE = -1 };
@@ -38,7 +40,7 @@ static rf_attention random_attention(rf_rig *rig, const attention_shape *s, int 
         .gated = s->gated,
         .causal = !s->bidirectional,
         .rope = {s->rope_dims, s->adjacent, rf_rig_upload(rig, frequencies, RF_COUNT(frequencies)), s->rope_scale,
-                 s->rope_offset},
+                 s->rope_offset, s->row_pairs, s->col_pairs},
         .kv = {s->kv, pages + page_stride, page_stride, s->page_group},
         .window = s->window,
         .scale = s->score_scale,
@@ -68,6 +70,17 @@ static void use_page_groups(rf_rig *rig, rf_batch_span *span, const attention_sh
             tables[i * n_groups + group] = group == s->page_group && i >= first_kept ? span->pages[i] : NO_PAGE;
     span->pages = tables;
     span->n_sliding_groups = N_SLIDING_GROUPS;
+}
+
+/* Positions that differ on every axis and in every sequence. */
+static rf_rope_positions rope_positions_of(rf_rig *rig, const attention_shape *s, int seq)
+{
+    rf_error err;
+    int32_t *listed = rf_arena_alloc(&rig->host, 1 + s->n_listed * RF_ROPE_AXES, sizeof *listed, &err);
+    rf_expect_ok(listed, &err);
+    for (int i = 0; listed && i < s->n_listed * RF_ROPE_AXES; i++)
+        listed[i] = (i * i + 5 * seq) % 53;
+    return (rf_rope_positions){listed, s->n_listed, s->rope_shift * (1 + seq)};
 }
 
 static rf_tensor no_columns(rf_tensor x)
@@ -105,6 +118,7 @@ static rf_values run_attention(rf_rig *rig, const void *shape, rf_batching batch
         for (int i = 0; i < steps.n_spans; i++) {
             rf_batch_span *span = &steps.spans[i];
             span->pages = pages + steps.seq_of_span[i] * pages_each;
+            span->rope = rope_positions_of(rig, s, steps.seq_of_span[i]);
             if (s->page_group)
                 use_page_groups(rig, span, s);
             span->n_probe_rows = i == 1 ? 0 : RF_MIN(span->n_rows, s->n_probe_rows);
@@ -192,6 +206,47 @@ static void test_score_scale_and_rope_choices(void **state)
     attention_shape probed = shapes[0];
     probed.n_probe_rows = 21;
     rf_check_batchings(run_attention, &probed, 3e-3, "a probe of scaled scores", &(rf_batching){RF_WHOLE, true}, 1);
+    rf_assert_checks_passed();
+}
+
+/* A language model's interleaved axes, more pairs than the masks have bits, and an image encoder's heads. */
+static void test_multimodal_rope(void **state)
+{
+    (void)state;
+    static const attention_shape shapes[] = {
+        {2,
+         {1, 256, RF_KV_F16, RF_KV_F16},
+         64,
+         {100, 40},
+         .gated = true,
+         .n_listed = 30,
+         .rope_shift = -11,
+         .row_pairs = 0x92492492,
+         .col_pairs = 0x24924924},
+        {2,
+         {1, 160, RF_KV_F16, RF_KV_F16},
+         160,
+         {70, 9},
+         .rope_offset = 1,
+         .n_listed = 8,
+         .rope_shift = -3,
+         .row_pairs = 1 | 1ull << 63,
+         .col_pairs = 2 | 1ull << 40},
+        {4,
+         {4, 72, RF_KV_F16, RF_KV_F16},
+         72,
+         {200},
+         .bidirectional = true,
+         .n_listed = 200,
+         .row_pairs = 0x3ffff,
+         .col_pairs = 0x3ffffull << 18},
+    };
+    char name[128];
+    for (const attention_shape *s = shapes; s < shapes + RF_COUNT(shapes); s++)
+        if (s->bidirectional)
+            rf_check_batchings(run_attention, s, 3e-3, name_attention(name, s), &(rf_batching){RF_WHOLE, true}, 1);
+        else
+            rf_check_scenario(run_attention, s, 3e-3, name_attention(name, s));
     rf_assert_checks_passed();
 }
 
@@ -412,6 +467,7 @@ int main(int argc, char **argv)
     const struct CMUnitTest tests[] = {
         TEST_ON_BOTH(test_attention),
         TEST_ON_BOTH(test_score_scale_and_rope_choices),
+        TEST_ON_BOTH(test_multimodal_rope),
         TEST_ON_BOTH(test_quantised_kv),
         TEST_ON_BOTH(test_bidirectional_attention_and_probe),
         TEST_ON_BOTH(test_attention_in_a_window),

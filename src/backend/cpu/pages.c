@@ -47,12 +47,13 @@ typedef struct {
     float cosines[RF_MAX_HEAD_DIM], sines[RF_MAX_HEAD_DIM];
 } angles;
 
-static void find_angles(angles *out, rf_rope rope, int position)
+static void find_angles(angles *out, rf_rope rope, const rf_batch_span *span, int position)
 {
     float scale = rf_scale_or_one(rope.scale);
     for (int i = 0; i < rope.n_dims / 2; i++) {
         float sine, cosine;
-        sincosf((float)(position + rope.offset) * rope.frequencies[i], &sine, &cosine);
+        int rope_position = rf_rope_position(span, position, RF_ROPE_AXIS(rope, i));
+        sincosf((float)(rope_position + rope.offset) * rope.frequencies[i], &sine, &cosine);
         sine *= scale;
         cosine *= scale;
         int first = rope.adjacent ? 2 * i : i;
@@ -163,7 +164,7 @@ static void store_rows(void *context, int item, int thread)
         while (row >= span->first_row + span->n_rows)
             span++;
         spans[row - first] = span;
-        find_angles(&rope_angles[row - first], job->a->rope, span->position + row - span->first_row);
+        find_angles(&rope_angles[row - first], job->a->rope, span, span->position + row - span->first_row);
     }
     for (int head = part * n_heads / job->n_parts; head < (part + 1) * n_heads / job->n_parts; head++)
         for (int row = first; row < end; row++)

@@ -88,13 +88,15 @@ static size_t count_pages(const rf_batch_span *span)
     return span->pages ? RF_CEIL_DIV((size_t)span->position + span->n_rows, RF_PAGE_TOKENS) : 0;
 }
 
-/* Uploads the step's tables in one copy: the spans, each row's span index, and then every page table. */
+/* Uploads the step's tables in one copy: the spans, each row's span index, its RoPE positions, and then every page
+ * table. */
 static void begin(rf_backend *be, const rf_batch_span *spans, int n_spans)
 {
     rf_gpu *gpu = rf_gpu_of(be);
     int n_rows = n_spans ? spans[n_spans - 1].first_row + spans[n_spans - 1].n_rows : 0;
     gpu->step = (rf_gpu_step){.n_spans = n_spans, .n_rows = n_rows, .host_spans = spans};
-    size_t n_groups = n_spans ? 1 + spans[0].n_sliding_groups : 0, n_tables = n_groups * n_spans, n_words = n_rows;
+    size_t n_groups = n_spans ? 1 + spans[0].n_sliding_groups : 0, n_tables = n_groups * n_spans;
+    size_t n_row_words = (size_t)n_rows * (1 + RF_ROPE_AXES), n_words = n_row_words;
     for (int i = 0; i < n_spans; i++)
         n_words += n_groups * count_pages(&spans[i]);
     size_t bytes = n_tables * sizeof(rf_gpu_span) + n_words * sizeof(int32_t);
@@ -104,11 +106,15 @@ static void begin(rf_backend *be, const rf_batch_span *spans, int n_spans)
         return;
 
     int32_t *gpu_words = (int32_t *)(gpu_spans + n_tables), *host_words = (int32_t *)(host_spans + n_tables);
-    size_t at = n_rows;
+    size_t at = n_row_words;
     for (int i = 0; i < n_spans; i++) {
         const rf_batch_span *span = &spans[i];
-        for (int t = 0; t < span->n_rows; t++)
-            host_words[span->first_row + t] = i;
+        for (int t = 0; t < span->n_rows; t++) {
+            int row = span->first_row + t;
+            host_words[row] = i;
+            for (int axis = 0; axis < RF_ROPE_AXES; axis++)
+                host_words[n_rows + row * RF_ROPE_AXES + axis] = rf_rope_position(span, span->position + t, axis);
+        }
         for (size_t group = 0; group < n_groups; group++) {
             host_spans[group * n_spans + i] = (rf_gpu_span){span->first_row,    span->n_rows,   span->position,
                                                             span->n_probe_rows, gpu_words + at, span->recurrent};
@@ -120,6 +126,7 @@ static void begin(rf_backend *be, const rf_batch_span *spans, int n_spans)
     free(host_spans);
     gpu->step.spans = gpu_spans;
     gpu->step.row_spans = gpu_words;
+    gpu->step.rope_positions = gpu_words + n_rows;
 }
 
 static bool finish(rf_backend *be, rf_error *err)

@@ -27,8 +27,9 @@ typedef struct {
 typedef struct {
     int n_spans, n_rows;
     const rf_batch_span *host_spans;
-    const rf_gpu_span *spans; /* on the GPU: [page groups, n_spans]; the groups differ only in `pages` */
-    const int32_t *row_spans; /* on the GPU: [n_rows], the span that each row belongs to */
+    const rf_gpu_span *spans;      /* on the GPU: [page groups, n_spans]; the groups differ only in `pages` */
+    const int32_t *row_spans;      /* on the GPU: [n_rows], the span that each row belongs to */
+    const int32_t *rope_positions; /* on the GPU: [n_rows, RF_ROPE_AXES] */
 } rf_gpu_step;
 
 /* The step, with the page tables of one group. */

@@ -224,7 +224,8 @@ __global__ void __launch_bounds__(THREADS) rope_and_store(const store_job job)
     int position = span.position + row - span.first_row, page_id = span.pages[position / RF_PAGE_TOKENS];
     if (threadIdx.x < job.rope.n_dims / 2) {
         float sine, cosine;
-        sincosf((float)(position + job.rope.offset) * job.rope.frequencies[threadIdx.x], &sine, &cosine);
+        int rope_position = job.step.rope_positions[row * RF_ROPE_AXES + RF_ROPE_AXIS(job.rope, threadIdx.x)];
+        sincosf((float)(rope_position + job.rope.offset) * job.rope.frequencies[threadIdx.x], &sine, &cosine);
         cos_sin[spaced(threadIdx.x)] = {cosine * job.rope.scale, sine * job.rope.scale};
     }
     rf_await_inputs();

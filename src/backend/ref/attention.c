@@ -40,22 +40,23 @@ static int kv_head_of(const rf_attention *a, int head)
 }
 
 /* Applies the norm, RoPE and the KV cache's rotation to one query or key head. */
-static void prepare(float *head, rf_norm norm, const rf_attention *a, int position)
+static void prepare(float *head, rf_norm norm, const rf_attention *a, const rf_batch_span *span, int position)
 {
     rf_ref_norm(head, head, a->kv.shape.head_dim, norm);
     float scale = rf_scale_or_one(a->rope.scale);
     for (int i = 0, half = a->rope.n_dims / 2; i < half; i++) {
         float *first = &head[a->rope.adjacent ? 2 * i : i], *second = first + (a->rope.adjacent ? 1 : half);
-        float angle = (float)(position + a->rope.offset) * a->rope.frequencies[i], x = *first, y = *second;
+        int rope_position = rf_rope_position(span, position, RF_ROPE_AXIS(a->rope, i));
+        float angle = (float)(rope_position + a->rope.offset) * a->rope.frequencies[i], x = *first, y = *second;
         *first = scale * (x * cosf(angle) - y * sinf(angle));
         *second = scale * (y * cosf(angle) + x * sinf(angle));
     }
     rf_kv_rotate(a->kv.shape.k_type, head, a->kv.shape.head_dim);
 }
 
-static void prepare_query(float *query, const rf_attention *a, int position)
+static void prepare_query(float *query, const rf_attention *a, const rf_batch_span *span, int position)
 {
-    prepare(query, a->q_norm, a, position);
+    prepare(query, a->q_norm, a, span, position);
     if (!a->position_scale.interval)
         return;
     int n_intervals = position / a->position_scale.interval;
@@ -64,13 +65,15 @@ static void prepare_query(float *query, const rf_attention *a, int position)
 }
 
 /* The value is read first, because `raw_value` may be `key`. */
-static void store_pair(char *pair, float *key, const float *raw_value, const rf_attention *a, int position)
+static void store_pair(float *key, const float *raw_value, const rf_attention *a, const rf_batch_span *span,
+                       int position, int kv_head)
 {
+    char *pair = pair_at(&a->kv, span, position, kv_head);
     rf_kv_shape shape = a->kv.shape;
     float value[RF_MAX_HEAD_DIM];
     rf_ref_norm(value, raw_value, shape.head_dim, a->v_norm);
     rf_kv_rotate(shape.v_type, value, shape.head_dim);
-    prepare(key, a->k_norm, a, position);
+    prepare(key, a->k_norm, a, span, position);
     rf_kv_encode(shape.k_type, pair, key, shape.head_dim);
     rf_kv_encode(shape.v_type, pair + key_bytes(shape), value, shape.head_dim);
 }
@@ -83,10 +86,9 @@ static void rope_and_store(rf_backend *be, rf_tensor q, rf_tensor k, rf_tensor v
         for (int i = 0; i < span->n_rows; i++) {
             int row = span->first_row + i, position = span->position + i;
             for (int h = 0; h < a->n_heads; h++)
-                prepare_query(query_at(q, a, row, h), a, position);
+                prepare_query(query_at(q, a, row, h), a, span, position);
             for (int h = 0; h < k.n_cols / head_dim; h++)
-                store_pair(pair_at(&a->kv, span, position, h), rf_ref_row(k, row) + h * head_dim,
-                           rf_ref_row(v, row) + h * head_dim, a, position);
+                store_pair(rf_ref_row(k, row) + h * head_dim, rf_ref_row(v, row) + h * head_dim, a, span, position, h);
         }
 }
 

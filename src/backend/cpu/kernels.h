@@ -30,6 +30,27 @@ static inline void rf_prefetch(const void *from, size_t n_bytes)
         __builtin_prefetch((const char *)from + at);
 }
 
+/* A matmul of up to RF_STREAMING_ROWS rows is bound by memory, and a core gets more bandwidth from several pages at
+ * once than from one. So it prefetches each aligned window of RF_STREAMS pages as that many streams, a line from each
+ * in turn.
+ */
+enum {
+    RF_STREAMING_ROWS = 16,
+    RF_STREAMS = 4,
+    RF_STREAM_BYTES = 4096,
+    RF_WINDOW_BYTES = RF_STREAMS * RF_STREAM_BYTES,
+};
+
+/* Prefetches the lines whose turn it is when the reader has come to `at`: as many as RF_STREAMS consecutive ones. */
+static inline void rf_prefetch_streams(const uint8_t *at)
+{
+    size_t in_window = (uintptr_t)at % RF_WINDOW_BYTES;
+    const uint8_t *line = at - in_window + in_window / RF_STREAMS;
+#pragma GCC unroll 4
+    for (int stream = 0; stream < RF_STREAMS; stream++)
+        __builtin_prefetch(line + stream * RF_STREAM_BYTES);
+}
+
 /* One group of a row's activations, quantised to 8 bits: x = scale q. */
 typedef struct {
     int8_t q[RF_GROUP];

@@ -8,8 +8,7 @@
 enum {
     TILE_ROWS = 96,
     PANEL_STRIPS = 4,
-    STREAMING_ROWS = 16,       /* up to this many rows is memory-bound, so strips are streamed one at a time */
-    PREFETCH_BYTES = 12 << 10, /* the prefetch distance when streaming */
+    PREFETCH_BYTES = RF_WINDOW_BYTES, /* the prefetch distance when strips are streamed one at a time */
     FILLED_PER_ITEM = 8,
 };
 
@@ -126,14 +125,29 @@ static void multiply_chunk(const rf_isa *isa, float *sums, const rf_tile *tile, 
     }
 }
 
+static const uint8_t *window_of(const uint8_t *address)
+{
+    return address - (uintptr_t)address % RF_WINDOW_BYTES;
+}
+
 /* The address to prefetch while reading the chunk that is `offset` bytes into strip s of the panel. */
 static const uint8_t *prefetch_address(const unit *u, const rf_cpu_weight *w, const uint8_t *panel, int s,
                                        size_t offset)
 {
-    if (u->tile.n_rows > STREAMING_ROWS || u->n_strips > 1)
+    if (u->tile.n_rows > RF_STREAMING_ROWS || u->n_strips > 1)
         return panel + offset + (s + 1 < u->n_strips ? (s + 1) * w->strip_bytes : w->chunk_bytes);
-    bool is_past_claim = u->is_last && offset + PREFETCH_BYTES >= w->strip_bytes;
-    return panel + offset + (is_past_claim ? 0 : PREFETCH_BYTES);
+    const uint8_t *ahead = panel + offset + PREFETCH_BYTES;
+    bool is_past_claim = u->is_last && window_of(ahead) >= panel + w->strip_bytes;
+    return is_past_claim ? panel + offset : ahead;
+}
+
+/* Prefetches what the kernels will not: the lines from `start` on whose turn has passed. */
+static void start_streams(const uint8_t *start)
+{
+    const uint8_t *next_window = window_of(start) + RF_WINDOW_BYTES;
+    rf_prefetch(start, next_window - start);
+    for (const uint8_t *at = next_window; at < start + PREFETCH_BYTES; at += RF_STREAMS * RF_CACHE_LINE)
+        rf_prefetch_streams(at);
 }
 
 static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, const rf_weight *weight)
@@ -142,7 +156,7 @@ static void multiply_panel(const rf_isa *isa, strip_sums *sums, const unit *u, c
     const rf_row_scales *scales = w->scales ? w->scales + (size_t)u->matrix * w->n_strips + u->first_strip : NULL;
     const uint8_t *panel = rf_strip_at(w, u->matrix, u->first_strip, 0);
     if (u->is_first)
-        rf_prefetch(panel, PREFETCH_BYTES);
+        start_streams(panel);
     if (scales)
         rf_prefetch(scales, (u->n_strips + 1) * sizeof *scales);
     for (int s = 0; s < u->n_strips; s++)
@@ -177,7 +191,7 @@ static int count_tiles(const rf_cpu_matmul *p)
 
 static int panel_strips_of(const multiply_job *job, const rf_cpu_matmul *p)
 {
-    return p->in->n_rows <= STREAMING_ROWS ? 1 : job->panel_strips;
+    return p->in->n_rows <= RF_STREAMING_ROWS ? 1 : job->panel_strips;
 }
 
 static int count_units(const multiply_job *job, const rf_cpu_matmul *p)

@@ -83,7 +83,7 @@ INLINE void multiply_blocks(rf_fixed_job job, rf_type type)
 {
     for (int i = 0; i < job.n_fixed_blocks;
          i++, job.x += job.n_rows, job.strip += BLOCK_BYTES, job.ahead += BLOCK_BYTES) {
-        prefetch_fixed(job.ahead, BLOCK_BYTES);
+        prefetch_weights(job.ahead, BLOCK_BYTES, job.n_rows);
         for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
             words w[VECTORS][PAIRS];
             UNROLLED

@@ -95,7 +95,7 @@ INLINE void multiply_one(float *sums, const rf_q8_group *x, const uint8_t *block
                 unpacked w[VECTORS];
                 /* stops the compiler from issuing a block's prefetches in one burst, which stalls */
                 __asm__ volatile("");
-                prefetch_fixed(ahead + j * step_bytes, step_bytes);
+                prefetch_weights(ahead + j * step_bytes, step_bytes, 1);
                 unpack_rows(w, block, first, j, unpack);
                 add_group(row_sums, x + j, 1, w, f);
             }
@@ -113,7 +113,7 @@ INLINE void multiply(float *sums, const rf_q8_group *x, int n_rows, const uint8_
     const int group_bytes = f.block_bytes * RF_STRIP / f.block_groups;
     for (unsigned g = 0; g < (unsigned)n_groups; g++, x += n_rows, ahead += group_bytes) {
         const uint8_t *block = strip + (size_t)(g / f.block_groups) * f.block_bytes * RF_STRIP;
-        prefetch_fixed(ahead, group_bytes);
+        prefetch_weights(ahead, group_bytes, n_rows);
         for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
             unpacked w[VECTORS];
             unpack_rows(w, block, first, (int)(g % f.block_groups), unpack);

@@ -115,6 +115,18 @@ INLINE void prefetch_fixed(const uint8_t *from, int n_bytes)
         __builtin_prefetch(from + at);
 }
 
+/* The same for the weights of a matmul of `n_rows`. */
+INLINE void prefetch_weights(const uint8_t *from, int n_bytes, int n_rows)
+{
+    if (n_rows > RF_STREAMING_ROWS) {
+        prefetch_fixed(from, n_bytes);
+        return;
+    }
+    UNROLLED
+    for (int at = 0; at < n_bytes; at += RF_STREAMS * RF_CACHE_LINE)
+        rf_prefetch_streams(from + at);
+}
+
 INLINE floats to_floats(ints x)
 {
     return __builtin_convertvector(x, floats);

@@ -7,6 +7,8 @@ Random weights need --ignore-self-test there.
 It starts the server itself, on a free port and with an empty cache. TEXT is prose in paragraphs, at least as long as
 the longest prompt. Each request shuffles them anew, so that nothing of it is cached. The last compressed conversation
 then gets a follow-up, and another after the server has been restarted.
+
+With --look-ups, TEXT has a line of {"document", "question"} for each request, which is sent with default settings.
 """
 
 import argparse
@@ -15,6 +17,7 @@ import math
 import random
 import shutil
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -29,6 +32,7 @@ from typing import Any
 
 QUESTIONS = ("Which city is named most often above?", "And who was born there?", "In which year was that?")
 COLOURS = ("#555555", "#1f6fb5", "#d1590f", "#2b8a3e")
+HEADING = "| request | prompt | cached | prefilled | scoring, s | prefill, s | first token, s |\n|---|" + "--:|" * 6
 
 Messages = list[dict[str, str]]
 
@@ -61,9 +65,11 @@ class Client:
         with self.post("/tokenize", {"content": text}) as response:
             return len(json.load(response)["tokens"])
 
-    def ask(self, messages: Messages, keep: float) -> Reply:
-        """A keep of 1 turns compression off."""
-        steering = {"compress": "on", "keep": keep} if keep < 1 else {"compress": "off"}
+    def ask(self, messages: Messages, keep: float | None) -> Reply:
+        """A keep of 1 turns compression off, and None leaves it to the server."""
+        steering: dict[str, Any] = {}
+        if keep is not None:
+            steering = {"compress": "on", "keep": keep} if keep < 1 else {"compress": "off"}
         body = {"messages": messages, "max_tokens": 8, "temperature": 0, "stream": True, "riffle": steering}
         report: dict[str, Any] = {}
         started, seconds, text = time.perf_counter(), math.inf, ""
@@ -174,8 +180,7 @@ def measure(arguments: argparse.Namespace, cache: str) -> dict[str, list[tuple[i
     curves: dict[str, list[tuple[int, float]]] = {name_of(keep): [] for keep in keeps}
     with serving(arguments.command, cache) as client:
         documents = Documents(arguments.text.read_text(), client)
-        print("| request | prompt | cached | prefilled | scoring, s | prefill, s | first token, s |")
-        print("|---|--:|--:|--:|--:|--:|--:|")
+        print(HEADING)
         for keep in keeps:
             for n_tokens in sorted(arguments.lengths):
                 reply = client.ask(messages := documents.draw(n_tokens), keep)
@@ -188,16 +193,32 @@ def measure(arguments: argparse.Namespace, cache: str) -> dict[str, list[tuple[i
     return curves
 
 
+def measure_look_ups(arguments: argparse.Namespace, cache: str) -> None:
+    cases = [json.loads(line) for line in arguments.text.read_bytes().splitlines()]
+    seconds = []
+    with serving(arguments.command, cache) as client:
+        print(HEADING)
+        for case in cases:
+            reply = client.ask([{"role": "user", "content": f"{case['document']}\n\n{case['question']}"}], None)
+            seconds.append(reply.seconds)
+            print(reply.row(case["question"][:40]), flush=True)
+    print(f"\nMedian: {statistics.median(seconds):.2f} s")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path)
     parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 32768, 131072], help="in tokens")
     parser.add_argument("--keeps", type=float, nargs="+", default=[1, 0.225, 0.05], help="1 drops nothing")
+    parser.add_argument("--look-ups", action="store_true", help="TEXT has documents and their questions")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     parser.add_argument("command", nargs="+", help="the server's, without --port and --cache-dir")
     arguments = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory() as cache, watching_card_memory():
+            if arguments.look_ups:
+                measure_look_ups(arguments, cache)
+                return
             curves = measure(arguments, cache)
     except urllib.error.HTTPError as error:
         sys.exit(f"{error.url}: {error.read().decode()}")

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
@@ -87,6 +88,24 @@ def test_a_calibration_is_reused_and_does_no_harm(riffle, tiny, tmp_path):
     saved.write_text(later := json.dumps(good | {"version": 2}))
     assert calibrates(tmp_path) and saved.read_text() == later
     assert calibrates(saved / "not-a-folder")
+
+
+def test_the_drafter_reads_a_shortlist_only_when_the_reranker_is_sure(riffle, tiny, reranker, tmp_path):
+    path = tmp_path / "long.txt"
+    path.write_text(haystack(NEEDLE, n_paragraphs=650))
+
+    def explain(question):
+        """The share of the units that have the commonest score from the drafter, and the needle's row."""
+        models = "--drafter", tiny / "llama", "--reranker", reranker, "--multilingual-reranker", "none"
+        table = riffle("compress", "--explain", "--file", path, *models, question).stdout.splitlines()
+        rows = [line.split() for line in table if line.startswith(("keep", "drop"))]
+        [(unread_score, n_unread)] = Counter(row[3] for row in rows).most_common(1)
+        needle = next(row for row in rows if "café’s" in row)
+        return n_unread / len(rows), needle[0] == "keep" and needle[3] != unread_score
+
+    share_unread, has_needle = explain(QUESTION)
+    assert 0.1 < share_unread < 0.75 and has_needle
+    assert explain("Who is the king of the penguins?")[0] < 0.1
 
 
 def test_a_drafter_needs_no_template_and_little_context(riffle, tiny, tmp_path):

@@ -49,6 +49,7 @@ void rf_signal_results_free(rf_signal_results *results)
     rf_tokenized_text_free(&results->tokenized);
     rf_segments_free(&results->segments);
     free(results->shares);
+    free(results->n_read);
     free(results->logits);
     *results = (rf_signal_results){0};
 }
@@ -64,17 +65,25 @@ typedef struct {
     float *unit_values;           /* scratch, [units] */
     float *passage_values, *best; /* scratch, [passages] */
     float peaks[RF_N_SIGNALS];    /* see PEAKS */
+    double n_read_tokens;         /* by the drafter */
 } fuser;
 
+/* NaN stands for text that a signal did not read. It counts as a little below the mean of the rest. */
 static void standardise(float *values, int n)
 {
-    double mean = 0, variance = 0;
+    static const float unread_score = -0.5f;
+    double mean = 0, variance = 0, n_known = 0;
     for (int i = 0; i < n; i++)
-        mean += values[i] / (double)n;
+        n_known += !isnan(values[i]);
     for (int i = 0; i < n; i++)
-        variance += (values[i] - mean) * (values[i] - mean) / n;
+        mean += isnan(values[i]) ? 0 : values[i] / n_known;
     for (int i = 0; i < n; i++)
-        values[i] = variance > 1e-10 ? (float)((values[i] - mean) / sqrt(variance)) : 0;
+        variance += isnan(values[i]) ? 0 : (values[i] - mean) * (values[i] - mean) / n_known;
+    for (int i = 0; i < n; i++)
+        if (isnan(values[i]))
+            values[i] = unread_score;
+        else
+            values[i] = variance > 1e-10 ? (float)((values[i] - mean) / sqrt(variance)) : 0;
 }
 
 /* `values` may be the scratch. */
@@ -107,29 +116,45 @@ static int compare_floats(const void *a, const void *b)
     return (x > y) - (x < y);
 }
 
-/* The log of the attention per token that the units [first, end) get. The token count is padded, so that one
- * stray symbol cannot score high. */
+/* The log of the attention per token that the units [first, end) get, or NaN if they were not read. The token count is
+ * padded, so that one stray symbol cannot score high. */
 static float attention_density(const fuser *f, int first, int end)
 {
     const rf_tokenized_text *tokenized = &f->results->tokenized;
     double share = 0, n_padding = 2;
+    int n_read = 0;
+    for (int unit = first; unit < end; unit++)
+        n_read += f->results->n_read[unit];
+    if (!n_read && tokenized->unit_ends[end - 1] > rf_tokenized_text_unit_start(tokenized, first))
+        return NAN;
     for (int i = 0; i < f->fusion->n_rows; i++)
         for (int unit = first; unit < end; unit++)
             share += f->results->shares[(size_t)f->fusion->rows[i] * f->n_units + unit];
-    int n_tokens = tokenized->unit_ends[end - 1] - rf_tokenized_text_unit_start(tokenized, first);
-    return (float)log(share / f->fusion->n_rows * (double)tokenized->tokens.n / (n_tokens + n_padding) + 0.01);
+    return (float)log(share / f->fusion->n_rows * f->n_read_tokens / (n_read + n_padding) + 0.01);
+}
+
+/* The largest of the values that are not NaN, less their median. Reorders them. */
+static float peak_over_median(float *values, int n)
+{
+    int n_known = 0;
+    for (int i = 0; i < n; i++)
+        if (!isnan(values[i]))
+            values[n_known++] = values[i];
+    qsort(values, n_known, sizeof *values, compare_floats);
+    return values[n_known - 1] - values[n_known / 2];
 }
 
 static void set_drafter_features(fuser *f)
 {
+    for (int i = 0; i < f->n_units; i++)
+        f->n_read_tokens += f->results->n_read[i];
     for (int i = 0; i < f->n_units; i++)
         f->unit_values[i] = attention_density(f, i, i + 1);
     set_by_unit(f, RF_DRAFTER_UNIT, f->unit_values);
     for (int p = 0; p < f->n_passages; p++)
         f->passage_values[p] = attention_density(f, f->passages[p].first, f->passages[p].end);
     set_by_passage(f, RF_DRAFTER_PASSAGE, f->passage_values);
-    qsort(f->passage_values, f->n_passages, sizeof(float), compare_floats);
-    f->peaks[RF_DRAFTER] = f->passage_values[f->n_passages - 1] - f->passage_values[f->n_passages / 2];
+    f->peaks[RF_DRAFTER] = peak_over_median(f->passage_values, f->n_passages);
 }
 
 static void set_signal_features(fuser *f)

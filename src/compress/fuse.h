@@ -13,6 +13,7 @@ typedef struct {
     rf_signals signals;          /* those that succeeded */
     rf_bm25 words;
     float *shares; /* [heads, units], of the drafter's attention */
+    int *n_read;   /* [units], the tokens that the drafter read: all of them, unless it had a shortlist */
     float *logits; /* [passages], the reranker's */
     rf_error problems[RF_N_SIGNALS];
 } rf_signal_results;

@@ -1,6 +1,7 @@
 /* One scoring: the text is cut, each signal runs here or on a remote, and their results are fused.
  *
- * All of it runs on the caller's thread, except the steps of the two models. Each model's steps are one task. */
+ * The reranker goes first, while a second thread tokenises the text and runs BM25. If those two signals find a clear
+ * answer in a long text, the drafter reads only a shortlist. Each model's steps are one task. */
 #include "base/macros.h"
 #include "compress/evidence/evidence.h"
 #include "compress/scorer_internal.h"
@@ -8,17 +9,55 @@
 #include "compress/signals/short_query.h"
 #include "os/thread.h"
 
-enum { BYTES_PER_TOKEN = 4 };
+enum {
+    BYTES_PER_TOKEN = 4,
+    MIN_SHORTLIST_TOKENS = 32768,
+};
 
-/* One call of rf_scorer_run_signals. */
+static const double SHORTLIST_SHARE = 0.25; /* of the text's tokens */
+
+/* Work that runs beside the caller's. If no thread can be started, it is done when it is joined. */
+typedef struct {
+    void *(*run)(void *context);
+    void *context;
+    pthread_t thread;
+    bool is_threaded;
+} side_work;
+
+static side_work start_beside(void *(*run)(void *context), void *context)
+{
+    side_work work = {run, .context = context};
+    work.is_threaded = rf_thread_start(&work.thread, run, context, &(rf_error){0});
+    return work;
+}
+
+static void join(side_work work)
+{
+    if (work.is_threaded)
+        pthread_join(work.thread, NULL);
+    else
+        work.run(work.context);
+}
+
+/* One run of the signals. */
 typedef struct {
     rf_scorer *scorer;
     const rf_score_job *job;
     rf_probe probe;
     rf_signal_results *results;
+    bool may_shortlist;
     rf_str short_question;
     double share_before, signal_share; /* of the whole scoring: what is done, and what the current signal takes */
+
+    rf_error problems[RF_N_SIGNALS];
+    rf_error tokenizer_failure;
+    double ms[RF_N_SIGNALS], reranker_placing_ms; /* what BM25 and the main reranker took, or 0 */
 } scoring;
+
+static int estimate_tokens(const scoring *s)
+{
+    return (int)(s->job->text.n / BYTES_PER_TOKEN);
+}
 
 static double count_tokens(const rf_signal_results *results)
 {
@@ -94,22 +133,6 @@ static bool run_task(model_task *t, double n_tokens, rf_error *err)
     return rf_task_run(s->job->executor, &t->task, err);
 }
 
-static bool run_drafter(const scoring *s, rf_error *err)
-{
-    rf_signal_results *f = s->results;
-    f->shares = rf_alloc(s->probe.n_heads * f->segments.units.n, sizeof *f->shares, err);
-    if (!f->shares)
-        return false;
-    rf_probe_job job = {&f->tokenized, s->short_question, s->probe, s->job->tenant, .shares = f->shares};
-    model_task t = {.scoring = s, .signal = RF_DRAFTER, .probe = rf_probe_pass_new(s->scorer->drafter, &job, err)};
-    bool ok = t.probe && run_task(&t, count_tokens(f), err) && rf_probe_pass_finish(t.probe, err);
-    double n_fresh = count_tokens(f) - job.n_cached;
-    if (ok && n_fresh > job.n_cached) /* otherwise the time says little about reading a text afresh */
-        rf_scorer_note_cost(s->scorer, RF_DRAFTER, t.stepping_ms, n_fresh, t.placing_ms);
-    rf_probe_pass_free(t.probe);
-    return ok;
-}
-
 static rf_scores *fuse(const rf_scorer *scorer, const rf_score_job *job, const rf_signal_results *results,
                        rf_error *err)
 {
@@ -125,7 +148,48 @@ static rf_scores *fuse(const rf_scorer *scorer, const rf_score_job *job, const r
     return NULL;
 }
 
-static bool run_reranker(const scoring *s, rf_error *err)
+/* Gives the job a shortlist, if the text is long and the reranker is sure that a passage answers the question. The
+ * drafter is then needed only to rank the likely text. Free `job->priorities` afterwards. */
+static bool make_shortlist(const scoring *s, rf_probe_job *job, rf_error *err)
+{
+    const rf_signal_results *f = s->results;
+    job->max_tokens = RF_MAX((int)(SHORTLIST_SHARE * count_tokens(f)), MIN_SHORTLIST_TOKENS);
+    bool has_cheap_signals = rf_signals_have(f->signals, RF_WORDS) && rf_signals_have(f->signals, RF_RERANKER);
+    if (!s->may_shortlist || !has_cheap_signals || count_tokens(f) <= job->max_tokens)
+        return true;
+    rf_scores *scores = rf_fuse(f, &(rf_fusion){.weights = s->scorer->profile.weights}, NULL, err);
+    bool ok = scores != NULL;
+    if (ok && scores->confidence >= 1) {
+        float *priorities = rf_alloc(scores->n_units, sizeof *priorities, err);
+        ok = priorities != NULL;
+        for (int i = 0; ok && i < scores->n_units; i++)
+            priorities[i] = scores->units[i].score;
+        job->priorities = priorities;
+    }
+    rf_scores_free(scores);
+    return ok;
+}
+
+static bool run_drafter(scoring *s, rf_error *err)
+{
+    rf_signal_results *f = s->results;
+    f->shares = rf_alloc(s->probe.n_heads * f->segments.units.n, sizeof *f->shares, err);
+    f->n_read = rf_alloc(f->segments.units.n, sizeof *f->n_read, err);
+    rf_probe_job job = {&f->tokenized,  s->short_question,   s->probe,
+                        s->job->tenant, .shares = f->shares, .n_read = f->n_read};
+    if (!f->shares || !f->n_read || !make_shortlist(s, &job, err))
+        return false;
+    model_task t = {.scoring = s, .signal = RF_DRAFTER, .probe = rf_probe_pass_new(s->scorer->drafter, &job, err)};
+    double n_tokens = job.priorities ? job.max_tokens : count_tokens(f);
+    bool ok = t.probe && run_task(&t, n_tokens, err) && rf_probe_pass_finish(t.probe, err);
+    if (ok && job.n_fresh > job.n_cached) /* otherwise the time says little about reading a text afresh */
+        rf_scorer_note_cost(s->scorer, RF_DRAFTER, t.stepping_ms, job.n_fresh, t.placing_ms);
+    rf_probe_pass_free(t.probe);
+    free(job.priorities);
+    return ok;
+}
+
+static bool run_reranker(scoring *s, rf_error *err)
 {
     rf_signal_results *f = s->results;
     f->logits = rf_alloc(f->segments.passages.n, sizeof *f->logits, err);
@@ -135,9 +199,11 @@ static bool run_reranker(const scoring *s, rf_error *err)
     model_task t = {.scoring = s, .signal = RF_RERANKER};
     t.rerank = rf_rerank_pass_new(s->scorer->reranker, &f->segments, s->short_question, f->logits, err);
     double tokenising_ms = rf_now_ms() - start_ms;
-    bool ok = t.rerank && run_task(&t, count_tokens(f), err) && rf_rerank_pass_finish(t.rerank, err);
-    if (ok && rf_rerank_pass_is_main(t.rerank)) /* the multilingual model's time includes loading it */
-        rf_scorer_note_cost(s->scorer, RF_RERANKER, tokenising_ms + t.stepping_ms, count_tokens(f), t.placing_ms);
+    bool ok = t.rerank && run_task(&t, estimate_tokens(s), err) && rf_rerank_pass_finish(t.rerank, err);
+    if (ok && rf_rerank_pass_is_main(t.rerank)) { /* the multilingual model's time includes loading it */
+        s->ms[RF_RERANKER] = tokenising_ms + t.stepping_ms;
+        s->reranker_placing_ms = t.placing_ms;
+    }
     rf_rerank_pass_free(t.rerank);
     return ok;
 }
@@ -149,64 +215,105 @@ bool rf_scorer_rerank(rf_scorer *scorer, rf_rerank_pass *pass, size_t n_tokens, 
     return run_task(&t, (double)n_tokens, err) && rf_rerank_pass_finish(pass, err);
 }
 
-static bool run_bm25(const scoring *s, rf_error *err)
+static bool run_bm25(scoring *s, rf_error *err)
 {
     double start_ms = rf_now_ms();
     if (!rf_bm25_score(&s->results->words, &s->results->segments, s->job->question, err))
         return false;
-    rf_scorer_note_cost(s->scorer, RF_WORDS, rf_now_ms() - start_ms, count_tokens(s->results), 0);
+    s->ms[RF_WORDS] = rf_now_ms() - start_ms;
     return true;
 }
 
-static bool run_signal(const scoring *s, rf_signal signal, rf_error *err)
+static rf_signals usable_signals(const scoring *s)
 {
-    if (!s->short_question.n)
-        return rf_fail(err, RF_ERR_UNSUPPORTED, "there is no question");
-    if (signal == RF_WORDS)
-        return run_bm25(s, err);
-    if (signal == RF_DRAFTER)
-        return run_drafter(s, err);
-    return run_reranker(s, err);
+    return s->job->signals & s->scorer->signals;
+}
+
+/* Runs a signal if it is wanted and available, and notes any problem. */
+static void run_signal(scoring *s, rf_signal signal, bool (*run)(scoring *s, rf_error *err))
+{
+    rf_error problem;
+    if (!rf_signals_have(usable_signals(s), signal))
+        s->problems[signal] = s->scorer->problems[signal];
+    else if (!s->short_question.n)
+        rf_error_set(&s->problems[signal], RF_ERR_UNSUPPORTED, "there is no question");
+    else if (!run(s, &problem))
+        s->problems[signal] = problem;
+}
+
+/* Enters a signal's outcome in the results. False if it was cancelled. */
+static bool record_signal(const scoring *s, rf_signal signal, rf_error *err)
+{
+    const rf_error *problem = &s->problems[signal];
+    if (rf_signals_have(usable_signals(s), signal) && !problem->code)
+        s->results->signals |= RF_SIGNAL(signal);
+    else if (rf_signals_have(s->job->signals, signal))
+        s->results->problems[signal] = *problem;
+    if (s->ms[signal] > 0)
+        rf_scorer_note_cost(s->scorer, signal, s->ms[signal], count_tokens(s->results),
+                            signal == RF_RERANKER ? s->reranker_placing_ms : 0);
+    if (problem->code == RF_ERR_CANCELLED)
+        *err = *problem;
+    return problem->code != RF_ERR_CANCELLED;
+}
+
+static void *tokenize_and_run_bm25(void *context)
+{
+    scoring *s = context;
+    const rf_model *drafter = rf_scorer_drafter(s->scorer);
+    bool in_drafter_tokens = drafter && (rf_signals_have(s->job->signals, RF_DRAFTER) || !s->job->counter);
+    rf_error problem;
+    if (in_drafter_tokens &&
+        !rf_tokenized_text_make(&s->results->tokenized, &s->results->segments, drafter->tokenizer, &problem))
+        s->tokenizer_failure = problem;
+    run_signal(s, RF_WORDS, run_bm25);
+    return NULL;
+}
+
+/* Moves the progress on to a model's signal. */
+static void begin_share(scoring *s, rf_signal signal)
+{
+    double whole_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s), estimate_tokens(s));
+    double signal_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s) & RF_SIGNAL(signal), estimate_tokens(s));
+    s->share_before += s->signal_share;
+    s->signal_share = whole_ms > 0 ? signal_ms / whole_ms : 0;
 }
 
 static bool run_signals(scoring *s, rf_error *err)
 {
-    rf_scorer *scorer = s->scorer;
-    rf_signals signals = s->job->signals & scorer->signals;
-    int n_tokens = (int)count_tokens(s->results);
-    double whole_ms = rf_scorer_cost_ms(scorer, signals, n_tokens);
-    for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
-        rf_error problem = scorer->problems[signal];
-        double signal_ms = rf_scorer_cost_ms(scorer, signals & RF_SIGNAL(signal), n_tokens);
-        s->share_before += s->signal_share;
-        s->signal_share = whole_ms > 0 ? signal_ms / whole_ms : 0;
-        if (rf_signals_have(signals, signal) && run_signal(s, signal, &problem))
-            s->results->signals |= RF_SIGNAL(signal);
-        else if (rf_signals_have(s->job->signals, signal))
-            s->results->problems[signal] = problem;
-        if (problem.code == RF_ERR_CANCELLED) {
-            *err = problem;
-            return false;
-        }
+    side_work beside = start_beside(tokenize_and_run_bm25, s);
+    begin_share(s, RF_RERANKER);
+    run_signal(s, RF_RERANKER, run_reranker);
+    join(beside);
+    if (s->tokenizer_failure.code) {
+        *err = s->tokenizer_failure;
+        return false;
     }
-    return report_progress(s, 1) || rf_fail_cancelled(err);
+    if (!record_signal(s, RF_WORDS, err) || !record_signal(s, RF_RERANKER, err))
+        return false;
+
+    begin_share(s, RF_DRAFTER);
+    run_signal(s, RF_DRAFTER, run_drafter);
+    return record_signal(s, RF_DRAFTER, err) && (report_progress(s, 1) || rf_fail_cancelled(err));
+}
+
+static bool segment_and_run_signals(scoring *s, rf_error *err)
+{
+    rf_signal_results *results = s->results;
+    rf_buf question = {0};
+    results->text = s->job->text;
+    bool ok = rf_segments_make(&results->segments, results->text, err) &&
+              rf_question_shorten(&question, s->job->question, err);
+    s->short_question = rf_str_trim(rf_buf_str(&question));
+    ok = ok && (!results->segments.units.n || run_signals(s, err));
+    rf_buf_free(&question);
+    return ok;
 }
 
 bool rf_scorer_run_signals(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, rf_signal_results *results,
                            rf_error *err)
 {
-    const rf_model *drafter = rf_scorer_drafter(scorer);
-    bool in_drafter_tokens = drafter && (rf_signals_have(job->signals, RF_DRAFTER) || !job->counter);
-    rf_buf question = {0};
-    results->text = job->text;
-    bool ok =
-        rf_segments_make(&results->segments, job->text, err) && rf_question_shorten(&question, job->question, err);
-    if (ok && in_drafter_tokens)
-        ok = rf_tokenized_text_make(&results->tokenized, &results->segments, drafter->tokenizer, err);
-    scoring s = {scorer, job, probe, results, .short_question = rf_str_trim(rf_buf_str(&question))};
-    ok = ok && (!results->segments.units.n || run_signals(&s, err));
-    rf_buf_free(&question);
-    return ok;
+    return segment_and_run_signals(&(scoring){scorer, job, probe, .results = results}, err);
 }
 
 /* The text in the target's tokens, whatever its line ends. A thread of its own counts them while the signals run. */
@@ -244,7 +351,8 @@ static rf_scores *score_locally(rf_scorer *scorer, const rf_score_job *job, rf_e
 {
     rf_signal_results results = {0};
     rf_scores *scores = NULL;
-    if (rf_scorer_run_signals(scorer, job, rf_scorer_heads(scorer), &results, err))
+    scoring s = {scorer, job, rf_scorer_heads(scorer), &results, .may_shortlist = true};
+    if (segment_and_run_signals(&s, err))
         scores = fuse(scorer, job, &results, err);
     rf_signal_results_free(&results);
     return scores;
@@ -285,13 +393,9 @@ rf_scores *rf_score(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
     if (!job->counter)
         return score_anywhere(scorer, job, err);
     token_count c = {.job = job};
-    pthread_t thread;
-    bool is_threaded = rf_thread_start(&thread, count_target_tokens, &c, &(rf_error){0});
+    side_work counting = start_beside(count_target_tokens, &c);
     rf_scores *scores = score_anywhere(scorer, job, err);
-    if (is_threaded)
-        pthread_join(thread, NULL);
-    else
-        count_target_tokens(&c);
+    join(counting);
 
     if (scores && c.ok) {
         recount_units(scores, &c.ends);

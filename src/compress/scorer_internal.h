@@ -31,7 +31,8 @@ struct rf_scorer {
 /* Records the time that a signal took for `n_tokens`. Any thread. */
 void rf_scorer_note_cost(rf_scorer *scorer, rf_signal signal, double ms, double n_tokens, double placing_ms);
 
-/* Runs the job's signals, recording the attention of the heads in `probe`. Free the results even on failure. */
+/* Runs the job's signals over the whole text, recording the attention of the heads in `probe`. Free the results even on
+ * failure. */
 bool rf_scorer_run_signals(rf_scorer *scorer, const rf_score_job *job, rf_probe probe, rf_signal_results *results,
                            rf_error *err);
 

@@ -200,6 +200,7 @@ typedef struct {
     XXH128_hash_t key;
     rf_seq *seq; /* while its group runs */
     bool fresh;  /* not from the cache */
+    float priority;
 } window;
 
 struct rf_probe_pass {
@@ -260,6 +261,37 @@ static bool cut_windows(rf_probe_pass *p, rf_error *err)
         start = w.end;
     }
     return true;
+}
+
+static int by_priority_descending(const void *left, const void *right)
+{
+    const window *a = left, *b = right;
+    return a->priority != b->priority ? (a->priority < b->priority) - (a->priority > b->priority) : a->start - b->start;
+}
+
+static int by_position(const void *left, const void *right)
+{
+    return ((const window *)left)->start - ((const window *)right)->start;
+}
+
+/* Leaves only the windows that the job's priorities choose. A window has the priority of its best unit. */
+static void shortlist_windows(rf_probe_pass *p)
+{
+    const rf_tokenized_text *tokenized = p->job->tokenized;
+    int unit = 0;
+    for (window *w = p->windows.items; w < RF_END(&p->windows); w++) {
+        while (tokenized->unit_ends[unit] <= w->start)
+            unit++;
+        w->priority = p->job->priorities[unit];
+        while (tokenized->unit_ends[unit] < w->end)
+            w->priority = fmaxf(w->priority, p->job->priorities[++unit]);
+    }
+    qsort(p->windows.items, p->windows.n, sizeof(window), by_priority_descending);
+    size_t n_chosen = 0;
+    for (int n_tokens = 0; n_chosen < p->windows.n && n_tokens < p->job->max_tokens; n_chosen++)
+        n_tokens += p->windows.items[n_chosen].end - p->windows.items[n_chosen].start;
+    p->windows.n = n_chosen;
+    qsort(p->windows.items, p->windows.n, sizeof(window), by_position);
 }
 
 static int framed_length(const frame *f, const window *w)
@@ -353,6 +385,8 @@ static void add_to_units(rf_probe_pass *p, const window *w, const float *attenti
         while (tokenized->unit_ends[p->unit] <= start)
             p->unit++;
         end = RF_MIN(tokenized->unit_ends[p->unit], w->end);
+        if (p->job->n_read)
+            p->job->n_read[p->unit] += end - start;
         for (int head = 0; head < p->job->probe.n_heads; head++) {
             const float *tokens = attention + (size_t)head * w->seq->n_tokens + p->drafter->frame.opening.n;
             float sum = 0;
@@ -368,9 +402,9 @@ static bool ask_windows(rf_probe_pass *p, window *group, int n_windows, rf_error
     int n_asked = (int)p->question.n, per_step = p->drafter->step_rows / n_asked;
     const rf_token *tokens = p->at_once ? p->rows.items : p->question.items;
     for (int i = 0; i < n_windows; i++) {
-        if (!group[i].fresh)
-            p->job->n_cached += group[i].end - group[i].start;
-        else if (!p->at_once && may_cache(p, &group[i]))
+        int *count = group[i].fresh ? &p->job->n_fresh : &p->job->n_cached;
+        *count += group[i].end - group[i].start;
+        if (group[i].fresh && !p->at_once && may_cache(p, &group[i]))
             rf_window_cache_put(&p->drafter->cache, group[i].key, group[i].seq);
         int n_tokens = n_asked + (p->at_once ? framed_length(&p->drafter->frame, &group[i]) : 0);
         p->items[i] = (rf_batch_item){group[i].seq, tokens, n_tokens, .n_probe = n_asked,
@@ -409,13 +443,16 @@ rf_probe_pass *rf_probe_pass_new(rf_scoring_model *drafter, rf_probe_job *job, r
                          .attention_stride =
                              n_heads * (longest_window(&drafter->frame) + longest_question(&drafter->frame))};
     memset(job->shares, 0, n_heads * n_units * sizeof *job->shares);
-    job->n_cached = 0;
+    job->n_fresh = job->n_cached = 0;
     p->items = rf_alloc(drafter->group_windows, sizeof *p->items, err);
     p->attention = rf_alloc(drafter->group_windows * p->attention_stride, sizeof *p->attention, err);
-    if (p->items && p->attention && make_question(p, err) && cut_windows(p, err))
-        return p;
-    rf_probe_pass_free(p);
-    return NULL;
+    if (!p->items || !p->attention || !make_question(p, err) || !cut_windows(p, err)) {
+        rf_probe_pass_free(p);
+        return NULL;
+    }
+    if (job->priorities && p->windows.n)
+        shortlist_windows(p);
+    return p;
 }
 
 void rf_probe_pass_free(rf_probe_pass *p)

@@ -30,8 +30,14 @@ typedef struct {
     rf_probe probe;   /* within the placed layers */
     rf_tenant tenant; /* whose cached windows it may use */
 
+    /* NULL, or [units]: only the windows with the highest priorities are read, until they have `max_tokens`. */
+    float *priorities;
+    int max_tokens;
+
     float *shares; /* out: [the probe's heads, units]; each head's row adds up to 1 */
-    int n_cached;  /* out: the text's tokens whose windows came from the cache */
+    int *n_read;   /* NULL, or [units] of zeros. Out: the tokens of each that were read */
+    int n_fresh;   /* out: the tokens that were read afresh, */
+    int n_cached;  /* and those whose windows came from the cache */
 } rf_probe_job;
 
 /* One job in progress. Several may take turns on one model. */

@@ -76,7 +76,9 @@ struct rf_backend {
     /* out[t] = scale table[ids[t]]; `ids` is host memory. */
     void (*embed)(rf_backend *be, rf_tensor out, const rf_weight *table, const int32_t *ids, float scale);
 
-    /* to[i].out = to[i].linear(norm(x)), for up to RF_MAX_PROJECTIONS projections of the same input. */
+    /* to[i].out = to[i].linear(norm(x)), for up to RF_MAX_PROJECTIONS projections of the same input. In a step of up
+     * to RF_EXACT_ROWS rows, `out` may have fewer columns than the weight has rows, if they are a multiple of
+     * RF_PREFIX_ROWS. Only those first rows are then read. */
     void (*linear)(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm);
 
     /* x += linear(h) */

@@ -19,6 +19,7 @@ enum {
     RF_MAX_EXPERTS = 1024,
     RF_MAX_EXPERTS_USED = 16,
     RF_MAX_PROJECTIONS = 4,
+    RF_PREFIX_ROWS = 128, /* see `linear` */
     RF_MAX_TOP_K = 64,
     RF_ROPE_AXES = 3,     /* of M-RoPE: time, row and column */
     RF_MIN_ROTATION = 32, /* the range of a rotation's block size */

@@ -19,6 +19,7 @@ struct rf_runner {
     RF_ARRAY(int) probe_heads;
     RF_ARRAY(float) probe_weights;
     RF_ARRAY(rf_delta_record) records; /* of the latest step, if it was speculative */
+    bool is_paused[RF_N_HEAD_KINDS];
 };
 
 typedef struct {
@@ -77,11 +78,16 @@ typedef struct {
     activations a;
 } step;
 
+static bool updates_head(const step *s, rf_draft_head_kind kind)
+{
+    return s->model->draft_heads[kind] && !(s->runner->is_paused[kind] && s->size.n_rows <= RF_EXACT_ROWS);
+}
+
 /* Copies x into `taps` if a DFlash head reads this layer's output. */
 static void save_tap(const step *s, int layer)
 {
     const rf_model *dflash = s->model->draft_heads[RF_HEAD_DFLASH];
-    for (int i = 0; dflash && i < dflash->config.head.n_inputs; i++)
+    for (int i = 0; updates_head(s, RF_HEAD_DFLASH) && i < dflash->config.head.n_inputs; i++)
         if (dflash->config.head.taps[i] == layer)
             s->be->norm_into(s->be, s->a.taps, i * s->a.x.n_cols, s->a.x, (rf_norm){0});
 }
@@ -260,6 +266,19 @@ static bool allocate_activations(step *s, rf_error *err)
     return memory != NULL;
 }
 
+static void update_draft_heads(const step *s)
+{
+    const rf_runner *runner = s->runner;
+    rf_target_step done = {s->kv_pool, runner->spans.items, (int)runner->spans.n, runner->tokens.items, s->a.x,
+                           s->a.taps};
+    for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
+        if (s->model->draft_heads[kind])
+            rf_draft_head_clear_new_pages(s->model->draft_heads[kind], &done);
+        if (updates_head(s, kind))
+            rf_draft_head_update(s->model, kind, &done, s->a.scratch);
+    }
+}
+
 static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items, const rf_probe *probe,
                      bool speculative, rf_error *err)
 {
@@ -280,9 +299,8 @@ static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items,
 
     s.be->begin(s.be, runner->spans.items, n_items);
     run_layers(&s);
-    rf_target_step done = {s.kv_pool, runner->spans.items, n_items, runner->tokens.items, s.a.x, s.a.taps};
     if (last_output_is_used(&s))
-        rf_draft_heads_update(model, &done, s.a.scratch);
+        update_draft_heads(&s);
     compute_logits(&s, items, n_items);
     if (s.size.wants_hidden)
         download_hidden(&s, items, n_items);
@@ -327,6 +345,11 @@ rf_runner *rf_runner_new(const rf_model *model, rf_error *err)
     if (runner)
         runner->model = model;
     return runner;
+}
+
+void rf_runner_pause_head(rf_runner *runner, rf_draft_head_kind kind, bool is_paused)
+{
+    runner->is_paused[kind] = is_paused;
 }
 
 void rf_runner_trim(rf_runner *runner)

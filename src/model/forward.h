@@ -39,6 +39,10 @@ void rf_runner_free(rf_runner *runner); /* accepts NULL */
 
 const rf_model *rf_runner_model(const rf_runner *runner);
 
+/* While a draft head is paused, steps of up to RF_EXACT_ROWS rows do not update it. Its keys and values of those tokens
+ * are zeros, which only makes its later drafts worse. */
+void rf_runner_pause_head(rf_runner *runner, rf_draft_head_kind kind, bool is_paused);
+
 /* Returns the activation memory, for use as scratch until the next step. On failure: NULL, with `err` set. */
 float *rf_runner_scratch(rf_runner *runner, size_t n_floats, rf_error *err);
 

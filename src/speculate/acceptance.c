@@ -10,6 +10,7 @@ enum {
 };
 
 #define INITIAL_RATE 0.7f
+#define HOPELESS_RATE 0.1f
 #define IDLE_DECAY 0.998f
 
 static float estimate_rate(const rf_acceptance *acceptance, int bucket, float prior)
@@ -55,4 +56,10 @@ void rf_acceptance_decay(rf_acceptance *acceptance)
         return;
     acceptance->counts[ALL].n_accepted *= IDLE_DECAY;
     acceptance->counts[ALL].n_drafted *= IDLE_DECAY;
+}
+
+bool rf_acceptance_is_hopeless(const rf_acceptance *greedy, const rf_acceptance *sampled)
+{
+    float n_accepted = greedy->counts[ALL].n_accepted + sampled->counts[ALL].n_accepted;
+    return n_accepted < HOPELESS_RATE * (greedy->counts[ALL].n_drafted + sampled->counts[ALL].n_drafted);
 }

@@ -23,3 +23,6 @@ void rf_acceptance_note(rf_acceptance *own, rf_acceptance *shared, const rf_draf
 
 /* Call in each step in which the proposer is not used. Its counts decay, so a poor proposer is tried again later. */
 void rf_acceptance_decay(rf_acceptance *acceptance);
+
+/* Whether a proposer has been tried, and was hardly ever right in either greedy or sampled replies. */
+bool rf_acceptance_is_hopeless(const rf_acceptance *greedy, const rf_acceptance *sampled);

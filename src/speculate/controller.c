@@ -16,6 +16,7 @@ enum {
     MIN_TOKENS_LEFT = 4,
     TOKENS_PER_STEP = 2,      /* what a step with a model's draft usually yields */
     PLAIN_STEP_INTERVAL = 12, /* speculative steps between two plain ones, when speculation barely pays */
+    RESUME_STEPS = 8,         /* a head that was paused follows the text for so many steps before it drafts */
     PASS_OVERHEAD_TOKENS = 8, /* a prefill pass costs as much as so many more tokens */
 };
 
@@ -327,6 +328,17 @@ static void decay_unused(const step *s, rf_method method)
     rf_acceptance_decay(&c->acceptance[s->slots[0].speculation->is_sampled][method]);
 }
 
+/* Pauses a head that is not wanted and has hardly ever been right, and resumes it once it is wanted again. */
+static void pause_if_failing(rf_controller *c, rf_proposer *proposer, bool is_wanted)
+{
+    rf_method method = proposer->method;
+    if (!proposer->set_paused)
+        return;
+    bool is_paused = !is_wanted && rf_acceptance_is_hopeless(&c->acceptance[0][method], &c->acceptance[1][method]);
+    proposer->set_paused(proposer, is_paused);
+    c->n_steps_to_resume[method] = is_paused ? RESUME_STEPS : RF_MAX(c->n_steps_to_resume[method] - 1, 0);
+}
+
 /* Step costs are learnt only by comparing steps of different sizes, so now and then a step has no draft. The more that
  * speculation gains, the more rarely that happens. */
 static bool is_plain_step_due(const step *s, double rate)
@@ -351,14 +363,18 @@ void rf_controller_draft(rf_controller *c, rf_decode_slot *slots, int n_slots)
     for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS; method++)
         if (c->proposers[method] && has_spare_rows)
             consider(&s, c->proposers[method], &best);
-    for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS; method++)
-        if (c->proposers[method] && c->proposers[method] != best.proposer)
+    for (rf_method method = RF_LOOKUP + 1; method < RF_N_METHODS; method++) {
+        rf_proposer *proposer = c->proposers[method];
+        if (proposer && proposer != best.proposer)
             decay_unused(&s, method);
+        if (proposer)
+            pause_if_failing(c, proposer, proposer == best.proposer);
+    }
 
     if (is_plain_step_due(&s, best.rate)) {
         for (int i = 0; i < n_slots; i++)
             slots[i].draft_length = 0;
-    } else if (best.proposer) {
+    } else if (best.proposer && !c->n_steps_to_resume[best.proposer->method]) {
         double draft_cost = run_option(&s, &best);
         choose_drafts(&s, draft_cost);
     }

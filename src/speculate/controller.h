@@ -49,6 +49,7 @@ typedef struct {
     int n_speculative_steps; /* since the last plain step */
     rf_proposer_costs proposer_costs[RF_N_METHODS];
     rf_acceptance acceptance[2][RF_N_METHODS]; /* over all greedy replies, and over all sampled ones */
+    int n_steps_to_resume[RF_N_METHODS];       /* until a head that was paused may draft */
     int reply_lengths[RF_RECENT_REPLIES];      /* the latest first */
 } rf_controller;
 

@@ -1,6 +1,12 @@
 #include "speculate/heads.h"
 
+#include "base/macros.h"
 #include "model/draft/head.h"
+
+enum { RECENT_TOKENS = 256 };
+
+/* A short vocabulary saves about a tenth of a round, and each token outside it ends a draft. */
+static const double MAX_SHARE_OUTSIDE = 0.06;
 
 typedef struct {
     rf_proposer base;
@@ -13,16 +19,34 @@ static bool add_token(void *draft, rf_token token, float probability)
     return rf_draft_add(draft, token, probability);
 }
 
+/* Judges by the end of the text, so a reply in another language or script gets the whole vocabulary. DFlash always
+ * does: its one pass for a whole block would save less than its longer drafts would lose. */
+static bool suits_short_vocab(const head_proposer *head, const rf_draft *draft)
+{
+    int n_ids = rf_short_vocab_size(rf_runner_model(head->runner)->draft_heads[head->kind]);
+    int n_text = draft->seq->n_tokens + 1, n_recent = RF_MIN(n_text, RECENT_TOKENS), n_outside = 0;
+    for (int i = n_text - n_recent; i < n_text; i++)
+        n_outside += draft->text[i] >= n_ids;
+    return head->kind == RF_HEAD_MTP && n_outside <= MAX_SHARE_OUTSIDE * n_recent;
+}
+
 static bool propose(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts, rf_error *err)
 {
     const head_proposer *head = (head_proposer *)proposer;
     rf_draft_request requests[RF_EXACT_ROWS];
     for (int i = 0; i < n_drafts; i++) {
         rf_draft *draft = drafts[i];
-        requests[i] =
-            (rf_draft_request){draft->seq, draft->text[draft->seq->n_tokens], draft->n_wanted, add_token, draft, NULL};
+        requests[i] = (rf_draft_request){draft->seq,      draft->text[draft->seq->n_tokens],
+                                         draft->n_wanted, add_token,
+                                         draft,           .uses_short_vocab = suits_short_vocab(head, draft)};
     }
     return rf_draft_head_propose(head->runner, head->kind, requests, n_drafts, err);
+}
+
+static void set_paused(rf_proposer *proposer, bool is_paused)
+{
+    const head_proposer *head = (head_proposer *)proposer;
+    rf_runner_pause_head(head->runner, head->kind, is_paused);
 }
 
 static void close_proposer(rf_proposer *proposer)
@@ -52,6 +76,7 @@ rf_proposer *rf_head_proposer_open(rf_runner *runner, rf_draft_head_kind kind, r
         .reach = head->config.head.reach,
         .close = close_proposer,
         .propose = propose,
+        .set_paused = set_paused,
     };
     return &proposer->base;
 }

@@ -66,4 +66,8 @@ struct rf_proposer {
     int (*count_missing)(rf_proposer *proposer, const rf_draft *draft);
     bool (*catch_up)(rf_proposer *proposer, const rf_draft *draft, rf_error *err);
     void (*forget)(rf_proposer *proposer, const void *owner);
+
+    /* NULL unless the proposer adds work to every step of the target. While paused, it adds none and must not propose.
+     */
+    void (*set_paused)(rf_proposer *proposer, bool is_paused);
 };

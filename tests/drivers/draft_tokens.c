@@ -21,7 +21,8 @@ static bool play_round(rf_runner *runner, rf_draft_head_kind kind, rf_seq *seq, 
     for (char *word = strtok(line, " \n"); word && n < MAX_TOKENS; word = strtok(NULL, " \n"))
         numbers[n++] = (rf_token)strtol(word, NULL, 10);
     size_t n_logits = (size_t)numbers[1] * rf_runner_model(runner)->config.n_vocab;
-    rf_draft_request order = {seq, numbers[2], numbers[1], print_guess, NULL, rf_alloc(n_logits, sizeof(float), err)};
+    rf_draft_request order = {seq, numbers[2], numbers[1], print_guess,
+                              .logits = rf_alloc(n_logits, sizeof(float), err)};
     if (!order.logits)
         return false;
     rf_batch_item item = {seq, numbers + 3, .n_tokens = n - 3, .n_logits = 1, .logits = order.logits};

@@ -114,8 +114,8 @@ static void guess(bench *b, rf_values *values, bool together, int n_chained)
         for (int i = 0; i < N_SEQS; i++) {
             rf_seq *seq = b->seqs[i];
             int n_wanted = RF_MIN(N_WANTED - i, kind == RF_HEAD_MTP ? n_chained : N_WANTED);
-            orders[i] =
-                (rf_draft_request){seq, texts[i][seq->n_tokens], n_wanted, take_any, NULL, values->items + values->n};
+            orders[i] = (rf_draft_request){seq, texts[i][seq->n_tokens], n_wanted, take_any,
+                                           .logits = values->items + values->n};
             values->n += (size_t)n_wanted * N_VOCAB;
         }
         for (int i = 0, n = together ? N_SEQS : 1; i < N_SEQS; i += n)
@@ -228,12 +228,62 @@ static void test_the_target_is_untouched(void **state)
         }
 }
 
+static bool take_first(void *context, rf_token draft_token, float probability)
+{
+    assert_true(probability > 0);
+    *(rf_token *)context = draft_token;
+    return false;
+}
+
+static void test_a_short_vocabulary_gives_its_best_token(void **state)
+{
+    (void)state;
+    for (int i = 0; i < n_backends; i++) {
+        bench b = set_up(backends[i], &pairings[0], true, 12);
+        int n_ids = rf_short_vocab_size(b.model->draft_heads[RF_HEAD_MTP]), n_changed = 0;
+        read_plainly(&b, 40);
+        for (rf_token token = 0; token < 16; token++) {
+            float logits[N_VOCAB];
+            rf_token of_all, got, want = 0;
+            rf_draft_request whole = {b.seqs[0], token, 1, take_first, &of_all, .logits = logits};
+            rf_draft_request shortened = {b.seqs[0], token, 1, take_first, &got, .uses_short_vocab = true};
+            rf_expect_ok(rf_draft_head_propose(b.runner, RF_HEAD_MTP, &whole, 1, &err), &err);
+            rf_expect_ok(rf_draft_head_propose(b.runner, RF_HEAD_MTP, &shortened, 1, &err), &err);
+            for (rf_token id = 1; id < n_ids; id++)
+                want = logits[id] > logits[want] ? id : want;
+            assert_int_equal(got, want);
+            n_changed += got != of_all;
+        }
+        assert_true(n_changed > 0);
+        tear_down(&b);
+    }
+}
+
+/* The pages start as NaN, which `take_any` would see as a probability of 0. */
+static void test_a_paused_head_skips_its_work_and_can_draft_again(void **state)
+{
+    (void)state;
+    for (int i = 0; i < n_backends; i++)
+        for (const pairing *p = pairings; p < pairings + RF_COUNT(pairings); p++) {
+            rf_values unpaused = guess_after_reading(backends[i], p, 5, N_WANTED), got = {0};
+            bench b = set_up(backends[i], p, true, 12);
+            for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++)
+                rf_runner_pause_head(b.runner, kind, true);
+            read_plainly(&b, 5);
+            guess(&b, &got, false, N_WANTED);
+            assert_memory_not_equal(got.items, unpaused.items, N_VOCAB * sizeof(float));
+            free(got.items);
+            free(unpaused.items);
+            tear_down(&b);
+        }
+}
+
 static void test_guessing_needs_pages(void **state)
 {
     (void)state;
     bench b = set_up(backends[0], &pairings[0], true, 5);
     read_plainly(&b, N_TEXT);
-    rf_draft_request order = {b.seqs[1], 0, 1, take_any, NULL, NULL};
+    rf_draft_request order = {b.seqs[1], 0, 1, .take = take_any};
     rf_expect_error(rf_draft_head_propose(b.runner, RF_HEAD_DFLASH, &order, 1, &err), &err, "is full");
     order.seq = b.seqs[2];
     rf_expect_ok(rf_draft_head_propose(b.runner, RF_HEAD_DFLASH, &order, 1, &err), &err);
@@ -282,6 +332,8 @@ int main(void)
         cmocka_unit_test(test_every_back_end_agrees_with_the_reference),
         cmocka_unit_test(test_rejections_forks_and_company_leave_no_trace),
         cmocka_unit_test(test_the_target_is_untouched),
+        cmocka_unit_test(test_a_short_vocabulary_gives_its_best_token),
+        cmocka_unit_test(test_a_paused_head_skips_its_work_and_can_draft_again),
         cmocka_unit_test(test_guessing_needs_pages),
         cmocka_unit_test(test_a_head_counts_only_while_it_is_attached),
     };

@@ -16,6 +16,7 @@ enum {
     OVERWRITE = 1 << 4,
     MATRIX_SCALES = 1 << 5,
     REORDERED_HEADS = 1 << 6, /* in a rotation */
+    UNREAD_ROWS = 1 << 12,    /* the first weight of a LINEAR has more rows than its output has columns */
 };
 
 typedef struct {
@@ -117,7 +118,8 @@ static rf_values run_rows(rf_rig *rig, const void *shape, rf_batching batching)
     rf_moe moe = s->op == EXPERTS ? random_moe(rig, s, input, norm_weight) : (rf_moe){0};
     rf_ffn ffn = s->op == FEED_FORWARD ? random_ffn(rig, s, 1, s->F) : (rf_ffn){0};
     rf_norm norm = {rf_rig_upload(rig, norm_weight, s->D), 1e-6f};
-    rf_linear first = {.weight = random_weight(rig, s, s->type, 1, s->F, s->D), .scale = s->out_scale};
+    int n_first_rows = s->options & UNREAD_ROWS ? s->F + 75 : s->F;
+    rf_linear first = {.weight = random_weight(rig, s, s->type, 1, n_first_rows, s->D), .scale = s->out_scale};
     first.bias = rf_rig_vector(rig, RF_MAX(s->F, s->D), 0, 0.2f * RF_MIN(scale, 1));
     rf_linear second = {.weight = rf_rig_weight(rig, s->op == LINEAR ? s->second_type : s->type, 1, 5, s->D)};
 
@@ -225,6 +227,8 @@ static void test_linear(void **state)
     check_every_type(LINEAR);
     check_rows((row_shape){LINEAR, RF_Q4_K, RF_Q6_K, 301, 512, .F = 272});
     check_rows((row_shape){LINEAR, RF_BF16, RF_Q8_0, 131, 576, .F = 192});
+    check_rows((row_shape){LINEAR, RF_Q6_K, RF_F32, 3, 512, 2 * RF_PREFIX_ROWS, .options = UNREAD_ROWS});
+    check_rows((row_shape){LINEAR, RF_BF16, RF_F32, RF_EXACT_ROWS, 96, RF_PREFIX_ROWS, .options = UNREAD_ROWS});
     rf_assert_checks_passed();
 }
 

@@ -67,6 +67,7 @@ typedef struct {
     rf_random random;
     int n_calls;
     bool fails;
+    int n_paused_steps, n_steps_since_pause;
 } oracle;
 
 static bool propose_future(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts, rf_error *error)
@@ -404,6 +405,40 @@ static void test_the_controller_follows_the_better_proposer(void **state)
     assert_true(oracles[0].n_calls > 5 * oracles[1].n_calls);
 }
 
+static void count_pauses(rf_proposer *proposer, bool is_paused)
+{
+    oracle *head = (oracle *)proposer;
+    head->n_paused_steps += is_paused;
+    head->n_steps_since_pause = is_paused ? 0 : head->n_steps_since_pause + 1;
+}
+
+static bool propose_unless_paused(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts, rf_error *error)
+{
+    const oracle *head = (oracle *)proposer;
+    assert_true(!head->n_paused_steps || head->n_steps_since_pause > 4);
+    return propose_future(proposer, drafts, n_drafts, error);
+}
+
+static void test_only_a_failing_head_is_paused_and_it_comes_back(void **state)
+{
+    (void)state;
+    static machine m;
+    oracle head = new_oracle(RF_MTP, 0.4);
+    head.base.set_paused = count_pauses;
+    head.base.propose = propose_unless_paused;
+    start_machine(&m, 1, 0.15, &head, 1);
+    decode_on(&m, 3000);
+    assert_int_equal(head.n_paused_steps, 0);
+
+    head.accuracy = 0;
+    start_machine(&m, 1, 0.15, &head, 1);
+    decode_on(&m, 3000);
+    assert_true(head.n_paused_steps > 2200);
+
+    head.accuracy = 0.9;
+    assert_true(decode_on(&m, 3000) > 2);
+}
+
 static int count_many_missing(rf_proposer *proposer, const rf_draft *draft)
 {
     (void)draft;
@@ -486,6 +521,7 @@ int main(void)
         cmocka_unit_test(test_costs_are_measured_for_every_draft_length),
         cmocka_unit_test(test_the_controller_comes_near_the_best_length_and_never_far_under_plain),
         cmocka_unit_test(test_the_controller_follows_the_better_proposer),
+        cmocka_unit_test(test_only_a_failing_head_is_paused_and_it_comes_back),
         cmocka_unit_test(test_a_long_prompt_is_not_read_again_for_a_short_reply),
         cmocka_unit_test(test_lookup_takes_over_once_a_model_has_found_the_passage),
         cmocka_unit_test(test_a_proposer_that_fails_is_left_out_and_named),

@@ -13,6 +13,15 @@ static rf_input input_from(rf_cpu *cpu, rf_tensor x, rf_norm norm, unsigned form
     return in;
 }
 
+/* A weight that shares the first `n_rows` of `weight`. */
+static rf_cpu_weight first_rows_of(const rf_weight *weight, int n_rows)
+{
+    rf_cpu_weight view = *rf_cpu_weight_of(weight);
+    view.shape.n_rows = n_rows;
+    view.n_strips = RF_CEIL_DIV(n_rows, RF_STRIP);
+    return view;
+}
+
 static void linear(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm)
 {
     rf_cpu *cpu = rf_cpu_start(be);
@@ -22,9 +31,11 @@ static void linear(rf_backend *be, const rf_projection *to, int n_projections, r
     const rf_weight *readers[2] = {0};
     unsigned forms[2] = {0};
     rf_cpu_matmul matmuls[RF_MAX_PROJECTIONS];
+    rf_cpu_weight weights[RF_MAX_PROJECTIONS];
     for (int i = 0; i < n_projections; i++) {
         int basis = rf_is_rotated(to[i].linear.weight);
-        matmuls[i] = (rf_cpu_matmul){&inputs[basis], to[i].linear.weight, .bias = to[i].linear.bias,
+        weights[i] = first_rows_of(to[i].linear.weight, to[i].out.n_cols);
+        matmuls[i] = (rf_cpu_matmul){&inputs[basis], &weights[i].shape, .bias = to[i].linear.bias,
                                      .out = to[i].out.data, .scale = to[i].linear.scale};
         readers[basis] = to[i].linear.weight;
         forms[basis] |= rf_input_form_of(to[i].linear.weight);

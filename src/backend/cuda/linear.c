@@ -118,7 +118,9 @@ static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, 
     size_t max_values = 0;
     bool is_rotated = false;
     for (int i = 0; i < n_projections; i++) {
-        matmul.outputs[i] = output_of(to[i].linear, to[i].out.data, mode);
+        rf_gpu_weight weight = rf_gpu_first_rows(to[i].linear.weight, to[i].out.n_cols);
+        rf_linear linear = {&weight.shape, to[i].linear.bias, to[i].linear.scale};
+        matmul.outputs[i] = output_of(linear, to[i].out.data, mode);
         max_values = RF_MAX(max_values, padded_values(to[i].out.n_cols, x.n_cols));
         is_rotated = is_rotated || rf_is_rotated(to[i].linear.weight);
     }

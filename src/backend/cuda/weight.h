@@ -30,6 +30,15 @@ static inline const rf_gpu_weight *rf_gpu_weight_of(const rf_weight *weight)
     return (const rf_gpu_weight *)weight;
 }
 
+/* A weight that shares the first `n_rows` of a single matrix. */
+static inline rf_gpu_weight rf_gpu_first_rows(const rf_weight *weight, int n_rows)
+{
+    rf_gpu_weight view = *rf_gpu_weight_of(weight);
+    view.shape.n_rows = n_rows;
+    view.n_tile_rows = RF_CEIL_DIV(n_rows, RF_TILE_ROWS);
+    return view;
+}
+
 /* The table's entries. */
 rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err);
 void rf_cuda_weight_free(rf_backend *be, rf_weight *weight);

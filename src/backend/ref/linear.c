@@ -67,12 +67,15 @@ static void multiply_add(float *y, float scale, const rf_weight *w, int expert, 
         y[n] += scale * rf_ref_dot(weight_row(w, expert, n), x, w->n_cols);
 }
 
-static void add_matvec(float *y, rf_linear linear, const float *x)
+/* y += linear(x), for the first `n_outputs`. */
+static void add_matvec(float *y, int n_outputs, rf_linear linear, const float *x)
 {
     float scale = rf_scale_or_one(linear.scale);
-    multiply_add(y, scale, linear.weight, 0, x);
-    for (int n = 0; linear.bias && n < linear.weight->n_rows; n++)
-        y[n] += scale * linear.bias[n];
+    for (int n = 0; n < n_outputs; n++) {
+        y[n] += scale * rf_ref_dot(weight_row(linear.weight, 0, n), x, linear.weight->n_cols);
+        if (linear.bias)
+            y[n] += scale * linear.bias[n];
+    }
 }
 
 static float gated_product(rf_activation activation, float gate, float up)
@@ -116,7 +119,7 @@ static void moe_add(float *y, const rf_moe *moe, const float *h, const float *ro
 {
     int n_experts = moe->router->n_rows, used[RF_MAX_EXPERTS_USED];
     float p[RF_MAX_EXPERTS] = {0}, expert_weights[RF_MAX_EXPERTS_USED], total = 0;
-    add_matvec(p, (rf_linear){.weight = moe->router, .bias = moe->router_bias, .scale = moe->router_scale},
+    add_matvec(p, n_experts, (rf_linear){.weight = moe->router, .bias = moe->router_bias, .scale = moe->router_scale},
                router_input);
     rf_ref_softmax(p, n_experts);
     for (int i = 0; i < moe->n_used; i++) {
@@ -156,7 +159,7 @@ static void linear(rf_backend *be, const rf_projection *to, int n_projections, r
         rf_ref_norm(h, rf_ref_row(x, t), x.n_cols, norm);
         for (int i = 0; i < n_projections; i++) {
             memset(rf_ref_row(to[i].out, t), 0, to[i].out.n_cols * sizeof(float));
-            add_matvec(rf_ref_row(to[i].out, t), to[i].linear, h);
+            add_matvec(rf_ref_row(to[i].out, t), to[i].out.n_cols, to[i].linear, h);
         }
     }
     free(h);
@@ -166,7 +169,7 @@ static void linear_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linea
 {
     (void)be;
     for (int t = 0; t < x.n_rows; t++)
-        add_matvec(rf_ref_row(x, t), linear, rf_ref_row(h, t));
+        add_matvec(rf_ref_row(x, t), x.n_cols, linear, rf_ref_row(h, t));
 }
 
 static void feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)

@@ -18,6 +18,10 @@ bool rf_model_attach(rf_model *model, const char *path, rf_error *err);
 
 void rf_model_detach(rf_model *model, rf_draft_head_kind kind); /* the model must be parked; it may have no such head */
 
+/* The output projection is most of an MTP head's work, and BPE gives the commonest tokens the lowest ids. So text that
+ * keeps to this many ids can be drafted from a short vocabulary. It is 0 if the vocabulary is too small to shorten. */
+int rf_short_vocab_size(const rf_model *head);
+
 /* A request for the draft tokens that follow `token`, which is the next token of `seq`. */
 typedef struct {
     rf_seq *seq; /* not empty; it does not advance, but pages are reserved for the head's `reach` */
@@ -28,6 +32,8 @@ typedef struct {
     bool (*take)(void *context, rf_token draft_token, float probability);
     void *context;
     float *logits; /* NULL, or the host's [n_wanted, n_vocab] */
+
+    bool uses_short_vocab; /* the head may choose among only the first rf_short_vocab_size ids; not with `logits` */
 } rf_draft_request;
 
 /* Serves up to RF_EXACT_ROWS requests for distinct sequences, with a head of the runner's model. Do not call it between

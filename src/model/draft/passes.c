@@ -118,10 +118,25 @@ static void make_mtp_inputs(const rf_model *head, const rf_model *target, const 
     save_hidden_states(be, step, s->x);
 }
 
-static void update_head(const rf_model *head, const rf_model *target, const rf_target_step *step, float *memory)
+void rf_draft_head_clear_new_pages(const rf_model *head, const rf_target_step *step)
 {
+    rf_backend *be = head->weights.be;
+    for (const rf_batch_span *span = step->spans; span < step->spans + step->n_spans; span++) {
+        int last = span->position + span->n_rows - 1;
+        bool begins_page = last - last % RF_PAGE_TOKENS >= span->position;
+        for (int layer = 0; begins_page && !is_assistant(head) && layer < head->weights.n_layers; layer++) {
+            rf_kv kv = rf_kv_of_layer(step->kv_pool, head, layer);
+            char *page = (char *)kv.base + rf_page_id(span, kv.page_group, last) * kv.page_stride;
+            be->zero(be, page, be->kv_page_bytes(be, kv.shape));
+        }
+    }
+}
+
+void rf_draft_head_update(const rf_model *target, rf_draft_head_kind kind, const rf_target_step *step, float *memory)
+{
+    const rf_model *head = target->draft_heads[kind];
     const rf_weights *w = &head->weights;
-    bool is_mtp = head->config.head.kind == RF_HEAD_MTP;
+    bool is_mtp = kind == RF_HEAD_MTP;
     update_scratch s;
     lay_out_update(&s, memory, head, step->x.n_rows);
     if (is_assistant(head)) {
@@ -144,13 +159,6 @@ bool rf_draft_heads_read_every_step(const rf_model *target)
     return target->draft_heads[RF_HEAD_DFLASH] || (mtp && !is_assistant(mtp));
 }
 
-void rf_draft_heads_update(const rf_model *target, const rf_target_step *step, float *scratch)
-{
-    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
-        if (target->draft_heads[kind])
-            update_head(target->draft_heads[kind], target, step, scratch);
-}
-
 /* Proposing draft tokens */
 
 typedef struct {
@@ -159,7 +167,7 @@ typedef struct {
     rf_backend *be;
 
     rf_tensor x, normed;   /* [T, D] */
-    rf_tensor logits;      /* [T, vocabulary] */
+    rf_tensor logits;      /* [T, the whole or the short vocabulary] */
     rf_top_token *top;     /* [T, candidates] */
     rf_tensor pair;        /* MTP: [T, 2 D], with the target's D */
     rf_tensor target_rows; /* MTP: [T, the target's D] */
@@ -344,15 +352,23 @@ static bool propose_dflash(const draft_pass *p, const rf_draft_request *request,
     return true;
 }
 
+int rf_short_vocab_size(const rf_model *head)
+{
+    enum { MOST_IDS = 49152 };
+    return RF_MIN(head->config.n_vocab / 2 / RF_PREFIX_ROWS * RF_PREFIX_ROWS, MOST_IDS);
+}
+
 bool rf_draft_head_propose(rf_runner *runner, rf_draft_head_kind kind, const rf_draft_request *requests, int n_requests,
                            rf_error *err)
 {
     const rf_model *head = rf_runner_model(runner)->draft_heads[kind];
     assert(head && n_requests > 0 && n_requests <= RF_EXACT_ROWS);
     int reach = head->config.head.reach;
+    bool uses_short_vocab = true;
     for (const rf_draft_request *request = requests; request < requests + n_requests; request++) {
         assert(request->n_wanted > 0 && request->n_wanted < reach);
         assert(request->token >= 0 && request->token < head->config.n_vocab);
+        uses_short_vocab &= request->uses_short_vocab;
         if (!rf_seq_reserve(request->seq, reach, err))
             return false;
     }
@@ -361,6 +377,8 @@ bool rf_draft_head_propose(rf_runner *runner, rf_draft_head_kind kind, const rf_
     if (!memory)
         return false;
     lay_out_pass(&p, memory, kind == RF_HEAD_MTP ? n_requests : reach);
+    if (uses_short_vocab)
+        p.logits.n_cols = rf_short_vocab_size(head);
     if (kind == RF_HEAD_MTP)
         return propose_mtp(&p, requests, n_requests, err);
     for (int i = 0; i < n_requests; i++)

@@ -15,9 +15,13 @@ typedef struct {
 /* Whether a head of the target needs x from every step. An assistant needs it only from those that give logits. */
 bool rf_draft_heads_read_every_step(const rf_model *target);
 
-/* Stores the keys and values of the target's draft heads, if it has any, for the rows of the step. */
-void rf_draft_heads_update(const rf_model *target, const rf_target_step *step, float *scratch);
+/* Zeroes a head's part of a span's last page, if the span begins that page, so that a paused head leaves no gap
+ * undefined. */
+void rf_draft_head_clear_new_pages(const rf_model *head, const rf_target_step *step);
 
-/* The size of that scratch, and of the scratch that a head takes from its runner to propose tokens. */
+/* Stores the keys and values of one of the target's draft heads for the rows of the step. */
+void rf_draft_head_update(const rf_model *target, rf_draft_head_kind kind, const rf_target_step *step, float *memory);
+
+/* The size of that memory, and of the scratch that a head takes from its runner to propose tokens. */
 size_t rf_draft_update_floats(const rf_model *target, int n_rows);
 size_t rf_draft_propose_floats(const rf_model *head);

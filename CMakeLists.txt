@@ -25,10 +25,9 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
   jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash uchardet)
-pkg_check_modules(EDIT REQUIRED IMPORTED_TARGET libedit)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/src/(cli|backend/cpu|backend/cuda)/")
+list(FILTER core_sources EXCLUDE REGEX "/src/(cli|backend/cpu|backend/cuda|os/[a-z]+)/")
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 
 add_library(core STATIC ${core_sources})
@@ -62,9 +61,10 @@ endforeach()
 
 list(FILTER cli_sources EXCLUDE REGEX "/main\\.c$")
 add_library(cli STATIC ${cli_sources})
-target_link_libraries(cli PUBLIC core PkgConfig::EDIT)
+target_link_libraries(cli PUBLIC core)
 add_executable(riffle src/cli/main.c)
 target_link_libraries(riffle PRIVATE cli)
+include(src/os/os.cmake)
 include(packaging/packaging.cmake)
 
 # One program for each file in bench/, built on request: `make benches`.

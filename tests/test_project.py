@@ -23,6 +23,25 @@ def test_folders_include_only_those_above_them_in_the_architecture():
             assert used <= set(order[: rank + 1]), file
 
 
+ISO_C = """assert ctype errno float inttypes limits math setjmp stdalign stdarg stdatomic stdbool stddef stdint stdio
+    stdlib string time wchar"""
+COMPILERS = "arm_neon cpuid immintrin sanitizer/.* type_traits"
+LIBRARIES = """cublas.* cuda.* curl/.* iconv jansson jerror jpeglib microhttpd openssl/.* pcre2 png uchardet utf8proc
+    vulkan/.* webp/.* xxhash"""
+
+
+def test_only_os_includes_system_headers():
+    allowed = re.compile("|".join(f"{ISO_C} {COMPILERS} {LIBRARIES}".split()))
+    found = []
+    for file in (ROOT / "src").rglob("*.[ch]*"):
+        if file.suffix in (".c", ".h", ".cu", ".cuh") and not file.is_relative_to(ROOT / "src/os"):
+            text = file.read_text()
+            headers = re.findall(r"#\s*include <(.*?)(?:\.h)?>", text)
+            found += [f"{file.name}: {header}" for header in headers if not allowed.fullmatch(header)]
+            found += [f"{file.name}: {header}" for header in re.findall(r'#\s*include "(os/\w+/.*)"', text)]
+    assert found == [], "call src/os/ instead, so that the code runs on every system"
+
+
 def types_defined_in(source):
     """The rf_ names that a C file gives to types. Declaring an opaque struct and defining it count as one."""
     code = re.sub(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"', "", source, flags=re.DOTALL)
@@ -58,7 +77,7 @@ def test_each_public_type_name_is_defined_once():
 
 def test_all_headers_can_be_included_together():
     """This finds any other public name with two meanings. The GPU's headers need its toolkit, and are left out."""
-    headers = [h for h in sorted((ROOT / "src").rglob("*.h")) if "cuda" not in h.relative_to(ROOT).parts]
+    headers = [h for h in sorted((ROOT / "src").rglob("*.h")) if not {"cuda", "windows"} & {*h.relative_to(ROOT).parts}]
     unit = "".join(f'#include "{header}"\n' for header in headers)
     command = "cc", "-std=c11", "-D_GNU_SOURCE", "-I", ROOT / "src", "-fsyntax-only", "-xc", "-"
     done = subprocess.run(command, input=unit, capture_output=True, text=True)

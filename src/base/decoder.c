@@ -1,7 +1,6 @@
 #include "base/decoder.h"
 
 #include <errno.h>
-#include <strings.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"

@@ -2,17 +2,14 @@
 #include "cache/disk_tier.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
 #include <xxhash.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "cache/disk_budget.h"
+#include "os/io.h"
 
 enum { FORMAT_VERSION = 1 };
 
@@ -121,11 +118,10 @@ size_t rf_disk_budget_bytes(const rf_disk *disk)
 /* Leaves 2% of the file system free, or 1 GiB if that is less, so that the cache never fills a disk. */
 static bool check_free_space(const char *folder, size_t n_bytes, rf_error *err)
 {
-    struct statvfs space;
-    if (statvfs(folder, &space) != 0 || !space.f_blocks)
+    uint64_t total_bytes, free_bytes;
+    if (!rf_fs_space(folder, &total_bytes, &free_bytes) || !total_bytes)
         return true;
-    size_t margin_bytes = RF_MIN(RF_GIB, (size_t)space.f_blocks * space.f_frsize / 50);
-    if ((size_t)space.f_bavail * space.f_frsize < n_bytes + margin_bytes)
+    if (free_bytes < n_bytes + RF_MIN(RF_GIB, total_bytes / 50))
         return rf_fail(err, RF_ERR_IO, "the disk of %s is nearly full; free some space, or lower --cache-disk", folder);
     return true;
 }
@@ -218,7 +214,7 @@ static bool read_exactly(int fd, void *bytes, size_t n_bytes)
 {
     for (size_t done = 0; done < n_bytes;) {
         errno = 0;
-        ssize_t n = read(fd, (char *)bytes + done, n_bytes - done);
+        int64_t n = rf_io_read(fd, (char *)bytes + done, n_bytes - done);
         if (n <= 0 && errno != EINTR)
             return false;
         done += RF_MAX(n, 0);
@@ -228,7 +224,7 @@ static bool read_exactly(int fd, void *bytes, size_t n_bytes)
 
 static int open_block(const char *path)
 {
-    return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    return rf_io_open(path, RF_OPEN_READ | RF_OPEN_NO_WAIT);
 }
 
 static bool is_later_version(const header *head)
@@ -244,9 +240,9 @@ void rf_disk_remove(const rf_disk *disk, const rf_block *block)
     if (fd < 0)
         return;
     read_exactly(fd, &head, sizeof head);
-    close(fd);
+    rf_io_close(fd);
     if (!is_later_version(&head))
-        unlink(path.text);
+        rf_fs_delete(path.text);
 }
 
 /* A lack of memory or descriptors is temporary: RF_ERR_BUSY. Any other error means that the file must be rewritten. */
@@ -285,12 +281,12 @@ rf_disk_outcome rf_disk_read(const rf_disk *disk, const rf_block *block, void *b
     rf_error problem;
     bool ok = fd < 0 ? fail_reading(&problem) : read_and_verify(disk, block, fd, bytes, n_bytes, &problem);
     if (fd >= 0)
-        close(fd);
+        rf_io_close(fd);
     if (ok)
         return RF_DISK_READ;
     rf_warn("ignoring the cache file %s, which %s", path.text, problem.message);
     if (problem.code != RF_ERR_INPUT)
         return RF_DISK_UNAVAILABLE;
-    unlink(path.text);
+    rf_fs_delete(path.text);
     return RF_DISK_LOST;
 }

@@ -1,21 +1,20 @@
 #include "cache/folder.h"
 
-#include <dirent.h>
+#include <ctype.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <fnmatch.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/wildcard.h"
+#include "os/folder.h"
+#include "os/io.h"
 
 #define HEX_4 "[0-9a-f][0-9a-f][0-9a-f][0-9a-f]"
 #define HEX_16 HEX_4 HEX_4 HEX_4 HEX_4
 #define TEMPORARY_SUFFIX ".tmp-??????" /* as rf_file_replace names a file until it is complete */
 
-#define BLOCK_NAME HEX_16 "-" HEX_16 HEX_16 "-+([0-9])?(" TEMPORARY_SUFFIX ")"
-#define SELECTION_NAME HEX_16 ".json?(" TEMPORARY_SUFFIX ")"
+#define BLOCK_NAME HEX_16 "-" HEX_16 HEX_16 "-[0-9]" /* and any further digits */
+#define SELECTION_NAME HEX_16 ".json"
 
 /* Every version of a format keeps to these patterns, so that any release can evict any other's files. */
 static const struct {
@@ -40,17 +39,17 @@ bool rf_prompts_subfolder(rf_path *path, const char *cache_dir, rf_stored_kind k
 
 /* Listing */
 
-static rf_priority priority_of(const struct stat *info)
+static rf_priority priority_of(const rf_file_info *info)
 {
     const rf_priority max_s = INT64_MAX / 2000; /* some file systems accept any time, and it must not overflow */
-    rf_priority seconds = RF_MAX(RF_MIN(info->st_mtim.tv_sec, max_s), -max_s);
-    return seconds * 1000 + info->st_mtim.tv_nsec / 1000000;
+    rf_priority seconds = RF_MAX(RF_MIN(info->modified_s, max_s), -max_s);
+    return seconds * 1000 + info->modified_ns / 1000000;
 }
 
 bool rf_prompts_get_priority(const char *path, rf_priority *priority)
 {
-    struct stat info;
-    if (stat(path, &info) != 0 || !S_ISREG(info.st_mode))
+    rf_file_info info;
+    if (!rf_fs_info(path, &info) || info.kind != RF_FILE_REGULAR)
         return false;
     *priority = priority_of(&info);
     return true;
@@ -58,8 +57,7 @@ bool rf_prompts_get_priority(const char *path, rf_priority *priority)
 
 bool rf_prompts_set_priority(const char *path, rf_priority priority)
 {
-    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, {priority / 1000, priority % 1000 * 1000000}};
-    return utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW) == 0;
+    return rf_fs_set_modified(path, priority);
 }
 
 static bool fail_reading(const char *folder, rf_error *err)
@@ -67,25 +65,38 @@ static bool fail_reading(const char *folder, rf_error *err)
     return rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check its permissions", folder, strerror(errno));
 }
 
+/* Whether `name`, without a temporary file's suffix and any digits after a block's first, fits the pattern. */
+static bool is_name_of(rf_stored_kind kind, const char *name)
+{
+    rf_stored_file stem;
+    size_t n = strlen(name);
+    if (n >= sizeof stem.name)
+        return false;
+    if (rf_wildcard_matches("*" TEMPORARY_SUFFIX, name))
+        n -= strlen(TEMPORARY_SUFFIX);
+    while (n > 1 && isdigit((unsigned char)name[n - 1]) && isdigit((unsigned char)name[n - 2]))
+        n--;
+    snprintf(stem.name, sizeof stem.name, "%.*s", (int)n, name);
+    return rf_wildcard_matches(kinds[kind].name, stem.name);
+}
+
 /* Appends the entry if it is a regular file with a name of this kind. */
-static bool add_entry(DIR *folder, const char *path, const char *name, rf_stored_kind kind, rf_stored_files *files,
-                      rf_error *err)
+static bool add_entry(const char *folder, const char *name, rf_stored_kind kind, rf_stored_files *files, rf_error *err)
 {
     rf_stored_file file = {.kind = kind, .is_temporary = strstr(name, ".tmp-") != NULL};
-    size_t n_name = strlen(name);
-    int match = n_name < sizeof file.name ? fnmatch(kinds[kind].name, name, FNM_EXTMATCH) : FNM_NOMATCH;
-    if (match == FNM_NOMATCH)
+    rf_path path;
+    rf_file_info info;
+    if (!is_name_of(kind, name))
         return true;
-    if (match != 0)
-        return rf_fail_memory(err);
-    struct stat info;
-    if (fstatat(dirfd(folder), name, &info, AT_SYMLINK_NOFOLLOW) != 0)
-        return errno == ENOENT || fail_reading(path, err); /* another process may have just deleted it */
-    if (!S_ISREG(info.st_mode))
+    if (!rf_path_format(&path, err, "%s/%s", folder, name))
+        return false;
+    if (!rf_fs_own_info(path.text, &info))
+        return errno == ENOENT || fail_reading(folder, err); /* another process may have just deleted it */
+    if (info.kind != RF_FILE_REGULAR)
         return true;
-    memcpy(file.name, name, n_name + 1);
+    memcpy(file.name, name, strlen(name) + 1);
     file.priority = priority_of(&info);
-    file.n_bytes = info.st_size;
+    file.n_bytes = info.n_bytes;
     if (kind != RF_STORED_SELECTION && !file.is_temporary)
         file.n_tokens = (int)RF_MIN(strtol(strrchr(name, '-') + 1, NULL, 10), INT32_MAX);
     return rf_array_push(files, file, err);
@@ -96,15 +107,11 @@ static bool list_files(const char *cache_dir, rf_stored_kind kind, rf_stored_fil
     rf_path path;
     if (!rf_prompts_subfolder(&path, cache_dir, kind, err))
         return false;
-    DIR *folder = opendir(path.text);
-    if (!folder && (errno == ENOENT || errno == ENOTDIR))
-        return true;
-    if (!folder)
-        return fail_reading(path.text, err);
-    bool ok = true;
-    for (const struct dirent *entry = readdir(folder); ok && entry; entry = readdir(folder))
-        ok = add_entry(folder, path.text, entry->d_name, kind, files, err);
-    closedir(folder);
+    rf_names names = {0};
+    bool ok = rf_folder_list(&names, path.text) || errno == ENOENT || errno == ENOTDIR || fail_reading(path.text, err);
+    for (size_t i = 0; ok && i < names.n; i++)
+        ok = add_entry(path.text, names.items[i], kind, files, err);
+    rf_names_free(&names);
     return ok;
 }
 
@@ -131,25 +138,25 @@ rf_delete_result rf_prompts_delete(const char *cache_dir, const rf_stored_file *
     rf_error ignored;
     if (!rf_path_format(&path, &ignored, "%s/prompts/%s/%s", cache_dir, kinds[file->kind].folder, file->name))
         return RF_DELETE_FOREIGN; /* riffle could not have written such a path */
-    int fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    int fd = rf_io_open(path.text, RF_OPEN_READ | RF_OPEN_NO_LINK | RF_OPEN_NO_WAIT);
     if (fd < 0)
         return errno == ENOENT ? RF_DELETE_DONE : RF_DELETE_FAILED;
     char start[128] = "";
-    ssize_t n_read = read(fd, start, sizeof start - 1);
-    close(fd);
+    int64_t n_read = rf_io_read(fd, start, sizeof start - 1);
+    rf_io_close(fd);
     if (n_read < 0)
         return RF_DELETE_FAILED;
 
     bool was_just_begun = file->is_temporary && n_read == 0;
-    if (!was_just_begun && fnmatch(kinds[file->kind].start, start, 0) != 0)
+    if (!was_just_begun && !rf_wildcard_matches(kinds[file->kind].start, start))
         return RF_DELETE_FOREIGN;
-    return unlink(path.text) == 0 || errno == ENOENT ? RF_DELETE_DONE : RF_DELETE_FAILED;
+    return rf_fs_delete(path.text) || errno == ENOENT ? RF_DELETE_DONE : RF_DELETE_FAILED;
 }
 
 static bool skip_link(const char *path)
 {
-    struct stat info;
-    if (lstat(path, &info) != 0 || !S_ISLNK(info.st_mode))
+    rf_file_info info;
+    if (!rf_fs_own_info(path, &info) || info.kind != RF_FILE_LINK)
         return false;
     rf_warn("%s is a symbolic link, so nothing in it was deleted; delete any prompts there by hand", path);
     return true;
@@ -158,8 +165,7 @@ static bool skip_link(const char *path)
 /* riffle's folders are private, so one with other permissions is the user's and stays. */
 static bool remove_if_empty(const char *path)
 {
-    struct stat info;
-    return lstat(path, &info) == 0 && (info.st_mode & 0777) == 0700 && rmdir(path) == 0;
+    return rf_fs_is_private_folder(path) && rf_fs_delete_folder(path);
 }
 
 static bool delete_kind(const char *cache_dir, rf_stored_kind kind, size_t *n_bytes, rf_error *err)

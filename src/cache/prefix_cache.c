@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/macros.h"
+#include "os/clock.h"
 
 enum {
     MAX_ENTRIES = 128,
@@ -581,7 +582,7 @@ void rf_cache_free(rf_cache *cache)
         return;
     for (rf_move_status status = rf_cache_save(cache); status != RF_MOVE_DONE; status = rf_cache_save(cache))
         if (status == RF_MOVE_BLOCKED)
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+            rf_sleep_ms(1);
     while (cache->n_entries)
         remove_entry(cache, cache->entries);
     rf_offload_free(cache->offload);

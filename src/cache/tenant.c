@@ -2,12 +2,10 @@
 
 #define OPENSSL_SUPPRESS_DEPRECATED /* the newer hash functions allocate, and so can fail */
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/evp.h>
 #include <openssl/sha.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "cache/folder.h"
@@ -95,17 +93,18 @@ static bool find_owner(const char *cache_dir, rf_tenant first, uint64_t *owner, 
     rf_path path;
     if (!rf_path_format(&path, err, "%s/riffle-keys.json", cache_dir) || !rf_folder_make(cache_dir, 0700, err))
         return false;
-    int lock = rf_lock_open(path.text, O_RDONLY, true);
+    int lock = rf_lock_open(path.text, RF_OPEN_READ, true);
     if (lock < 0)
         return rf_fail(err, RF_ERR_IO, "cannot open %s: %s; check its permissions", path.text, strerror(errno));
     bool ok;
-    if (lseek(lock, 0, SEEK_END) > 0) {
+    rf_file_info info;
+    if (rf_io_info(lock, &info) && info.n_bytes > 0) {
         ok = read_owner(path.text, owner, err);
     } else { /* taking the lock has just created it */
         *owner = rf_prompts_exist(cache_dir) ? fingerprint_of(first) : 0;
         ok = write_owner(path.text, *owner, err);
     }
-    close(lock);
+    rf_io_close(lock);
     return ok;
 }
 

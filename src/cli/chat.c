@@ -1,8 +1,5 @@
 /* chat.c: `riffle chat`, a conversation in the terminal. */
-#include <signal.h>
 #include <stdio.h>
-#include <unistd.h>
-#include <wordexp.h>
 
 #include "base/log.h"
 #include "cli/choose.h"
@@ -12,6 +9,8 @@
 #include "cli/turn.h"
 #include "launch/launch.h"
 #include "os/file.h"
+#include "os/io.h"
+#include "os/signals.h"
 
 static const char help[] = "  /file PATH...  send files or folders with the next message; Tab completes their names\n"
                            "  /new           forget the conversation\n"
@@ -27,13 +26,7 @@ typedef struct {
     bool is_over;
 } conversation;
 
-static atomic_bool interrupted; /* set by the SIGINT handler */
-
-static void on_interrupt(int number)
-{
-    (void)number;
-    interrupted = true;
-}
+static atomic_bool interrupted; /* by Ctrl-C */
 
 static void clear_conversation(conversation *c)
 {
@@ -65,14 +58,14 @@ static bool attach_typed(conversation *c, const char *typed, rf_error *err)
     if (!*typed)
         return rf_fail(err, RF_ERR_INPUT, "/file needs a path; write it like /file notes.txt");
     rf_input_files files = {&typed, 1, .encoding = c->config->encoding};
-    wordexp_t words;
-    if (rf_is_file(typed) || rf_is_folder(typed) || wordexp(typed, &words, WRDE_NOCMD) != 0)
-        return attach(c, files, err);
-    files.paths = (const char *const *)words.we_wordv;
-    files.n_paths = words.we_wordc;
-    files.skips_binaries = files.n_paths > 1;
+    rf_names words = {0};
+    if (!rf_is_file(typed) && !rf_is_folder(typed) && rf_expand_words(&words, typed)) {
+        files.paths = words.items;
+        files.n_paths = words.n;
+        files.skips_binaries = files.n_paths > 1;
+    }
     bool ok = attach(c, files, err);
-    wordfree(&words);
+    rf_names_free(&words);
     return ok;
 }
 
@@ -132,9 +125,9 @@ static bool handle_line(conversation *c, rf_str line, rf_error *err)
 static bool run_chat(conversation *c, rf_editor *editor, rf_error *err)
 {
     bool ok = true;
-    bool is_interactive = isatty(STDIN_FILENO);
+    bool is_interactive = rf_io_is_terminal(RF_STDIN);
     if (is_interactive) {
-        sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt}, NULL);
+        rf_catch_interrupt(&interrupted);
         fprintf(stderr, "\nTalking with %s.\n%s", rf_engine_status_get(c->engine).name, help);
     }
     rf_buf line = {0};
@@ -158,7 +151,7 @@ static bool run_chat(conversation *c, rf_editor *editor, rf_error *err)
             ok = true;
         }
     }
-    signal(SIGINT, SIG_DFL);
+    rf_catch_interrupt(NULL);
     rf_buf_free(&line);
     return ok;
 }

@@ -1,8 +1,6 @@
 /* compress.c: `riffle compress` scores and selects with no target model: one text, lines of JSON, or a saved trace. */
 #include <errno.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "cli/commands.h"
@@ -14,6 +12,7 @@
 #include "compress/select.h"
 #include "compress/trace.h"
 #include "os/file.h"
+#include "os/io.h"
 
 typedef struct {
     const rf_config *config;
@@ -70,7 +69,7 @@ static bool print_text(const compressor *c, const rf_explanation *outcome, rf_er
     if (c->n_replayed > 1)
         rf_buf_putc(&out, '\n');
     if (c->config->explain)
-        rf_explain_table(&out, outcome, isatty(STDOUT_FILENO));
+        rf_explain_table(&out, outcome, rf_io_is_terminal(RF_STDOUT));
     else
         rf_splice(&out, text, (rf_span){0, text.n}, outcome->kept);
     if (!rf_str_ends(rf_buf_str(&out), "\n"))
@@ -210,12 +209,12 @@ static bool run(compressor *c, rf_error *err)
 /* A link, a pipe or a device is written through, not replaced. */
 static bool write_page(const char *path, rf_str page, rf_error *err)
 {
-    struct stat info;
-    if (lstat(path, &info) != 0 || S_ISREG(info.st_mode))
+    rf_file_info info;
+    if (!rf_fs_own_info(path, &info) || info.kind == RF_FILE_REGULAR)
         return rf_file_replace(path, &page, 1, err);
-    FILE *file = fopen(path, "wbe");
-    bool ok = file && fwrite(page.p, 1, page.n, file) == page.n;
-    ok = file && fclose(file) == 0 && ok;
+    int fd = rf_io_open(path, RF_OPEN_WRITE | RF_OPEN_CREATE | RF_OPEN_EMPTY);
+    bool ok = fd >= 0 && rf_file_write_all(fd, page);
+    ok = fd >= 0 && rf_io_close(fd) && ok;
     return ok || rf_fail(err, RF_ERR_IO, "cannot write %s: %s; give --html another path", path, strerror(errno));
 }
 

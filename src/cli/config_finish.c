@@ -5,16 +5,17 @@
 #include "cli/constraint.h"
 #include "cli/llama_flags.h"
 #include "cli/settings.h"
+#include "os/env.h"
 #include "os/file.h"
 #include "tune/recommend.h"
 
 bool rf_xdg_path(rf_path *path, const char *variable, const char *usual, const char *inside)
 {
-    const char *base = getenv(variable), *home = getenv("HOME");
+    const char *base = getenv(variable), *home = rf_home_folder();
     rf_error too_long;
-    if (base && *base == '/')
+    if (base && rf_path_is_absolute(base))
         return rf_path_format(path, &too_long, "%s/%s", base, inside);
-    return home && *home && rf_path_format(path, &too_long, "%s/%s/%s", home, usual, inside);
+    return home && rf_path_format(path, &too_long, "%s/%s/%s", home, usual, inside);
 }
 
 static bool choose_cache_dir(rf_config *config, rf_error *err)

@@ -2,13 +2,13 @@
 
 #include <ctype.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/str.h"
+#include "os/io.h"
 
 bool rf_can_confirm(void)
 {
-    return isatty(STDIN_FILENO) && isatty(STDERR_FILENO);
+    return rf_io_is_terminal(RF_STDIN) && rf_io_is_terminal(RF_STDERR);
 }
 
 bool rf_confirm(bool usual, const char *format, ...)

@@ -1,12 +1,11 @@
 #include "cli/input.h"
 
-#include <unistd.h>
-
 #include "base/document.h"
 #include "base/log.h"
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "os/file.h"
+#include "os/io.h"
 #include "os/pdf.h"
 #include "os/walk.h"
 
@@ -230,7 +229,7 @@ bool rf_input_read(const rf_config *config, rf_buf *document, rf_error *err)
 {
     static const char *const standard_input[] = {"-"};
     rf_input_files files = rf_input_files_of(config);
-    if (!files.n_paths && !isatty(STDIN_FILENO)) {
+    if (!files.n_paths && !rf_io_is_terminal(RF_STDIN)) {
         files.paths = standard_input;
         files.n_paths = 1;
     }

@@ -1,13 +1,12 @@
 #include "cli/lines.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <unistd.h>
 
 #include "base/binary.h"
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "cli/input.h"
+#include "os/io.h"
 
 enum { CHUNK_BYTES = 1 << 16 };
 
@@ -22,7 +21,7 @@ static bool fail_to_read(const char *name, rf_error *err)
 static bool read_chunk(rf_lines *lines, rf_error *err)
 {
     char chunk[CHUNK_BYTES];
-    ssize_t n = read(lines->fd, chunk, sizeof chunk);
+    int64_t n = rf_io_read(lines->fd, chunk, sizeof chunk);
     if (n < 0)
         return fail_to_read(lines->name, err);
     lines->at_eof = n == 0;
@@ -150,12 +149,12 @@ static bool handle_lines(rf_lines *lines, rf_line_handler *handle, void *context
 bool rf_each_json_line(const char *const *paths, size_t n_paths, const char *encoding, rf_line_handler *handle,
                        void *context, rf_error *err)
 {
-    if (!n_paths && isatty(STDIN_FILENO))
+    if (!n_paths && rf_io_is_terminal(RF_STDIN))
         return rf_fail(err, RF_ERR_INPUT, "there are no lines to read; name a file with --file, or pipe them in");
     bool ok = true;
     for (size_t i = 0; ok && i < RF_MAX(n_paths, 1); i++) {
         bool is_piped = !n_paths || strcmp(paths[i], "-") == 0;
-        rf_lines lines = {.fd = is_piped ? STDIN_FILENO : open(paths[i], O_RDONLY | O_CLOEXEC),
+        rf_lines lines = {.fd = is_piped ? RF_STDIN : rf_io_open(paths[i], RF_OPEN_READ),
                           .name = is_piped ? "standard input" : paths[i],
                           .encoding = encoding};
         if (lines.fd < 0)
@@ -163,7 +162,7 @@ bool rf_each_json_line(const char *const *paths, size_t n_paths, const char *enc
         ok = handle_lines(&lines, handle, context, err);
         rf_lines_free(&lines);
         if (!is_piped)
-            close(lines.fd);
+            rf_io_close(lines.fd);
     }
     return ok;
 }

@@ -3,6 +3,7 @@
 #include "base/macros.h"
 #include "chat/named_templates.h"
 #include "cli/constraint.h"
+#include "os/exec.h"
 
 /* Adds the items of `text` that lie between separators, except for empty ones and comments. */
 static bool add_items(rf_config *config, rf_words *list, const char *text, const char *separators, rf_error *err)
@@ -63,11 +64,9 @@ static bool apply_template(rf_engine_config *engine, rf_error *err)
 /* The hub's settings are Hugging Face's variables. No other thread runs yet. */
 static bool apply_hub_settings(const rf_config *config, rf_error *err)
 {
-    if (config->is_offline && setenv("HF_HUB_OFFLINE", "1", true) != 0)
-        return rf_fail_memory(err);
-    if (config->hf_token && setenv("HF_TOKEN", config->hf_token, true) != 0)
-        return rf_fail_memory(err);
-    return true;
+    if (config->is_offline && !rf_env_set("HF_HUB_OFFLINE", "1", err))
+        return false;
+    return !config->hf_token || rf_env_set("HF_TOKEN", config->hf_token, err);
 }
 
 bool rf_config_apply_llama_flags(rf_config *config, rf_error *err)

@@ -1,10 +1,10 @@
 /* main.c: finds the command, parses its options, runs it, and turns its error into an exit status. */
-#include <signal.h>
 
 #include "base/log.h"
 #include "cli/choose.h"
 #include "cli/commands.h"
 #include "cli/options.h"
+#include "os/signals.h"
 
 enum { EXIT_USAGE = 2 };
 
@@ -92,7 +92,7 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    signal(SIGXFSZ, SIG_IGN); /* a write past the size limit then fails like any other */
+    rf_process_set_up();
     int status = dispatch(argc, argv);
     if (status == EXIT_SUCCESS && (fflush(stdout) != 0 || ferror(stdout))) {
         rf_log("cannot write the output; check where it goes, and that there is space");

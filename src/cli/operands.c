@@ -1,15 +1,15 @@
 #include "cli/operands.h"
 
 #include <ctype.h>
-#include <sys/stat.h>
 
 #include "base/log.h"
 #include "base/utf8.h"
+#include "os/fs.h"
 
 static bool exists(const char *path)
 {
-    struct stat info;
-    return strcmp(path, "-") == 0 || lstat(path, &info) == 0;
+    rf_file_info info;
+    return strcmp(path, "-") == 0 || rf_fs_own_info(path, &info);
 }
 
 static bool has_space(const char *word)

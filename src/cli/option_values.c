@@ -1,6 +1,5 @@
 /* option_values.c: finds an option in the table, and reads its value. */
 #include <math.h>
-#include <strings.h>
 
 #include "base/macros.h"
 #include "cli/options.h"

@@ -1,10 +1,10 @@
 #include "cli/remote.h"
 
 #include <stdio.h>
-#include <threads.h>
 
 #include "base/log.h"
 #include "net/fetch.h"
+#include "os/clock.h"
 
 enum { PATIENCE_MS = 10000, MAX_WAIT_S = 600 };
 
@@ -28,7 +28,7 @@ static bool fetch_when_ready(const rf_peer *server, const char *route, rf_fetch 
             return true;
         if (!n_waited_s)
             rf_log("waiting for %s to load its model", server->url);
-        thrd_sleep(&(struct timespec){.tv_sec = 1}, NULL);
+        rf_sleep_ms(1000);
     }
 }
 

@@ -1,8 +1,6 @@
 #include "cli/settings.h"
 
 #include <stdio.h>
-#include <strings.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
@@ -104,11 +102,11 @@ static const char *locate(const rf_settings_file *file, const rf_option *option,
         return text;
     rf_path path;
     int n_folder = (int)(rf_path_name(file->path) - file->path);
-    bool is_relative = *text != '/' && *text != '~';
+    bool is_relative = !rf_path_is_absolute(text) && *text != '~';
     if (!(is_relative ? rf_path_format(&path, err, "%.*s%s", n_folder, file->path, text)
                       : rf_path_from_home(&path, text, err)))
         return NULL;
-    if (is_model && access(path.text, F_OK) != 0)
+    if (is_model && !rf_path_exists(path.text))
         return text;
     return rf_arena_copy(arena, rf_cstr(path.text), err).p;
 }
@@ -196,7 +194,7 @@ static bool find_file(rf_settings_file *file, rf_config *config, rf_error *err)
         file->path = strcmp(config->config_path, "none") == 0 ? NULL : config->config_path;
         return true;
     }
-    if (!rf_xdg_path(&path, "XDG_CONFIG_HOME", ".config", "riffle/config.ini") || access(path.text, F_OK) != 0)
+    if (!rf_xdg_path(&path, "XDG_CONFIG_HOME", ".config", "riffle/config.ini") || !rf_path_exists(path.text))
         return true;
     file->path = rf_arena_copy(&config->arena, rf_cstr(path.text), err).p;
     return file->path != NULL;

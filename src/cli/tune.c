@@ -1,27 +1,24 @@
 /* tune.c: `riffle tune` measures this machine; given example cases, it fits the scorer instead (refit.c). */
-#include <poll.h>
 #include <stdio.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "cli/choose.h"
 #include "cli/commands.h"
 #include "cli/refit.h"
 #include "launch/launch.h"
+#include "os/io.h"
+#include "os/machine.h"
 
 enum { STDIN_NOTICE_MS = 2000 };
 
 static bool has_cases_piped_in(void)
 {
-    if (isatty(STDIN_FILENO))
+    if (rf_io_is_terminal(RF_STDIN))
         return false;
-    struct pollfd input = {STDIN_FILENO, .events = POLLIN};
-    if (poll(&input, 1, STDIN_NOTICE_MS) == 0)
+    if (rf_io_await_input(RF_STDIN, STDIN_NOTICE_MS) == RF_INPUT_LATE)
         rf_log(
             "waiting for cases on standard input; to measure this machine instead, name a --model or close the input");
-    int n_bytes;
-    return poll(&input, 1, -1) > 0 && ioctl(STDIN_FILENO, FIONREAD, &n_bytes) == 0 && n_bytes > 0;
+    return rf_io_await_input(RF_STDIN, -1) == RF_INPUT_READY;
 }
 
 static const char *text_of(const json_t *object, const char *key)
@@ -65,7 +62,7 @@ static bool was_busy(json_t *results)
     json_object_foreach(results, name, result)
     {
         const json_t *conditions = json_object_get(result, "conditions");
-        if (json_number_value(json_object_get(conditions, "load_average")) > (double)sysconf(_SC_NPROCESSORS_ONLN) + 1)
+        if (json_number_value(json_object_get(conditions, "load_average")) > rf_machine_threads() + 1)
             return true;
     }
     return false;

@@ -2,10 +2,10 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/utf8.h"
+#include "os/io.h"
 
 enum { POLL_MS = 50, BAR_CELLS = 24 };
 
@@ -99,7 +99,7 @@ static void switch_stream(display *d, FILE *next)
 
 static void show_progress(display *d, const rf_event *event)
 {
-    if (!isatty(STDERR_FILENO) || d->unfinished)
+    if (!rf_io_is_terminal(RF_STDERR) || d->unfinished)
         return;
     char bar[BAR_CELLS + 1] = {0};
     for (int i = 0; i < BAR_CELLS; i++)
@@ -112,7 +112,7 @@ static void show_progress(display *d, const rf_event *event)
 /* A document can make a model write escape codes, so control characters are not sent to a terminal. */
 static void write_text(FILE *out, rf_str text)
 {
-    bool is_terminal = isatty(fileno(out));
+    bool is_terminal = rf_io_is_terminal(fileno(out));
     for (size_t at = 0, start = 0; at < text.n; start = at) {
         int32_t c = rf_utf8_next(text, &at);
         bool is_control = (c < ' ' && c != '\n' && c != '\t') || (c >= 0x7F && c < 0xA0);

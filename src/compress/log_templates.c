@@ -1,7 +1,6 @@
 #include "compress/log_templates.h"
 
 #include <ctype.h>
-#include <strings.h>
 #include <xxhash.h>
 
 #include "base/macros.h"

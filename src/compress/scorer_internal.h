@@ -1,11 +1,10 @@
 /* scorer_internal.h: the inside of a scorer, which scorer.c, score.c and tuner.c share. */
 #pragma once
 
-#include <pthread.h>
-
 #include "compress/fit/profile.h"
 #include "compress/signals/remote.h"
 #include "compress/signals/reranker.h"
+#include "os/thread.h"
 
 /* A signal's speed, as an exponential moving average. */
 typedef struct {

@@ -1,14 +1,13 @@
 #include "compress/trace.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <math.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "compress/evidence/evidence.h"
+#include "os/io.h"
 
 enum { VERSION = 2, MAX_TOKENS = INT_MAX / 2, MAX_SCORE = 1000000 };
 
@@ -55,14 +54,14 @@ static bool make_line(rf_buf *out, const rf_scores *scores, rf_str question, rf_
 /* One write lets several processes share a trace. If the disk fills up, the partial line is removed. */
 static bool append_line(const char *path, rf_str line, rf_error *err)
 {
-    int fd = open(path, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
-    ssize_t n_written = fd < 0 ? -1 : write(fd, line.p, line.n);
+    int fd = rf_io_open(path, RF_OPEN_WRITE | RF_OPEN_APPEND | RF_OPEN_CREATE | RF_OPEN_PRIVATE);
+    int64_t n_written = fd < 0 ? -1 : rf_io_write(fd, line.p, line.n);
     int cause = n_written < 0 ? errno : ENOSPC;
-    bool ok = n_written == (ssize_t)line.n;
-    if (!ok && n_written > 0 && ftruncate(fd, lseek(fd, 0, SEEK_CUR) - n_written) != 0)
+    bool ok = n_written == (int64_t)line.n;
+    if (!ok && n_written > 0 && !rf_io_resize(fd, rf_io_position(fd) - n_written))
         cause = errno;
     if (fd >= 0)
-        close(fd);
+        rf_io_close(fd);
     return ok || rf_fail(err, RF_ERR_IO, "cannot write %s: %s; name another file with --trace", path, strerror(cause));
 }
 

@@ -1,12 +1,12 @@
 #include "engine/generation.h"
 
 #include <math.h>
-#include <pthread.h>
 
 #include "base/macros.h"
 #include "chat/grammar/grammar.h"
 #include "chat/messages.h"
 #include "engine/reasoning_budget.h"
+#include "os/thread.h"
 #include "request/stream_writer.h"
 #include "sample/logits.h"
 

@@ -5,6 +5,7 @@
 #include "base/macros.h"
 #include "format/blocks.h"
 #include "format/half.h"
+#include "os/pages.h"
 
 enum { FP8_VALUES = sizeof(((rf_block_fp8 *)0)->qs), MXFP4_CODE_BYTES = RF_BLOCK / 2 };
 
@@ -225,5 +226,5 @@ void rf_scaled_read(const rf_file_tensor *tensor, size_t first, size_t n_values,
 void rf_scaled_release(const rf_file_tensor *tensor, size_t first, size_t n_values)
 {
     size_t values_per_byte = tensor->type == RF_MXFP4 ? 2 : 1;
-    rf_file_release(tensor->data + first / values_per_byte, n_values / values_per_byte);
+    rf_pages_evict(tensor->data + first / values_per_byte, n_values / values_per_byte);
 }

@@ -4,16 +4,16 @@
 #include <stdio.h>
 
 #include "base/macros.h"
-#include "os/bus_error.h"
+#include "os/pages.h"
+#include "os/signals.h"
 
 #ifdef RF_SANITIZED
 #include <sanitizer/asan_interface.h>
-#include <unistd.h>
 
 /* Poisons the rest of a file's last page, so that AddressSanitizer reports reads past the end of the file. */
 static void guard_end(const rf_mapping *file, bool on)
 {
-    size_t n_spare = -file->n_bytes % (size_t)sysconf(_SC_PAGESIZE);
+    size_t n_spare = -file->n_bytes % rf_page_bytes();
     if (n_spare && on)
         ASAN_POISON_MEMORY_REGION(file->bytes + file->n_bytes, n_spare);
     if (n_spare && !on)

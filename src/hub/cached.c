@@ -1,10 +1,10 @@
 #include "hub/cached.h"
 
-#include <dirent.h>
 #include <errno.h>
 
 #include "format/safetensors.h"
 #include "model/load/tensors.h"
+#include "os/folder.h"
 
 enum { MAX_DEPTH = 3 };
 
@@ -21,21 +21,19 @@ static bool list_folder(rf_listing *listing, const char *root, const char *insid
     rf_path path, relative;
     if (!rf_path_format(&path, err, "%s/%s", root, inside))
         return false;
-    DIR *folder = opendir(path.text);
-    if (!folder)
-        return errno != ENOMEM || rf_fail_memory(err);
-    bool ok = true;
-    for (struct dirent *entry = readdir(folder); ok && entry; entry = readdir(folder)) {
-        if (entry->d_name[0] == '.')
+    rf_names names = {0};
+    bool ok = rf_folder_list_or_none(&names, path.text, err);
+    for (size_t i = 0; ok && i < names.n; i++) {
+        if (names.items[i][0] == '.')
             continue;
-        ok = rf_path_format(&relative, err, "%s%s%s", inside, *inside ? "/" : "", entry->d_name) &&
+        ok = rf_path_format(&relative, err, "%s%s%s", inside, *inside ? "/" : "", names.items[i]) &&
              rf_path_format(&path, err, "%s/%s", root, relative.text);
         if (ok && rf_is_file(path.text))
             ok = rf_listing_add(listing, (rf_hub_file){.path = relative.text}, err);
         else if (ok && depth < MAX_DEPTH)
             ok = list_folder(listing, root, relative.text, depth + 1, err);
     }
-    closedir(folder);
+    rf_names_free(&names);
     return ok;
 }
 
@@ -94,16 +92,13 @@ static bool find_in_main(search *s)
 static bool find_in_any_snapshot(search *s)
 {
     rf_path path;
-    DIR *snapshots = rf_path_format(&path, &s->problem, "%s/snapshots", s->folder) ? opendir(path.text) : NULL;
-    if (!snapshots)
-        return false;
+    rf_names commits = {0};
+    if (rf_path_format(&path, &s->problem, "%s/snapshots", s->folder))
+        rf_folder_list_or_none(&commits, path.text, &s->problem);
     bool found = false;
-    for (struct dirent *entry = readdir(snapshots); entry; entry = readdir(snapshots)) {
-        found = entry->d_name[0] != '.' && find_in_snapshot(s, entry->d_name);
-        if (found || s->problem.code == RF_ERR_MEMORY)
-            break;
-    }
-    closedir(snapshots);
+    for (size_t i = 0; i < commits.n && !found && s->problem.code != RF_ERR_MEMORY; i++)
+        found = commits.items[i][0] != '.' && find_in_snapshot(s, commits.items[i]);
+    rf_names_free(&commits);
     return found;
 }
 
@@ -116,4 +111,46 @@ bool rf_hub_find_cached(const char *folder, const char *quant, rf_cached_scope s
         return true;
     *path->text = '\0';
     return s.problem.code != RF_ERR_MEMORY || rf_fail_memory(err);
+}
+
+/* The folders that are being visited, innermost first. A link back to one of them is a loop. */
+typedef struct ancestor {
+    rf_file_id id;
+    const struct ancestor *parent;
+} ancestor;
+
+/* Returns an errno. */
+static int visit_entry(const char *path, const ancestor *parent, rf_snapshot_visitor *visit, void *context)
+{
+    rf_file_info info;
+    if (!rf_fs_info(path, &info))
+        return errno == ENOENT || errno == ELOOP ? 0 : errno; /* a link to nothing uses nothing */
+    if (info.kind == RF_FILE_REGULAR)
+        visit(context, path, info.id);
+    if (info.kind != RF_FILE_FOLDER)
+        return 0;
+    for (const ancestor *above = parent; above; above = above->parent)
+        if (rf_is_same_file(above->id, info.id))
+            return 0;
+
+    rf_names names = {0};
+    int problem = rf_folder_list(&names, path) ? 0 : errno;
+    for (size_t i = 0; !problem && i < names.n; i++) {
+        rf_buf inner = {0};
+        rf_buf_printf(&inner, "%s/%s", path, names.items[i]);
+        problem = inner.failure ? ENOMEM : visit_entry(inner.p, &(ancestor){info.id, parent}, visit, context);
+        rf_buf_free(&inner);
+    }
+    rf_names_free(&names);
+    return problem;
+}
+
+bool rf_hub_each_snapshot_file(const char *folder, rf_snapshot_visitor *visit, void *context, rf_error *err)
+{
+    rf_path snapshots;
+    if (!rf_path_format(&snapshots, err, "%s/snapshots", folder))
+        return false;
+    int problem = visit_entry(snapshots.text, NULL, visit, context);
+    return !problem || rf_fail(err, RF_ERR_IO, "cannot tell which files the other snapshots in %s use: %s",
+                               snapshots.text, strerror(problem));
 }

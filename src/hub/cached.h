@@ -21,3 +21,8 @@ bool rf_hub_list_folder(rf_listing *listing, const char *root, rf_error *err);
 
 /* Whether a folder with this listing has every shard of safetensors, and the tokenizer unless it is a draft head. */
 bool rf_hub_is_complete_folder(const char *folder, const rf_listing *listing, rf_error *err);
+
+/* Calls `visit` for each regular file in any snapshot of the repository at `folder`. Links are followed, and `id` is
+ * that of their target. Fails if any part cannot be read. */
+typedef void rf_snapshot_visitor(void *context, const char *path, rf_file_id id);
+bool rf_hub_each_snapshot_file(const char *folder, rf_snapshot_visitor *visit, void *context, rf_error *err);

@@ -1,10 +1,8 @@
 #include "hub/catalog.h"
 
-#include <pthread.h>
-#include <strings.h>
-
 #include "base/macros.h"
 #include "model/load/settings.h"
+#include "os/thread.h"
 
 extern const rf_str rf_catalog_json;
 

@@ -3,13 +3,13 @@
 #include <ctype.h>
 #include <inttypes.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "hub/response.h"
 #include "hub/settings.h"
 #include "net/fetch.h"
+#include "os/clock.h"
 
 /* How many tries in a row may bring no new bytes, before and after the hub first answers. The pause doubles each time.
  */
@@ -228,10 +228,10 @@ static bool run_with_retries(hub_request *r, const char *url)
             return false;
         if (wait_s) {
             rf_log("%s asks for a pause of %d s", r->client->hub.url, (int)wait_s);
-            sleep((unsigned)wait_s);
+            rf_sleep_ms((double)wait_s * 1000);
         }
         if (n_without_progress)
-            usleep((FIRST_PAUSE_MS << (n_without_progress - 1)) * 1000);
+            rf_sleep_ms(FIRST_PAUSE_MS << (n_without_progress - 1));
     }
     return true;
 }

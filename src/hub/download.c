@@ -1,16 +1,13 @@
 #include "hub/download.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <openssl/evp.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <sys/statvfs.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
+#include "hub/cached.h"
 #include "os/lock.h"
 #include "os/progress.h"
 
@@ -52,15 +49,15 @@ static bool paths_of(file_paths *paths, const rf_hub_snapshot *s, const rf_hub_f
 /* Returns -1 if there is no such file. */
 static int64_t size_on_disk(const char *path)
 {
-    struct stat info;
-    return stat(path, &info) == 0 ? info.st_size : -1;
+    rf_file_info info;
+    return rf_fs_info(path, &info) ? info.n_bytes : -1;
 }
 
 /* Whether the snapshot has the file: as a link to its blob, or as a copy. */
 static bool is_linked(const file_paths *paths, const rf_hub_file *file)
 {
-    rf_path target = {""};
-    bool is_blob = readlink(paths->link.text, target.text, sizeof target.text - 1) > 0 && strstr(target.text, "blobs/");
+    rf_path target;
+    bool is_blob = rf_fs_read_link(paths->link.text, &target) && strstr(target.text, "blobs/");
     return size_on_disk(paths->link.text) == (int64_t)file->n_bytes &&
            (!is_blob || strcmp(rf_path_name(target.text), file->hash) == 0);
 }
@@ -90,7 +87,7 @@ static bool reset_digest(hashed_file *h, rf_error *err)
 
 static bool start_over(hashed_file *h, rf_error *err)
 {
-    if (ftruncate(h->fd, 0) != 0)
+    if (!rf_io_resize(h->fd, 0))
         return fail_errno(err, h->path);
     return reset_digest(h, err);
 }
@@ -106,8 +103,8 @@ static void hash_bytes(hashed_file *h, rf_str bytes)
 static bool hash_contents(hashed_file *h)
 {
     char chunk[1 << 16];
-    ssize_t n;
-    while ((n = read(h->fd, chunk, sizeof chunk)) > 0)
+    int64_t n;
+    while ((n = rf_io_read(h->fd, chunk, sizeof chunk)) > 0)
         hash_bytes(h, (rf_str){chunk, n});
     return n == 0;
 }
@@ -129,7 +126,7 @@ static bool receive(void *context, uint64_t offset, rf_str bytes, rf_error *err)
         return false;
     for (size_t at = 0; at < bytes.n;) {
         /* With an explicit offset, two programs write the same bytes even on a file system without locks. */
-        ssize_t n = pwrite(h->fd, bytes.p + at, bytes.n - at, (off_t)(offset + at));
+        int64_t n = rf_io_write_at(h->fd, bytes.p + at, bytes.n - at, offset + at);
         if (n < 0 && errno != EINTR)
             return fail_errno(err, h->path);
         at += RF_MAX(n, 0);
@@ -162,7 +159,7 @@ static bool fetch_and_verify(hashed_file *h, rf_error *err)
         if (!start_over(h, err))
             return false;
     }
-    unlink(h->path);
+    rf_fs_delete(h->path);
     return rf_fail(err, RF_ERR_IO,
                    "the bytes received do not match the %s's hash; check any proxy or mirror, and retry",
                    h->file->sha256 ? "catalog" : "hub");
@@ -170,9 +167,9 @@ static bool fetch_and_verify(hashed_file *h, rf_error *err)
 
 static bool rename_to_blob(hashed_file *h, const file_paths *paths, rf_error *err)
 {
-    if (fsync(h->fd) != 0)
+    if (!rf_io_sync(h->fd))
         return fail_errno(err, h->path);
-    if (rename(h->path, paths->blob.text) == 0)
+    if (rf_fs_rename(h->path, paths->blob.text))
         return true;
     bool another_program_did = errno == ENOENT && is_cached(paths, h->file);
     return another_program_did || fail_errno(err, paths->blob.text);
@@ -181,14 +178,14 @@ static bool rename_to_blob(hashed_file *h, const file_paths *paths, rf_error *er
 static bool write_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
     hashed_file h = {j, file, .path = paths->partial.text};
-    h.fd = open(h.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    h.fd = rf_io_open(h.path, RF_OPEN_READ | RF_OPEN_WRITE | RF_OPEN_CREATE);
     if (h.fd < 0)
         return fail_errno(err, h.path);
     h.digest = EVP_MD_CTX_new();
     bool ok = h.digest || rf_fail_memory(err);
     ok = ok && resume(&h, err) && fetch_and_verify(&h, err) && rename_to_blob(&h, paths, err);
     EVP_MD_CTX_free(h.digest);
-    close(h.fd);
+    rf_io_close(h.fd);
     return ok;
 }
 
@@ -203,10 +200,10 @@ static bool fetch_blob(job *j, const rf_hub_file *file, const file_paths *paths,
 /* Users may share a cache, so lock files are made group-writable, and one that is not writable is opened read-only. */
 static int open_lock(const char *path, bool wait)
 {
-    int lock = rf_lock_open(path, O_RDWR, wait);
+    int lock = rf_lock_open(path, RF_OPEN_READ | RF_OPEN_WRITE, wait);
     if (lock >= 0)
-        fchmod(lock, 0664);
-    return lock < 0 && errno == EACCES ? rf_lock_open(path, O_RDONLY, wait) : lock;
+        rf_io_set_mode(lock, 0664);
+    return lock < 0 && errno == EACCES ? rf_lock_open(path, RF_OPEN_READ, wait) : lock;
 }
 
 /* On failure: -1, with `err` set. */
@@ -236,7 +233,7 @@ static bool for_each_file(job *j, bool (*work)(job *, const rf_hub_file *, const
         int lock = paths_of(&paths, s, file, err) ? take_lock(j, file, paths.lock.text, err) : -1;
         ok = lock >= 0 && (work(j, file, &paths, err) || rf_fail_in(err, "%s", file->path));
         if (lock >= 0)
-            close(lock);
+            rf_io_close(lock);
     }
     rf_progress_pause(&j->progress);
     return ok;
@@ -273,7 +270,7 @@ bool rf_hub_snapshot_find(const rf_hub_snapshot *s, const rf_hub_file *file, rf_
 static bool find_damage(bool *is_damaged, job *j, const rf_hub_file *file, const char *path, rf_error *err)
 {
     *is_damaged = false;
-    hashed_file h = {j, file, path, .fd = open(path, O_RDONLY | O_CLOEXEC)};
+    hashed_file h = {j, file, path, .fd = rf_io_open(path, RF_OPEN_READ)};
     if (h.fd < 0)
         return errno == ENOENT ||
                rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check its permissions", path, strerror(errno));
@@ -281,27 +278,27 @@ static bool find_damage(bool *is_damaged, job *j, const rf_hub_file *file, const
     bool ok = h.digest ? reset_digest(&h, err) : rf_fail_memory(err);
     *is_damaged = ok && !(hash_contents(&h) && hash_matches(&h));
     EVP_MD_CTX_free(h.digest);
-    close(h.fd);
+    rf_io_close(h.fd);
     return ok;
 }
 
 static bool is_same_file(const char *a, const char *b)
 {
-    struct stat x, y;
-    return stat(a, &x) == 0 && stat(b, &y) == 0 && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+    rf_file_info x, y;
+    return rf_fs_info(a, &x) && rf_fs_info(b, &y) && rf_is_same_file(x.id, y.id);
 }
 
 /* A file in a snapshot that is not the repository's may be the user's own work, so it is renamed, never deleted. */
 static bool set_aside(job *j, const rf_hub_file *file, const char *path, rf_error *err)
 {
     rf_path aside;
-    struct stat info;
+    rf_file_info info;
     bool ok = rf_path_format(&aside, err, "%s.altered", path);
-    for (int n = 2; ok && lstat(aside.text, &info) == 0; n++)
+    for (int n = 2; ok && rf_fs_own_info(aside.text, &info); n++)
         ok = rf_path_format(&aside, err, "%s.altered-%d", path, n);
     if (!ok)
         return false;
-    if (rename(path, aside.text) != 0)
+    if (!rf_fs_rename(path, aside.text))
         return fail_errno(err, aside.text);
     rf_progress_pause(&j->progress);
     rf_warn("%s is not the repository's, so it is set aside as %s", file->path, aside.text);
@@ -317,7 +314,7 @@ static bool verify_file(job *j, const rf_hub_file *file, const file_paths *paths
     if (is_damaged) {
         rf_progress_pause(&j->progress);
         rf_warn("%s does not match its hash, and will be downloaded again", file->path);
-        if (unlink(paths->blob.text) != 0)
+        if (!rf_fs_delete(paths->blob.text))
             return fail_errno(err, paths->blob.text);
     }
     if (is_same_file(paths->link.text, paths->blob.text))
@@ -338,14 +335,13 @@ bool rf_hub_snapshot_verify(const rf_hub_snapshot *s, rf_error *err)
 
 static bool check_space(const rf_hub_snapshot *s, uint64_t n_bytes, rf_error *err)
 {
-    struct statvfs disk;
-    if (statvfs(s->folder.text, &disk) != 0 || disk.f_blocks == 0)
+    uint64_t total_bytes, free_bytes;
+    if (!rf_fs_space(s->folder.text, &total_bytes, &free_bytes) || !total_bytes)
         return true;
-    double free_bytes = (double)disk.f_bavail * (double)disk.f_frsize;
-    return (double)n_bytes <= free_bytes ||
+    return n_bytes <= free_bytes ||
            rf_fail(err, RF_ERR_IO,
                    "the download needs %s but %s has only %s free; make room, or set HF_HOME to another disk",
-                   rf_size_spell((double)n_bytes).text, s->folder.text, rf_size_spell(free_bytes).text);
+                   rf_size_spell((double)n_bytes).text, s->folder.text, rf_size_spell((double)free_bytes).text);
 }
 
 static bool make_parent(const rf_path *path, rf_error *err)
@@ -353,6 +349,45 @@ static bool make_parent(const rf_path *path, rf_error *err)
     rf_path parent;
     return rf_path_format(&parent, err, "%.*s", (int)(rf_path_name(path->text) - path->text), path->text) &&
            rf_folder_make(parent.text, 0777, err);
+}
+
+typedef struct {
+    rf_file_id blob;
+    bool is_used;
+} blob_search;
+
+static void note_use(void *context, const char *path, rf_file_id id)
+{
+    (void)path;
+    blob_search *search = context;
+    search->is_used |= rf_is_same_file(id, search->blob);
+}
+
+/* Whether a later file of this snapshot has the same content, or a link that another program made leads to the blob. */
+static bool is_needed_elsewhere(const rf_hub_snapshot *s, const rf_hub_file *file, const char *blob)
+{
+    for (const rf_hub_file *later = file + 1; later < s->files + s->n_files; later++)
+        if (strcmp(later->hash, file->hash) == 0)
+            return true;
+    rf_file_info info;
+    if (!rf_fs_info(blob, &info))
+        return false;
+    blob_search search = {.blob = info.id};
+    return !rf_hub_each_snapshot_file(s->folder.text, note_use, &search, &(rf_error){0}) || search.is_used;
+}
+
+/* Without symbolic links, the blob itself is moved into the snapshot, or copied if it must stay. */
+static bool place_blob(const rf_hub_snapshot *s, const rf_hub_file *file, const file_paths *paths, rf_error *err)
+{
+    if (!is_needed_elsewhere(s, file, paths->blob.text))
+        return rf_fs_rename(paths->blob.text, paths->link.text) || fail_errno(err, paths->link.text);
+    rf_mapping blob;
+    bool ok = rf_file_map(paths->blob.text, &blob, err) &&
+              rf_file_replace(paths->link.text, &(rf_str){(const char *)blob.bytes, blob.n_bytes}, 1, err);
+    rf_file_unmap(&blob);
+    if (ok)
+        rf_fs_set_mode(paths->link.text, 0644); /* users may share a cache */
+    return ok;
 }
 
 static bool link_blob(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
@@ -366,12 +401,10 @@ static bool link_blob(job *j, const rf_hub_file *file, const file_paths *paths, 
     for (const char *slash = file->path; (slash = strchr(slash, '/')); slash++)
         rf_buf_puts(&target, "../");
     rf_buf_printf(&target, "../../blobs/%s", file->hash);
-    unlink(link);
+    rf_fs_delete(link);
     bool ok = rf_buf_check(&target, err);
-    if (ok && symlink(target.p, link) != 0 && errno != EEXIST) {
-        /* The file system has no symbolic links, so the blob itself is moved into the snapshot. */
-        ok = rename(paths->blob.text, link) == 0 || fail_errno(err, link);
-    }
+    if (ok && !rf_fs_make_link(target.p, link) && errno != EEXIST)
+        ok = place_blob(j->snapshot, file, paths, err);
     rf_buf_free(&target);
     return ok;
 }
@@ -417,6 +450,6 @@ bool rf_hub_snapshot_make_main(const rf_hub_snapshot *s, rf_error *err)
     if (!rf_path_format(&ref, err, "%s/refs/main", s->folder.text) || !make_parent(&ref, err) ||
         !rf_file_replace(ref.text, &commit, 1, err))
         return false;
-    chmod(ref.text, 0644); /* users may share a cache */
+    rf_fs_set_mode(ref.text, 0644); /* users may share a cache */
     return true;
 }

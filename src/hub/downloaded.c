@@ -1,12 +1,9 @@
 #include "hub/downloaded.h"
 
-#include <dirent.h>
-#include <errno.h>
-#include <strings.h>
-
 #include "hub/cached.h"
 #include "hub/hub.h"
 #include "hub/settings.h"
+#include "os/folder.h"
 
 #define REPOSITORY_PREFIX "models--"
 
@@ -124,27 +121,6 @@ static bool add_snapshot(rf_downloaded *list, const char *folder, const char *re
     return ok;
 }
 
-typedef struct {
-    struct dirent **items;
-    int n;
-} names;
-
-/* A folder that cannot be read is empty. */
-static bool read_names(names *found, const char *folder, rf_error *err)
-{
-    *found = (names){0};
-    int n = scandir(folder, &found->items, NULL, alphasort);
-    found->n = n < 0 ? 0 : n;
-    return n >= 0 || errno != ENOMEM || rf_fail_memory(err);
-}
-
-static void free_names(names *found)
-{
-    for (int i = 0; i < found->n; i++)
-        free(found->items[i]);
-    free(found->items);
-}
-
 static bool add_repository(rf_downloaded *list, const char *cache, const char *name, rf_error *err)
 {
     if (strncmp(name, REPOSITORY_PREFIX, strlen(REPOSITORY_PREFIX)) != 0)
@@ -153,34 +129,34 @@ static bool add_repository(rf_downloaded *list, const char *cache, const char *n
     if (!separator)
         return true;
     rf_path folder, snapshots, repository;
-    names commits;
+    rf_names commits = {0};
     if (!rf_path_format(&folder, err, "%s/%s", cache, name) ||
         !rf_path_format(&snapshots, err, "%s/snapshots", folder.text) ||
-        !rf_path_format(&repository, err, "%.*s/%s", (int)(separator - owner), owner, separator + 2) ||
-        !read_names(&commits, snapshots.text, err))
+        !rf_path_format(&repository, err, "%.*s/%s", (int)(separator - owner), owner, separator + 2))
         return false;
     rf_commit main = {""};
-    bool ok = !rf_hub_main_commit(folder.text, &main, &(rf_error){0}) ||
-              add_snapshot(list, folder.text, repository.text, main.text, err);
-    for (int i = 0; ok && i < commits.n; i++) {
-        const char *commit = commits.items[i]->d_name;
+    bool ok = rf_folder_list_or_none(&commits, snapshots.text, err);
+    if (ok && rf_hub_main_commit(folder.text, &main, &(rf_error){0}))
+        ok = add_snapshot(list, folder.text, repository.text, main.text, err);
+    for (size_t i = 0; ok && i < commits.n; i++) {
+        const char *commit = commits.items[i];
         if (commit[0] != '.' && strcmp(commit, main.text) != 0)
             ok = add_snapshot(list, folder.text, repository.text, commit, err);
     }
-    free_names(&commits);
+    rf_names_free(&commits);
     return ok;
 }
 
 bool rf_downloaded_add_cache(rf_downloaded *list, rf_error *err)
 {
     rf_path cache;
-    names folders;
-    if (!rf_catalog_check(err) || !rf_hub_cache(&cache, err) || !read_names(&folders, cache.text, err))
+    rf_names folders = {0};
+    if (!rf_catalog_check(err) || !rf_hub_cache(&cache, err))
         return false;
-    bool ok = true;
-    for (int i = 0; ok && i < folders.n; i++)
-        ok = add_repository(list, cache.text, folders.items[i]->d_name, err);
-    free_names(&folders);
+    bool ok = rf_folder_list_or_none(&folders, cache.text, err);
+    for (size_t i = 0; ok && i < folders.n; i++)
+        ok = add_repository(list, cache.text, folders.items[i], err);
+    rf_names_free(&folders);
     return ok;
 }
 

@@ -1,7 +1,5 @@
 #include "hub/listing.h"
 
-#include <strings.h>
-
 #include "base/macros.h"
 #include "format/gguf.h"
 

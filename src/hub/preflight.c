@@ -2,15 +2,13 @@
 
 #include <errno.h>
 #include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "format/gguf.h"
 #include "model/draft/head.h"
 #include "model/embedding/embedder.h"
-#include "os/env.h"
+#include "os/io.h"
 
 /* A header's length is not known in advance, so the range that is asked for grows until it covers the header. */
 enum { FIRST_RANGE_BYTES = 64 * 1024, RANGE_GROWTH = 4, MAX_HEADER_MIB = 128 };
@@ -20,7 +18,7 @@ typedef enum { ACCEPTED, FAILED, UNCHECKED } verdict; /* the last two come with 
 /* One file of the snapshot. It is either in the cache, or replaced by its header. */
 typedef struct {
     const rf_hub_file *file;
-    int fd; /* of the in-memory file, or -1 */
+    rf_buf header; /* empty until it is fetched */
 } stand_in;
 
 typedef struct {
@@ -75,18 +73,29 @@ static verdict fetch_header(const preflight *p, const rf_hub_file *file, rf_buf 
     return ACCEPTED;
 }
 
-static verdict make_stand_in(const preflight *p, stand_in *s, rf_error *err)
+/* Writes a sparse file of `n_bytes` that begins with `start`. */
+static verdict write_stand_in(const char *path, rf_str start, uint64_t n_bytes, rf_error *err)
 {
-    rf_buf header = {0};
-    verdict result = fetch_header(p, s->file, &header, err);
-    if (result == ACCEPTED) {
-        s->fd = memfd_create("header", MFD_CLOEXEC);
-        bool is_written = s->fd >= 0 && ftruncate(s->fd, (off_t)s->file->n_bytes) == 0 &&
-                          write(s->fd, header.p, header.n) == (ssize_t)header.n;
-        if (!is_written)
-            result = cannot_create("a file in memory", err);
-    }
-    rf_buf_free(&header);
+    int fd = rf_io_open(path, RF_OPEN_WRITE | RF_OPEN_NEW);
+    bool is_written = fd >= 0 && rf_io_resize(fd, n_bytes) && rf_file_write_all(fd, start);
+    verdict result = is_written ? ACCEPTED : cannot_create(path, err);
+    if (fd >= 0)
+        rf_io_close(fd);
+    return result;
+}
+
+/* Where there are no symbolic links, a cached file gets a stand-in too. */
+static verdict link_or_copy(const char *cached, const char *link, rf_error *err)
+{
+    rf_path source;
+    if (rf_fs_real_path(cached, &source) && rf_fs_make_link(source.text, link))
+        return ACCEPTED;
+    rf_mapping file;
+    if (!rf_file_map(cached, &file, err))
+        return UNCHECKED;
+    rf_str start = {(const char *)file.bytes, RF_MIN(file.n_bytes, MAX_HEADER_MIB * RF_MIB)};
+    verdict result = write_stand_in(link, start, file.n_bytes, err);
+    rf_file_unmap(&file);
     return result;
 }
 
@@ -103,18 +112,14 @@ static bool find_link(rf_path *link, rf_path *parent, const char *folder, const 
 /* Links the file into `folder`, unless it is neither in the cache nor replaced by its header yet. */
 static verdict link_file(const preflight *p, const stand_in *s, const char *folder, rf_error *err)
 {
-    rf_path cached, source, link, parent;
-    if (s->fd >= 0)
-        snprintf(source.text, sizeof source.text, "/proc/self/fd/%d", s->fd);
-    else if (!rf_hub_snapshot_find(p->snapshot, s->file, &cached))
+    rf_path cached, link, parent;
+    if (!s->header.n && !rf_hub_snapshot_find(p->snapshot, s->file, &cached))
         return ACCEPTED;
-    else if (!realpath(cached.text, source.text))
-        return cannot_create("a link to the cache", err);
     if (!find_link(&link, &parent, folder, s->file, err) || !rf_folder_make(parent.text, 0700, err))
         return UNCHECKED;
-    if (symlink(source.text, link.text) != 0 || !rf_is_file(link.text))
-        return cannot_create(link.text, err);
-    return ACCEPTED;
+    if (s->header.n)
+        return write_stand_in(link.text, rf_buf_str(&s->header), s->file->n_bytes, err);
+    return link_or_copy(cached.text, link.text, err);
 }
 
 static void remove_folder(const preflight *p, const char *folder)
@@ -123,10 +128,10 @@ static void remove_folder(const preflight *p, const char *folder)
     for (size_t i = 0; i < p->snapshot->n_files; i++) {
         if (!find_link(&link, &parent, folder, p->stand_ins[i].file, &(rf_error){0}))
             continue;
-        unlink(link.text);
-        rmdir(parent.text); /* once it is empty */
+        rf_fs_delete(link.text);
+        rf_fs_delete_folder(parent.text); /* once it is empty */
     }
-    rmdir(folder);
+    rf_fs_delete_folder(folder);
 }
 
 static bool opens_as_model(const char *path, rf_error *err)
@@ -218,10 +223,8 @@ static verdict open_in_folder(const preflight *p, const char *folder, rf_error *
 static verdict try_loader(const preflight *p, rf_error *err)
 {
     rf_path folder;
-    if (!rf_path_format(&folder, err, "%s/riffle-XXXXXX", rf_env("TMPDIR") ? rf_env("TMPDIR") : P_tmpdir))
+    if (!rf_folder_make_temporary(&folder, err))
         return UNCHECKED;
-    if (!mkdtemp(folder.text))
-        return cannot_create("a temporary folder", err);
     verdict result = open_in_folder(p, folder.text, err);
     remove_folder(p, folder.text);
     return result;
@@ -244,7 +247,7 @@ static verdict check(const preflight *p, rf_error *err)
     for (stand_in *s = p->stand_ins; s < p->stand_ins + p->snapshot->n_files; s++) {
         if (rf_hub_snapshot_find(p->snapshot, s->file, &(rf_path){""}))
             continue;
-        verdict result = make_stand_in(p, s, err);
+        verdict result = fetch_header(p, s->file, &s->header, err);
         if (result != ACCEPTED)
             return result;
     }
@@ -268,7 +271,7 @@ bool rf_hub_preflight(const rf_hub_snapshot *snapshot, rf_hub_client *client, rf
     if (!p.stand_ins)
         return false;
     for (size_t i = 0; i < snapshot->n_files; i++)
-        p.stand_ins[i] = (stand_in){&snapshot->files[i], .fd = -1};
+        p.stand_ins[i] = (stand_in){.file = &snapshot->files[i]};
 
     rf_log("checking that riffle can load %s before downloading it", snapshot->name);
     verdict result = check(&p, err);
@@ -276,8 +279,7 @@ bool rf_hub_preflight(const rf_hub_snapshot *snapshot, rf_hub_client *client, rf
         rf_warn("downloading %s unchecked: %s", snapshot->name, err->message);
 
     for (size_t i = 0; i < snapshot->n_files; i++)
-        if (p.stand_ins[i].fd >= 0)
-            close(p.stand_ins[i].fd);
+        rf_buf_free(&p.stand_ins[i].header);
     free(p.stand_ins);
     return result != FAILED;
 }

@@ -1,9 +1,6 @@
 #include "hub/removal.h"
 
 #include <errno.h>
-#include <fts.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "hub/cached.h"
 #include "hub/settings.h"
@@ -12,7 +9,7 @@ typedef struct rf_doomed_file {
     const char *path; /* in the snapshot */
     const char *blob; /* the blob to delete with it, or NULL */
     bool is_link;
-    struct stat target;
+    rf_file_info target;
 } doomed_file;
 
 void rf_removal_free(rf_removal *removal)
@@ -30,8 +27,8 @@ static rf_path parent_of(const char *path)
 
 static bool has_no_link(const char *path)
 {
-    char real[PATH_MAX];
-    return realpath(path, real) && strcmp(real, path) == 0;
+    rf_path real;
+    return rf_fs_real_path(path, &real) && strcmp(real.text, path) == 0;
 }
 
 /* The cache's own folder may be a link. */
@@ -40,7 +37,7 @@ static bool find_repository(rf_removal *removal, const char *repository, rf_erro
     rf_path cache, real;
     if (!rf_hub_cache(&cache, err))
         return false;
-    if (!realpath(cache.text, real.text))
+    if (!rf_fs_real_path(cache.text, &real))
         return rf_fail(err, RF_ERR_IO, "cannot read %s: %s", cache.text, strerror(errno));
     const char *repo = rf_path_name(repository);
     return rf_path_format(&removal->folder, err, "%s/models--%.*s--%s", real.text, (int)(repo - 1 - repository),
@@ -56,11 +53,12 @@ static bool add_file(rf_removal *removal, const char *snapshot, const char *insi
     if (!has_no_link(parent_of(path.text).text))
         return rf_fail(err, RF_ERR_INPUT,
                        "%s is reached through a link, which riffle does not follow; delete it yourself", path.text);
-    struct stat own;
+    rf_file_info own;
     doomed_file file = {0};
-    if (lstat(path.text, &own) != 0 || !realpath(path.text, target.text) || stat(target.text, &file.target) != 0)
+    if (!rf_fs_own_info(path.text, &own) || !rf_fs_real_path(path.text, &target) ||
+        !rf_fs_info(target.text, &file.target))
         return rf_fail(err, RF_ERR_IO, "cannot read %s: %s", path.text, strerror(errno));
-    file.is_link = S_ISLNK(own.st_mode);
+    file.is_link = own.kind == RF_FILE_LINK;
     bool has_blob = file.is_link && strcmp(parent_of(target.text).text, blobs.text) == 0;
     file.path = rf_arena_copy(&removal->arena, rf_cstr(path.text), err).p;
     file.blob = has_blob ? rf_arena_copy(&removal->arena, rf_cstr(target.text), err).p : NULL;
@@ -93,47 +91,16 @@ static bool add_files(rf_removal *removal, const rf_downloaded_model *model, rf_
     return ok;
 }
 
-static bool is_same_file(const struct stat *a, const struct stat *b)
+static void spare_if_used(void *context, const char *user_path, rf_file_id used)
 {
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
-}
-
-static void spare_if_used(rf_removal *removal, const FTSENT *user)
-{
+    rf_removal *removal = context;
     doomed_file *end = RF_END(&removal->files);
     for (const doomed_file *file = removal->files.items; file < end; file++)
-        if (strcmp(file->path, user->fts_path) == 0)
+        if (strcmp(file->path, user_path) == 0)
             return;
     for (doomed_file *file = removal->files.items; file < end; file++)
-        if (is_same_file(&file->target, user->fts_statp))
+        if (rf_is_same_file(file->target.id, used))
             file->blob = NULL;
-}
-
-/* Fails if any snapshot cannot be read, since it may use the blobs. */
-static bool spare_shared_blobs(rf_removal *removal, rf_error *err)
-{
-    rf_path snapshots;
-    if (!rf_path_format(&snapshots, err, "%s/snapshots", removal->folder.text))
-        return false;
-    FTS *walk = fts_open((char *[]){snapshots.text, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
-    if (!walk)
-        return rf_fail(err, RF_ERR_IO, "cannot read %s: %s", snapshots.text, strerror(errno));
-    int problem = 0;
-    while (!problem) {
-        errno = 0;
-        const FTSENT *item = fts_read(walk);
-        if (!item) {
-            problem = errno;
-            break;
-        }
-        if (item->fts_info == FTS_F)
-            spare_if_used(removal, item);
-        else if (item->fts_info == FTS_DNR || item->fts_info == FTS_ERR || item->fts_info == FTS_NS)
-            problem = item->fts_errno;
-    }
-    fts_close(walk);
-    return !problem || rf_fail(err, RF_ERR_IO, "cannot tell which files the other snapshots in %s use: %s",
-                               snapshots.text, strerror(problem));
 }
 
 static void count_bytes(rf_removal *removal)
@@ -142,9 +109,9 @@ static void count_bytes(rf_removal *removal)
     for (size_t i = 0; i < removal->files.n; i++) {
         const doomed_file *file = &removal->files.items[i];
         if (file->blob || !file->is_link)
-            removal->freed_bytes += file->target.st_size;
+            removal->freed_bytes += file->target.n_bytes;
         else
-            removal->kept_bytes += file->target.st_size;
+            removal->kept_bytes += file->target.n_bytes;
     }
 }
 
@@ -152,7 +119,7 @@ bool rf_removal_plan(rf_removal *removal, const rf_downloaded_model *model, rf_e
 {
     removal->commit = model->commit;
     if (!find_repository(removal, model->repository, err) || !add_files(removal, model, err) ||
-        !spare_shared_blobs(removal, err))
+        !rf_hub_each_snapshot_file(removal->folder.text, spare_if_used, removal, err))
         return false;
     count_bytes(removal);
     return true;
@@ -160,7 +127,7 @@ bool rf_removal_plan(rf_removal *removal, const rf_downloaded_model *model, rf_e
 
 static bool delete_file(const char *path, rf_error *err)
 {
-    if (unlink(path) != 0 && errno != ENOENT) /* two of the files may have one blob */
+    if (!rf_fs_delete(path) && errno != ENOENT) /* two of the files may have one blob */
         return rf_fail(err, RF_ERR_IO, "cannot delete %s: %s", path, strerror(errno));
     return true;
 }
@@ -169,7 +136,7 @@ static bool delete_file(const char *path, rf_error *err)
 static void remove_empty_parents(const rf_removal *removal, const char *path)
 {
     rf_path folder = parent_of(path);
-    while (strlen(folder.text) >= strlen(removal->folder.text) && rmdir(folder.text) == 0)
+    while (strlen(folder.text) >= strlen(removal->folder.text) && rf_fs_delete_folder(folder.text))
         folder = parent_of(folder.text);
 }
 

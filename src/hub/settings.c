@@ -1,8 +1,6 @@
 #include "hub/settings.h"
 
 #include <stdio.h>
-#include <strings.h>
-#include <unistd.h>
 
 #include "base/utf8.h"
 #include "os/env.h"
@@ -42,7 +40,7 @@ static bool read_endpoint(rf_peer *hub, rf_error *err)
 bool rf_path_from_home(rf_path *path, const char *text, rf_error *err)
 {
     bool in_home = text[0] == '~' && (text[1] == '/' || !text[1]);
-    const char *home = in_home ? rf_env("HOME") : "";
+    const char *home = in_home ? rf_home_folder() : "";
     if (!home)
         return rf_fail(err, RF_ERR_INPUT, "HOME is not set; set it, or set HF_HOME to a folder for downloads");
     return rf_path_format(path, err, "%s%s", home, text + in_home);
@@ -97,7 +95,7 @@ static bool read_token_file(rf_buf *text, rf_error *err)
     const char *stated = rf_env("HF_TOKEN_PATH");
     rf_path path;
     bool has_path = stated ? expand(&path, stated, "", err) : in_hf_home(&path, "token", err);
-    return !has_path || !rf_is_file(path.text) || access(path.text, R_OK) != 0 || rf_file_read(path.text, text, err);
+    return !has_path || !rf_is_file(path.text) || !rf_fs_is_readable(path.text) || rf_file_read(path.text, text, err);
 }
 
 static bool read_token(rf_peer *hub, rf_error *err)

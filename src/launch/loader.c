@@ -1,9 +1,9 @@
 /* loader.c: the thread that loads and unloads a registry's models. */
-#include <malloc.h>
 
 #include "base/log.h"
 #include "launch/registry_internal.h"
 #include "multipass/multipass.h"
+#include "os/pages.h"
 #include "tune/saved_rates.h"
 
 static void unload(rf_registry *registry, rf_registry_entry *entry)
@@ -17,7 +17,7 @@ static void unload(rf_registry *registry, rf_registry_entry *entry)
     rf_worker_unlock(&registry->loader);
     rf_engine_close(engine);
     rf_entry_close_files(entry);
-    malloc_trim(0); /* a tokenizer and a cache are many small blocks, which malloc would otherwise keep */
+    rf_heap_trim(); /* a tokenizer and a cache are many small blocks, which malloc would otherwise keep */
     rf_worker_lock(&registry->loader);
 }
 

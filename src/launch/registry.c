@@ -1,6 +1,5 @@
 /* registry.c: finds and names a registry's models, and lists them. */
 #include <stdio.h>
-#include <strings.h>
 #include <time.h>
 
 #include "base/log.h"

@@ -13,7 +13,7 @@ typedef struct {
     /* These do not change once the registry is open. */
     const rf_offer *offer;
     rf_engine_config config;
-    char name[PATH_MAX];
+    char name[RF_MAX_PATH];
     double usual_keep_alive_s; /* what each load starts with */
     rf_model_card card;
 

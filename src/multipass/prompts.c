@@ -1,7 +1,5 @@
 #include "multipass/prompts.h"
 
-#include <strings.h>
-
 #include "base/macros.h"
 #include "plan/question/intent_rules.h"
 

@@ -1,9 +1,9 @@
 #include "net/curl.h"
 
-#include <pthread.h>
-
 #include "base/macros.h"
 #include "os/env.h"
+#include "os/signals.h"
+#include "os/thread.h"
 
 enum { MAX_REDIRECTS = 10 };
 
@@ -31,14 +31,6 @@ static void set_trust(rf_curl *curl)
         curl->failed |= curl_easy_setopt(curl->easy, CURLOPT_CAPATH, rf_env("SSL_CERT_DIR")) == CURLE_OUT_OF_MEMORY;
 }
 
-static sigset_t only_sigpipe(void)
-{
-    sigset_t signals;
-    sigemptyset(&signals);
-    sigaddset(&signals, SIGPIPE);
-    return signals;
-}
-
 bool rf_curl_open(rf_curl *curl, rf_error *err)
 {
     *curl = (rf_curl){0};
@@ -46,8 +38,7 @@ bool rf_curl_open(rf_curl *curl, rf_error *err)
         return false;
     if (!(curl->easy = curl_easy_init()))
         return rf_fail_memory(err);
-    sigset_t sigpipe = only_sigpipe();
-    pthread_sigmask(SIG_BLOCK, &sigpipe, &curl->signals_before);
+    curl->was_sigpipe_blocked = rf_block_broken_pipes();
     rf_curl_set(curl, CURLOPT_NOSIGNAL, 1L); /* required with threads; libcurl then does not handle SIGPIPE */
     rf_curl_set(curl, CURLOPT_USERAGENT, "riffle/" RF_VERSION);
     rf_curl_set(curl, CURLOPT_TCP_KEEPALIVE, 1L);
@@ -67,11 +58,7 @@ void rf_curl_close(rf_curl *curl)
         return;
     curl_easy_cleanup(curl->easy);
     curl_slist_free_all(curl->headers);
-    sigset_t sigpipe = only_sigpipe();
-    if (!sigismember(&curl->signals_before, SIGPIPE)) {
-        sigtimedwait(&sigpipe, NULL, &(struct timespec){0}); /* discards a pending SIGPIPE */
-        pthread_sigmask(SIG_UNBLOCK, &sigpipe, NULL);
-    }
+    rf_unblock_broken_pipes(curl->was_sigpipe_blocked);
     *curl = (rf_curl){0};
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <curl/curl.h>
-#include <signal.h>
 
 #include "base/error.h"
 
@@ -11,7 +10,7 @@ typedef struct {
     CURL *easy;
     struct curl_slist *headers;
     bool failed; /* an option could not be set, so the handle must not be used */
-    sigset_t signals_before;
+    bool was_sigpipe_blocked;
 } rf_curl;
 
 /* Initialises libcurl, which must precede any other call to it. Any thread, any number of times. */

@@ -1,10 +1,9 @@
 #include "net/peer.h"
 
-#include <arpa/inet.h>
 #include <stdio.h>
-#include <strings.h>
 
 #include "net/curl.h"
+#include "os/socket.h"
 
 enum { SHORTEST_SECRET = 4 }; /* a shorter key is a placeholder, and masking it would garble ordinary words */
 
@@ -51,9 +50,7 @@ static void set_part(url_reader *url, CURLUPart which, const char *part)
 
 static bool is_loopback(const char *host)
 {
-    struct in_addr address;
-    return strcasecmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0 ||
-           (inet_pton(AF_INET, host, &address) == 1 && ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET);
+    return strcasecmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0 || rf_is_ipv4_loopback(host);
 }
 
 static CURLUcode read_url(rf_peer *peer, const char *text)

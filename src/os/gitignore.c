@@ -1,11 +1,10 @@
 #include "os/gitignore.h"
 
-#include <fnmatch.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/document.h"
 #include "base/macros.h"
+#include "base/wildcard.h"
 #include "os/file.h"
 
 static bool add_rule(rf_gitignore *ignore, rf_str line, size_t folder_length, rf_error *err)
@@ -56,7 +55,7 @@ static size_t find_repository(const char *folder)
         rf_error ignored;
         if (folder[length - 1] != '/' || !rf_path_format(&git, &ignored, "%.*s.git", (int)length, folder))
             continue;
-        if (access(git.text, F_OK) == 0)
+        if (rf_path_exists(git.text))
             return length;
     }
     return 0;
@@ -86,13 +85,13 @@ static const char *next_component(const char *path)
 
 static bool first_components_match(const char *pattern, const char *path)
 {
-    char glob[PATH_MAX], name[NAME_MAX + 1];
+    char glob[RF_MAX_PATH], name[RF_MAX_PATH];
     snprintf(glob, sizeof glob, "%.*s", (int)strcspn(pattern, "/"), pattern);
     snprintf(name, sizeof name, "%.*s", (int)strcspn(path, "/"), path);
-    return fnmatch(glob, name, 0) == 0;
+    return rf_wildcard_matches(glob, name);
 }
 
-/* fnmatch does not know that two stars match any number of folders, so it is given one component at a time. After a
+/* Two stars match any number of folders, so wildcards are matched one component at a time. After a
  * mismatch, the latest double star takes one more component. */
 static bool path_matches(const char *pattern, const char *path)
 {

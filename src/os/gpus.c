@@ -1,10 +1,10 @@
 #include "os/gpus.h"
 
-#include <dlfcn.h>
-#include <glob.h>
 #include <stdlib.h>
 
 #include "os/file.h"
+#include "os/folder.h"
+#include "os/library.h"
 
 enum { VENDOR_NVIDIA = 0x10de, VENDOR_AMD = 0x1002, VENDOR_INTEL = 0x8086, CLASS_DISPLAY = 0x03 };
 
@@ -23,13 +23,10 @@ static long read_attribute(const char *device, const char *name)
 rf_gpu_hardware rf_gpu_hardware_at(const char *root)
 {
     rf_gpu_hardware found = {0};
-    rf_path pattern;
-    glob_t devices;
-    if (!rf_path_format(&pattern, &(rf_error){0}, "%s/sys/bus/pci/devices/*", root) ||
-        glob(pattern.text, 0, NULL, &devices) != 0)
-        return found;
-    for (size_t i = 0; i < devices.gl_pathc; i++) {
-        const char *device = devices.gl_pathv[i];
+    rf_names devices = {0};
+    rf_folder_glob(&devices, root, "sys/bus/pci/devices/*", &(rf_error){0});
+    for (size_t i = 0; i < devices.n; i++) {
+        const char *device = devices.items[i];
         if (read_attribute(device, "class") >> 16 != CLASS_DISPLAY)
             continue;
         long vendor = read_attribute(device, "vendor");
@@ -41,15 +38,11 @@ rf_gpu_hardware rf_gpu_hardware_at(const char *root)
         else if (vendor == VENDOR_INTEL && !is_on_root_bus)
             found.other_vendor = "Intel";
     }
-    globfree(&devices);
+    rf_names_free(&devices);
     return found;
 }
 
 bool rf_has_nvidia_driver(void)
 {
-    void *library = dlopen("libcuda.so.1", RTLD_LAZY);
-    if (!library)
-        return false;
-    dlclose(library);
-    return true;
+    return rf_library_open("libcuda.so.1") != NULL;
 }

@@ -1,29 +1,25 @@
 #include "os/lock.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 static bool is_still_at(int fd, const char *path)
 {
-    struct stat opened, named;
-    if (fstat(fd, &opened) != 0 || stat(path, &named) != 0)
+    rf_file_info opened, named;
+    if (!rf_io_info(fd, &opened) || !rf_fs_info(path, &named))
         return errno != ENOENT;
-    return opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+    return rf_is_same_file(opened.id, named.id);
 }
 
-int rf_lock_open(const char *path, int access_mode, bool wait)
+int rf_lock_open(const char *path, unsigned access, bool wait)
 {
     for (;;) {
-        int fd = open(path, access_mode | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
+        int fd = rf_io_open(path, access | RF_OPEN_CREATE | RF_OPEN_NO_LINK);
         if (fd < 0)
             return -1;
-        int failure = flock(fd, wait ? LOCK_EX : LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+        int failure = rf_io_lock(fd, path, wait) ? 0 : errno;
         if (failure != EWOULDBLOCK && failure != EINTR && is_still_at(fd, path))
             return fd;
-        close(fd);
+        rf_io_close(fd);
         errno = failure;
         if (failure == EWOULDBLOCK)
             return -1;

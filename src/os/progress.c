@@ -1,19 +1,21 @@
 #include "os/progress.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
 #include "base/log.h"
 #include "base/macros.h"
 #include "os/clock.h"
+#include "os/io.h"
 
 enum { BAR_WIDTH = 20, TERMINAL_INTERVAL_MS = 100, LOG_INTERVAL_MS = 10000 };
 
 rf_progress rf_progress_start(uint64_t total_bytes)
 {
     double now_ms = rf_now_ms();
-    return (rf_progress){
-        .total_bytes = total_bytes, .start_ms = now_ms, .shown_ms = now_ms, .on_terminal = isatty(STDERR_FILENO)};
+    return (rf_progress){.total_bytes = total_bytes,
+                         .start_ms = now_ms,
+                         .shown_ms = now_ms,
+                         .on_terminal = rf_io_is_terminal(RF_STDERR)};
 }
 
 static void show(rf_progress *p)

@@ -1,12 +1,12 @@
 #include "os/sensors.h"
 
-#include <dlfcn.h>
-#include <glob.h>
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/macros.h"
 #include "os/file.h"
+#include "os/folder.h"
+#include "os/library.h"
 
 static double read_number(const char *path)
 {
@@ -34,14 +34,12 @@ static double add(double a, double b)
 /* Combines the numbers in the files that match `pattern` under `folder`. */
 static double fold(const char *folder, const char *pattern, double (*combine)(double, double))
 {
-    rf_path path;
-    glob_t found;
+    rf_names found = {0};
     double result = NAN;
-    if (!rf_path_format(&path, &(rf_error){0}, "%s/%s", folder, pattern) || glob(path.text, 0, NULL, &found) != 0)
-        return NAN;
-    for (size_t i = 0; i < found.gl_pathc; i++)
-        result = combine(result, read_number(found.gl_pathv[i]));
-    globfree(&found);
+    rf_folder_glob(&found, folder, pattern, &(rf_error){0});
+    for (size_t i = 0; i < found.n; i++)
+        result = combine(result, read_number(found.items[i]));
+    rf_names_free(&found);
     return result;
 }
 
@@ -63,26 +61,23 @@ static bool is_cpu_sensor(const char *monitor)
 rf_heat rf_processor_heat(const char *root)
 {
     rf_heat heat = {NAN, fold(root, "sys/devices/system/cpu/cpu*/thermal_throttle/*_throttle_count", add)};
-    rf_path pattern;
-    glob_t monitors;
-    if (!rf_path_format(&pattern, &(rf_error){0}, "%s/sys/class/hwmon/*", root) ||
-        glob(pattern.text, 0, NULL, &monitors) != 0)
-        return heat;
-    for (size_t i = 0; i < monitors.gl_pathc; i++)
-        if (is_cpu_sensor(monitors.gl_pathv[i]))
-            heat.celsius = fmax(heat.celsius, fold(monitors.gl_pathv[i], "temp*_input", fmax) / 1000);
-    globfree(&monitors);
+    rf_names monitors = {0};
+    rf_folder_glob(&monitors, root, "sys/class/hwmon/*", &(rf_error){0});
+    for (size_t i = 0; i < monitors.n; i++)
+        if (is_cpu_sensor(monitors.items[i]))
+            heat.celsius = fmax(heat.celsius, fold(monitors.items[i], "temp*_input", fmax) / 1000);
+    rf_names_free(&monitors);
     return heat;
 }
 
 /* The driver's libraries are loaded by name, since a build with CUDA must also run where there are none. */
 #define CALL(library, name, parameters, ...) \
-    (dlsym((library), name) && ((int(*) parameters)dlsym((library), name))(__VA_ARGS__) == 0)
+    (rf_library_find((library), name) && ((int(*) parameters)rf_library_find((library), name))(__VA_ARGS__) == 0)
 
 /* Calls `read` with the management library and its handle for CUDA's first GPU, if there are both. */
 static void query_gpu(void (*read)(void *nvml, void *gpu, void *result), void *result)
 {
-    void *cuda = dlopen("libcuda.so.1", RTLD_NOW), *nvml = dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_NODELETE);
+    void *cuda = rf_library_open("libcuda.so.1"), *nvml = rf_library_open("libnvidia-ml.so.1");
     if (cuda && nvml && CALL(nvml, "nvmlInit_v2", (void), )) {
         char bus[32];
         void *gpu;
@@ -92,10 +87,6 @@ static void query_gpu(void (*read)(void *nvml, void *gpu, void *result), void *r
             read(nvml, gpu, result);
         (void)CALL(nvml, "nvmlShutdown", (void), );
     }
-    if (nvml)
-        dlclose(nvml);
-    if (cuda)
-        dlclose(cuda);
 }
 
 static void read_heat(void *nvml, void *gpu, void *result)

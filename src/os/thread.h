@@ -1,4 +1,6 @@
-/* thread.h: background threads, and condition variables with timeouts on the monotonic clock. */
+/* thread.h: background threads, and condition variables with timeouts on the monotonic clock.
+ *
+ * Locks are POSIX threads' on every system; MinGW-w64 brings them to Windows. Include this header to use them. */
 #pragma once
 
 #include <math.h>

@@ -1,11 +1,10 @@
 #include "os/walk.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/buf.h"
+#include "os/folder.h"
+#include "os/fs.h"
 #include "os/gitignore.h"
 
 typedef struct {
@@ -16,33 +15,23 @@ typedef struct {
     rf_gitignore ignore;
 } walker;
 
-static int is_real_entry(const struct dirent *entry)
-{
-    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
-}
-
-static int compare_names(const struct dirent **a, const struct dirent **b)
-{
-    return strcmp((*a)->d_name, (*b)->d_name);
-}
-
 /* A folder that is to be entered counts as RF_ENTRY_FILE. */
 static rf_entry_kind classify(const walker *w, const char *name, bool *is_folder)
 {
-    struct stat info;
-    bool exists = lstat(w->path.p, &info) == 0;
-    *is_folder = exists && S_ISDIR(info.st_mode);
+    rf_file_info info;
+    bool exists = rf_fs_own_info(w->path.p, &info);
+    *is_folder = exists && info.kind == RF_FILE_FOLDER;
     if (name[0] == '.')
         return RF_ENTRY_HIDDEN;
     if (rf_gitignore_matches(&w->ignore, w->path.p, *is_folder))
         return RF_ENTRY_IGNORED;
     if (!exists)
         return RF_ENTRY_UNREADABLE;
-    if (S_ISLNK(info.st_mode))
+    if (info.kind == RF_FILE_LINK)
         return RF_ENTRY_LINK;
-    if (!*is_folder && !S_ISREG(info.st_mode))
+    if (info.kind == RF_FILE_SPECIAL)
         return RF_ENTRY_SPECIAL;
-    return access(w->path.p, *is_folder ? R_OK | X_OK : R_OK) == 0 ? RF_ENTRY_FILE : RF_ENTRY_UNREADABLE;
+    return rf_fs_is_readable(w->path.p) ? RF_ENTRY_FILE : RF_ENTRY_UNREADABLE;
 }
 
 static bool walk_folder(walker *w, rf_error *err);
@@ -65,32 +54,28 @@ static bool walk_folder(walker *w, rf_error *err)
 {
     if (!rf_buf_check(&w->path, err))
         return false;
-    struct dirent **entries;
-    int n_entries = scandir(w->path.p, &entries, is_real_entry, compare_names);
-    if (n_entries < 0)
-        return rf_fail(err, RF_ERR_IO, "cannot list %s: %s; check its permissions", w->path.p, strerror(errno));
-
+    rf_names names = {0};
     size_t path_length = w->path.n, n_outer_rules = w->ignore.rules.n;
-    bool ok = rf_gitignore_load(&w->ignore, w->path.p, ".gitignore", err);
-    for (int i = 0; i < n_entries; i++) {
-        ok = ok && walk_entry(w, entries[i]->d_name, err);
+    bool ok = rf_folder_list(&names, w->path.p) ||
+              rf_fail(err, RF_ERR_IO, "cannot list %s: %s; check its permissions", w->path.p, strerror(errno));
+    ok = ok && rf_gitignore_load(&w->ignore, w->path.p, ".gitignore", err);
+    for (size_t i = 0; ok && i < names.n; i++) {
+        ok = walk_entry(w, names.items[i], err);
         rf_buf_truncate(&w->path, path_length);
-        free(entries[i]);
     }
-    free(entries);
+    rf_names_free(&names);
     w->ignore.rules.n = n_outer_rules;
     return ok;
 }
 
 bool rf_folder_walk(const char *folder, rf_entry_visitor *visit, void *context, rf_error *err)
 {
-    char *root = realpath(folder, NULL);
-    if (!root)
+    rf_path root;
+    if (!rf_fs_real_path(folder, &root))
         return rf_fail(err, RF_ERR_IO, "cannot read %s: %s; check the path", folder, strerror(errno));
     walker w = {.visit = visit, .context = context};
-    rf_buf_printf(&w.path, "%s/", strcmp(root, "/") == 0 ? "" : root);
+    rf_buf_printf(&w.path, "%s%s", root.text, rf_str_ends(rf_cstr(root.text), "/") ? "" : "/");
     w.root_length = w.path.n;
-    free(root);
 
     bool ok = rf_buf_check(&w.path, err) && rf_gitignore_load_parents(&w.ignore, w.path.p, err) && walk_folder(&w, err);
     rf_gitignore_free(&w.ignore);

@@ -2,12 +2,12 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <xxhash.h>
 
 #include "base/log.h"
 #include "os/json_file.h"
+#include "os/thread.h"
 
 enum {
     VERSION = 1,

@@ -1,10 +1,9 @@
 #include "sample/sampler.h"
 
 #include <math.h>
-#include <sys/random.h>
 
 #include "base/macros.h"
-#include "os/clock.h"
+#include "os/random.h"
 #include "sample/dry.h"
 #include "sample/logits.h"
 
@@ -46,12 +45,6 @@ static bool check_settings(const rf_sampling *s, int n_vocab, rf_error *err)
            check_range("frequency_penalty", s->frequency_penalty, -1e3, 1e3, err);
 }
 
-static uint64_t fresh_seed(void)
-{
-    uint64_t seed;
-    return getrandom(&seed, sizeof seed, GRND_NONBLOCK) == sizeof seed ? seed : (uint64_t)(rf_now_ms() * 1e6);
-}
-
 static bool uses_xtc(const rf_sampling *s)
 {
     return s->xtc_probability > 0 && s->xtc_threshold <= 0.5; /* two tokens cannot both pass a higher one */
@@ -65,7 +58,7 @@ rf_sampler *rf_sampler_new(const rf_sampling *settings, const rf_tokenizer *toke
     rf_sampler *sampler = rf_alloc(1, sizeof *sampler, err);
     if (!sampler)
         return NULL;
-    uint64_t seed = settings->seeded ? settings->seed : fresh_seed();
+    uint64_t seed = settings->seeded ? settings->seed : rf_system_random();
     *sampler =
         (rf_sampler){settings, n_vocab, n_real_tokens, .random = {seed}, .dry = {settings, .tokenizer = tokenizer}};
     sampler->top = rf_alloc(RF_MAX(0, RF_MIN(settings->top_k, n_real_tokens)), sizeof(rf_token), err);

@@ -1,12 +1,11 @@
 #include "server/auth.h"
 
-#include <arpa/inet.h>
 #include <ctype.h>
 #include <openssl/crypto.h>
 #include <openssl/sha.h>
-#include <strings.h>
 
 #include "base/macros.h"
+#include "os/socket.h"
 
 /* API keys */
 
@@ -80,12 +79,6 @@ static bool is_localhost(rf_str name)
            rf_str_is(name, "::1");
 }
 
-static bool is_ip_address(const char *name)
-{
-    struct in6_addr address;
-    return inet_pton(AF_INET, name, &address) == 1 || inet_pton(AF_INET6, name, &address) == 1;
-}
-
 /* The Origin header, against cross-site requests */
 
 /* `allowed` is a value of --allow-origin: "*", or an origin that may end in a slash. */
@@ -122,7 +115,7 @@ static bool is_same_origin(const rf_server_config *config, bool is_loopback, con
     if (!is_web || !host || strcasecmp(authority_of(origin), host) != 0)
         return false;
     host_name name = parse_host(host);
-    return !is_loopback || config->n_api_keys || is_ip_address(name.text);
+    return !is_loopback || config->n_api_keys || rf_is_ip_address(name.text);
 }
 
 /* The Host header, against DNS rebinding */
@@ -137,7 +130,7 @@ static bool is_safe_host(const rf_server_config *config, bool is_loopback, const
     host_name name = parse_host(host);
     if (!*name.text)
         return false;
-    if (is_localhost(rf_cstr(name.text)) || is_ip_address(name.text) || strcasecmp(name.text, config->host) == 0)
+    if (is_localhost(rf_cstr(name.text)) || rf_is_ip_address(name.text) || strcasecmp(name.text, config->host) == 0)
         return true;
     if (!is_loopback && !strchr(name.text, '.')) /* this machine's or container's name on the local network */
         return true;

@@ -1,9 +1,8 @@
 #include "server/budget.h"
 
-#include <malloc.h>
-
 #include "base/macros.h"
 #include "base/memory.h"
+#include "os/pages.h"
 #include "os/thread.h"
 
 enum {
@@ -35,7 +34,7 @@ struct rf_budget_pool {
     pthread_cond_t changed;
     size_t used_bytes;
     size_t blocked_bytes;           /* the part of used_bytes that belongs to waiters */
-    size_t untrimmed_bytes;         /* released since the last malloc_trim */
+    size_t untrimmed_bytes;         /* released since the last rf_heap_trim */
     rf_memory_reservation *waiters; /* oldest first */
     uint64_t last_ticket;
 };
@@ -55,9 +54,7 @@ rf_budget *rf_budget_new(size_t total_bytes, rf_error *err)
         pthread_mutex_init(&pool->lock, NULL);
         rf_cond_init(&pool->changed);
     }
-    /* By default glibc raises this threshold to 32 MiB, and each thread's arena then keeps the blocks that it freed. */
-    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES);
-    mallopt(M_TRIM_THRESHOLD, 2 * MMAP_THRESHOLD_BYTES);
+    rf_heap_return_blocks_from(MMAP_THRESHOLD_BYTES);
     return budget;
 }
 
@@ -138,7 +135,7 @@ void rf_budget_shrink(rf_memory_reservation *reservation, size_t n_bytes)
     pool->untrimmed_bytes += released_bytes;
     if (pool->untrimmed_bytes >= TRIM_AFTER_BYTES) {
         pool->untrimmed_bytes = 0;
-        malloc_trim(0); /* parsed JSON is many small blocks, which malloc would otherwise keep */
+        rf_heap_trim(); /* parsed JSON is many small blocks, which malloc would otherwise keep */
     }
     pthread_cond_broadcast(&pool->changed);
     pthread_mutex_unlock(&pool->lock);

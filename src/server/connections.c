@@ -1,8 +1,6 @@
 #include "server/connections.h"
 
 #include <stdio.h>
-#include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #include "base/log.h"
 #include "base/memory.h"
@@ -27,7 +25,7 @@ static const struct {
 
 struct rf_connection {
     rf_connections *all;
-    int socket;
+    rf_socket socket;
     rf_memory_reservation reservations[RF_N_BUDGET_USES];
 
     rf_connection *next; /* this and the rest are guarded by the watchdog's lock */
@@ -56,14 +54,12 @@ static double lag_under_load_ms(const rf_connection *connection, double allowed_
     double lag_ms = current_lag_ms(connection, FAIR_RATE);
     if (lag_ms <= allowed_ms)
         return 0;
-    int n_unread = 0;
-    if (connection->stage != RF_AWAITING_READER)
-        ioctl(connection->socket, FIONREAD, &n_unread);
-    return n_unread ? 0 : lag_ms;
+    bool waits_for_us = connection->stage != RF_AWAITING_READER && rf_socket_has_unread_bytes(connection->socket);
+    return waits_for_us ? 0 : lag_ms;
 }
 
 /* libmicrohttpd cannot respond in the middle of a body, so this writes to the socket. The shape suits both APIs. */
-static void send_timeout_response(int socket)
+static void send_timeout_response(rf_socket socket)
 {
     static const char body[] = "{\"type\":\"error\",\"error\":{\"type\":\"timeout_error\",\"message\":"
                                "\"the request's body arrived too slowly; send it again, without pauses\"}}\n";
@@ -72,7 +68,7 @@ static void send_timeout_response(int socket)
                            "HTTP/1.1 408 Request Timeout\r\nConnection: close\r\nContent-Type: application/json\r\n"
                            "Content-Length: %zu\r\n\r\n%s",
                            strlen(body), body);
-    send(socket, response, n_bytes, MSG_DONTWAIT | MSG_NOSIGNAL);
+    rf_socket_try_send(socket, (rf_str){response, n_bytes});
 }
 
 static void shut_down(rf_connection *connection)
@@ -81,7 +77,7 @@ static void shut_down(rf_connection *connection)
         send_timeout_response(connection->socket);
     if (connection->stage == RF_AWAITING_READER)
         rf_log("closed a connection whose client was reading its response too slowly");
-    shutdown(connection->socket, SHUT_RDWR);
+    rf_socket_shut_down(connection->socket);
     connection->is_shut_down = true;
     connection->all->n_open--;
 }
@@ -156,7 +152,7 @@ void rf_connections_free(rf_connections *all)
     free(all);
 }
 
-rf_connection *rf_connection_add(rf_connections *all, int socket)
+rf_connection *rf_connection_add(rf_connections *all, rf_socket socket)
 {
     rf_connection *connection = malloc(sizeof *connection);
     if (!connection)

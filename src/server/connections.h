@@ -4,6 +4,7 @@
  * applies while others need what the connection holds: its slot, or its memory. */
 #pragma once
 
+#include "os/socket.h"
 #include "server/budget.h"
 
 enum {
@@ -27,7 +28,7 @@ void rf_connections_free(rf_connections *connections); /* after all are removed;
 
 /* Watches a new socket. The watchdog may shut it down, but never closes it. NULL if memory runs out.
  * It waits while even the spare slots are taken, so further clients wait in the kernel's queue, in order. */
-rf_connection *rf_connection_add(rf_connections *connections, int socket);
+rf_connection *rf_connection_add(rf_connections *connections, rf_socket socket);
 void rf_connection_remove(rf_connection *connection); /* before the socket is closed; accepts NULL */
 
 /* Starts a stage, with a fresh deadline. */

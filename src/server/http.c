@@ -3,16 +3,13 @@
 #include <assert.h>
 #include <errno.h>
 #include <microhttpd.h>
-#include <poll.h>
 #include <stdatomic.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "base/memory.h"
+#include "os/socket.h"
 #include "os/thread.h"
 #include "server/connections.h"
-#include "server/listener.h"
 
 enum {
     MAX_HEADERS = 16,
@@ -105,7 +102,7 @@ void rf_exchange_free_body(rf_exchange *exchange)
     rf_exchange_shrink_reservation(exchange, RF_FOR_UPLOAD, 0);
 }
 
-static int socket_of(struct MHD_Connection *mhd)
+static rf_socket socket_of(struct MHD_Connection *mhd)
 {
     return MHD_get_connection_info(mhd, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
@@ -114,8 +111,7 @@ bool rf_exchange_wanted(const rf_exchange *exchange, rf_error *err)
 {
     if (exchange->http->interrupted)
         return rf_fail(err, RF_ERR_CANCELLED, "the server is shutting down; try again once it is back");
-    struct pollfd peer = {.fd = socket_of(exchange->mhd), .events = POLLRDHUP};
-    if (poll(&peer, 1, 0) > 0)
+    if (rf_socket_peer_has_closed(socket_of(exchange->mhd)))
         return rf_fail(err, RF_ERR_CANCELLED, "the client hung up");
     return true;
 }
@@ -362,7 +358,7 @@ static void on_connection(void *context, struct MHD_Connection *mhd, void **slot
     }
     *slot = rf_connection_add(http->connections, socket_of(mhd));
     if (!*slot)
-        shutdown(socket_of(mhd), SHUT_RDWR);
+        rf_socket_shut_down(socket_of(mhd));
 }
 
 rf_http *rf_http_listen(const char *host, int port, size_t budget_bytes, rf_error *err)
@@ -380,7 +376,7 @@ rf_http *rf_http_listen(const char *host, int port, size_t budget_bytes, rf_erro
 
 bool rf_http_start(rf_http *http, rf_http_handler handler, rf_error *err)
 {
-    const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC;
+    const unsigned flags = MHD_USE_THREAD_PER_CONNECTION | MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC;
     struct MHD_OptionItem options[] = {
         {MHD_OPTION_LISTEN_SOCKET, http->listener.socket, NULL},
         {MHD_OPTION_CONNECTION_LIMIT, LIBRARY_CONNECTIONS, NULL},
@@ -409,7 +405,7 @@ void rf_http_close(rf_http *http)
     if (http->daemon)
         MHD_stop_daemon(http->daemon);
     else
-        close(http->listener.socket);
+        rf_socket_close(http->listener.socket);
     rf_connections_free(http->connections);
     rf_budget_free(http->budget);
     free(http);

@@ -1,7 +1,5 @@
 #include "server/router.h"
 
-#include <strings.h>
-
 #include "base/log.h"
 #include "base/macros.h"
 #include "server/api/answer.h"

@@ -1,41 +1,24 @@
 /* server.c: starts the server, and shuts it down gracefully. */
 #include "server/server.h"
 
-#include <semaphore.h>
-#include <signal.h>
-
 #include "base/json.h"
 #include "base/log.h"
 #include "os/clock.h"
+#include "os/signals.h"
 #include "server/router.h"
 
-enum { DRAIN_MS = 30000, CANCEL_GRACE_MS = 1000, CHECK_S = 1 };
-
-static sem_t stop_signals; /* global, since a signal handler has no context */
-
-static void on_signal(int number)
-{
-    (void)number;
-    sem_post(&stop_signals);
-}
-
-static void handle_signals(void (*handler)(int))
-{
-    struct sigaction action = {.sa_handler = handler, .sa_flags = SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-}
+enum { DRAIN_MS = 30000, CANCEL_GRACE_MS = 1000, CHECK_MS = 250, DRAIN_CHECK_MS = 10 };
 
 /* Waits until no request is left, the time is up, or another signal arrives. */
 static void wait_for_requests(const rf_http *http, double limit_ms)
 {
-    const struct timespec pause = {.tv_nsec = 10000000};
     double deadline_ms = rf_now_ms() + limit_ms;
-    while (rf_http_exchanges(http) && rf_now_ms() < deadline_ms && sem_trywait(&stop_signals) != 0)
-        nanosleep(&pause, NULL);
+    while (rf_http_exchanges(http) && rf_now_ms() < deadline_ms)
+        if (rf_await_stop(DRAIN_CHECK_MS))
+            return;
 }
 
-/* Waits for SIGINT or SIGTERM. Fails if the engine loses its GPU first. */
+/* Waits for a request to stop. Fails if the engine loses its GPU first. */
 static bool await_signal(rf_engine *engine, rf_error *err)
 {
     for (;;) {
@@ -44,10 +27,7 @@ static bool await_signal(rf_engine *engine, rf_error *err)
             *err = *loss;
             return false;
         }
-        struct timespec next_check;
-        clock_gettime(CLOCK_MONOTONIC, &next_check);
-        next_check.tv_sec += CHECK_S;
-        if (sem_clockwait(&stop_signals, CLOCK_MONOTONIC, &next_check) == 0)
+        if (rf_await_stop(CHECK_MS))
             return true;
     }
 }
@@ -56,8 +36,7 @@ static bool serve_until_stopped(rf_router *router, rf_http *http, rf_error *err)
 {
     rf_service *service = &router->service;
     service->shared_engine = rf_registry_shared_engine(service->registry);
-    sem_init(&stop_signals, 0, 0);
-    handle_signals(on_signal);
+    rf_catch_stop(true);
     router->phase = RF_READY;
     rf_log("the dashboard is at %s/", rf_http_url(http));
     rf_log("ready: %s at %s", rf_registry_state(service->registry, 0).name, rf_http_url(http));
@@ -71,7 +50,7 @@ static bool serve_until_stopped(rf_router *router, rf_http *http, rf_error *err)
     }
     rf_http_interrupt(http);
     wait_for_requests(http, CANCEL_GRACE_MS);
-    handle_signals(SIG_DFL);
+    rf_catch_stop(false);
     return is_healthy;
 }
 
@@ -99,7 +78,7 @@ static bool start(rf_router *router, rf_http *http, const rf_registry_config *mo
 
 bool rf_serve(const rf_server_config *config, const rf_registry_config *models, rf_error *err)
 {
-    signal(SIGPIPE, SIG_IGN);
+    rf_ignore_broken_pipes();
     json_object_seed(0); /* seeds Jansson's hash before several threads can race to do it */
     rf_http *http = rf_http_listen(config->host, config->port, config->request_ram_bytes, err);
     if (!http)

@@ -2,7 +2,6 @@
  * that text. */
 #include "speculate/lookup.h"
 
-#include <assert.h>
 #include <math.h>
 #include <wchar.h>
 
@@ -12,8 +11,6 @@ enum {
     MAX_MATCH = 32,      /* a longer match is no better */
     BLOCK_TOKENS = 4096, /* the text is searched backwards by so many tokens at a time */
 };
-
-static_assert(sizeof(wchar_t) == sizeof(rf_token), "wmemchr finds tokens");
 
 /* The last tokens of the text and its draft, in reverse order. */
 typedef struct {
@@ -41,12 +38,21 @@ static suffix suffix_of(const rf_draft *draft)
     return end;
 }
 
+static const rf_token *find_token(const rf_token *from, const rf_token *to, rf_token token)
+{
+    if (sizeof(wchar_t) == sizeof token) /* not on Windows */
+        return (const rf_token *)wmemchr((const wchar_t *)from, token, to - from);
+    while (from < to && *from != token)
+        from++;
+    return from < to ? from : NULL;
+}
+
 /* The last of the longest matches that end in [from, to). */
 static match search_block(const rf_token *text, const rf_token *from, const rf_token *to, const suffix *end)
 {
     match best = {0};
     for (const rf_token *at = from; at < to; at++) {
-        at = (const rf_token *)wmemchr((const wchar_t *)at, end->tokens[0], to - at);
+        at = find_token(at, to, end->tokens[0]);
         if (!at)
             break;
         int length = 1, most = RF_MIN(end->n, at - text + 1);

@@ -83,8 +83,7 @@ static json_t *describe_conditions(const benchmark *b, json_t *files, int n_toke
 {
     const rf_kv_pool_layout *kv = &b->instance->scheduler.kv_pool->layout;
     rf_heat before = b->heat_before, after = heat_now(b);
-    double load = NAN, throttling = after.throttling - before.throttling;
-    getloadavg(&load, 1);
+    double load = rf_machine_load(), throttling = after.throttling - before.throttling;
     char date[32];
     strftime(date, sizeof date, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&(time_t){time(NULL)}, &(struct tm){0}));
     json_t *hardware = json_pack("{s:s, s:s, s:o, s:i}", "backend", b->be->name, "device", b->be->device, "processor",

@@ -1,6 +1,5 @@
 #include "tune/saved_rates.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <xxhash.h>
@@ -9,6 +8,7 @@
 #include "base/log.h"
 #include "model/load/fingerprint.h"
 #include "os/file.h"
+#include "os/folder.h"
 #include "os/json_file.h"
 #include "os/machine.h"
 #include "tune/benchmark.h"
@@ -34,13 +34,12 @@ static void mention_other_settings(rf_path path)
     char *name = path.text + (rf_path_name(path.text) - path.text);
     size_t n_model = strlen(name) - strlen(".json") - SETTING_DIGITS;
     name[-1] = '\0';
-    DIR *folder = opendir(path.text);
-    if (!folder)
-        return;
+    rf_names names = {0};
+    rf_folder_list(&names, path.text);
     bool found = false;
-    for (const struct dirent *item = readdir(folder); item && !found; item = readdir(folder))
-        found = strncmp(item->d_name, name, n_model) == 0;
-    closedir(folder);
+    for (size_t i = 0; i < names.n && !found; i++)
+        found = strncmp(names.items[i], name, n_model) == 0;
+    rf_names_free(&names);
     if (found)
         rf_log("this model was tuned for other hardware, threads, cache types or draft heads; run `riffle tune` again");
 }

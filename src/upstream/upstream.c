@@ -1,11 +1,11 @@
 #include "upstream/upstream.h"
 
 #include <stdio.h>
-#include <sys/resource.h>
 
 #include "base/macros.h"
 #include "engine/interface.h"
 #include "engine/retrieval.h"
+#include "os/io.h"
 #include "os/thread.h"
 #include "request/stream_writer.h"
 #include "upstream/proxy.h"
@@ -132,16 +132,6 @@ static void close_engine(rf_engine *base)
     free(engine);
 }
 
-/* A stream takes four descriptors, and the usual soft limit is 1,024. */
-static void allow_many_files(void)
-{
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) != 0)
-        return;
-    limit.rlim_cur = RF_MAX(limit.rlim_cur, RF_MIN(limit.rlim_max, 8192));
-    setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 static bool start_runtime(rf_runtime *runtime, const rf_engine_config *config, rf_error *err)
 {
     /* The upstream may be on the same GPU, so the GPU is opened only if there is a model to run here. */
@@ -209,7 +199,7 @@ rf_engine *rf_upstream_open(const rf_engine_config *config, rf_error *err)
     engine->base = (rf_engine){close_engine, submit, score, get_status, &engine->runtime};
     pthread_mutex_init(&engine->lock, NULL);
     rf_cond_init(&engine->request_ended);
-    allow_many_files();
+    rf_io_allow_many(8192); /* a stream takes four descriptors, and the usual soft limit is 1,024 */
     if (start(engine, config, err))
         return &engine->base;
     close_engine(&engine->base);

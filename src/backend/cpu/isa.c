@@ -1,10 +1,7 @@
 /* isa.c: the instruction sets that were compiled, and run-time detection of those that this processor supports. */
-#include <pthread.h>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__)
-#include <sys/auxv.h>
 #endif
 
 #include "backend/backend.h"
@@ -12,6 +9,8 @@
 #include "base/macros.h"
 #include "format/blocks.h"
 #include "format/codebooks.h"
+#include "os/machine.h"
+#include "os/thread.h"
 
 #define DECLARE_DOTS(isa)                                                \
     extern rf_quantised_kernel *const rf_quantised_##isa[RF_TYPE_LIMIT]; \
@@ -78,13 +77,8 @@ static const rf_isa isas[] = {
 
 DECLARE_DOTS(neon_dot);
 
-static bool has_neon_dot(void)
-{
-    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-}
-
 static const rf_isa isas[] = {
-    {"neon-dot", "NEON with dot products", has_neon_dot, KERNELS(neon_dot, portable)},
+    {"neon-dot", "NEON with dot products", rf_machine_has_arm_dot, KERNELS(neon_dot, portable)},
     {"portable", "NEON", always, KERNELS(portable, portable)},
 };
 

@@ -1,9 +1,8 @@
 /* memory.c: the CPU back end's allocations, and the bump allocator for its workspace. */
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "backend/cpu/cpu.h"
+#include "os/pages.h"
 
 enum { ALIGNMENT = 256, MMAP_THRESHOLD = 128 << 10, HUGE_PAGE = 2 << 20 };
 
@@ -19,13 +18,12 @@ static void *map(size_t bytes, allocation_header *from)
 {
     size_t alignment = bytes >= HUGE_PAGE ? HUGE_PAGE : ALIGNMENT;
     from->mapped_bytes = bytes + alignment;
-    from->start =
-        mmap(NULL, from->mapped_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (from->start == MAP_FAILED)
+    from->start = rf_pages_alloc(from->mapped_bytes);
+    if (!from->start)
         return NULL;
     char *memory = (char *)from->start + (alignment - (uintptr_t)from->start % alignment);
     if (alignment == HUGE_PAGE)
-        madvise(memory, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+        rf_pages_prefer_huge(memory, bytes / HUGE_PAGE * HUGE_PAGE);
     return memory;
 }
 
@@ -34,7 +32,8 @@ void *rf_cpu_alloc(size_t bytes, rf_error *err)
     allocation_header from = {0};
     void *memory = NULL;
     if (bytes < MMAP_THRESHOLD) {
-        if (posix_memalign(&from.start, ALIGNMENT, bytes + ALIGNMENT) == 0)
+        from.start = rf_aligned_alloc(ALIGNMENT, bytes + ALIGNMENT);
+        if (from.start)
             memory = (char *)from.start + ALIGNMENT;
     } else if (bytes <= SIZE_MAX / 2) {
         memory = map(bytes, &from);
@@ -53,9 +52,9 @@ void rf_cpu_free(void *memory)
         return;
     allocation_header from = ((allocation_header *)memory)[-1];
     if (from.mapped_bytes)
-        munmap(from.start, from.mapped_bytes);
+        rf_pages_free(from.start, from.mapped_bytes);
     else
-        free(from.start);
+        rf_aligned_free(from.start);
 }
 
 enum { HUGE_BLOCK_BYTES = 256 << 20, MAX_SHARED_BYTES = HUGE_BLOCK_BYTES / 8 };
@@ -91,8 +90,8 @@ void rf_cpu_weight_memory_free(rf_cpu *cpu, rf_cpu_weight_memory memory)
             cpu->huge_block = NULL;
         rf_cpu_free(memory.huge_block);
     } else {
-        size_t page = sysconf(_SC_PAGESIZE), skipped = -(uintptr_t)memory.bytes % page;
-        madvise(memory.bytes + skipped, (memory.n_bytes - skipped) / page * page, MADV_DONTNEED);
+        size_t page = rf_page_bytes(), skipped = -(uintptr_t)memory.bytes % page;
+        rf_pages_discard(memory.bytes + skipped, (memory.n_bytes - skipped) / page * page);
     }
 }
 

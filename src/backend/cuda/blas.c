@@ -1,12 +1,12 @@
 #include "backend/cuda/blas.h"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "os/library.h"
 
 #define FUNCTIONS(ROW)                         \
     ROW(cublasLtCreate)                        \
@@ -41,20 +41,19 @@ struct rf_blas {
     bool has_warned;
 };
 
-/* The library is never unloaded, because it registers exit handlers. */
 static bool load(rf_blas *blas, rf_error *err)
 {
     char path[512];
     snprintf(path, sizeof path, "%s/libcublasLt.so.%d", RF_CUDA_LIBRARIES, CUBLAS_VER_MAJOR);
     const char *name = strrchr(path, '/') + 1;
-    void *library = dlopen(name, RTLD_LAZY);
+    void *library = rf_library_open(name);
     if (!library)
-        library = dlopen(path, RTLD_LAZY);
+        library = rf_library_open(path);
     if (!library)
         return rf_fail(err, RF_ERR_UNSUPPORTED,
                        "%s was not found; install cuBLAS, or add its folder to LD_LIBRARY_PATH", name);
-#define FIND(function)                                            \
-    if (!(*(void **)&blas->function = dlsym(library, #function))) \
+#define FIND(function)                                                      \
+    if (!(*(void **)&blas->function = rf_library_find(library, #function))) \
         return rf_fail(err, RF_ERR_UNSUPPORTED, "%s lacks %s; install cuBLAS again", name, #function);
     FUNCTIONS(FIND)
 #undef FIND

@@ -5,6 +5,7 @@
 
 #include "base/macros.h"
 #include "base/memory.h"
+#include "os/pages.h"
 
 float *rf_ref_scratch(size_t n)
 {
@@ -98,7 +99,7 @@ static void activate(rf_backend *be, rf_tensor x, const rf_elementwise *f)
 static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
 {
     (void)be;
-    void *memory = aligned_alloc(256, RF_ROUND_UP(bytes + 1, 256));
+    void *memory = rf_aligned_alloc(256, RF_ROUND_UP(bytes + 1, 256));
     if (!memory)
         (void)rf_fail_memory(err);
     return memory;
@@ -107,7 +108,7 @@ static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
 static void release(rf_backend *be, void *memory)
 {
     (void)be;
-    free(memory);
+    rf_aligned_free(memory);
 }
 
 static size_t available_bytes(rf_backend *be)

@@ -1,5 +1,4 @@
 /* objects.c: the grammar rules for objects. */
-#include <strings.h>
 
 #include "base/macros.h"
 #include "chat/grammar/compiler.h"

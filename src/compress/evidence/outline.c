@@ -1,7 +1,5 @@
 #include "compress/evidence/outline.h"
 
-#include <strings.h>
-
 #include "base/macros.h"
 #include "compress/segment/lines.h"
 

@@ -2,7 +2,6 @@
  *
  * "Copy the 20 lines under BEGIN rates" points to text that shares no word with it. Any number in the question may be
  * that count, so the largest is taken. */
-#include <strings.h>
 
 #include "base/macros.h"
 #include "compress/evidence/marker.h"

@@ -1,7 +1,5 @@
 #include "compress/evidence/records.h"
 
-#include <strings.h>
-
 #include "base/macros.h"
 #include "base/regex.h"
 #include "base/utf8.h"

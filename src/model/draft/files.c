@@ -2,7 +2,6 @@
 #include "model/draft/files.h"
 
 #include <assert.h>
-#include <glob.h>
 #include <stdio.h>
 
 #include "base/macros.h"
@@ -12,6 +11,7 @@
 #include "model/draft/head.h"
 #include "model/load/fingerprint.h"
 #include "model/load/rotation.h"
+#include "os/folder.h"
 #include "os/json_file.h"
 
 enum { MAX_NEIGHBOURS = 64 };
@@ -172,19 +172,6 @@ static bool belongs_to(const source *s, const rf_checkpoint *target)
 }
 
 /* Appends the files in the folder that match a pattern. */
-static bool list_files(glob_t *files, const char *folder, const char *pattern, rf_error *err)
-{
-    rf_buf full = {0};
-    for (const char *c = folder; *c; c++)
-        rf_buf_printf(&full, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
-    rf_buf_printf(&full, "/%s", pattern);
-    bool ok = rf_buf_check(&full, err);
-    if (ok && glob(full.p, files->gl_pathc ? GLOB_APPEND : 0, NULL, files) == GLOB_NOSPACE)
-        ok = rf_fail_memory(err);
-    rf_buf_free(&full);
-    return ok;
-}
-
 /* Opens the source if the file has an MTP head, of `owner` unless that is NULL. Unreadable files are skipped, since
  * they may have nothing to do with this model. Only a lack of memory is an error. */
 static bool open_if_mtp(source *s, const char *path, const rf_checkpoint *owner, rf_error *err)
@@ -201,7 +188,7 @@ bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bo
 {
     source s = {0};
     rf_path folder;
-    glob_t files = {0};
+    rf_names files = {0};
     *mtp = NULL;
     bool in_folder = rf_is_folder(target->path.text);
     bool may_have_assistant = target->config.arch->assistant && beside && !in_folder;
@@ -211,14 +198,16 @@ bool rf_mtp_checkpoint_find(rf_checkpoint **mtp, const rf_checkpoint *target, bo
     if (ok && rf_model_tensors_fusion(&target->tensor_file, RF_HEAD_MTP))
         ok = source_open(&s, target->path.text, err);
     if (ok && !s.head && in_folder) /* the head may be in a file that the index does not list */
-        ok = list_files(&files, folder.text, "*.safetensors", err);
+        ok = rf_folder_glob(&files, folder.text, "*.safetensors", err);
     else if (ok && !s.head && beside)
-        ok = list_files(&files, folder.text, "*.gguf", err) && list_files(&files, folder.text, "*/*.gguf", err) &&
-             list_files(&files, folder.text, "../[mM][tT][pP]-*.gguf", err) && /* for a model in a folder of its own */
-             list_files(&files, folder.text, "../*/[mM][tT][pP]-*.gguf", err);
-    for (size_t i = 0; ok && !s.head && i < RF_MIN(files.gl_pathc, MAX_NEIGHBOURS); i++)
-        ok = open_if_mtp(&s, files.gl_pathv[i], in_folder ? NULL : target, err);
-    globfree(&files);
+        ok = rf_folder_glob(&files, folder.text, "*.gguf", err) &&
+             rf_folder_glob(&files, folder.text, "*/*.gguf", err) &&
+             rf_folder_glob(&files, folder.text, "../[mM][tT][pP]-*.gguf",
+                            err) && /* for a model in a folder of its own */
+             rf_folder_glob(&files, folder.text, "../*/[mM][tT][pP]-*.gguf", err);
+    for (size_t i = 0; ok && !s.head && i < RF_MIN(files.n, MAX_NEIGHBOURS); i++)
+        ok = open_if_mtp(&s, files.items[i], in_folder ? NULL : target, err);
+    rf_names_free(&files);
     if (ok && s.head && fusion_of(&s, RF_HEAD_MTP)) {
         *mtp = finish_head(&s, target, err);
         return *mtp != NULL;

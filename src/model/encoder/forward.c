@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "model/encoder/internal.h"
+#include "os/pages.h"
 
 /* Building the batch */
 
@@ -89,7 +90,7 @@ static void upload_word_rows(rf_encoder *e, rf_tensor out)
     size_t D = e->hidden_size, row_bytes = rf_type_bytes(table->type, D);
     for (int t = 0; t < out.n_rows; t++)
         rf_type_get(table->type)->decode(e->word_rows + t * D, table->data + e->ids[WORDS][t] * row_bytes, D);
-    rf_file_release(table->data, e->n_embedding_rows[WORDS] * row_bytes);
+    rf_pages_evict(table->data, e->n_embedding_rows[WORDS] * row_bytes);
     e->be->upload(e->be, out.data, e->word_rows, out.n_rows * D * sizeof(float));
 }
 

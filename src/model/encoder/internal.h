@@ -1,10 +1,9 @@
 /* internal.h: the encoder's state, shared by the files of this folder. */
 #pragma once
 
-#include <pthread.h>
-
 #include "format/tensor_file.h"
 #include "model/encoder/encoder.h"
+#include "os/thread.h"
 #include "tokenizer/unigram.h"
 
 enum { MAX_PAIR_TOKENS = 512 };

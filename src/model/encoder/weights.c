@@ -3,6 +3,7 @@
 
 #include "base/macros.h"
 #include "model/encoder/internal.h"
+#include "os/pages.h"
 
 #define MAX_PLACED_WORD_TABLE_BYTES (128 * RF_MIB) /* BERT-base's takes 90 MiB, and the smallest XLM-R's 366 */
 
@@ -120,7 +121,7 @@ static const rf_weight *place_converted(loader *l, const rf_file_tensor *tensor,
         matrix.data = blocks;
         weight = place_matrix(l, &matrix);
     }
-    rf_file_release(tensor->data, rf_type_bytes(tensor->type, tensor->n_values));
+    rf_pages_evict(tensor->data, rf_type_bytes(tensor->type, tensor->n_values));
     free(values);
     free(blocks);
     return weight;

@@ -1,6 +1,5 @@
 #include "model/load/checkpoint.h"
 
-#include <dirent.h>
 #include <stdio.h>
 
 #include "base/macros.h"
@@ -9,7 +8,9 @@
 #include "model/arch/ollama.h"
 #include "model/load/fingerprint.h"
 #include "model/load/rotation.h"
+#include "os/folder.h"
 #include "os/json_file.h"
+#include "os/pages.h"
 
 static void set_name(rf_checkpoint *checkpoint, rf_str name)
 {
@@ -34,7 +35,7 @@ static void name_after_file(rf_checkpoint *checkpoint, const char *path, const r
 static void name_after_folder(rf_checkpoint *checkpoint, const char *folder)
 {
     rf_path real;
-    const char *path = realpath(folder, real.text) ? real.text : folder;
+    const char *path = rf_fs_real_path(folder, &real) ? real.text : folder;
     const char *cached = strstr(path, "/models--"), *name = cached ? strstr(cached + strlen("/models--"), "--") : NULL;
     set_name(checkpoint, name ? (rf_str){name + 2, strcspn(name + 2, "/")} : rf_cstr(rf_path_name(path)));
 }
@@ -59,12 +60,11 @@ static bool check_tied_head(rf_model_tensors *tensors, const json_t *config, rf_
 static bool fail_without_config(const char *folder, rf_error *err)
 {
     rf_error_set(err, RF_ERR_INPUT, "there is no config.json; name a GGUF file or a folder of safetensors");
-    DIR *listing = opendir(folder);
-    for (struct dirent *entry; listing && (entry = readdir(listing));)
-        if (rf_str_ends(rf_cstr(entry->d_name), ".gguf"))
-            rf_error_set(err, RF_ERR_INPUT, "this is a folder; name a file in it, such as %s", entry->d_name);
-    if (listing)
-        closedir(listing);
+    rf_names files = {0};
+    if (rf_folder_glob(&files, folder, "*.gguf", err) && files.n)
+        rf_error_set(err, RF_ERR_INPUT, "this is a folder; name a file in it, such as %s",
+                     rf_path_name(files.items[0]));
+    rf_names_free(&files);
     return false;
 }
 
@@ -200,5 +200,5 @@ bool rf_checkpoint_is_tied(const rf_checkpoint *checkpoint)
 void rf_checkpoint_release(const rf_checkpoint *checkpoint)
 {
     for (size_t i = 0; i < checkpoint->tensor_file.files.n; i++)
-        rf_file_release(checkpoint->tensor_file.files.items[i].bytes, checkpoint->tensor_file.files.items[i].n_bytes);
+        rf_pages_evict(checkpoint->tensor_file.files.items[i].bytes, checkpoint->tensor_file.files.items[i].n_bytes);
 }

@@ -4,6 +4,7 @@
 #include "base/macros.h"
 #include "format/scaled.h"
 #include "model/load/tensors.h"
+#include "os/pages.h"
 
 enum { GATHERED_VALUES = 1024 };
 
@@ -75,7 +76,7 @@ void rf_model_tensor_release_slice(const rf_model_tensor *tensor, int slice)
     if (rf_model_tensor_is_scaled(tensor))
         rf_scaled_release(tensor->origins[slice].tensor, tensor->origins[slice].first_value, last + 1);
     else
-        rf_file_release(tensor->slices[slice], rf_type_bytes(tensor->type, last + 1));
+        rf_pages_evict(tensor->slices[slice], rf_type_bytes(tensor->type, last + 1));
 }
 
 void rf_model_tensor_release(const rf_model_tensor *tensor)

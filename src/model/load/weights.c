@@ -1,13 +1,12 @@
 /* weights.c: loads a checkpoint's tensors onto a back end, and frees them again. */
 #include <assert.h>
 #include <math.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "format/blocks.h"
 #include "model/arch/arch.h"
 #include "model/load/checkpoint.h"
+#include "os/pages.h"
 
 enum { VECTOR_ALIGNMENT = 256, CHUNK_VALUES = 4096 };
 enum { VOCAB_MATRIX = RF_TENSOR_EMBEDDING | RF_TENSOR_HEAD, CODEBOOK = RF_TENSOR_PREDECESSORS | RF_TENSOR_SUCCESSORS };
@@ -284,8 +283,7 @@ static rf_layer layer_without_weights(const rf_model_config *c, int layer)
 /* Asks the OS to read a codebook now, to avoid page faults during decoding. */
 static void read_ahead(const rf_model_tensor *codebook)
 {
-    size_t n_before = (uintptr_t)codebook->slices[0] % (size_t)sysconf(_SC_PAGESIZE);
-    madvise((void *)(codebook->slices[0] - n_before), n_before + rf_model_tensor_slice_bytes(codebook), MADV_WILLNEED);
+    rf_pages_read_ahead(codebook->slices[0], rf_model_tensor_slice_bytes(codebook));
 }
 
 static bool place_draft_head(rf_model *head, const rf_model *target, rf_placement placement, rf_error *err)

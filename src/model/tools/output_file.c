@@ -1,9 +1,6 @@
 #include "model/tools/output_file.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "os/lock.h"
 
@@ -20,12 +17,12 @@ static bool follow_links(rf_path *real, const char *path, rf_error *err)
 {
     bool ok = rf_path_format(real, err, "%s", path);
     for (int n_links = 0; ok && n_links < MAX_LINKS; n_links++) {
-        rf_path link = *real, target = {""};
-        if (readlink(link.text, target.text, sizeof target.text - 1) < 0)
+        rf_path link = *real, target;
+        if (!rf_fs_read_link(link.text, &target))
             return true;
         if (strstr(target.text, "blobs/")) /* a blob's name is the hash of its content */
             return rf_fail(err, RF_ERR_INPUT, "%s is a link into a cache of downloads; write to another name", path);
-        int n_folder = *target.text == '/' ? 0 : (int)(rf_path_name(link.text) - link.text);
+        int n_folder = rf_path_is_absolute(target.text) ? 0 : (int)(rf_path_name(link.text) - link.text);
         ok = rf_path_format(real, err, "%.*s%s", n_folder, link.text, target.text);
     }
     errno = ELOOP;
@@ -50,43 +47,44 @@ static bool check_not_source(const rf_output_file *output, const rf_checkpoint *
 static bool begins_as_gguf(const char *path)
 {
     char magic[4];
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    bool is_gguf = fd >= 0 && read(fd, magic, sizeof magic) == sizeof magic && memcmp(magic, "GGUF", sizeof magic) == 0;
+    int fd = rf_io_open(path, RF_OPEN_READ);
+    bool is_gguf =
+        fd >= 0 && rf_io_read(fd, magic, sizeof magic) == sizeof magic && memcmp(magic, "GGUF", sizeof magic) == 0;
     if (fd >= 0)
-        close(fd);
+        rf_io_close(fd);
     return is_gguf;
 }
 
-static bool may_replace(const char *path, const struct stat *old, rf_error *err)
+static bool may_replace(const char *path, const rf_file_info *old, rf_error *err)
 {
-    if (!S_ISREG(old->st_mode))
+    if (old->kind != RF_FILE_REGULAR)
         return rf_fail(err, RF_ERR_INPUT, "%s is not a regular file; name the file to write, such as model.gguf", path);
-    if (!old->st_size || rf_str_ends(rf_cstr(path), ".gguf") || begins_as_gguf(path))
+    if (!old->n_bytes || rf_str_ends(rf_cstr(path), ".gguf") || begins_as_gguf(path))
         return true;
     return rf_fail(err, RF_ERR_INPUT, "%s exists and is not a GGUF; remove it, or write to another name", path);
 }
 
 bool rf_output_open(rf_output_file *output, const char *path, const rf_checkpoint *source, rf_error *err)
 {
-    struct stat old;
-    bool exists = stat(path, &old) == 0;
+    rf_file_info old;
+    bool exists = rf_fs_info(path, &old);
     if ((exists && !may_replace(path, &old, err)) || !follow_links(&output->path, path, err) ||
         !rf_path_format(&output->temporary, err, "%s.incomplete", output->path.text) ||
         !check_not_source(output, source, err))
         return false;
-    int fd = rf_lock_open(output->temporary.text, O_WRONLY, false);
+    int fd = rf_lock_open(output->temporary.text, RF_OPEN_WRITE, false);
     if (fd < 0 && errno == EWOULDBLOCK)
         return rf_fail(err, RF_ERR_BUSY, "another riffle is writing %s; wait for it, or choose another name", path);
     if (fd < 0)
         return fail_errno(path, err);
     if (exists)
-        fchmod(fd, (old.st_mode & 0777) | S_IWUSR);
-    output->file = ftruncate(fd, 0) == 0 ? fdopen(fd, "wb") : NULL;
+        rf_io_set_mode(fd, old.mode | 0200);
+    output->file = rf_io_resize(fd, 0) ? rf_io_stream(fd) : NULL;
     if (output->file)
         return true;
     fail_errno(path, err);
-    unlink(output->temporary.text);
-    close(fd);
+    rf_fs_delete(output->temporary.text);
+    rf_io_close(fd);
     return false;
 }
 
@@ -99,7 +97,8 @@ bool rf_output_write(rf_output_file *output, const void *bytes, size_t n_bytes, 
 
 static bool flush_and_rename(rf_output_file *output, rf_error *err)
 {
-    if (fflush(output->file) || fsync(fileno(output->file)) || rename(output->temporary.text, output->path.text))
+    if (fflush(output->file) || !rf_io_sync(fileno(output->file)) ||
+        !rf_fs_rename(output->temporary.text, output->path.text))
         return fail_errno(output->path.text, err);
     return true;
 }
@@ -108,7 +107,7 @@ bool rf_output_close(rf_output_file *output, bool is_whole, rf_error *err)
 {
     bool ok = is_whole && flush_and_rename(output, err);
     if (!ok)
-        unlink(output->temporary.text);
+        rf_fs_delete(output->temporary.text);
     fclose(output->file);
     return ok;
 }

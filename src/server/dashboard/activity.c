@@ -1,11 +1,11 @@
 #include "server/dashboard/activity.h"
 
-#include <pthread.h>
 #include <stdio.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "os/clock.h"
+#include "os/thread.h"
 
 enum { EXCERPT_BYTES = 240 };
 

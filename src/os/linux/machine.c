@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -150,6 +151,27 @@ rf_processor_name rf_machine_processor(void)
 int rf_machine_cores(void)
 {
     return rf_machine_cores_at("");
+}
+
+int rf_machine_threads(void)
+{
+    return (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+double rf_machine_load(void)
+{
+    double load = NAN;
+    getloadavg(&load, 1);
+    return load;
+}
+
+bool rf_machine_has_arm_dot(void)
+{
+#ifdef __aarch64__
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+    return false;
+#endif
 }
 
 size_t rf_machine_free_bytes(void)

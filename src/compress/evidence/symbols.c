@@ -10,18 +10,13 @@ enum { MAX_SYMBOLS = 16, MIN_SYMBOL_BYTES = 3, FEW_UNITS = 12 };
 /* A name in more of the units than this is part of the language, as None is. */
 static const double COMMON_SHARE = 0.1;
 
-static bool is_name_byte(char c)
-{
-    return rf_is_letter(c) || rf_is_digit(c) || c == '_';
-}
-
 /* The next name from `*at` on. Empty at the end of the text. */
 static rf_str next_name(rf_str text, size_t *at)
 {
-    while (*at < text.n && !is_name_byte(text.p[*at]))
+    while (*at < text.n && !rf_is_name_byte(text.p[*at]))
         ++*at;
     size_t start = *at;
-    while (*at < text.n && is_name_byte(text.p[*at]))
+    while (*at < text.n && rf_is_name_byte(text.p[*at]))
         ++*at;
     return rf_str_slice(text, start, *at);
 }

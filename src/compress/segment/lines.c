@@ -34,11 +34,6 @@ static bool has_shape(rf_str s, size_t at, const char *shape)
     return true;
 }
 
-static bool is_name_byte(char c)
-{
-    return rf_is_letter(c) || rf_is_digit(c) || c == '_';
-}
-
 rf_str rf_line_at(rf_str text, size_t at)
 {
     const char *newline = at < text.n ? memchr(text.p + at, '\n', text.n - at) : NULL;
@@ -100,7 +95,7 @@ static bool has_operator(rf_str line)
 {
     for (size_t i = 1; i < line.n; i++) {
         char before = line.p[i - 1], c = line.p[i];
-        if ((rf_is_one_of(c, "([") && is_name_byte(before) && !(before & 0x80)) || (c == '=' && before == ' ') ||
+        if ((rf_is_one_of(c, "([") && rf_is_name_byte(before) && !(before & 0x80)) || (c == '=' && before == ' ') ||
             (c == '>' && rf_is_one_of(before, "-=")) || (c == ':' && before == ':'))
             return true;
     }
@@ -111,7 +106,7 @@ static bool has_operator(rf_str line)
 static bool is_setting(rf_str line)
 {
     size_t start = rf_str_starts(line, "- ") ? 2 : 0, end = start;
-    while (end < line.n && (is_name_byte(line.p[end]) || rf_is_one_of(line.p[end], ".-")))
+    while (end < line.n && (rf_is_name_byte(line.p[end]) || rf_is_one_of(line.p[end], ".-")))
         end++;
     return end > start && rf_is_lower(line.p[start]) && has_shape(line, end, ":") &&
            (end + 1 == line.n || line.p[end + 1] == ' ');
@@ -185,7 +180,7 @@ static bool is_path(rf_str word)
 {
     size_t dot = 0;
     for (size_t i = 0; i < word.n; i++) {
-        if (!is_name_byte(word.p[i]) && !rf_is_one_of(word.p[i], "./\\-"))
+        if (!rf_is_name_byte(word.p[i]) && !rf_is_one_of(word.p[i], "./\\-"))
             return false;
         dot = word.p[i] == '.' ? i : dot;
     }

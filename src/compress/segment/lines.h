@@ -63,6 +63,11 @@ static inline bool rf_is_letter(char c) /* any byte of a character beyond ASCII 
     return rf_is_lower((char)(c | 0x20)) || (c & 0x80);
 }
 
+static inline bool rf_is_name_byte(char c) /* of a name in code */
+{
+    return rf_is_letter(c) || rf_is_digit(c) || c == '_';
+}
+
 static inline bool rf_is_one_of(char c, const char *set)
 {
     return c && strchr(set, c);

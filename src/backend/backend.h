@@ -36,12 +36,17 @@ struct rf_backend {
     bool on_gpu;      /* the back end's memory is not host memory */
     int prefill_rows; /* the step size at which prefill is fastest */
 
-    bool drives_display; /* a desktop shares the GPU, so free memory will vary */
+    bool drives_display;     /* a desktop shares the GPU, so free memory will vary */
+    bool shares_host_memory; /* an integrated GPU: moving weights to the host would free nothing */
+    int gpu_index, n_gpus;   /* this GPU's number among those of its back end; n_gpus may be 0 for 1 */
 
     rf_approximations approximations; /* those that are enabled */
     bool is_lost; /* set by `finish`: device memory is lost, and nothing works until the process restarts */
 
     void (*close)(rf_backend *be);
+
+    /* Opens a GPU of the same back end, which may be this one again. NULL if n_gpus is 0. */
+    rf_backend *(*open_gpu)(int index, rf_error *err);
 
     /* Enables those of `wanted` that the back end supports, and records them in `approximations`. Call it before
      * loading any weight. NULL if the back end supports none. */
@@ -60,6 +65,24 @@ struct rf_backend {
 
     rf_weight *(*weight_load)(rf_backend *be, const rf_matrix *matrix, rf_error *err);
     void (*weight_free)(rf_backend *be, rf_weight *weight); /* accepts NULL */
+
+    /* For models that keep weights on the host. Each may be NULL, and the comment says what then happens.
+     *
+     * weight_write   Replaces one matrix of a stack by `matrix`, which is not a stack. Else the resident experts never
+     *                change.
+     * weight_stream  Makes a temporary weight in `memory`, which has its weight_bytes: the matrices of `resident`
+     *                (NULL for none), and then those of `strips`, whose data is in the back end's memory. It waits for
+     *                any `prefetch`. weight_free leaves `memory` alone, and may be called while operations that use the
+     *                weight are queued. Else the CPU computes with host weights in prefill too.
+     * prefetch       An upload that starts when the earlier operations end, and runs beside the later ones. `host`
+     *                must stay valid until `finish`. Else `upload` is used.
+     * pin, unpin     Make prefetching from a range of host memory faster. */
+    void (*weight_write)(rf_backend *be, rf_weight *stack, int index, const rf_matrix *matrix);
+    rf_weight *(*weight_stream)(rf_backend *be, void *memory, const rf_weight *resident, const rf_strips *strips,
+                                rf_error *err);
+    void (*prefetch)(rf_backend *be, void *to, const void *host, size_t bytes);
+    bool (*pin)(rf_backend *be, void *host, size_t bytes, rf_error *err);
+    void (*unpin)(rf_backend *be, void *host);
 
     /* Sizes for memory planning. The workspace grows on demand, and `trim` frees it. */
     size_t (*weight_bytes)(rf_backend *be, const rf_matrix *matrix); /* ignores `data` */
@@ -87,6 +110,10 @@ struct rf_backend {
     /* x += ffn(norm(h)) and x += moe(norm(h)), where h may be x. */
     void (*feed_forward)(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
     void (*experts)(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe);
+
+    /* The choices that `experts` would make. NULL if the back end lacks this or ignores rf_moe's `given`; the CPU then
+     * takes no share of its experts. */
+    void (*route)(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe);
 
     /* Applies the norms and then RoPE to q and k, and writes k and v to their spans' pages. Afterwards q is in a format
      * that only `attend` and `attention_probe` can read, and the contents of k and v are undefined. With no query
@@ -143,10 +170,18 @@ rf_backend *rf_ref_open(rf_error *err);
 /* `isa` is a name from rf_cpu_isa, or NULL for the best. */
 rf_backend *rf_cpu_open(int n_threads, const char *isa, rf_error *err);
 
+/* The CPU back end's weight_load, into `memory` of its weight_bytes, which weight_free leaves alone. */
+rf_weight *rf_cpu_weight_load_at(rf_backend *be, void *memory, const rf_matrix *matrix, rf_error *err);
+
+/* Whether the CPU back end stores a type's blocks as they are, and so whether its weights have rf_cpu_strips. */
+bool rf_cpu_has_strips(rf_type type);
+rf_strips rf_cpu_strips(const rf_weight *weight);
+
 /* The name of the index-th instruction set that this processor supports, best first; NULL past the last. */
 const char *rf_cpu_isa(int index);
 
-/* Only in a build that defines RF_HAVE_CUDA. RF_ERR_UNSUPPORTED means that there is no GPU or no driver. */
+/* Only in a build that defines RF_HAVE_CUDA. Opens the usable GPU with the most free memory. RF_ERR_UNSUPPORTED means
+ * that there is no GPU or no driver. */
 rf_backend *rf_cuda_open(rf_error *err);
 
 #ifdef __cplusplus

@@ -54,17 +54,35 @@ typedef struct {
     rf_rotation rotation;
 } rf_matrix;
 
+/* A block consists of four-byte fields, except that bytes [halves_start, halves_end) are two-byte fields, and
+ * that the first `n_single_bytes` (0 or 1) are fields of their own. */
+typedef struct {
+    int n_bytes, halves_start, halves_end, n_single_bytes;
+} rf_fields;
+
+enum { RF_STRIP_ROWS = 32 };
+
+/* Weights in the CPU back end's layout, which a GPU reads when they are streamed to it. Each matrix is a series of
+ * strips of RF_STRIP_ROWS zero-padded rows. A row is the file's bytes, cut into blocks of fields.n_bytes. The field at
+ * byte `at` of row r, of `size` bytes, is at byte at * RF_STRIP_ROWS + r * size of its strip. */
+typedef struct {
+    rf_matrix matrix; /* its `data` is the strips */
+    rf_fields fields;
+    size_t strip_bytes;
+} rf_strips;
+
 /* Weights loaded on a back end. Each back end embeds this as the first member of its own struct. */
 typedef struct {
     rf_type type;
     int n_stack, n_rows, n_cols;
     bool zero_copy; /* the weight still reads the rf_matrix's `data` */
+    bool on_host;   /* set by a model on a GPU, for a weight that it keeps on the CPU back end */
     rf_rotation rotation;
 } rf_weight;
 
 static inline rf_weight rf_weight_of(const rf_matrix *matrix)
 {
-    rf_weight weight = {matrix->type, matrix->n_stack, matrix->n_rows, matrix->n_cols, false, matrix->rotation};
+    rf_weight weight = {matrix->type, matrix->n_stack, matrix->n_rows, matrix->n_cols, false, false, matrix->rotation};
     return weight;
 }
 
@@ -137,6 +155,12 @@ typedef struct {
     bool overwrite; /* `feed_forward` stores its result instead of adding it */
 } rf_ffn;
 
+/* The result of routing: each row's experts, in descending order, and their factors p_e expert_scales[e]. */
+typedef struct {
+    int32_t *experts; /* [T, n_used] */
+    float *factors;   /* [T, n_used] */
+} rf_expert_choices;
+
 /* Mixture of experts. Let p be the n_used largest entries of softmax(router_scale (W_router h + router_bias)),
  * renormalised to sum to 1; ties go to the lower index. Then
  * moe(h) = sum_e p_e expert_scales[e] routed_e(h) + sigmoid(w_shared_gate . h) shared(h) */
@@ -156,6 +180,10 @@ typedef struct {
     const float *down_bias;           /* [E, D] */
     bool unnormalised;                /* p is not renormalised */
     bool overwrite;                   /* `experts` stores its result instead of adding it */
+
+    /* If set, these replace the router's choices. They index `routed` and its biases, which may then have fewer than E
+     * matrices. A row may name a matrix several times. A choice whose factor is 0 need not be computed. */
+    rf_expert_choices given;
 } rf_moe;
 
 /* The norm of the router's input, given that of the experts'. */

@@ -97,7 +97,8 @@ static void feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm,
         cpu, &(rf_cpu_matmul){&hidden, ffn->down, .out = x.data, .add = !ffn->overwrite, .scale = ffn->scale}, 1);
 }
 
-/* The assignment of a row to an expert. Assignments are sorted by expert into slots, with the shared expert's last. */
+/* The assignment of a row to an expert. Assignments are sorted by expert into slots, with the shared expert's last.
+ * One whose weight is 0 has no slot. */
 typedef struct {
     int expert, slot;
     float weight;
@@ -150,10 +151,12 @@ static void sort_assignments(const moe_job *m, int *source_rows, int *counts)
 {
     int n_used = m->moe->n_used, n_assignments = m->x.n_rows * n_used, next_slot[RF_MAX_EXPERTS];
     for (int i = 0; i < n_assignments; i++)
-        counts[m->assignments[i].expert]++;
-    for (int e = 0, slot = 0; e < m->logits.n_cols; slot += counts[e++])
+        counts[m->assignments[i].expert] += m->assignments[i].weight != 0;
+    for (int e = 0, slot = 0; e < m->moe->routed.gate->n_stack; slot += counts[e++])
         next_slot[e] = slot;
     for (int i = 0; i < n_assignments; i++) {
+        if (m->assignments[i].weight == 0)
+            continue;
         m->assignments[i].slot = next_slot[m->assignments[i].expert]++;
         source_rows[m->assignments[i].slot] = i / n_used;
     }
@@ -167,7 +170,7 @@ static const float *bias_of(const float *biases, int expert, const rf_weight *we
 /* Runs each routed expert on its assigned rows, and any shared expert on `all`. */
 static void run_experts(rf_cpu *cpu, const moe_job *m, const rf_input *all, rf_norm norm)
 {
-    int n_experts = m->logits.n_cols, counts[RF_MAX_EXPERTS + 1] = {0};
+    int n_experts = m->moe->routed.gate->n_stack, counts[RF_MAX_EXPERTS + 1] = {0};
     int *source_rows = rf_cpu_bump(cpu, (size_t)m->x.n_rows * m->moe->n_used, sizeof *source_rows);
     rf_input *inputs = rf_cpu_bump(cpu, n_experts + 1, sizeof *inputs);
     rf_input *hidden = rf_cpu_bump(cpu, n_experts + 1, sizeof *hidden);
@@ -185,6 +188,8 @@ static void run_experts(rf_cpu *cpu, const moe_job *m, const rf_input *all, rf_n
         bool is_shared = e == n_experts;
         const rf_ffn *ffn = is_shared ? &m->moe->shared : &m->moe->routed;
         int matrix = is_shared ? 0 : e;
+        if (is_shared)
+            slot = m->x.n_rows * m->moe->n_used;
         inputs[n] = is_shared ? *all : rf_input_alloc(cpu, counts[e], m->x.n_cols, input_forms(ffn));
         hidden[n] = alloc_hidden(cpu, counts[e], ffn);
         ups[n] = (rf_cpu_matmul){
@@ -214,12 +219,60 @@ static void combine_row(void *context, int row, int thread)
         memset(x, 0, m->x.n_cols * sizeof *x);
     for (int i = 0; i < n_used; i++) {
         assignment v = m->assignments[(size_t)row * n_used + i];
-        m->kernels->axpby(x, 1, rf_cpu_row(m->results, v.slot), v.weight, m->x.n_cols);
+        if (v.weight != 0)
+            m->kernels->axpby(x, 1, rf_cpu_row(m->results, v.slot), v.weight, m->x.n_cols);
     }
     if (!m->moe->shared_gate)
         return;
     float weight = 1 / (1 + expf(-m->shared_logit[row]));
     m->kernels->axpby(x, 1, rf_cpu_row(m->results, m->x.n_rows * n_used + row), weight, m->x.n_cols);
+}
+
+/* Fills in the job's assignments and the shared expert's logits. Returns the input of the shared expert. */
+static rf_input assign_rows(rf_cpu *cpu, moe_job *m, rf_norm norm)
+{
+    const rf_moe *moe = m->moe;
+    int n_rows = m->h.n_rows, n_routers = 0;
+    bool is_given = moe->given.experts != NULL;
+    unsigned forms = 0;
+    rf_input all = {0};
+    rf_cpu_matmul routers[2];
+    m->assignments = rf_cpu_bump(cpu, (size_t)n_rows * moe->n_used, sizeof *m->assignments);
+    if (!is_given) {
+        m->logits = alloc_tensor(cpu, n_rows, moe->router->n_rows);
+        routers[n_routers++] = (rf_cpu_matmul){&all, moe->router, .bias = moe->router_bias, .out = m->logits.data,
+                                               .scale = moe->router_scale};
+        forms |= rf_input_form_of(moe->router);
+    }
+    if (moe->shared_gate) {
+        m->shared_logit = rf_cpu_bump(cpu, n_rows, sizeof *m->shared_logit);
+        routers[n_routers++] = (rf_cpu_matmul){&all, moe->shared_gate, .out = m->shared_logit};
+        forms |= rf_input_form_of(moe->shared_gate) | input_forms(&moe->shared);
+    }
+    if (n_routers) {
+        all = input_from(cpu, m->h, rf_router_norm(moe, norm), forms, routers[0].weight);
+        rf_cpu_multiply(cpu, routers, n_routers);
+    }
+    if (rf_cpu_failed(cpu))
+        return all;
+    if (!is_given)
+        rf_pool_run(cpu->pool, n_rows, route_row, m);
+    for (int i = 0; is_given && i < n_rows * moe->n_used; i++)
+        m->assignments[i] = (assignment){moe->given.experts[i], .weight = moe->given.factors[i]};
+    return all;
+}
+
+static void route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe)
+{
+    rf_cpu *cpu = rf_cpu_start(be);
+    if (!cpu)
+        return;
+    moe_job m = {.moe = moe, .h = h};
+    assign_rows(cpu, &m, norm);
+    for (int i = 0; !rf_cpu_failed(cpu) && i < h.n_rows * moe->n_used; i++) {
+        out.experts[i] = m.assignments[i].expert;
+        out.factors[i] = m.assignments[i].weight;
+    }
 }
 
 static void experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe)
@@ -228,23 +281,8 @@ static void experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, cons
     if (!cpu)
         return;
     moe_job m = {.kernels = cpu->isa->rows, .moe = moe, .x = x, .h = h};
-    m.logits = alloc_tensor(cpu, x.n_rows, moe->router->n_rows);
-    m.shared_logit = rf_cpu_bump(cpu, x.n_rows, sizeof *m.shared_logit);
-    m.assignments = rf_cpu_bump(cpu, (size_t)x.n_rows * moe->n_used, sizeof *m.assignments);
     m.results = alloc_tensor(cpu, x.n_rows * (moe->n_used + 1), x.n_cols);
-    unsigned forms = rf_input_form_of(moe->router);
-    if (moe->shared_gate)
-        forms |= rf_input_form_of(moe->shared_gate) | input_forms(&moe->shared);
-    rf_input all = input_from(cpu, h, rf_router_norm(moe, norm), forms, moe->router);
-    if (rf_cpu_failed(cpu))
-        return;
-
-    rf_cpu_matmul routers[] = {
-        {&all, moe->router, .bias = moe->router_bias, .out = m.logits.data, .scale = moe->router_scale},
-        {&all, moe->shared_gate, .out = m.shared_logit},
-    };
-    rf_cpu_multiply(cpu, routers, moe->shared_gate ? 2 : 1);
-    rf_pool_run(cpu->pool, x.n_rows, route_row, &m);
+    rf_input all = assign_rows(cpu, &m, norm);
     run_experts(cpu, &m, &all, norm);
     if (!rf_cpu_failed(cpu))
         rf_pool_run(cpu->pool, x.n_rows, combine_row, &m);
@@ -271,4 +309,5 @@ void rf_cpu_add_linear(rf_backend *be)
     be->linear_add = linear_add;
     be->feed_forward = feed_forward;
     be->experts = experts;
+    be->route = route;
 }

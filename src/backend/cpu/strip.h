@@ -5,11 +5,7 @@
 
 #include "backend/cpu/kernels.h"
 
-/* A block consists of four-byte fields, except that bytes [halves_start, halves_end) are two-byte fields, and
- * that the first `n_single_bytes` (0 or 1) are fields of their own. */
-typedef struct {
-    int n_bytes, halves_start, halves_end, n_single_bytes;
-} rf_fields;
+_Static_assert((int)RF_STRIP == (int)RF_STRIP_ROWS, "GPUs read strips too");
 
 static inline void rf_strip_put(uint8_t *strip_block, int row, const uint8_t *block, rf_fields fields)
 {

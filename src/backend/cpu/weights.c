@@ -118,34 +118,124 @@ static void pack_strips(void *context, int item, int thread)
     }
 }
 
-static rf_weight *weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err)
+/* A weight whose strips are still to be filled in. */
+static rf_cpu_weight *new_weight(const rf_cpu *cpu, void *memory, const rf_matrix *matrix, rf_error *err)
 {
     size_t scales_bytes = matrix->scales ? matrix->n_stack * sizeof *matrix->scales : 0;
     rf_cpu_weight *w = rf_alloc(1, sizeof *w + scales_bytes, err);
     if (!w)
         return NULL;
-    rf_cpu *cpu = (rf_cpu *)be;
     *w = lay_out(cpu->isa, matrix);
+    w->strips.bytes = memory;
     if (matrix->scales)
-        w->matrix_scales = memcpy(w + 1, matrix->scales, scales_bytes);
-    w->strips = rf_cpu_weight_memory_new(cpu, weight_bytes(be, matrix), err);
-    if (!w->strips.bytes) {
-        free(w);
+        w->matrix_scales = (float *)(w + 1);
+    if (w->form == RF_FORM_FIXED)
+        w->scales = (rf_row_scales *)(w->strips.bytes + (size_t)w->n_strips * matrix->n_stack * w->strip_bytes);
+    return w;
+}
+
+/* The matrices of a stack from `first` on, as a weight of their own. */
+static rf_cpu_weight matrices_from(const rf_cpu_weight *stack, size_t first)
+{
+    rf_cpu_weight w = *stack;
+    w.strips.bytes += first * w.n_strips * w.strip_bytes;
+    if (w.scales)
+        w.scales += first * w.n_strips;
+    if (w.matrix_scales)
+        w.matrix_scales += first;
+    return w;
+}
+
+static void weight_write(rf_backend *be, rf_weight *stack, int index, const rf_matrix *matrix)
+{
+    const rf_cpu *cpu = (rf_cpu *)be;
+    rf_cpu_weight w = matrices_from(rf_cpu_weight_of(stack), index);
+    if (matrix->scales)
+        memcpy(w.matrix_scales, matrix->scales, matrix->n_stack * sizeof *matrix->scales);
+    pack_job job = {cpu->isa, &w, matrix->data, w.n_strips * matrix->n_stack,
+                    (int)(PACKED_PER_ITEM / (w.strip_bytes + 1) + 1)};
+    job.strips_per_item = RF_MIN(job.strips_per_item, RF_CEIL_DIV(job.n_strips, cpu->n_threads));
+    rf_pool_run(cpu->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
+}
+
+rf_weight *rf_cpu_weight_load_at(rf_backend *be, void *memory, const rf_matrix *matrix, rf_error *err)
+{
+    rf_cpu_weight *w = new_weight((rf_cpu *)be, memory, matrix, err);
+    if (!w)
+        return NULL;
+    weight_write(be, &w->shape, 0, matrix);
+    return &w->shape;
+}
+
+static rf_weight *weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err)
+{
+    rf_cpu_weight_memory memory = rf_cpu_weight_memory_new((rf_cpu *)be, weight_bytes(be, matrix), err);
+    if (!memory.bytes)
+        return NULL;
+    rf_cpu_weight *w = (rf_cpu_weight *)rf_cpu_weight_load_at(be, memory.bytes, matrix, err);
+    if (!w) {
+        rf_cpu_weight_memory_free((rf_cpu *)be, memory);
         return NULL;
     }
-    pack_job job = {cpu->isa, w, matrix->data, w->n_strips * matrix->n_stack,
-                    (int)(PACKED_PER_ITEM / (w->strip_bytes + 1) + 1)};
-    if (w->form == RF_FORM_FIXED)
-        w->scales = (rf_row_scales *)(w->strips.bytes + job.n_strips * w->strip_bytes);
-    rf_pool_run(cpu->pool, RF_CEIL_DIV(job.n_strips, job.strips_per_item), pack_strips, &job);
+    w->strips = memory;
+    w->owns_strips = true;
     return &w->shape;
 }
 
 static void weight_free(rf_backend *be, rf_weight *weight)
 {
-    if (weight)
+    if (weight && rf_cpu_weight_of(weight)->owns_strips)
         rf_cpu_weight_memory_free((rf_cpu *)be, rf_cpu_weight_of(weight)->strips);
     free(weight);
+}
+
+bool rf_cpu_has_strips(rf_type type)
+{
+    return !rf_repacking_of(type).repack;
+}
+
+rf_strips rf_cpu_strips(const rf_weight *weight)
+{
+    const rf_cpu_weight *w = rf_cpu_weight_of(weight);
+    rf_matrix matrix = {weight->type,
+                        weight->n_stack,
+                        weight->n_rows,
+                        weight->n_cols,
+                        w->strips.bytes,
+                        .scales = w->matrix_scales,
+                        .rotation = weight->rotation};
+    return (rf_strips){matrix, w->fields, w->strip_bytes};
+}
+
+static void copy_strips(const rf_isa *isa, const rf_cpu_weight *stack, int first, const rf_matrix *strips)
+{
+    rf_cpu_weight w = matrices_from(stack, first);
+    size_t n_strips = (size_t)strips->n_stack * w.n_strips;
+    memcpy(w.strips.bytes, strips->data, n_strips * w.strip_bytes);
+    if (strips->scales)
+        memcpy(w.matrix_scales, strips->scales, strips->n_stack * sizeof *strips->scales);
+    for (size_t i = 0; w.scales && i < n_strips; i++)
+        isa->fixed->measure(&w.scales[i], w.strips.bytes + i * w.strip_bytes,
+                            RF_CEIL_DIV(w.shape.n_cols, RF_FIXED_BLOCK), w.shape.type);
+}
+
+/* With this, the CPU back end defines streaming for the GPUs' tests, and can stand in for a GPU. */
+static rf_weight *weight_stream(rf_backend *be, void *memory, const rf_weight *resident, const rf_strips *strips,
+                                rf_error *err)
+{
+    const rf_cpu *cpu = (rf_cpu *)be;
+    int n_resident = resident ? resident->n_stack : 0;
+    rf_matrix whole = strips->matrix;
+    whole.n_stack += n_resident;
+    rf_cpu_weight *w = new_weight(cpu, memory, &whole, err);
+    if (!w)
+        return NULL;
+    if (resident) {
+        rf_strips first = rf_cpu_strips(resident);
+        copy_strips(cpu->isa, w, 0, &first.matrix);
+    }
+    copy_strips(cpu->isa, w, n_resident, &strips->matrix);
+    return &w->shape;
 }
 
 typedef struct {
@@ -193,5 +283,7 @@ void rf_cpu_add_weights(rf_backend *be)
     be->weight_bytes = weight_bytes;
     be->weight_load = weight_load;
     be->weight_free = weight_free;
+    be->weight_write = weight_write;
+    be->weight_stream = weight_stream;
     be->embed = embed;
 }

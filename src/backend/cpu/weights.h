@@ -17,6 +17,7 @@ typedef struct {
     int n_strips;                    /* in one matrix of the stack; padding is zero */
     size_t strip_bytes, chunk_bytes; /* chunk_bytes is for RF_CHUNK columns of a strip */
     rf_cpu_weight_memory strips;
+    bool owns_strips;
     rf_row_scales *scales; /* with RF_FORM_FIXED, for each strip; they follow the strips */
     float *matrix_scales;  /* a copy of the rf_matrix's scales, or NULL */
 } rf_cpu_weight;

@@ -184,6 +184,7 @@ static const rf_backend table = {
     .linear_add = rf_cuda_linear_add,
     .feed_forward = rf_cuda_feed_forward,
     .experts = rf_cuda_experts,
+    .route = rf_cuda_route,
     .rope_and_store = rf_cuda_rope_and_store,
     .attend = rf_cuda_attend,
     .attention_probe = rf_cuda_attention_probe,

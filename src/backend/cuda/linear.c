@@ -269,6 +269,10 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
     if (!allocator.memory || !x.n_rows)
         return;
 
+    if (moe->given.experts) {
+        s.routes.experts = moe->given.experts;
+        s.routes.expert_weights = moe->given.factors;
+    }
     const rf_routes *routes = &s.routes;
     rf_routing routing = {x.n_rows * moe->n_used, moe->n_used,    routes->experts,
                           routes->order,          routes->groups, routes->n_groups};
@@ -285,6 +289,23 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
     ffn_plan shared = plan_ffn(s.shared_out, RF_STORE_F16, s.h, &moe->shared, &s.shared, (rf_routing){0});
     run_ffn(gpu, &shared);
     rf_gpu_combine(gpu, x, routes, moe, &routed.down, &shared.down);
+}
+
+void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe)
+{
+    rf_gpu *gpu = rf_gpu_of(be);
+    bump_allocator allocator = {0};
+    rf_routes routes = {.experts = out.experts, .expert_weights = out.factors};
+    rf_f16_activations normed;
+    do {
+        normed = alloc_activations(&allocator, h.n_rows, h.n_cols);
+        routes.inverse_rms = bump(&allocator, h.n_rows, sizeof(float));
+        routes.logits = bump(&allocator, (size_t)h.n_rows * (moe->router->n_rows + 1), sizeof(float));
+    } while (needs_second_pass(gpu, &allocator));
+    if (!allocator.memory || !h.n_rows)
+        return;
+    rf_gpu_cast(gpu, normed, true, h, norm, routes.inverse_rms);
+    rf_gpu_route(gpu, &routes, h, norm, moe);
 }
 
 size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes)

@@ -11,6 +11,7 @@ void rf_cuda_linear(rf_backend *be, const rf_projection *to, int n_projections, 
 void rf_cuda_linear_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear linear);
 void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
 void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe);
+void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe);
 
 /* The peak rf_gpu_workspace request of those operations. */
 size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes);

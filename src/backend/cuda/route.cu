@@ -210,8 +210,9 @@ void rf_gpu_route(rf_gpu *gpu, const rf_routes *routes, rf_tensor x, rf_norm nor
     rf_launch(gpu, router_logits, grid, 32 * n_warps, 0, *routes, x, rf_router_norm(moe, norm).weight,
               *rf_gpu_weight_of(moe->router), *rf_gpu_weight_of(gate), moe->router_bias,
               rf_scale_or_one(moe->router_scale));
-    rf_launch(gpu, select_experts, RF_CEIL_DIV(x.n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, x.n_rows,
-              n_experts, moe->n_used, moe->unnormalised, moe->expert_scales);
+    if (!moe->given.experts)
+        rf_launch(gpu, select_experts, RF_CEIL_DIV(x.n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, x.n_rows,
+                  n_experts, moe->n_used, moe->unnormalised, moe->expert_scales);
     if (routes->n_groups)
         rf_launch(gpu, sort_pairs, 1, RF_MAX_EXPERTS, 0, *routes, x.n_rows * moe->n_used, n_experts);
 }

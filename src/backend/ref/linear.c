@@ -115,28 +115,46 @@ static void ffn_add(float *y, float scale, const rf_ffn *ffn, const rf_moe *moe,
     free(up);
 }
 
-static void moe_add(float *y, const rf_moe *moe, const float *h, const float *router_input)
+/* One row's choices. */
+static void choose_experts(rf_expert_choices out, const rf_moe *moe, const float *router_input)
 {
-    int n_experts = moe->router->n_rows, used[RF_MAX_EXPERTS_USED];
-    float p[RF_MAX_EXPERTS] = {0}, expert_weights[RF_MAX_EXPERTS_USED], total = 0;
+    int n_experts = moe->router->n_rows;
+    float p[RF_MAX_EXPERTS] = {0}, total = 0;
     add_matvec(p, n_experts, (rf_linear){.weight = moe->router, .bias = moe->router_bias, .scale = moe->router_scale},
                router_input);
     rf_ref_softmax(p, n_experts);
     for (int i = 0; i < moe->n_used; i++) {
-        used[i] = 0;
+        int best = 0;
         for (int e = 1; e < n_experts; e++)
-            if (p[e] > p[used[i]])
-                used[i] = e;
-        expert_weights[i] = p[used[i]];
-        total += expert_weights[i];
-        p[used[i]] = -1;
+            if (p[e] > p[best])
+                best = e;
+        out.experts[i] = best;
+        out.factors[i] = p[best];
+        total += p[best];
+        p[best] = -1;
     }
     for (int i = 0; i < moe->n_used; i++) {
-        float share = moe->unnormalised ? expert_weights[i] : expert_weights[i] / total;
+        if (!moe->unnormalised)
+            out.factors[i] /= total;
         if (moe->expert_scales)
-            share *= moe->expert_scales[used[i]];
-        ffn_add(y, share, &moe->routed, moe, used[i], h);
+            out.factors[i] *= moe->expert_scales[out.experts[i]];
     }
+}
+
+static rf_expert_choices choices_of_row(rf_expert_choices all, const rf_moe *moe, size_t row)
+{
+    return (rf_expert_choices){all.experts + row * moe->n_used, all.factors + row * moe->n_used};
+}
+
+static void moe_add(float *y, const rf_moe *moe, int row, const float *h, const float *router_input)
+{
+    rf_expert_choices chosen = {(int32_t[RF_MAX_EXPERTS_USED]){0}, (float[RF_MAX_EXPERTS_USED]){0}};
+    if (moe->given.experts)
+        chosen = choices_of_row(moe->given, moe, row);
+    else
+        choose_experts(chosen, moe, router_input);
+    for (int i = 0; i < moe->n_used; i++)
+        ffn_add(y, chosen.factors[i], &moe->routed, moe, chosen.experts[i], h);
     if (!moe->shared_gate)
         return;
     float shared_gate = rf_ref_dot(weight_row(moe->shared_gate, 0, 0), router_input, moe->shared_gate->n_cols);
@@ -194,9 +212,20 @@ static void experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, cons
         rf_ref_norm(router_input, rf_ref_row(h, t), h.n_cols, rf_router_norm(moe, norm));
         if (moe->overwrite)
             memset(rf_ref_row(x, t), 0, x.n_cols * sizeof(float));
-        moe_add(rf_ref_row(x, t), moe, normed, router_input);
+        moe_add(rf_ref_row(x, t), moe, t, normed, router_input);
     }
     free(normed);
+    free(router_input);
+}
+
+static void route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe)
+{
+    (void)be;
+    float *router_input = rf_ref_scratch(h.n_cols);
+    for (int t = 0; t < h.n_rows; t++) {
+        rf_ref_norm(router_input, rf_ref_row(h, t), h.n_cols, rf_router_norm(moe, norm));
+        choose_experts(choices_of_row(out, moe, t), moe, router_input);
+    }
     free(router_input);
 }
 
@@ -210,4 +239,5 @@ void rf_ref_add_linear(rf_backend *be)
     be->linear_add = linear_add;
     be->feed_forward = feed_forward;
     be->experts = experts;
+    be->route = route;
 }

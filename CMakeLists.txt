@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
 project(riffle VERSION 0.1.0 LANGUAGES C)
 
-option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON)
+include(CMakeDependentOption)
+cmake_dependent_option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON "NOT WIN32;NOT APPLE" OFF)
 option(RIFFLE_WERROR "Treat warnings as errors" OFF)
 set(RIFFLE_SANITIZE "" CACHE STRING "With clang: address (which brings UBSan and the fuzzers too) or thread")
 

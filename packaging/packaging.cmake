@@ -1,4 +1,8 @@
 # The files that `make install` and `make package` install. No file names the prefix, so a tarball can be unpacked anywhere.
+if(WIN32)
+  include(packaging/windows.cmake)
+  return()
+endif()
 include(GNUInstallDirs)
 
 add_executable(describe packaging/describe.c packaging/manual.c packaging/completion.c)
@@ -29,7 +33,9 @@ install(CODE "
     set(folder vendor-completions)
   endif()")
 install(FILES ${described}/_riffle DESTINATION "${CMAKE_INSTALL_DATADIR}/zsh/\${folder}")
-install(FILES packaging/riffle.service DESTINATION lib/systemd/system)
+if(NOT APPLE)
+  install(FILES packaging/riffle.service DESTINATION lib/systemd/system)
+endif()
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR} OPTIONAL)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})

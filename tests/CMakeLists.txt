@@ -13,6 +13,9 @@ target_link_libraries(test_support PUBLIC core PkgConfig::CMOCKA)
 
 add_custom_target(test_programs)
 file(GLOB program_sources CONFIGURE_DEPENDS unit/test_*.c drivers/*.c)
+if(WIN32 OR APPLE) # the Python tests run only on Linux
+  list(FILTER program_sources EXCLUDE REGEX /drivers/)
+endif()
 foreach(source ${program_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
@@ -22,6 +25,10 @@ foreach(source ${program_sources})
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
+
+if(WIN32 OR APPLE) # the rest needs Linux and its linker
+  return()
+endif()
 
 # Other builds only compile the fuzz targets, which shows them to the linter.
 add_custom_target(fuzzers)

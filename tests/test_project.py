@@ -42,6 +42,16 @@ def test_only_os_includes_system_headers():
     assert found == [], "call src/os/ instead, so that the code runs on every system"
 
 
+@pytest.mark.parametrize("folders", ["posix linux", "posix macos", "windows"])
+def test_each_system_defines_all_that_os_declares(folders):
+    """tools/cross_check.py does not link, so it cannot tell."""
+    os = ROOT / "src/os"
+    declared = re.findall(r"^(?!static|typedef)\w.*?\b(rf_\w+)\(", "".join(f.read_text() for f in os.glob("*.h")), re.M)
+    code = "".join(file.read_text() for folder in [".", *folders.split()] for file in (os / folder).glob("*.c"))
+    missing = set(declared) - set(re.findall(r"^\w.*?\b(rf_\w+)\(", code, re.M))
+    assert "rf_io_open" in declared and missing <= {"rf_machine_cores_at", "rf_machine_free_bytes_at"}
+
+
 def types_defined_in(source):
     """The rf_ names that a C file gives to types. Declaring an opaque struct and defining it count as one."""
     code = re.sub(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\\n])*"', "", source, flags=re.DOTALL)
@@ -68,7 +78,7 @@ def test_type_definitions_are_recognised():
 def test_each_public_type_name_is_defined_once():
     files = defaultdict(list)
     for file in (ROOT / "src").rglob("*.[ch]*"):
-        if file.suffix in (".c", ".h", ".cu", ".cuh"):
+        if file.suffix in (".c", ".h", ".cu", ".cuh") and file.parent.name != "windows":  # it stands in for posix/
             for name in types_defined_in(file.read_text()):
                 files[name].append(str(file.relative_to(ROOT)))
     assert "rf_error" in files

@@ -129,13 +129,13 @@ static bool check_free_space(const char *folder, size_t n_bytes, rf_error *err)
 static header header_of(const rf_disk *disk, const rf_block *block, const void *bytes, size_t n_bytes)
 {
     header head = {
-        .magic = RF_BLOCK_MAGIC,
         .version = FORMAT_VERSION,
         .n_tokens = block->n_tokens,
         .identity = disk->identity,
         .n_bytes = n_bytes,
         .checksum = XXH3_64bits(bytes, n_bytes),
     };
+    memcpy(head.magic, RF_BLOCK_MAGIC, sizeof head.magic);
     memcpy(head.key, block->key, RF_KEY_BYTES);
     return head;
 }

@@ -48,9 +48,10 @@ bool rf_is_hash(const char *text, size_t n_digits)
     return text && strlen(text) == n_digits && strspn(text, "0123456789abcdef") == n_digits;
 }
 
+/* A backslash or a colon could leave the folder on Windows. */
 static bool stays_inside(const char *path)
 {
-    return *path != '/' && *path != '.' && !strstr(path, "/.") && !strstr(path, "//");
+    return *path != '/' && *path != '.' && !strstr(path, "/.") && !strstr(path, "//") && !strpbrk(path, "\\:");
 }
 
 static bool add_entry(rf_listing *listing, const json_t *entry, rf_error *err)

@@ -27,6 +27,9 @@ static void set_trust(rf_curl *curl)
     for (size_t i = 0; i < RF_COUNT(bundles); i++)
         if (rf_env(bundles[i]))
             rf_curl_set(curl, CURLOPT_CAINFO, rf_env(bundles[i]));
+#ifdef _WIN32 /* a zip brings no certificates, so Windows' own are used */
+    rf_curl_set(curl, CURLOPT_SSL_OPTIONS, (long)CURLSSLOPT_NATIVE_CA);
+#endif
     if (rf_env("SSL_CERT_DIR")) /* not every TLS library takes a folder */
         curl->failed |= curl_easy_setopt(curl->easy, CURLOPT_CAPATH, rf_env("SSL_CERT_DIR")) == CURLE_OUT_OF_MEMORY;
 }

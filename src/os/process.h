@@ -29,4 +29,9 @@ typedef struct {
  *
  * The program inherits no open file, and of the environment, which may hold keys, only the search paths. */
 bool rf_process_run(const rf_process *process, rf_process_result *result, rf_error *err);
-void rf_process_result_free(rf_process_result *result);
+
+static inline void rf_process_result_free(rf_process_result *result)
+{
+    rf_buf_free(&result->output);
+    rf_buf_free(&result->errors);
+}

@@ -1,9 +1,10 @@
-#define _CRT_RAND_S
 #include "os/random.h"
 
-#include <stdlib.h>
+#ifdef _WIN32
+#include "os/windows/win32.h"
 
-#ifndef _WIN32
+#include <bcrypt.h>
+#else
 #include <sys/random.h>
 #include <unistd.h>
 #endif
@@ -12,12 +13,11 @@
 
 uint64_t rf_system_random(void)
 {
-#ifdef _WIN32
-    unsigned high, low;
-    if (rand_s(&high) == 0 && rand_s(&low) == 0)
-        return (uint64_t)high << 32 | low;
-#else
     uint64_t bits;
+#ifdef _WIN32
+    if (BCryptGenRandom(NULL, (UCHAR *)&bits, sizeof bits, BCRYPT_USE_SYSTEM_PREFERRED_RNG) == 0)
+        return bits;
+#else
     if (getentropy(&bits, sizeof bits) == 0)
         return bits;
 #endif

@@ -1,9 +1,13 @@
 #include "support/check.h"
 
-#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+
+#include "os/file.h"
+#include "os/folder.h"
+#include "os/signals.h"
 
 void rf_fail_test_at(const rf_error *err, const char *file, int line)
 {
@@ -28,13 +32,31 @@ void rf_expect_str_at(rf_str got, const char *want, const char *file, int line)
     _fail(file, line);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
-{
-    (void)status, (void)kind, (void)place;
-    return remove(path);
-}
-
 int rf_remove_tree(const char *folder)
 {
-    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    rf_file_info info;
+    if (rf_fs_own_info(folder, &info) && info.kind != RF_FILE_FOLDER)
+        return !rf_fs_delete(folder);
+    rf_names names = {0};
+    bool ok = rf_folder_list(&names, folder);
+    for (size_t i = 0; ok && i < names.n; i++) {
+        rf_path path;
+        ok = rf_path_format(&path, &(rf_error){0}, "%s/%s", folder, names.items[i]) && rf_remove_tree(path.text) == 0;
+    }
+    rf_names_free(&names);
+    return !(ok && rf_fs_delete_folder(folder));
 }
+
+double rf_cpu_time_ms(void)
+{
+    struct timespec used;
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
+}
+
+#ifdef _WIN32
+__attribute__((constructor)) static void set_up_as_main_does(void)
+{
+    rf_process_set_up();
+}
+#endif

@@ -29,3 +29,4 @@ void rf_expect_error_at(bool ok, const rf_error *err, const char *words, const c
 void rf_expect_str_at(rf_str got, const char *want, const char *file, int line);
 
 int rf_remove_tree(const char *folder); /* 0 on success */
+double rf_cpu_time_ms(void);            /* that all threads have used */

@@ -1,15 +1,13 @@
 /* A cached prompt gives the logits of a cold one, from every tier: to the bit on the CPU, and within GPU_TOLERANCE on a
  * GPU. */
-#include <glob.h>
 #include <stdio.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/macros.h"
 #include "cache/folder.h"
 #include "cache/prefix_cache.h"
 #include "model/arch/arch.h"
 #include "model/forward.h"
+#include "os/folder.h"
 #include "support/check.h"
 #include "support/rig.h"
 
@@ -29,7 +27,7 @@ typedef struct {
     rf_cache *cache;
     rf_offload_config offload;
     rf_tenant tenant; /* who is being served */
-    char folder[32];
+    rf_path folder;
     rf_random random;
 } fixture;
 
@@ -46,7 +44,7 @@ static int set_up(void **state)
     if (!(b->be = rf_backend_open(b->device, 1, &err)))
         return b->device == RF_DEVICE_CPU;
     rf_path path;
-    strcpy(b->folder, "/tmp/riffle-cache-XXXXXX");
+    rf_expect_ok(rf_folder_make_temporary(&b->folder, &err), &err);
     rf_expect_ok(rf_path_format(&path, &err, "%s/%s", RF_TINY_MODELS, b->model_name) &&
                      (b->model = rf_model_open(path.text, &err)),
                  &err);
@@ -60,7 +58,7 @@ static int set_up(void **state)
     rf_expect_ok(
         rf_model_place(b->model, b->be, (rf_placement){0}, &err) && (b->runner = rf_runner_new(b->model, &err)), &err);
     assert_int_equal(b->model->config.n_vocab, N_VOCAB);
-    b->offload = (rf_offload_config){b->model->fingerprint, .cache_dir = mkdtemp(b->folder)};
+    b->offload = (rf_offload_config){b->model->fingerprint, .cache_dir = b->folder.text};
     b->random.state = 7;
     return 0;
 }
@@ -77,7 +75,7 @@ static void stop(fixture *b)
 static void clear(const fixture *b)
 {
     size_t n_bytes;
-    rf_expect_ok(rf_prompts_clear(b->folder, &n_bytes, &err), &err);
+    rf_expect_ok(rf_prompts_clear(b->folder.text, &n_bytes, &err), &err);
 }
 
 static int tear_down(void **state)
@@ -90,7 +88,7 @@ static int tear_down(void **state)
     rf_model_close(b->model);
     b->be->close(b->be);
     clear(b);
-    return rmdir(b->folder);
+    return !rf_fs_delete_folder(b->folder.text);
 }
 
 /* `n_pages` in group 0, and in each sliding group a window and three more. */
@@ -296,12 +294,10 @@ static void making_room_for_a_restore_does_not_evict_it(void **state)
     rf_prompt_free(&chat);
 }
 
-static glob_t list_files(fixture *b)
+static rf_names list_files(fixture *b)
 {
-    rf_path pattern;
-    glob_t files = {0};
-    rf_expect_ok(rf_path_format(&pattern, &err, "%s/prompts/*/*", b->folder), &err);
-    glob(pattern.text, 0, NULL, &files);
+    rf_names files = {0};
+    rf_expect_ok(rf_folder_glob(&files, b->folder.text, "prompts/*/*", &err), &err);
     return files;
 }
 
@@ -315,7 +311,7 @@ static void damage(const char *path, int how, const char *other_path)
         bytes.p[how == FLIP_VERSION ? 8 : bytes.n - 1] ^= 1;
     rf_expect_ok(rf_file_replace(path, &(rf_str){bytes.p, bytes.n - (how == TRUNCATE)}, 1, &err), &err);
     if (how == DELETE)
-        unlink(path);
+        rf_fs_delete(path);
     rf_buf_free(&bytes);
 }
 
@@ -329,12 +325,12 @@ static void damaged_files_are_ignored_and_replaced(void **state)
     for (int how = 0; how < 2 * N_DAMAGES; how++) {
         start(b, MAX_PAGES, 3, RF_KV_F16);
         assert_true(rf_cache_peek(b->cache, b->tenant, chat.tokens.items, 199) >= 192);
-        glob_t files = list_files(b);
-        size_t n = files.gl_pathc, only = rf_random_below(&b->random, 3); /* one of the pages, or every file */
+        rf_names files = list_files(b);
+        size_t n = files.n, only = rf_random_below(&b->random, 3); /* one of the pages, or every file */
         for (size_t i = 0; i < n; i++)
             if (how >= N_DAMAGES || i == only)
-                damage(files.gl_pathv[i], how % N_DAMAGES, files.gl_pathv[(i + 1) % n]);
-        globfree(&files);
+                damage(files.items[i], how % N_DAMAGES, files.items[(i + 1) % n]);
+        rf_names_free(&files);
         assert_true(serve(b, &chat) < 192);
     }
     rf_prompt_free(&chat);
@@ -368,15 +364,15 @@ static void the_disk_keeps_its_budget_and_the_large_conversation(void **state)
         serve_other_chat(b, 140);
     start(b, MAX_PAGES + 1, 3, RF_KV_F16);
 
-    glob_t files = list_files(b);
+    rf_names files = list_files(b);
     size_t n_bytes = 0;
-    for (size_t i = 0; i < files.gl_pathc; i++) {
-        struct stat info;
-        assert_int_equal(stat(files.gl_pathv[i], &info), 0);
-        assert_int_equal(info.st_mode & 0077, 0);
-        n_bytes += info.st_size;
+    for (size_t i = 0; i < files.n; i++) {
+        rf_file_info info;
+        assert_true(rf_fs_info(files.items[i], &info));
+        assert_int_equal(info.mode & 0077, 0);
+        n_bytes += info.n_bytes;
     }
-    globfree(&files);
+    rf_names_free(&files);
     assert_in_range(n_bytes, b->offload.disk_bytes / 2, b->offload.disk_bytes);
     assert_true(serve(b, &chat) >= 576);
     rf_prompt_free(&chat);
@@ -384,9 +380,9 @@ static void the_disk_keeps_its_budget_and_the_large_conversation(void **state)
 
 static int count_files(fixture *b)
 {
-    glob_t files = list_files(b);
-    int n = (int)files.gl_pathc;
-    globfree(&files);
+    rf_names files = list_files(b);
+    int n = (int)files.n;
+    rf_names_free(&files);
     return n;
 }
 
@@ -437,11 +433,11 @@ static void a_failed_restore_leaves_no_hole_in_the_window(void **state)
     start(b, 4 * MAX_PAGES, 0, RF_KV_F16);
     serve_until(b, &(rf_prompt){.tokens = {chat.tokens.items, 100}}, 100, true);
 
-    glob_t files = list_files(b);
-    for (size_t i = 0; i < files.gl_pathc; i++)
-        if (strcmp(strrchr(files.gl_pathv[i], '-'), "-448") == 0)
-            damage(files.gl_pathv[i], FLIP_PAYLOAD, NULL);
-    globfree(&files);
+    rf_names files = list_files(b);
+    for (size_t i = 0; i < files.n; i++)
+        if (strcmp(strrchr(files.items[i], '-'), "-448") == 0)
+            damage(files.items[i], FLIP_PAYLOAD, NULL);
+    rf_names_free(&files);
     assert_int_equal(serve(b, &chat), 100);
     rf_prompt_free(&chat);
 }

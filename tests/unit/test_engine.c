@@ -229,8 +229,9 @@ static void *submit_and_hang_up(void *seed)
 static void many_threads_come_and_go(void **state)
 {
     (void)state;
-    char folder[] = "/tmp/riffle-engine-XXXXXX";
-    config.cache_dir = mkdtemp(folder);
+    rf_path temporary;
+    rf_expect_ok(rf_folder_make_temporary(&temporary, &err), &err);
+    const char *folder = config.cache_dir = temporary.text;
     config.cache_disk_bytes = 2 * RF_MIB;
     config.ignore_self_test = true;
     config.n_context = 320;
@@ -257,21 +258,14 @@ static void many_threads_come_and_go(void **state)
     assert_int_equal(rf_remove_tree(folder), 0);
 }
 
-static double cpu_ms(void)
-{
-    struct timespec used;
-    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
-    return (double)used.tv_sec * 1e3 + (double)used.tv_nsec / 1e6;
-}
-
 static void an_idle_engine_sleeps(void **state)
 {
     (void)state;
     start_engine();
     good_reply(submit(new_request(1, 200, 4)));
-    double before_ms = cpu_ms();
+    double before_ms = rf_cpu_time_ms();
     usleep(200000);
-    assert_true(cpu_ms() - before_ms < 5);
+    assert_true(rf_cpu_time_ms() - before_ms < 5);
 }
 
 /* An optional argument is a pattern that chooses among the tests. */

@@ -12,7 +12,8 @@
 
 static rf_error err;
 static rf_backend *ref;
-static char folder[] = "/tmp/riffle-model-XXXXXX";
+static rf_path temporary;
+static const char *const folder = temporary.text;
 static const char *const folder_files[] = {"config.json", "tokenizer.json", "model.safetensors", "m.gguf"};
 
 static rf_path path_of(const char *parent, const char *name)
@@ -42,7 +43,7 @@ static void write_at(const char *name, const char *mode, size_t offset, const ch
 static int set_up(void **state)
 {
     (void)state;
-    assert_non_null(mkdtemp(folder));
+    rf_expect_ok(rf_folder_make_temporary(&temporary, &err), &err);
     for (size_t i = 0; i + 1 < RF_COUNT(folder_files); i++) {
         rf_buf bytes = read_whole(RF_TINY_MODELS "/qwen35moe", folder_files[i]);
         write_at(folder_files[i], "wb", 0, bytes.p, bytes.n);
@@ -60,9 +61,7 @@ static int tear_down(void **state)
 {
     (void)state;
     ref->close(ref);
-    for (size_t i = 0; i < RF_COUNT(folder_files); i++)
-        unlink(path_of(folder, folder_files[i]).text);
-    return rmdir(folder);
+    return rf_remove_tree(folder);
 }
 
 /* Returns whether the model opens. One that opens must also run, or fail with an error message. */

@@ -57,20 +57,15 @@ static void wait_for_all(void *context, int item, int thread)
         usleep(500);
 }
 
-static double cpu_ms(void)
-{
-    return 1e3 * (double)clock() / CLOCKS_PER_SEC;
-}
-
 static void test_idle_threads_sleep_and_all_wake(void **state)
 {
     (void)state;
     rf_error err;
     rf_pool *pool = rf_pool_new(N_THREADS, &err);
     rf_expect_ok(pool, &err);
-    double before = cpu_ms();
+    double before = rf_cpu_time_ms();
     usleep(200000);
-    assert_true(cpu_ms() - before < 20);
+    assert_true(rf_cpu_time_ms() - before < 20);
 
     tally t = {0};
     rf_pool_run(pool, N_THREADS, wait_for_all, &t);
@@ -78,6 +73,8 @@ static void test_idle_threads_sleep_and_all_wake(void **state)
         assert_int_equal(t.visits[thread], 1);
     rf_pool_free(pool);
 }
+
+#ifdef __linux__
 
 static int make_root(void **state)
 {
@@ -149,14 +146,18 @@ static void test_siblings_are_one_core(void **state)
     assert_int_equal(rf_machine_cores_at(*state), 1);
 }
 
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_each_item_runs_once),
         cmocka_unit_test(test_idle_threads_sleep_and_all_wake),
+#ifdef __linux__
         cmocka_unit_test_setup_teardown(test_the_tightest_cgroup_limit_applies, make_root, remove_root),
         cmocka_unit_test_setup_teardown(test_cgroup_v1_limits_apply, make_root, remove_root),
         cmocka_unit_test_setup_teardown(test_siblings_are_one_core, make_root, remove_root),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

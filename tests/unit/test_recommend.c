@@ -4,12 +4,14 @@
 #include <stdlib.h>
 
 #include "base/macros.h"
+#include "os/exec.h"
 #include "os/gpus.h"
 #include "os/sensors.h"
 #include "support/check.h"
 #include "tune/recommend.h"
 
-static char home[] = "/tmp/riffle-fit-XXXXXX";
+static rf_path temporary;
+static const char *const home = temporary.text;
 static size_t free_bytes;
 static bool drives_display;
 static const rf_catalog_model *failed;
@@ -24,7 +26,7 @@ static size_t available_bytes(rf_backend *be)
 static int make_home(void **state)
 {
     (void)state;
-    return mkdtemp(home) ? setenv("HF_HUB_CACHE", home, 1) : -1;
+    return !(rf_folder_make_temporary(&temporary, &err) && rf_env_set("HF_HUB_CACHE", home, &err));
 }
 
 static int remove_home(void **state)
@@ -129,6 +131,8 @@ static void the_hottest_core_is_read_and_no_disk(void **state)
     assert_true(rf_processor_heat(home).celsius == 71 && rf_processor_heat(home).throttling == 7);
 }
 
+#ifndef _WIN32 /* a name there cannot have colons */
+
 static void put_pci_device(const char *address, const char *class, const char *vendor)
 {
     rf_path folder;
@@ -149,13 +153,17 @@ static void gpus_are_found_among_pci_devices(void **state)
     assert_string_equal(rf_gpu_hardware_at(home).other_vendor, "AMD");
 }
 
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_gpu_gets_the_best_that_fits),
         cmocka_unit_test(more_memory_never_brings_a_worse_model),
         cmocka_unit_test(a_display_counts_as_less_free_memory),
+#ifndef _WIN32
         cmocka_unit_test(gpus_are_found_among_pci_devices),
+#endif
         cmocka_unit_test(after_a_failed_download_the_next_file_is_proposed),
         cmocka_unit_test(one_core_gets_a_small_model),
         cmocka_unit_test(the_hottest_core_is_read_and_no_disk),

@@ -43,6 +43,7 @@ extern const rf_fixed_kernels rf_fixed_avx2_vnni, rf_fixed_avx512_vnni;
 static bool has_avx2(void)
 {
     unsigned a, b, c, d;
+    __builtin_cpu_init(); /* not every runtime does it at start-up */
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
            c & bit_F16C;
 }

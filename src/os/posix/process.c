@@ -1,6 +1,7 @@
 #include "os/process.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <math.h>
 #include <poll.h>
 #include <signal.h>
@@ -12,6 +13,10 @@
 
 #include "base/macros.h"
 #include "os/clock.h"
+
+#ifndef __GLIBC__
+extern char **environ;
+#endif
 
 enum { N_STREAMS = 3, MAX_ERROR_BYTES = 4096, CHUNK_BYTES = 1 << 16 };
 
@@ -50,12 +55,29 @@ static int spawn(child *c, const int child_ends[N_STREAMS])
         return error;
     for (int fd = 0; fd < N_STREAMS && !error; fd++)
         error = posix_spawn_file_actions_adddup2(&actions, child_ends[fd], fd);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+#if defined(__APPLE__)
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_CLOEXEC_DEFAULT);
+#elif defined(__GLIBC__)
     if (!error)
         error = posix_spawn_file_actions_addclosefrom_np(&actions, N_STREAMS);
+#endif
     if (!error)
-        error = posix_spawnp(&c->pid, c->process->argv[0], &actions, NULL, (char **)c->process->argv, environment);
+        error =
+            posix_spawnp(&c->pid, c->process->argv[0], &actions, &attributes, (char **)c->process->argv, environment);
+    posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return error;
+}
+
+static bool open_pair(int pair[2])
+{
+#ifdef __APPLE__ /* it has no SOCK_CLOEXEC, and its send ignores MSG_DONTWAIT */
+    return socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0 && fcntl(pair[0], F_SETFL, O_NONBLOCK) == 0;
+#else
+    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) == 0;
+#endif
 }
 
 /* The streams are sockets, since a write to a closed pipe would raise SIGPIPE. Returns an errno. */
@@ -63,7 +85,7 @@ static int start(child *c)
 {
     int child_ends[N_STREAMS];
     int n_open = 0;
-    for (int pair[2]; n_open < N_STREAMS && socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) == 0; n_open++) {
+    for (int pair[2]; n_open < N_STREAMS && open_pair(pair); n_open++) {
         c->streams[n_open] = (struct pollfd){pair[0], .events = n_open == STDIN_FILENO ? POLLOUT : POLLIN};
         child_ends[n_open] = pair[1];
     }
@@ -72,6 +94,8 @@ static int start(child *c)
         close(child_ends[fd]);
     return error;
 }
+
+#ifdef __linux__
 
 static bool lower_limit(pid_t pid, int resource, rlim_t value)
 {
@@ -90,6 +114,10 @@ static bool set_limits(const child *c, rf_error *err)
               lower_limit(c->pid, RLIMIT_CPU, (rlim_t)cpu_s) && lower_limit(c->pid, RLIMIT_CORE, 0);
     return ok || fail_system(c, errno, err);
 }
+
+#else
+#define set_limits(c, err) true /* macOS cannot limit another process, so only the deadline applies */
+#endif
 
 static void send_input(child *c)
 {
@@ -157,15 +185,10 @@ bool rf_process_run(const rf_process *process, rf_process_result *result, rf_err
 
     if (!error && c.pid) {
         kill(c.pid, SIGKILL);
-        TEMP_FAILURE_RETRY(waitpid(c.pid, NULL, 0));
+        while (waitpid(c.pid, NULL, 0) < 0 && errno == EINTR)
+            continue;
     }
     for (int fd = 0; fd < N_STREAMS; fd++)
         close_stream(&c.streams[fd]);
     return ok && rf_buf_check(&result->output, err) && rf_buf_check(&result->errors, err);
-}
-
-void rf_process_result_free(rf_process_result *result)
-{
-    rf_buf_free(&result->output);
-    rf_buf_free(&result->errors);
 }

@@ -1,24 +1,29 @@
 # make           builds build/riffle, with CUDA if nvcc is there
 # make install   installs it under PREFIX, which is /usr/local unless given
-# make package   makes a .deb and a tarball in build/
+# make package   makes a .deb and a tarball in build/, or a zip on Windows
 # make demo      answers a question about a long document, compressed and not
 # make test      runs the tests on all cores; PYTEST_FLAGS go to pytest
-# make lint      runs the formatters and linters
+# make lint      runs the formatters and linters, and compiles the code for Windows and macOS
 # make fuzz      runs each fuzz target, or those in FUZZ, for FUZZ_SECONDS
 # make sanitize  runs the tests under ASan, UBSan and LSan, and the server's under TSan
 # make oracle    compares with transformers and llama.cpp (whose programs must be on PATH)
 # make benches   builds the programs in bench/
 #
-# Each first installs the packages that it lacks. CMAKE_FLAGS go to CMake: make CMAKE_FLAGS=-DRIFFLE_CUDA=OFF
+# Each first installs or names the packages that it lacks. CMAKE_FLAGS go to CMake: make CMAKE_FLAGS=-DRIFFLE_CUDA=OFF
 
 BUILD ?= build
 PREFIX ?= /usr/local
-JOBS ?= $(shell nproc)
+JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 FUZZ_SECONDS ?= 5
 VENV = .venv
 # The tests in a file share servers and models, so each file stays in one process.
 PYTEST = $(VENV)/bin/pytest --numprocesses=$(JOBS) --dist=loadfile
 MAKEFLAGS += --no-print-directory
+
+# Homebrew keeps its libedit out of the way of the system's, which is too old.
+ifeq ($(shell uname),Darwin)
+export PKG_CONFIG_PATH := $(shell brew --prefix)/opt/libedit/lib/pkgconfig:$(PKG_CONFIG_PATH)
+endif
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev
@@ -62,6 +67,7 @@ lint: configure $(VENV)/ready
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/mypy bench tools
 	$(VENV)/bin/python tools/tidy.py $(BUILD) $(JOBS)
+	$(VENV)/bin/python tools/cross_check.py $(JOBS)
 
 # $(call build_sanitized,KIND,TARGETS) builds in $(BUILD)-KIND.
 define build_sanitized

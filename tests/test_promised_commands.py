@@ -51,6 +51,7 @@ OPTIONS = [
     ("--api-key", "serve launch ps", "key"),
     ("--allow-origin", "serve", "https://example.com *"),
     ("--api-key-file", "serve", "keys.txt"),
+    ("--require-api-key --no-api-key", "serve", ""),
     ("--cors-origins", "serve", "https://a.example,https://b.example"),
     ("--no-webui --no-ui --no-slots", "serve", ""),
     ("--log-prompts", "serve", ""),

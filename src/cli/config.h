@@ -41,6 +41,7 @@ typedef struct rf_config {
     rf_words api_keys, origins; /* the storage for the lists in `server` */
     rf_words upstreams;         /* the storage for the list in `engine.upstream` */
     rf_words dry_breakers;      /* the storage for the list in `server.defaults.sampling` */
+    bool requires_api_key, waives_api_key;
     const char *api_key_file, *cors_origins, *hf_file, *hf_token; /* see llama_flags.h */
     bool is_offline;
     const char *upstream_key_file;

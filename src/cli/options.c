@@ -119,6 +119,8 @@ const rf_option rf_options[] = {
     {"--tags", "TAGS", RF_SERVE, RF_OPT_TEXT, AT(server.tags), .help = "The default model's labels in /v1/models, separated by commas."},
     {"--api-key", "KEY", RF_SERVE | CLIENT, RF_OPT_LIST, AT(api_keys), .help = "A key that clients must send; may be repeated."},
     {"--api-key-file", "FILE", RF_SERVE, RF_OPT_TEXT, AT(api_key_file), .help = "A file of such keys, one on each line; # begins a comment line."},
+    {"--require-api-key", NULL, RF_SERVE, RF_OPT_SWITCH, AT(requires_api_key), .help = "Refuse to start without a key, as the container image does."},
+    {"--no-api-key", NULL, RF_SERVE, RF_OPT_SWITCH, AT(waives_api_key), .help = "Start without a key all the same."},
     {"--allow-origin", "ORIGIN", RF_SERVE, RF_OPT_LIST, AT(origins),
      .help = "A web origin, besides localhost, whose pages may call the API; may be repeated."},
     {"--cors-origins", "LIST", RF_SERVE, RF_OPT_TEXT, AT(cors_origins), .help = "Such origins, separated by commas."},

@@ -123,6 +123,10 @@ static void mention_unused_sections(const menu *m)
 
 bool rf_command_serve(const rf_config *config, rf_error *err)
 {
+    if (config->requires_api_key && !config->waives_api_key && !config->server.n_api_keys)
+        return rf_fail(err, RF_ERR_INPUT,
+                       "this server needs an API key; give --api-key or --api-key-file (in a container, -e "
+                       "RIFFLE_API_KEY=KEY will do), or --no-api-key to serve anyone who can reach it");
     menu m = {.config = config};
     bool ok = make_menu(&m, err);
     if (ok)

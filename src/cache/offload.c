@@ -475,7 +475,7 @@ static bool fits_tier(const rf_offload *offload, size_t budget_bytes, const rf_b
     return n_pages * layout->page_bytes + layout->state_bytes <= budget_bytes;
 }
 
-/* Spilling saves the whole sequence in one call, waits for the disk if necessary, and uses host memory too. */
+/* Spilling finishes the move in one call, waits for the disk if necessary, and uses host memory too. */
 static rf_move_status save(rf_offload *offload, rf_move *move, const rf_seq *seq, rf_cache_key key,
                            rf_priority priority, bool is_spilling)
 {
@@ -512,8 +512,10 @@ rf_move_status rf_offload_save(rf_offload *offload, rf_move *move, const rf_seq 
     return save(offload, move, seq, key, priority, false);
 }
 
-void rf_offload_spill(rf_offload *offload, const rf_seq *seq, rf_cache_key key, rf_priority priority)
+void rf_offload_spill(rf_offload *offload, const rf_seq *seq, int n_staying, rf_cache_key key, rf_priority priority)
 {
     rf_move move = {.n_tokens = seq->n_tokens};
+    if (n_staying >= MIN_SAVED_TOKENS) /* a shorter remainder would never be saved */
+        skip_pages(&move.last, key, n_staying);
     save(offload, &move, seq, key, priority, true);
 }

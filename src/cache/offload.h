@@ -54,8 +54,9 @@ rf_move_status rf_offload_load(rf_offload *offload, rf_move *move, rf_seq *seq, 
 rf_move_status rf_offload_save(rf_offload *offload, rf_move *move, const rf_seq *seq, rf_cache_key key,
                                rf_priority priority);
 
-/* Saves all of a sequence that is about to be evicted. Blocks that were not on disk are cached in host memory too. */
-void rf_offload_spill(rf_offload *offload, const rf_seq *seq, rf_cache_key key, rf_priority priority);
+/* Saves a sequence that is about to be evicted, but for its first `n_staying` tokens, which the caller must spill or
+ * save later. Blocks that were not on disk are cached in host memory too. */
+void rf_offload_spill(rf_offload *offload, const rf_seq *seq, int n_staying, rf_cache_key key, rf_priority priority);
 
 /* Records in the tiers that a background prefill made a sequence of `n_tokens`. The record is only for the report, and
  * is left out if there is no room for it. */

@@ -197,34 +197,39 @@ static entry *find_victim(rf_cache *cache, int n_pages, rf_priority limit, const
     return victim;
 }
 
-/* Frees the last `n_pages` of an entry that can be rewound. False if nothing would be left that only this entry has. */
-static bool truncate_entry(rf_cache *cache, entry *e, int n_pages)
+/* What can stay of an entry when its last `n_pages` are freed. NULL if it cannot be rewound, or if nothing would be
+ * left that only this entry has. */
+static rf_seq *fork_remainder(rf_cache *cache, const entry *e, int n_pages)
 {
     int n_kept_pages = RF_CEIL_DIV(e->seq->n_tokens, RF_PAGE_TOKENS) - n_pages;
     if (needs_snapshots(cache) || n_kept_pages <= 0)
-        return false;
+        return NULL;
     if (cache->kv_pool->page_users[e->seq->pages.items[n_kept_pages - 1]] > 1)
-        return false;
-    rf_error ignored;
-    rf_seq *prefix = rf_seq_fork(e->seq, n_kept_pages * RF_PAGE_TOKENS, &ignored);
-    if (!prefix)
-        return false;
-    rf_seq_free(e->seq);
-    e->seq = prefix;
-    e->n_to_supersede = RF_MIN(e->n_to_supersede, prefix->n_tokens);
-    e->saving = (rf_move){0};
-    return true;
+        return NULL;
+    return rf_seq_fork(e->seq, n_kept_pages * RF_PAGE_TOKENS, &(rf_error){0});
 }
 
-/* Evicts or truncates one entry. False if there is none that may be evicted. */
+static void truncate_entry(entry *e, rf_seq *remainder)
+{
+    rf_seq_free(e->seq);
+    e->seq = remainder;
+    e->n_to_supersede = RF_MIN(e->n_to_supersede, remainder->n_tokens);
+    e->saving = (rf_move){.n_tokens = e->is_resume_point ? remainder->n_tokens : 0};
+}
+
+/* Evicts or truncates one entry. False if there is none that may be evicted. A request waits for this, so only the
+ * pages that leave the pool are spilled. */
 static bool evict(rf_cache *cache, int n_pages, rf_priority limit, const rf_seq *spared)
 {
     entry *e = find_victim(cache, n_pages, limit, spared);
     if (!e)
         return false;
+    rf_seq *remainder = n_pages ? fork_remainder(cache, e, n_pages) : NULL;
     if (e->is_resume_point)
-        rf_offload_spill(cache->offload, e->seq, entry_key(e), e->priority);
-    if (!n_pages || !truncate_entry(cache, e, n_pages))
+        rf_offload_spill(cache->offload, e->seq, remainder ? remainder->n_tokens : 0, entry_key(e), e->priority);
+    if (remainder)
+        truncate_entry(e, remainder);
+    else
         remove_entry(cache, e);
     return true;
 }

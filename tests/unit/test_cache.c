@@ -274,6 +274,40 @@ static void small_requests_do_not_evict_a_large_one(void **state)
     rf_prompt_free(&chat);
 }
 
+static size_t n_downloaded_bytes;
+static void (*plain_download)(rf_backend *be, void *host, const void *from, size_t bytes);
+
+static void count_download(rf_backend *be, void *host, const void *from, size_t bytes)
+{
+    n_downloaded_bytes += bytes;
+    plain_download(be, host, from, bytes);
+}
+
+static void eviction_spills_only_what_leaves_the_pool(void **state)
+{
+    fixture *b = *state;
+    b->offload.host_bytes = 64 * RF_MIB;
+    b->offload.disk_bytes = 0;
+    start(b, MAX_PAGES, 4, RF_KV_F16);
+    rf_prompt chat = new_chat(b, 9 * RF_PAGE_TOKENS + 1);
+    serve(b, &chat);
+
+    plain_download = b->be->download;
+    b->be->download = count_download;
+    n_downloaded_bytes = 0;
+    rf_seq *other = rf_seq_new(b->kv_pool, &err);
+    rf_expect_ok(other && rf_cache_reserve(b->cache, other, 3 * RF_PAGE_TOKENS, &err), &err);
+    b->be->download = plain_download;
+    assert_int_equal(n_downloaded_bytes, 2 * b->kv_pool->layout.page_bytes);
+
+    for (int n_pages = 4; n_pages <= MAX_PAGES; n_pages++) /* the rest leaves a page at a time */
+        rf_expect_ok(rf_cache_reserve(b->cache, other, n_pages * RF_PAGE_TOKENS, &err), &err);
+    rf_seq_free(other);
+    add_turn(b, &chat, 10);
+    assert_true(serve(b, &chat) >= 9 * RF_PAGE_TOKENS);
+    rf_prompt_free(&chat);
+}
+
 static size_t bytes_for(const fixture *b, int n_pages, int n_states)
 {
     rf_kv_pool_layout layout;
@@ -487,6 +521,7 @@ int main(int argc, char **argv)
         TEST_SLIDING(warm_equals_cold_whatever_happens, CPU),
         TEST_ON_ALL(warm_equals_cold_whatever_happens, CUDA),
         TEST_ON_ALL(small_requests_do_not_evict_a_large_one, CPU),
+        TEST_ON(eviction_spills_only_what_leaves_the_pool, "qwen3", CPU),
         TEST_ON_ALL(making_room_for_a_restore_does_not_evict_it, CPU),
         TEST_ON_ALL(damaged_files_are_ignored_and_replaced, CPU),
         TEST_ON_ALL(another_model_or_setting_finds_nothing, CPU),

@@ -21,7 +21,6 @@ static void check_round_trip(const rf_config_line *line, rf_arena *arena)
 {
     rf_buf text = {0};
     rf_config_lines again = {0};
-    rf_buf_printf(&text, "#%*s\n", 1024, ""); /* the start of a file could pass for the signature of a binary format */
     write_setting(&text, line);
     bool ok = rf_config_file_parse(&again, rf_buf_str(&text), "again", arena, &(rf_error){0});
     assert(ok && again.n == 1 && !strcmp(again.items->name, line->name));

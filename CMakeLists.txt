@@ -25,7 +25,8 @@ include(tests/sanitize.cmake)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
-  jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash uchardet)
+  jansson libcrypto libcurl libmicrohttpd libpcre2-8 libutf8proc libxxhash uchardet
+  libjpeg libpng libwebp libwebpdemux zlib)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER core_sources EXCLUDE REGEX "/src/(cli|backend/cpu|backend/cuda|os/[a-z]+)/")

@@ -26,7 +26,8 @@ export PKG_CONFIG_PATH := $(shell brew --prefix)/opt/libedit/lib/pkgconfig:$(PKG
 endif
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
-	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev
+	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev \
+	libjpeg-dev libpng-dev libwebp-dev
 SERVER_TESTS = cache dashboard dialects http isolation server upstream
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 

@@ -6,6 +6,7 @@ import re
 
 import browsing
 import pytest
+from image_tools import message, png
 from mock_upstream import Upstream, chunk, dead_url, front, whole
 from pdfs import pdf
 from serving import DEFAULTS, read_events, serve, wait_until
@@ -391,3 +392,23 @@ def test_draft_acceptance_agrees_everywhere(browser, build, tiny):
         for place in ("#methods", "#requests"):
             browser.wait_for(place, f"{tally['accepted']} of {tally['drafted']} drafted tokens accepted")
         browser.wait_for("#methods", methods["draft"]["why_not"])
+
+
+def test_an_image_is_shown_and_sent_with_its_turn(browser, build):
+    file = png(120, 40)
+    with Upstream() as upstream, front(build, upstream) as server:
+        browser.get(server.url)
+        browser.wait_for("#send")
+        browser.drop("cut.png", file[:99])
+        browser.wait_for("#chat-problem", "“cut.png” is a PNG file that cannot be read")
+        browser.drop(MARKUP, file)
+        browser.wait_for("#attachments", f"{MARKUP}120 × 40")
+        wait_until(lambda: browser.find("#attachments canvas").get_attribute("height") == "96")
+        for question in "What is this?", "Why?":
+            browser.say(question)
+            wait_until(lambda question=question: upstream.calls and question in str(upstream.last["messages"][-1]))
+            browser.wait_for(".turn:last-child .actions")
+            assert upstream.last["messages"][0] == message("user", file, "What is this?")
+        browser.get("about:blank")
+        browser.back()
+        browser.wait_for(".turn .chip", "120 × 40")

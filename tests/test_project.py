@@ -27,7 +27,7 @@ ISO_C = """assert ctype errno float inttypes limits math setjmp stdalign stdarg 
     stdlib string time wchar"""
 COMPILERS = "arm_neon cpuid immintrin sanitizer/.* type_traits"
 LIBRARIES = """cublas.* cuda.* curl/.* iconv jansson jerror jpeglib microhttpd openssl/.* pcre2 png uchardet utf8proc
-    vulkan/.* webp/.* xxhash"""
+    vulkan/.* webp/.* xxhash zlib"""
 
 
 def test_only_os_includes_system_headers():

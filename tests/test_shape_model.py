@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import shape_model
 from head_tools import draft_tokens
+from image_tools import message, png
 from model_tools import log_probs, model_info
+from serving import serve
 
 
 @pytest.mark.parametrize(("experts", "arch"), [(0, "qwen35"), (8, "qwen35moe")])
@@ -36,3 +38,13 @@ def test_each_family_runs_in_its_own_types(build, tiny, tmp_path, monkeypatch, n
     shape_model.write_model(tmp_path / "m.gguf", shape, tiny / "llama" / "tokenizer.json")
     assert model_info(build, tmp_path / "m.gguf")["arch"] == shape.arch
     assert -log_probs(build, tmp_path / "m.gguf", [range(40)]).mean() == pytest.approx(np.log(512) + 1, abs=1.5)
+
+
+def test_a_shrunken_vision_encoder_runs(build, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(shape_model, "KEY_HEADS", 1)
+    shape = shape_model.Shape("qwen35", vocab=512, layers=4, width=256, ffn=256, heads=2, kv_heads=1, value_heads=2)
+    encoder = replace(shape_model.SHAPES["27b-mmproj"], layers=2, width=72, ffn=104, heads=1, output_size=256)
+    for name, written in ("m.gguf", shape), ("mmproj.gguf", encoder):
+        shape_model.write_model(tmp_path / name, written, tiny / "llama" / "tokenizer.json")
+    with serve(build, tmp_path / "m.gguf", "--mmproj", tmp_path / "mmproj.gguf", "--context", 512) as server:
+        assert server.chat([message("user", png(64, 64))], max_tokens=2)["riffle"]["images_encoded"] == 1

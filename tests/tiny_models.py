@@ -515,8 +515,11 @@ def write_makers_heads(folder):
 
 
 if __name__ == "__main__":
+    from tiny_vision import write_seeing_model
+
     for architecture in CONFIGS:
         write_model(Path(sys.argv[1]) / architecture, architecture)
     for head_seed, (head, head_config) in enumerate(HEADS.items(), 100):
         write_head(Path(sys.argv[1]) / head, head_config, Weights(head_config, head_seed).dflash(), "BF16")
     write_makers_heads(Path(sys.argv[1]))
+    write_seeing_model(Path(sys.argv[1]) / "qwen35-vision")

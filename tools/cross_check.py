@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 ZIG = Path(str(resources.files("ziglang")))
 LIBRARY_HEADERS = """cmocka.h curl histedit.h jansson*.h jconfig.h jerror.h jmorecfg.h jpeglib.h microhttpd.h openssl
-    pcre2.h png*.h uchardet/uchardet.h utf8proc.h vk_video vulkan webp xxhash.h"""
+    pcre2.h png*.h uchardet/uchardet.h utf8proc.h vk_video vulkan webp xxhash.h zconf.h zlib.h"""
 ICONV_H = """typedef void *iconv_t; iconv_t iconv_open(const char *, const char *); int iconv_close(iconv_t);
 __SIZE_TYPE__ iconv(iconv_t, char **, __SIZE_TYPE__ *, char **, __SIZE_TYPE__ *);"""  # this machine's needs glibc
 FLAGS = """-std=c11 -Wall -Wextra -Wshadow -Wstrict-prototypes -Werror -Wno-missing-field-initializers -D_GNU_SOURCE

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes a GGUF with the shape and quantisation mix of a real model or DFlash head, and random weights.
+"""Writes a GGUF with the shape and quantisation mix of a real model, DFlash head or vision encoder, and random weights.
 
 For timing only: the arithmetic and the bytes moved are those of the real file, and the output is noise.
 TOKENIZER is SmolLM2's tokenizer.json. It is padded to the real vocabulary size, so the file can be served real text.
@@ -24,6 +24,7 @@ Q2_0 = 42  # newer than the gguf package
 BLOCK_SIZES = {int(kind): sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()} | {Q2_0: (64, 18)}
 STATE_DIM, KEY_HEADS, DFLASH_WINDOW = 128, 16, 2048
 DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+IMAGE_MARKUP = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 POOL_VALUES = 1 << 22
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -52,6 +53,7 @@ class Shape:
     taps: tuple[int, ...] = ()  # of a DFlash head, the target's layers that it reads,
     block: int = 0  # its rows in a pass,
     dflash2: bool = False  # and whether it convolves and selects
+    output_size: int = 0  # of a vision encoder: its model's width
 
 
 DFLASH = Shape("dflash", 5, 5120, 17408, 32, 8, head_dim=128)
@@ -61,6 +63,7 @@ SHAPES = {
     "0.8b": Shape("qwen35", 24, 1024, 3584, 8, 2, value_heads=16, low=BF16, high=BF16, tied=True),
     "27b-dflash": replace(DFLASH, low=Q8_0, high=Q8_0, taps=(1, 16, 31, 46, 61), block=16),
     "27b-dflash2": replace(DFLASH, taps=(5, 19, 33, 47, 61), block=8, dflash2=True),
+    "27b-mmproj": Shape("clip", 27, 1152, 4304, 16, 16, low=BF16, output_size=5120),
     "bonsai-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, value_heads=48, low=Q2_0, high=Q2_0),
     "gemma4-26b-a4b": Shape("gemma4", 30, 2816, 704, 16, 2, 512, vocab=262144, experts=128, low=Q4_0),
     "gpt-oss-20b": Shape(
@@ -113,6 +116,10 @@ class Model(ABC):
     def filled(self, name: str, value: float, *dims: int) -> None:
         self.add(name, F32, dims, np.full(dims, value, np.float32))
 
+    def linear(self, name: str, kind: Any, *dims: int) -> None:
+        self.matrix(name, kind, *dims)
+        self.filled(name + ".bias", 0, *dims[:-1])
+
     def add_sizes(self, sizes: dict[str, int]) -> None:
         for key, value in sizes.items():
             self.out.add_uint32(f"{self.arch}.{key}", value)
@@ -137,8 +144,10 @@ class Model(ABC):
     def add_tokenizer(self, path: Path) -> None:
         spec = json.loads(path.read_text(encoding="utf-8"))
         vocab = spec["model"]["vocab"] | {token["content"]: token["id"] for token in spec["added_tokens"]}
-        control = {token["content"] for token in spec["added_tokens"]}
-        tokens = sorted(vocab, key=vocab.get) + [f"[PAD{i}]" for i in range(len(vocab), self.shape.vocab)]
+        markup = IMAGE_MARKUP if self.arch.startswith(("qwen35", "dflash")) else []
+        control = {token["content"] for token in spec["added_tokens"]} | set(markup)
+        tokens = sorted(vocab, key=vocab.get) + markup
+        tokens += [f"[PAD{i}]" for i in range(len(tokens), self.shape.vocab)]
         self.out.add_tokenizer_model("gpt2")
         self.out.add_tokenizer_pre("smollm")
         self.out.add_token_list(tokens)
@@ -169,6 +178,9 @@ class Model(ABC):
         self.filled("output_norm.weight", 1, s.width)
         for i in range(s.layers + s.mtp):
             self.add_layer(i)
+        self.stream()
+
+    def stream(self) -> None:
         self.out.write_header_to_file()
         self.out.write_kv_data_to_file()
         self.out.write_ti_data_to_file()
@@ -335,10 +347,6 @@ class GptOss(Model):
         self.add("token_embd.weight", s.high, (s.vocab, s.width), random_blocks(s.high, 1))
         self.matrix("output", s.high, s.vocab, s.width)
 
-    def linear(self, name: str, kind: Any, *dims: int) -> None:
-        self.matrix(name, kind, *dims)
-        self.filled(name + ".bias", 0, *dims[:-1])
-
     def add_layer(self, i: int) -> None:
         s, at = self.shape, f"blk.{i}."
         for name, heads in ("q", s.heads), ("k", s.kv_heads), ("v", s.kv_heads):
@@ -353,8 +361,51 @@ class GptOss(Model):
         self.filled(at + "post_attention_norm.weight", 1, s.width)
 
 
+class VisionEncoder(Model):
+    """The mmproj file of Qwen3.5 and its relatives."""
+
+    def layer_norm(self, name: str) -> None:
+        self.filled(name + ".weight", 1, self.shape.width)
+        self.filled(name + ".bias", 0, self.shape.width)
+
+    def add_top(self) -> None:
+        s, patch_values = self.shape, 3 * 16 * 16
+        sizes = {"block_count": s.layers, "embedding_length": s.width, "feed_forward_length": s.ffn}
+        sizes |= {"attention.head_count": s.heads, "projection_dim": s.output_size}
+        sizes |= {"patch_size": 16, "spatial_merge_size": 2, "image_size": 48 * 16}
+        self.add_sizes({f"vision.{key}": value for key, value in sizes.items()})
+        self.out.add_string("clip.projector_type", "qwen3vl_merger")
+        self.out.add_bool("clip.has_vision_encoder", True)
+        self.out.add_bool("clip.use_gelu", True)
+        self.out.add_float32("clip.vision.attention.layer_norm_epsilon", 1e-6)
+        for key in "image_mean", "image_std":
+            self.out.add_array(f"clip.vision.{key}", [0.5] * 3)
+        for frame in "", ".1":
+            self.add("v.patch_embd.weight" + frame, F32, (s.width, 3, 16, 16), random_blocks(F32, patch_values))
+        self.filled("v.patch_embd.bias", 0, s.width)
+        self.matrix("v.position_embd", F32, 48 * 48, s.width)
+        self.layer_norm("v.post_ln")
+        self.linear("mm.0", s.low, 4 * s.width, 4 * s.width)
+        self.linear("mm.2", s.low, s.output_size, 4 * s.width)
+
+    def add_layer(self, i: int) -> None:
+        s, at = self.shape, f"v.blk.{i}."
+        self.layer_norm(at + "ln1")
+        self.layer_norm(at + "ln2")
+        self.linear(at + "attn_qkv", s.low, 3 * s.width, s.width)
+        self.linear(at + "attn_out", s.low, s.width, s.width)
+        self.linear(at + "ffn_up", s.low, s.ffn, s.width)
+        self.linear(at + "ffn_down", s.low, s.width, s.ffn)
+
+    def write(self, tokenizer: Path) -> None:
+        self.add_top()
+        for i in range(self.shape.layers):
+            self.add_layer(i)
+        self.stream()
+
+
 def write_model(path: Path, shape: Shape, tokenizer: Path) -> None:
-    families: dict[str, Callable[[Path, Shape], Model]] = {"gemma4": Gemma4, "gpt-oss": GptOss}
+    families: dict[str, Callable[[Path, Shape], Model]] = {"gemma4": Gemma4, "gpt-oss": GptOss, "clip": VisionEncoder}
     families.get(shape.arch, Qwen)(path, shape).write(tokenizer)
 
 

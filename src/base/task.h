@@ -19,6 +19,7 @@ struct rf_task {
     double expected_ms; /* a first estimate for the whole task; shorter tasks are run first */
     double share_done;  /* set by `step`; the task is done when it reaches 1 */
     bool is_mid_batch;  /* set by `step`: if another task is stepped now, this one may have to redo its last steps */
+    bool runs_alone;    /* it takes the memory that other tasks would, so it never overlaps with one */
 };
 
 /* Runs tasks on the thread that drives the back end. */

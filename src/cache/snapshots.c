@@ -79,8 +79,10 @@ rf_snapshot_points rf_snapshot_points_choose(const rf_prompt *prompt, int chunk_
     /* For an edit of the last message, or of any other. */
     add_point(&points, last_message_start, last, EDIT_POINT_GAP, false);
     add_interval_points(&points, prompt, last, chunk_rows);
-    /* For the same long message with another question. */
+    /* For the same long message, or the same images, with another question. */
     int question_start = (last - QUESTION_TOKENS) / RF_PAGE_TOKENS * RF_PAGE_TOKENS;
+    if (prompt->images.n)
+        question_start = RF_MAX(question_start, rf_prompt_image_end(&prompt->images.items[prompt->images.n - 1]));
     if (question_start > last_message_start)
         add_point(&points, question_start, last, EDIT_POINT_GAP, false);
     return points;

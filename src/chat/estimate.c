@@ -80,5 +80,6 @@ bool rf_estimate_prompt(const rf_chat *chat, rf_prompt *prompt, rf_error *err)
     }
     rf_buf_printf(text, "<%s>\n", rf_role_name(RF_ASSISTANT));
     prompt->n_estimated = rf_estimate_tokens(rf_buf_str(text)) + (chat->tools ? TOOL_PREAMBLE_TOKENS : 0);
+    prompt->n_estimated += rf_chat_image_tokens(chat);
     return rf_buf_check(text, err);
 }

@@ -257,23 +257,36 @@ static void write_inline_calls(writer *w, const rf_message *m)
         rfj_put_trusted(w->run, &w->content, format->list_close);
 }
 
+/* Appends the message's text with this mark, and the markup of its images. */
+static void put_content(rfj_run *run, rfj_builder *out, const rf_message *m, char mark)
+{
+    rfj_text content = rfj_untrusted(run, m->content).text;
+    content.mark = mark;
+    size_t at = 0;
+    for (int i = 0; i < m->n_images; i++) {
+        rfj_put(run, out, rfj_text_slice(content, at, m->images[i].span.start));
+        rfj_put_trusted(run, out, m->images[i].spec->markup);
+        at = m->images[i].span.end;
+    }
+    rfj_put(run, out, rfj_text_slice(content, at, content.s.n));
+}
+
 static void write_message(writer *w, const rf_message *m, const rf_message *previous, bool is_query)
 {
-    rfj_text content = rfj_untrusted(w->run, m->content).text;
-    content.mark = is_query ? RF_MARK_QUERY : RFJ_UNTRUSTED;
+    char mark = is_query ? RF_MARK_QUERY : RFJ_UNTRUSTED;
     bool follows_call = w->open && (w->role == RF_TOOL || w->open->n_calls);
     bool tags_result = w->adaptation.inline_tools || w->adaptation.tag_results;
     if (m->role == RF_TOOL && (tags_result || (w->adaptation.inline_orphans && !follows_call))) {
         open_message(w, RF_USER, m, previous && previous->role == RF_TOOL ? "\n" : NULL);
         rfj_put_trusted(w->run, &w->content, "<tool_response>\n");
-        rfj_put(w->run, &w->content, content);
+        put_content(w->run, &w->content, m, mark);
         rfj_put_trusted(w->run, &w->content, "\n</tool_response>");
     } else if (m->role == RF_SYSTEM && w->adaptation.disguise_system) {
         open_message(w, RF_USER, m, NULL);
         rfj_put_trusted(w->run, &w->content, SYSTEM_PLACEHOLDER);
     } else {
         open_message(w, m->role, m, NULL);
-        rfj_put(w->run, &w->content, content);
+        put_content(w->run, &w->content, m, mark);
     }
     if (w->adaptation.inline_calls && m->n_calls)
         write_inline_calls(w, m);
@@ -325,7 +338,7 @@ rfj_value rf_messages_build(rfj_run *run, const rf_chat *chat, rf_adaptation ada
 
     for (int i = 0; i < n_leading; i++) {
         open_message(&w, RF_SYSTEM, &messages[i], "\n\n");
-        rfj_put(run, &w.content, rfj_untrusted(run, messages[i].content).text);
+        put_content(run, &w.content, &messages[i], RFJ_UNTRUSTED);
     }
     bool has_tools = json_array_size(chat->tools) > 0;
     if (adaptation.inline_tools && has_tools)
@@ -395,7 +408,7 @@ static rfj_text restore_system_messages(rfj_run *run, const rf_chat *chat, rfj_t
             break;
         }
         put_with_system_header(run, &out, rfj_text_slice(rendered, copied, at));
-        rfj_put(run, &out, rfj_untrusted(run, chat->messages[i].content).text);
+        put_content(run, &out, &chat->messages[i], RFJ_UNTRUSTED);
         copied = at + strlen(SYSTEM_PLACEHOLDER);
     }
     rfj_put(run, &out, rfj_text_slice(rendered, copied, rendered.s.n));

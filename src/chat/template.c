@@ -14,21 +14,35 @@ const char *rf_role_name(rf_role role)
     return roles[role];
 }
 
+int rf_chat_image_tokens(const rf_chat *chat)
+{
+    int n_tokens = 0;
+    for (const rf_message *m = chat->messages; m < chat->messages + chat->n_messages; m++)
+        for (int i = 0; i < m->n_images; i++)
+            n_tokens += rf_grid_tokens(rf_image_grid(&m->images[i]));
+    return n_tokens;
+}
+
 void rf_prompt_free(rf_prompt *prompt)
 {
+    free(prompt->images.items);
     rf_buf_free(&prompt->text);
     free(prompt->tokens.items);
     free(prompt->boundaries.items);
     *prompt = (rf_prompt){.text = prompt->text};
 }
 
+static size_t token_limit(const rf_prompt *prompt)
+{
+    enum { EXTRA_TOKENS = 16384 }; /* so that a prompt that is only a little too long gets an exact count */
+    return prompt->max_tokens ? (size_t)prompt->max_tokens + EXTRA_TOKENS : SIZE_MAX;
+}
+
 bool rf_prompt_tokenize(rf_prompt *prompt, const rf_tokenizer *tokenizer, rf_str text, rf_spelling spelling,
                         rf_error *err)
 {
-    enum { EXTRA_TOKENS = 16384 }; /* so that a prompt that is only a little too long gets an exact count */
-    size_t max_tokens = prompt->max_tokens ? (size_t)prompt->max_tokens + EXTRA_TOKENS : SIZE_MAX;
     rf_str rest;
-    if (!rf_tokenize_up_to(tokenizer, text, spelling, max_tokens, &prompt->tokens, &rest, err))
+    if (!rf_tokenize_up_to(tokenizer, text, spelling, token_limit(prompt), &prompt->tokens, &rest, err))
         return false;
     prompt->n_estimated += rf_estimate_tokens(rest);
     return true;
@@ -250,9 +264,37 @@ static rf_token next_markup(const rf_template *tpl, rfj_text text, size_t from, 
     return token;
 }
 
-/* Tokenises the rendered text, and records where its turns start. */
-static bool tokenize(const rf_template *tpl, rfj_text text, rf_prompt *prompt, rf_error *err)
+/* Goes through a chat's images in order. */
+typedef struct {
+    const rf_chat *chat;
+    int message, index;
+} image_cursor;
+
+static const rf_message_image *peek_image(image_cursor *at)
 {
+    for (; at->message < at->chat->n_messages; at->message++, at->index = 0)
+        if (at->index < at->chat->messages[at->message].n_images)
+            return &at->chat->messages[at->message].images[at->index];
+    return NULL;
+}
+
+static bool add_image(rf_prompt *prompt, const rf_message_image *image, rf_error *err)
+{
+    if (prompt->tokens.n >= token_limit(prompt)) {
+        prompt->n_estimated += rf_grid_tokens(rf_image_grid(image));
+        return true;
+    }
+    rf_prompt_image placed;
+    return rf_image_tokenize(image, &prompt->tokens, &placed, err) && rf_array_push(&prompt->images, placed, err);
+}
+
+/* Tokenises the rendered text, and records where its turns start. */
+static bool tokenize(const rf_template *tpl, const rf_chat *chat, rfj_text text, rf_prompt *prompt, rf_error *err)
+{
+    image_cursor images = {.chat = chat};
+    int query = chat->n_messages - 1; /* it may have no text to carry its mark */
+    while (query >= 0 && chat->messages[query].role != RF_USER)
+        query--;
     bool follows_query = false;
     rf_span markup;
     for (size_t at = 0; at < text.s.n; at = markup.end) {
@@ -269,16 +311,22 @@ static bool tokenize(const rf_template *tpl, rfj_text text, rf_prompt *prompt, r
                 return false;
             follows_query = false;
         }
-        if (!rf_array_push(&prompt->tokens, token, err))
+        const rf_message_image *image = peek_image(&images);
+        bool is_image = image && token == image->spec->pad;
+        if (is_image ? !add_image(prompt, image, err) : !rf_array_push(&prompt->tokens, token, err))
             return false;
+        images.index += is_image;
+        follows_query |= is_image && images.message == query;
     }
-    return true;
+    return !peek_image(&images) || rf_fail(err, RF_ERR_UNSUPPORTED,
+                                           "the chat template leaves out an image; put it in a user's message, or give "
+                                           "another template with --chat-template-file");
 }
 
 bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *prompt, rf_error *err)
 {
     rf_buf_truncate(&prompt->text, 0);
-    prompt->tokens.n = prompt->boundaries.n = prompt->loop_start = prompt->n_estimated = 0;
+    prompt->tokens.n = prompt->boundaries.n = prompt->images.n = prompt->loop_start = prompt->n_estimated = 0;
     if (chat->n_messages == 0)
         return rf_fail(err, RF_ERR_INPUT, "the chat is empty; send at least one message");
 
@@ -288,7 +336,7 @@ bool rf_template_apply(const rf_template *tpl, const rf_chat *chat, rf_prompt *p
         rf_buf_put(&prompt->text, text.s);
     else if (err->code != RF_ERR_MEMORY)
         rf_error_prefix(err, "the chat template fails on this chat (--chat-template-file replaces it)");
-    bool ok = !run.failed && rf_buf_check(&prompt->text, err) && tokenize(tpl, text, prompt, err);
+    bool ok = !run.failed && rf_buf_check(&prompt->text, err) && tokenize(tpl, chat, text, prompt, err);
     rfj_run_free(&run);
     return ok;
 }

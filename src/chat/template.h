@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "chat/formats.h"
+#include "chat/images.h"
 #include "tokenizer/tokenizer.h"
 
 /* Developer messages are system messages. */
@@ -22,6 +23,9 @@ typedef struct {
     const rf_tool_call *calls; /* assistant */
     int n_calls;
     rf_str call_id; /* tool: the call that it answers */
+
+    const rf_message_image *images; /* in the order of their spans */
+    int n_images;
 } rf_message;
 
 typedef enum { RF_EFFORT_DEFAULT, RF_EFFORT_LOW, RF_EFFORT_MEDIUM, RF_EFFORT_HIGH } rf_effort;
@@ -37,6 +41,9 @@ typedef struct {
     rf_effort effort;   /* for the templates that take low, medium and high */
 } rf_chat;
 
+/* The tokens that all of its images take. */
+int rf_chat_image_tokens(const rf_chat *chat);
+
 /* Start from {0}. */
 typedef struct {
     rf_buf text;
@@ -48,6 +55,7 @@ typedef struct {
     RF_ARRAY(int) boundaries;
     int loop_start; /* the boundary after the last user message (tool results do not count); 0 if unknown */
     rf_reply_format reply;
+    RF_ARRAY(rf_prompt_image) images; /* those that are in `tokens` */
 } rf_prompt;
 
 void rf_prompt_free(rf_prompt *prompt); /* leaves it empty and usable */

@@ -49,15 +49,21 @@ bool rf_command_ask(const rf_config *config, rf_error *err)
 {
     rf_config chosen;
     rf_buf document = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, question = {0};
-    bool ok = rf_input_read(config, &document, err) && read_question(config, &question, err);
+    rf_input_images images = {0};
+    bool ok = rf_input_read(config, &document, &images, err) && read_question(config, &question, err);
     rf_engine *engine = ok ? open_engine(config, &chosen, err) : NULL;
-    rf_cli_turn turn = {.document = rf_buf_str(&document), .question = rf_buf_str(&question), .silent = config->json};
-    ok = engine && rf_cli_turn_run(&turn, engine, &chosen, err);
+    rf_cli_turn turn = {.document = rf_buf_str(&document),
+                        .question = rf_buf_str(&question),
+                        .images = &images,
+                        .silent = config->json};
+    ok = engine && rf_input_images_admit(&images, rf_engine_status_get(engine).model, err) &&
+         rf_cli_turn_run(&turn, engine, &chosen, err);
     if (ok && config->json)
         ok = print_json(&turn, err);
 
     rf_engine_close(engine);
     rf_cli_turn_free(&turn);
+    rf_input_images_free(&images);
     rf_buf_free(&document);
     rf_buf_free(&question);
     return ok;

@@ -12,17 +12,19 @@
 #include "os/io.h"
 #include "os/signals.h"
 
-static const char help[] = "  /file PATH...  send files or folders with the next message; Tab completes their names\n"
-                           "  /new           forget the conversation\n"
-                           "  /quit          leave, as Ctrl-D does\n"
-                           "  Ctrl-C         stop a reply, or clear the line\n";
+static const char help[] =
+    "  /file PATH...  send files, images or folders with the next message; Tab completes their names\n"
+    "  /new           forget the conversation\n"
+    "  /quit          leave, as Ctrl-D does\n"
+    "  Ctrl-C         stop a reply, or clear the line\n";
 
 typedef struct {
     const rf_config *config;
     rf_engine *engine;
     RF_ARRAY(rf_message) messages;
-    rf_arena arena; /* the messages' text */
-    rf_buf files;   /* for the next message */
+    rf_arena arena;         /* the messages' text and images */
+    rf_buf files;           /* for the next message */
+    rf_input_images images; /* likewise */
     bool is_over;
 } conversation;
 
@@ -33,14 +35,22 @@ static void clear_conversation(conversation *c)
     c->messages.n = 0;
     rf_arena_free(&c->arena);
     rf_buf_free(&c->files);
+    rf_input_images_free(&c->images);
+}
+
+static bool admit_images(conversation *c, rf_error *err)
+{
+    return rf_input_images_admit(&c->images, rf_engine_status_get(c->engine).model, err);
 }
 
 /* Adds files to the next message. On failure, none of them is added. */
 static bool attach(conversation *c, rf_input_files files, rf_error *err)
 {
-    size_t n_before = c->files.n;
+    size_t n_before = c->files.n, n_images_before = c->images.list.n;
     files.always_headed = true;
-    if (!rf_input_read_files(&files, &c->files, err)) {
+    files.images = &c->images;
+    if (!rf_input_read_files(&files, &c->files, err) || (c->engine && !admit_images(c, err))) {
+        c->images.list.n = n_images_before;
         c->files.failure = RF_OK;
         rf_buf_truncate(&c->files, n_before);
         return false;
@@ -76,16 +86,20 @@ static bool append_turn(conversation *c, const rf_cli_turn *turn, rf_error *err)
                            .reasoning = rf_arena_copy(&c->arena, rf_buf_str(&turn->reasoning), err)};
     if (!asked.content.p || !answered.content.p || !answered.reasoning.p || !rf_array_reserve(&c->messages, 2, err))
         return false;
+    if (!rf_message_take_images(&asked, &c->images, &c->arena, err))
+        return false;
     c->messages.items[c->messages.n++] = asked;
     c->messages.items[c->messages.n++] = answered;
     rf_buf_free(&c->files);
+    rf_input_images_free(&c->images);
     return true;
 }
 
 /* A turn that fails, or is stopped before any answer, is not added to the history, and its files stay attached. */
 static bool send_message(conversation *c, rf_str question, rf_error *err)
 {
-    rf_cli_turn turn = {c->messages.items, (int)c->messages.n, rf_buf_str(&c->files), question, .stop = &interrupted};
+    rf_cli_turn turn = {c->messages.items, (int)c->messages.n, rf_buf_str(&c->files),
+                        question,          &c->images,         .stop = &interrupted};
     interrupted = false;
     bool ok = rf_cli_turn_run(&turn, c->engine, c->config, err);
     bool has_answer = turn.is_done || turn.text.n;
@@ -173,7 +187,7 @@ bool rf_command_chat(const rf_config *config, rf_error *err)
         c.config = &chosen;
         c.engine = rf_engine_open(&chosen.engine, err);
     }
-    rf_editor *editor = c.engine ? rf_editor_open(config->encoding, err) : NULL;
+    rf_editor *editor = c.engine && admit_images(&c, err) ? rf_editor_open(config->encoding, err) : NULL;
     ok = editor && run_chat(&c, editor, err);
 
     rf_editor_close(editor);

@@ -127,7 +127,7 @@ static bool compress_text(compressor *c, rf_error *err)
               (rf_str_trim(rf_buf_str(&question)).n ||
                rf_fail(err, RF_ERR_INPUT,
                        "there is no question; give one, as in: riffle compress --file FILE \"Who signed?\"")) &&
-              rf_input_read(c->config, &document, err) &&
+              rf_input_read(c->config, &document, NULL, err) &&
               (rf_str_trim(rf_buf_str(&document)).n ||
                rf_fail(err, RF_ERR_INPUT, "there is no text to compress; name a file with --file, or pipe one in")) &&
               start(c, err) && score(c, rf_buf_str(&document), rf_buf_str(&question), err) &&

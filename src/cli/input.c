@@ -25,8 +25,8 @@ static const char *const skip_reasons[N_SKIP_REASONS] = {
 typedef struct {
     const rf_input_files *files;
     rf_buf *document;
-    rf_str folder_prefix; /* goes before the relative paths of the folder that is being read */
-    size_t n_read;
+    rf_str folder_prefix;    /* goes before the relative paths of the folder that is being read */
+    size_t n_read, n_images; /* the first includes the second */
     struct {
         size_t n;
         rf_buf names;
@@ -133,8 +133,27 @@ static bool append_text(input_reader *r, rf_str text, const char *heading, rf_er
 
 typedef struct {
     const char *path, *name;
-    bool is_headed, may_skip, warns_if_empty;
+    bool is_headed, may_skip, warns_if_empty, may_be_image;
 } input_file;
+
+/* An image stands in the document as an empty text does. */
+static bool append_image(input_reader *r, rf_str bytes, input_file file, rf_error *err)
+{
+    size_t n_before = r->document->n;
+    if (!append_text(r, RF_STR(""), file.is_headed ? file.name : NULL, err))
+        return false;
+    if (rf_input_images_add(r->files->images, bytes, file.name, r->document->n, file.may_skip, err)) {
+        rf_buf_puts(r->document, file.is_headed ? "\n" : "");
+        r->n_images++;
+        return rf_buf_check(r->document, err);
+    }
+    if (!file.may_skip || err->code != RF_ERR_INPUT)
+        return false;
+    rf_buf_truncate(r->document, n_before);
+    r->n_read--;
+    note_skipped(r, SKIPPED_BINARY, file.name);
+    return true;
+}
 
 static bool read_file(input_reader *r, input_file file, rf_error *err)
 {
@@ -142,7 +161,9 @@ static bool read_file(input_reader *r, input_file file, rf_error *err)
         return true;
     rf_buf bytes = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, text = {0};
     bool ok = rf_file_read(file.path, &bytes, err);
-    if (ok && decode(r, &text, rf_buf_str(&bytes), file.name, err)) {
+    if (ok && file.may_be_image && rf_is_image(rf_buf_str(&bytes))) {
+        ok = append_image(r, rf_buf_str(&bytes), file, err);
+    } else if (ok && decode(r, &text, rf_buf_str(&bytes), file.name, err)) {
         if (!text.n && file.warns_if_empty)
             rf_warn("%s is empty", file.name);
         ok = append_text(r, rf_buf_str(&text), file.is_headed ? file.name : NULL, err);
@@ -197,8 +218,12 @@ static bool read_path(input_reader *r, const char *path, rf_error *err)
         return read_folder(r, path, err);
     rf_buf name = {0};
     put_name(&name, rf_cstr(is_piped ? "standard input" : path));
-    input_file file = {path, rf_buf_str(&name).p, .is_headed = r->files->always_headed || r->files->n_paths > 1,
-                       .may_skip = r->files->skips_binaries, .warns_if_empty = !is_piped};
+    input_file file = {path,
+                       rf_buf_str(&name).p,
+                       .is_headed = r->files->always_headed || r->files->n_paths > 1,
+                       .may_skip = r->files->skips_binaries,
+                       .warns_if_empty = !is_piped,
+                       .may_be_image = r->files->images != NULL};
     bool ok = rf_buf_check(&name, err) && read_file(r, file, err);
     rf_buf_free(&name);
     return ok;
@@ -211,6 +236,8 @@ bool rf_input_read_files(const rf_input_files *files, rf_buf *document, rf_error
     for (size_t i = 0; ok && i < files->n_paths; i++)
         ok = read_path(&r, files->paths[i], err);
     log_skipped(&r);
+    for (size_t i = 1; r.n_images == r.n_read && i <= r.n_images; i++) /* without them nothing would be left */
+        files->images->list.items[files->images->list.n - i].may_skip = false;
     if (ok && files->n_paths && !r.n_read)
         return rf_fail(
             err, RF_ERR_INPUT,
@@ -225,10 +252,11 @@ rf_input_files rf_input_files_of(const rf_config *config)
                             .skips_binaries = config->has_file_list};
 }
 
-bool rf_input_read(const rf_config *config, rf_buf *document, rf_error *err)
+bool rf_input_read(const rf_config *config, rf_buf *document, rf_input_images *images, rf_error *err)
 {
     static const char *const standard_input[] = {"-"};
     rf_input_files files = rf_input_files_of(config);
+    files.images = images;
     if (!files.n_paths && !rf_io_is_terminal(RF_STDIN)) {
         files.paths = standard_input;
         files.n_paths = 1;

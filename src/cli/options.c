@@ -101,8 +101,15 @@ const rf_option rf_options[] = {
      .help = "As in llama-server: --model and --context are those of the embedding model."},
     {"--reranking --rerank", NULL, RF_SERVE, RF_OPT_SWITCH, AT(model_reranks),
      .help = "As in llama-server: --model is the reranker."},
+    {"--mmproj -mm", "FILE", LOAD, RF_OPT_TEXT, AT(engine.vision.mmproj),
+     .help = "The vision encoder of a GGUF model. A repository's own is downloaded for the first image."},
+    {"--no-mmproj", NULL, LOAD, RF_OPT_SWITCH, AT(engine.vision.is_off), .help = "Refuse images, and keep no memory for them."},
+    {"--image-max-tokens", "N", LOAD, RF_OPT_INT, AT(engine.vision.max_tokens), .initial = "2048", .min = 1, .max = 16384,
+     .help = "A larger image is scaled down to this many tokens, of 32 x 32 pixels each."},
+    {"--image-min-tokens", "N", LOAD, RF_OPT_INT, AT(engine.vision.min_tokens), .min = 1, .max = 16384,
+     .help = "A smaller image is scaled up to this many. The default is the model's own, or 64."},
     {"--file -f", "PATH...", TALK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
-     .help = "Text files, PDFs or folders to read; may be repeated. With none, a pipe is read. In a folder, binary, hidden and "
+     .help = "Text files, PDFs, images or folders to read; may be repeated. With none, a pipe is read. In a folder, binary, hidden and "
              "ignored files are skipped."},
     {"--encoding", "NAME", TALK | RF_COMPRESS | RF_TUNE, RF_OPT_TEXT, AT(encoding),
      .help = "The encoding of the files or the pipe, such as windows-1250 or gbk. Unless given, it is detected."},
@@ -290,7 +297,7 @@ const rf_option rf_options[] = {
      .help = "Has no effect: flash attention is always on."},
     IGNORED("--jinja --no-jinja", NULL, "the model's Jinja template is always used."),
     IGNORED("--metrics --slots --props --webui --ui -cb --cont-batching --cache-prompt -kvu --kv-unified --no-context-shift "
-            "--no-prefill-assistant --no-mmproj --models-autoload", NULL, "that is how riffle works by default."),
+            "--no-prefill-assistant --models-autoload", NULL, "that is how riffle works by default."),
     IGNORED("--batch-size -b --ubatch-size -ub -tb --threads-batch --threads-http -td --threads-draft -C --cpu-mask -Cr --cpu-range "
             "--cpu-strict --prio --poll --numa", "VALUE", "riffle sizes its own batches and places its own threads."),
     IGNORED("--mmap --no-mmap --mlock -dio --direct-io --no-direct-io --repack --no-repack --warmup --no-warmup --check-tensors -nocb "
@@ -320,7 +327,8 @@ const rf_option rf_options[] = {
     REFUSED("--context-shift", NULL, "leave it out: a reply ends when the context is full, and a long chat is compressed"),
     REFUSED("-sp --special --spm-infill --skip-chat-parsing --reasoning-budget-message", NULL, "leave it out"),
     REFUSED("--reasoning-preserve --no-reasoning-preserve", NULL, "set the template's own variable with --chat-template-kwargs"),
-    REFUSED("-mm --mmproj -mmu --mmproj-url --media-path", NULL, "riffle reads only text, so leave it out"),
+    REFUSED("-mmu --mmproj-url", NULL, "download the file, and give its path to --mmproj"),
+    REFUSED("--media-path", NULL, "riffle opens no file that a request names, so send images in base64"),
     REFUSED("-mu --model-url -dr --docker-repo", NULL, "download the file, and give its path to --model"),
     REFUSED("--ssl-key-file --ssl-cert-file --api-prefix", NULL, "put a reverse proxy in front of riffle"),
     REFUSED("--models-preset --no-models-autoload", NULL, "list the models and their settings in the --config file"),

@@ -45,7 +45,7 @@ static const field model_fields[] = {
 /* Each of these is a string that suits only one model. */
 static const field single_model_fields[] = {
     FIELD(engine.model),         FIELD(server.alias),           FIELD(server.tags), FIELD(engine.speculation.head),
-    FIELD(engine.template_file), FIELD(engine.template_source), FIELD(hf_file)};
+    FIELD(engine.template_file), FIELD(engine.template_source), FIELD(hf_file),     FIELD(engine.vision.mmproj)};
 
 /* These make sense only on a command line. */
 static const field flag_fields[] = {FIELD(config_path), FIELD(files), FIELD(json), FIELD(yes)};

@@ -14,7 +14,8 @@ enum { POLL_MS = 50, BAR_CELLS = 24 };
 static void write_message(rf_cli_turn *turn)
 {
     rf_str document = turn->document;
-    while (document.n && rf_is_space(document.p[document.n - 1]))
+    size_t images_end = turn->images->list.n ? turn->images->list.items[turn->images->list.n - 1].image.span.end : 0;
+    while (document.n > images_end && rf_is_space(document.p[document.n - 1]))
         document.n--;
     rf_buf_put(&turn->message, document);
     if (document.n)
@@ -22,7 +23,7 @@ static void write_message(rf_cli_turn *turn)
     rf_buf_put(&turn->message, turn->question);
 }
 
-/* The request has its own copy of all text, since the engine may still read it after a turn was stopped. */
+/* The request has its own copy of all text and images, since the engine may still read it after a turn was stopped. */
 static rf_str copy_text(rf_request *request, rf_str text, rf_error *err)
 {
     rf_buf repaired = {0};
@@ -48,9 +49,11 @@ static bool fill_request(rf_request *request, const rf_cli_turn *turn, const rf_
     for (rf_message *m = messages; m < messages + n_messages; m++) {
         m->content = copy_text(request, m->content, err);
         m->reasoning = copy_text(request, m->reasoning, err);
-        if (!m->content.p || !m->reasoning.p)
+        if (!m->content.p || !m->reasoning.p || !rf_message_copy_images(m, &request->arena, err))
             return false;
     }
+    if (!rf_message_take_images(&messages[n_messages - 1], turn->images, &request->arena, err))
+        return false;
     for (size_t i = 0; i < config->stops.n; i++)
         if (*config->stops.items[i])
             stops[request->n_stops++] = rf_cstr(config->stops.items[i]);

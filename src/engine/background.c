@@ -1,5 +1,7 @@
 #include "engine/background.h"
 
+#include <assert.h>
+
 #include "base/log.h"
 #include "base/macros.h"
 #include "engine/scheduler.h"
@@ -27,6 +29,12 @@ static void tell_cache(rf_scheduler *scheduler, bool is_stepping)
     rf_cache_set_background(scheduler->cache, state);
 }
 
+static void free_prompt(rf_background_prompt *prompt)
+{
+    free(prompt->tokens.items);
+    rf_prefill_images_free(&prompt->images);
+}
+
 static void remove_prompt(rf_scheduler *scheduler, int i)
 {
     rf_background *background = &scheduler->background;
@@ -38,7 +46,7 @@ static void remove_prompt(rf_scheduler *scheduler, int i)
         rf_scheduler_unlock_cache(scheduler);
     }
     rf_background_prompt *prompt = &background->prompts[i];
-    free(prompt->tokens.items);
+    free_prompt(prompt);
     background->n_prompts--;
     memmove(prompt, prompt + 1, (background->n_prompts - i) * sizeof *prompt);
     rf_queue_count_background(scheduler->queue, -1, 0);
@@ -80,8 +88,11 @@ static bool make_prompt(rf_background_prompt *prompt, const rf_job *job, rf_erro
     int n_reply = RF_MAX((int)served->n - job->cursor.n_prompt - 1, 0);
     *prompt = (rf_background_prompt){job->request->tenant, .n_prompt = (int)sent->n,
                                      .in_use_since = rf_priority_now() - IN_USE_MS};
-    if (!rf_array_reserve(&prompt->tokens, sent->n + n_reply, err))
+    if (!rf_prefill_images_init(&prompt->images, job->images.items, job->images.n, sent, false, err) ||
+        !rf_array_reserve(&prompt->tokens, sent->n + n_reply, err)) {
+        free_prompt(prompt);
         return false;
+    }
     memcpy(prompt->tokens.items, sent->items, sent->n * sizeof(rf_token));
     memcpy(prompt->tokens.items + sent->n, served->items + job->cursor.n_prompt, n_reply * sizeof(rf_token));
     prompt->tokens.n = sent->n + n_reply;
@@ -113,7 +124,7 @@ static void replace_first(rf_scheduler *scheduler, rf_background_prompt later)
     } else if (must_rewind) {
         rf_seq_truncate(seq, n_common);
     }
-    free(background->prompts[0].tokens.items);
+    free_prompt(&background->prompts[0]);
     background->prompts[0] = later;
     begin_first(background, seq);
 }
@@ -178,6 +189,22 @@ static bool prepare_chunk(rf_scheduler *scheduler, int *n_rows, rf_error *err)
     return rf_cache_reserve(scheduler->cache, cursor->seq, *n_rows, err);
 }
 
+/* Runs up to `*n_rows`, and sets that to how many it ran. */
+static bool run_chunk(rf_scheduler *scheduler, int *n_rows, rf_error *err)
+{
+    const rf_cursor *cursor = &scheduler->background.cursor;
+    rf_prefill_images *images = &scheduler->background.prompts[0].images;
+    rf_seq *seq = cursor->seq;
+    if (!rf_prefill_images_reach(images, &scheduler->image_encoder, cursor->tenant, seq->n_tokens, *n_rows, err))
+        return false;
+    assert(!rf_prefill_images_wait(images)); /* only a request has an encoding under way */
+    seq->rope = images->rope;
+    *n_rows = rf_prefill_images_fit(images, seq->n_tokens, *n_rows);
+    rf_batch_item item = {seq, cursor->tokens->items + seq->n_tokens, *n_rows,
+                          .image_rows = rf_prefill_images_rows(images, seq->n_tokens)};
+    return rf_forward(scheduler->runner, &item, 1, NULL, err);
+}
+
 void rf_background_step(rf_scheduler *scheduler)
 {
     rf_background *background = &scheduler->background;
@@ -192,11 +219,7 @@ void rf_background_step(rf_scheduler *scheduler)
     bool has_room = prepare_chunk(scheduler, &n_rows, &err);
     rf_scheduler_unlock_cache(scheduler);
 
-    bool ok = has_room;
-    if (ok && n_rows) {
-        rf_batch_item item = {cursor->seq, cursor->tokens->items + cursor->seq->n_tokens, .n_tokens = n_rows};
-        ok = rf_forward(scheduler->runner, &item, 1, NULL, &err);
-    }
+    bool ok = has_room && (!n_rows || run_chunk(scheduler, &n_rows, &err));
     bool is_done = ok && cursor->seq->n_tokens == n_tokens;
 
     rf_scheduler_lock_cache(scheduler);

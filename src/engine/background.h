@@ -15,6 +15,7 @@ typedef struct {
     rf_tokens tokens; /* the prompt as sent, and then the reply */
     int n_prompt;
     rf_snapshot_points snapshots;
+    rf_prefill_images images; /* without their files, so only the embeddings that are still kept can be used */
     rf_priority in_use_since; /* a cache entry that was used at this time or later must not be evicted for it */
 } rf_background_prompt;
 

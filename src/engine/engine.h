@@ -29,6 +29,12 @@ typedef struct {
     bool truncates; /* an input that is too long, unless its request says otherwise */
 } rf_embedding_config;
 
+typedef struct {
+    const char *mmproj;         /* the vision encoder's file; NULL: the model's own */
+    bool is_off;                /* the model gets none */
+    int min_tokens, max_tokens; /* for an image; 0: the default */
+} rf_vision_options;
+
 typedef enum { RF_BACKGROUND_AUTO, RF_BACKGROUND_ON, RF_BACKGROUND_OFF } rf_background_mode; /* auto: on a GPU */
 
 typedef struct {
@@ -54,6 +60,7 @@ typedef struct {
     rf_background_mode background_prefill;
     rf_speculation_config speculation;
     rf_embedding_config embedding;
+    rf_vision_options vision;
     json_t **tuning; /* if not NULL, opening also benchmarks this machine, and stores the saved results here */
 } rf_engine_config;
 

@@ -7,6 +7,7 @@
 #include "engine/first_load.h"
 #include "engine/interface.h"
 #include "engine/memory_estimate.h"
+#include "engine/vision_source.h"
 #include "model/draft/head.h"
 
 static bool replace_template(rf_model *model, const char *path, rf_error *err)
@@ -29,7 +30,7 @@ static bool choose_template(rf_model *model, const rf_engine_config *config, rf_
 rf_model *rf_instance_open_model(const rf_engine_config *config, const char *path, rf_error *err)
 {
     rf_model *model = rf_model_open(path, err);
-    if (model && !choose_template(model, config, err)) {
+    if (model && !(choose_template(model, config, err) && rf_vision_attach(model, &config->vision, err))) {
         rf_model_close(model);
         return NULL;
     }
@@ -171,6 +172,8 @@ static bool make_scheduler(rf_instance *instance, rf_error *err)
     if (!scheduler->cache)
         return false;
     scheduler->runner = rf_runner_new(instance->model, err);
+    scheduler->image_encoder =
+        (rf_image_encoder){instance->model->vision, &scheduler->queue->tasks, scheduler->runner, .memory = memory};
     scheduler->logits = rf_alloc((size_t)RF_LOGIT_ROWS * instance->model->config.n_vocab, sizeof(float), err);
     return scheduler->runner && scheduler->logits;
 }
@@ -234,6 +237,7 @@ void rf_instance_close(rf_instance *instance)
     leave_runtime(instance);
     rf_planner_free(instance->planner);
     rf_proposers_close(&instance->proposers);
+    rf_image_encoder_close(&scheduler->image_encoder);
     rf_cache_free(scheduler->cache);
     rf_runner_free(scheduler->runner);
     rf_kv_pool_free(scheduler->kv_pool);

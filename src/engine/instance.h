@@ -20,7 +20,8 @@ typedef struct rf_instance {
     struct rf_instance *next; /* in the runtime's list */
 } rf_instance;
 
-/* Opens the model at `path`, with the template that `config` gives it. On failure: NULL, with `err` set. */
+/* Opens the model at `path`, with the template and vision encoder that `config` gives it. On failure: NULL, with `err`
+ * set. */
 rf_model *rf_instance_open_model(const rf_engine_config *config, const char *path, rf_error *err);
 
 /* Starts from {0}. Opens the files of the model's proposers, and takes none of the device's memory. It downloads them

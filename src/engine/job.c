@@ -9,6 +9,7 @@
 static void destroy(rf_job *job)
 {
     rf_generation_free(job->generation);
+    rf_prefill_images_free(&job->images);
     rf_plan_free(&job->plan);
     free(job);
 }
@@ -63,6 +64,9 @@ bool rf_job_start(rf_job *job, bool needs_snapshots, int chunk_rows, rf_error *e
     job->speculation = (rf_speculation){job->request->no_speculation, !rf_generation_is_greedy(job->generation),
                                         .source = &job->plan.sent};
     rf_generation_start(job->generation, job->stream, job->plan.max_tokens);
+    if (!rf_prefill_images_init(&job->images, job->plan.prompt.images.items, (int)job->plan.prompt.images.n, tokens,
+                                true, err))
+        return false;
     if (!rf_plan_tell(&job->plan, job->request, job->stream, err))
         return false;
     if (!job->request->prompt_logprobs)
@@ -90,13 +94,15 @@ bool rf_job_is_decoding(const rf_job *job)
 rf_batch_item rf_job_batch_item(const rf_job *job, int max_rows)
 {
     rf_seq *seq = job->cursor.seq;
-    int n_pending = rf_job_count_pending(job), n = RF_MIN(n_pending, max_rows);
+    int n_pending = rf_job_count_pending(job),
+        n = rf_prefill_images_fit(&job->images, seq->n_tokens, RF_MIN(n_pending, max_rows));
     const rf_snapshot_point *snapshot = rf_snapshot_points_from(&job->cursor.snapshot_points, seq->n_tokens + 1);
     if (snapshot)
         n = RF_MIN(n, snapshot->n_tokens - seq->n_tokens);
     bool samples = n == n_pending && !rf_generation_result_of(job->generation)->is_over;
     int n_logits = job->n_prompt_logprobs_left ? n : samples;
-    return (rf_batch_item){seq, job->cursor.tokens->items + seq->n_tokens, n, .n_logits = n_logits};
+    return (rf_batch_item){seq, job->cursor.tokens->items + seq->n_tokens, n, .n_logits = n_logits,
+                           .image_rows = rf_prefill_images_rows(&job->images, seq->n_tokens)};
 }
 
 /* Writes the log probabilities of the prompt tokens that this chunk predicts. Row p predicts token p + 1. */
@@ -186,6 +192,8 @@ const rf_report *rf_job_report(rf_job *job)
     const rf_generation_result *result = rf_generation_result_of(job->generation);
     job->plan.report.reply_tokens = result->n_tokens;
     job->plan.report.reasoning_tokens = result->n_reasoning;
+    job->plan.report.images_encoded = job->images.n_encoded;
+    job->plan.report.encode_ms = job->images.encode_ms;
     memcpy(job->plan.report.speculation, job->speculation.draft_stats, sizeof job->speculation.draft_stats);
     return &job->plan.report;
 }

@@ -3,6 +3,7 @@
 
 #include "cache/prefix_cache.h"
 #include "engine/generation.h"
+#include "engine/prefill_images.h"
 #include "plan/plan.h"
 #include "speculate/controller.h"
 
@@ -22,6 +23,7 @@ typedef struct rf_job {
     rf_generation *generation;
     rf_plan plan; /* the reply is appended to its prompt's tokens */
     rf_cursor cursor;
+    rf_prefill_images images;
     rf_snapshot_points whole_snapshots; /* those of the prompt as sent, for a background prefill */
     rf_speculation speculation;
     int n_cached_on_arrival; /* only for estimating its remaining work */

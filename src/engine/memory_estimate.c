@@ -2,7 +2,9 @@
 
 #include "base/macros.h"
 #include "engine/interface.h"
+#include "engine/vision_source.h"
 #include "model/forward.h"
+#include "model/vision/vision.h"
 
 static size_t scratch_bytes(void *context, int n_rows, int n_context)
 {
@@ -35,6 +37,7 @@ bool rf_memory_estimate_plan(rf_memory_plan *plan, rf_kv_pool_layout *layout, rf
         .weight_bytes = estimate.weight_bytes,
         .scorer_bytes = estimate.scorer_bytes,
         .draft_bytes = estimate.draft_bytes,
+        .encoder_bytes = rf_model_sees(estimate.model) ? rf_vision_bytes_on(estimate.model->vision, be).pass_bytes : 0,
         .page_bytes = layout->page_bytes,
         .state_bytes = layout->state_bytes,
         .sliding = layout->sliding,

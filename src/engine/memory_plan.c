@@ -101,10 +101,11 @@ static rf_memory_plan make_plan(const rf_memory_needs *needs, const memory_level
     };
     plan.n_pages = count_pages(needs, level, &plan);
     plan.scratch_bytes = needs->scratch_bytes(needs->context, RF_MAX(plan.prefill_rows, RF_EXACT_ROWS), n_context);
-    if (plan.swaps_scorer) {
-        size_t kept = needs->scratch_bytes(needs->context, RF_MIN(plan.prefill_rows, RF_SWAP_ROWS), n_context);
+    size_t kept = needs->scratch_bytes(needs->context, RF_MIN(plan.prefill_rows, RF_SWAP_ROWS), n_context);
+    if (needs->encoder_bytes)
+        plan.scratch_bytes = RF_MAX(plan.scratch_bytes, needs->encoder_bytes + kept);
+    if (plan.swaps_scorer)
         plan.scorer_bytes = subtract_or_zero(needs->scorer_bytes + kept, plan.scratch_bytes);
-    }
     update_totals(&plan, needs);
     return plan;
 }
@@ -202,6 +203,9 @@ static void list_choices(rf_buf *out, const rf_memory_needs *needs, const rf_mem
     changed.scorer_bytes = 0;
     suggest(out, "--drafter none --reranker none", &changed);
     changed = *needs;
+    changed.encoder_bytes = 0;
+    suggest(out, "--no-mmproj", &changed);
+    changed = *needs;
     changed.cap_bytes = 0;
     suggest(out, "a higher --vram", &changed);
 
@@ -235,6 +239,7 @@ bool rf_memory_plan_make(rf_memory_plan *plan, const rf_memory_needs *needs, rf_
         if (fits(needs, level, min_context(needs, level))) {
             *plan = make_plan(needs, level, choose_context(needs, level));
             spend_remainder(plan, needs);
+            plan->spare_bytes = needs->n_sharers > 1 ? 0 : plan->limit_bytes - plan->total_bytes;
             return true;
         }
     return refuse(needs, err);

@@ -14,6 +14,7 @@ typedef struct {
     size_t cache_bytes; /* on the CPU: what the caches may use beyond one full context */
 
     size_t weight_bytes, scorer_bytes, draft_bytes;
+    size_t encoder_bytes; /* while the vision encoder runs */
     size_t page_bytes, state_bytes;
     rf_sliding_groups sliding;
     size_t q8_page_bytes; /* a page with q8_0 keys and values, for the error's advice; 0 if unsupported */
@@ -38,6 +39,7 @@ typedef struct rf_memory_plan {
     size_t runtime_bytes, weight_bytes, kv_bytes, state_bytes, scratch_bytes, window_bytes, draft_bytes;
     size_t scorer_bytes; /* if it is swapped, only what it takes beyond the scratch */
     size_t total_bytes, limit_bytes;
+    size_t spare_bytes; /* of the limit, what no model will take */
 } rf_memory_plan;
 
 /* Fails if the model cannot fit. The error gives the sizes, and the options that would make it fit. */

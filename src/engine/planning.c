@@ -49,6 +49,16 @@ static rf_scores *score(void *context, rf_score_job job, rf_error *err)
     return rf_runtime_score(p->instance->runtime, job, err);
 }
 
+static bool decode_images(const planning *p, rf_error *err)
+{
+    rf_job *job = p->job;
+    if (!job->images.n)
+        return true;
+    int n_cached = rf_scheduler_peek(&p->instance->scheduler, job->cursor.tenant, job->cursor.tokens->items,
+                                     rf_job_count_cacheable(job));
+    return rf_prefill_images_decode_ahead(&job->images, &p->instance->model->vision->spec, n_cached, err);
+}
+
 static void make_plan(planning *p)
 {
     rf_scheduler *scheduler = &p->instance->scheduler;
@@ -65,7 +75,7 @@ static void make_plan(planning *p)
         ok = rf_plan_make(p->instance->planner, job->request, &host, &job->plan, &err);
     if (!ok && p->is_cached_whole) /* from the start, or since its scoring began */
         ok = rf_plan_keep_whole(job->request, &job->plan, &err);
-    if (!ok || !rf_job_start(job, needs_snapshots, chunk_rows, &err))
+    if (!ok || !rf_job_start(job, needs_snapshots, chunk_rows, &err) || !decode_images(p, &err))
         job->failure = err;
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "engine/decode.h"
+#include "engine/memory_plan.h"
 #include "os/clock.h"
 #include "request/stream_writer.h"
 
@@ -238,8 +239,21 @@ static rf_batch_item next_chunk(rf_scheduler *scheduler, const rf_job *job, int 
     return rf_job_batch_item(job, n_rows);
 }
 
+static bool reach_images(rf_scheduler *scheduler, rf_job *job, int max_rows, rf_error *err)
+{
+    return rf_prefill_images_reach(&job->images, &scheduler->image_encoder, job->cursor.tenant,
+                                   job->cursor.seq->n_tokens, max_rows, err);
+}
+
 static void add_to_batch(rf_scheduler *scheduler, prefill_batch *batch, rf_job *job, int max_rows)
 {
+    rf_error err;
+    if (!reach_images(scheduler, job, max_rows, &err)) {
+        retire(scheduler, job, &err);
+        return;
+    }
+    if (rf_prefill_images_wait(&job->images))
+        return;
     rf_batch_item item = next_chunk(scheduler, job, max_rows);
     if (!reserve_or_preempt(scheduler, job, item.n_tokens))
         return;
@@ -274,14 +288,15 @@ static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batc
         if (ok)
             note_prefill(scheduler, batch->jobs[i], start_ms);
         bool has_succeeded =
-            ok && rf_job_finish_chunk(batch->jobs[i], &batch->items[i], scheduler->model->config.n_vocab, &err);
+            ok && reach_images(scheduler, batch->jobs[i], 0, &err) &&
+            rf_job_finish_chunk(batch->jobs[i], &batch->items[i], scheduler->model->config.n_vocab, &err);
         after_step(scheduler, batch->jobs[i], has_succeeded ? NULL : &err);
     }
 }
 
 static bool is_prefilling(const rf_job *job)
 {
-    return job->state == RF_JOB_RUNNING && !rf_job_is_decoding(job);
+    return job->state == RF_JOB_RUNNING && !rf_job_is_decoding(job) && !rf_prefill_images_wait(&job->images);
 }
 
 /* The tokens left to prefill. Before a job has resumed, this is an estimate from what was cached when it arrived. */
@@ -335,6 +350,8 @@ static bool resume(rf_scheduler *scheduler, rf_job *job)
         if (!preempt_youngest(scheduler, job, &err))
             return false;
     }
+    if (ready)
+        job->cursor.seq->rope = job->images.rope;
     rf_report *report = &job->plan.report;
     report->prefill_ms += rf_now_ms() - start_ms;
     if (job->cursor.used_background && !report->compressed && !report->used_background_prefill) {
@@ -353,6 +370,8 @@ bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows)
         return false;
     if (!resume(scheduler, job))
         return true;
+    if (scheduler->image_encoder.has_scratch)
+        max_rows = RF_MIN(max_rows, RF_SWAP_ROWS);
     rf_job *next = job->next;
     add_to_batch(scheduler, &batch, job, job->n_prompt_logprobs_left ? RF_MIN(max_rows, RF_LOGIT_ROWS) : max_rows);
     for (job = next; job && batch.n_rows < RF_EXACT_ROWS; job = next) {

@@ -24,6 +24,7 @@ typedef struct rf_scheduler {
     float *logits; /* [RF_LOGIT_ROWS, n_vocab] */
     int n_parallel;
     rf_prefill_rate prefill_rate;
+    rf_image_encoder image_encoder;
 
     rf_job *jobs;    /* oldest first */
     int n_overtakes; /* prefill chunks in a row that did not go to the oldest prompt */

@@ -2,12 +2,16 @@
 
 #include <assert.h>
 
+#include "base/memory.h"
+
 enum { PROGRESS_MS = 50 };
 
-/* It lives on the stack of the thread that waits for it. Only the engine's thread removes it from the queue. */
+/* It lives on the stack of the thread that waits for it, unless it was posted. Only the engine's thread removes it from
+ * the queue. */
 typedef struct rf_queued_task {
     rf_task *task;
     rf_error *err;
+    void (*on_end)(rf_task *task, const rf_error *error); /* if it was posted */
 
     /* Guarded by the lock. */
     struct rf_queued_task *next;
@@ -56,12 +60,50 @@ rf_executor rf_task_queue_executor(rf_task_queue *queue)
     return (rf_executor){run_and_wait, queue};
 }
 
-/* Needs the lock. */
+bool rf_task_queue_post(rf_task_queue *queue, rf_task *task, void (*on_end)(rf_task *task, const rf_error *error),
+                        rf_error *err)
+{
+    struct {
+        rf_queued_task entry;
+        rf_error err;
+    } *posted = rf_alloc(1, sizeof *posted, err);
+    if (!posted)
+        return false;
+    posted->entry = (rf_queued_task){task, &posted->err, on_end, .left_ms = task->expected_ms};
+    rf_worker_lock(queue->worker);
+    *link_to(queue, NULL) = &posted->entry;
+    rf_worker_unlock(queue->worker);
+    return true;
+}
+
+/* A task that runs alone waits for those that have begun, and no later one begins before it. Needs the lock. */
+static bool may_step(const rf_task_queue *queue, const rf_queued_task *entry)
+{
+    if (entry->has_begun)
+        return true;
+    bool is_earlier = true;
+    for (const rf_queued_task *other = queue->tasks; other; other = other->next) {
+        is_earlier = is_earlier && other != entry;
+        if (other->task->runs_alone && (is_earlier || other->has_begun))
+            return false;
+    }
+    return !entry->task->runs_alone || !queue->n_begun;
+}
+
+/* These two look only at the tasks that may step. They need the lock. */
+static rf_queued_task *find_oldest(const rf_task_queue *queue)
+{
+    rf_queued_task *oldest = queue->tasks;
+    while (oldest && !may_step(queue, oldest))
+        oldest = oldest->next;
+    return oldest;
+}
+
 static rf_queued_task *find_shortest(const rf_task_queue *queue)
 {
-    rf_queued_task *shortest = queue->tasks;
+    rf_queued_task *shortest = find_oldest(queue);
     for (rf_queued_task *entry = shortest; entry; entry = entry->next)
-        if (entry->left_ms < shortest->left_ms)
+        if (entry->left_ms < shortest->left_ms && may_step(queue, entry))
             shortest = entry;
     return shortest;
 }
@@ -78,6 +120,7 @@ double rf_task_queue_least_ms(rf_task_queue *queue)
 /* The entry is gone afterwards. */
 static void end_task(rf_task_queue *queue, rf_queued_task *entry, bool has_succeeded)
 {
+    bool was_posted = entry->on_end != NULL;
     if (entry->has_begun) {
         entry->task->end(entry->task);
         queue->n_begun--;
@@ -88,6 +131,21 @@ static void end_task(rf_task_queue *queue, rf_queued_task *entry, bool has_succe
     entry->has_ended = true;
     rf_worker_wake(queue->worker);
     rf_worker_unlock(queue->worker);
+    if (was_posted) {
+        entry->on_end(entry->task, has_succeeded ? NULL : entry->err);
+        free(entry);
+    }
+}
+
+void rf_task_queue_cancel(rf_task_queue *queue, const rf_task *task)
+{
+    rf_worker_lock(queue->worker);
+    rf_queued_task *entry = queue->tasks;
+    while (entry->task != task)
+        entry = entry->next;
+    rf_worker_unlock(queue->worker);
+    (void)rf_fail_cancelled(entry->err);
+    end_task(queue, entry, false);
 }
 
 static void step_entry(rf_task_queue *queue, rf_queued_task *entry, rf_queued_task *oldest)
@@ -124,7 +182,7 @@ static void step_entry(rf_task_queue *queue, rf_queued_task *entry, rf_queued_ta
 void rf_task_queue_step(rf_task_queue *queue)
 {
     rf_worker_lock(queue->worker);
-    rf_queued_task *oldest = queue->tasks, *shortest = find_shortest(queue);
+    rf_queued_task *oldest = find_oldest(queue), *shortest = find_shortest(queue);
     rf_worker_unlock(queue->worker);
     if (!oldest)
         return;

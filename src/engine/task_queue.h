@@ -1,4 +1,5 @@
-/* task_queue.h: the tasks that requests' threads have handed to the engine's thread, such as a scoring's model steps.
+/* task_queue.h: the tasks that the engine's thread runs beside the models' steps, such as scorings and encodings of
+ * images.
  *
  * The task with the least work left is stepped first. The oldest task is never starved: it runs one batch whenever the
  * others have run for RF_PRIORITY_FACTOR times as long as its last batch took. */
@@ -19,6 +20,12 @@ typedef struct {
 rf_executor rf_task_queue_executor(rf_task_queue *queue);
 
 /* The rest are for the engine's thread. */
+
+/* Queues a task that no thread waits for, and that has no `progress`. `on_end` is the last use of the task, whether or
+ * not it began; `error` is NULL if it succeeded. */
+bool rf_task_queue_post(rf_task_queue *queue, rf_task *task, void (*on_end)(rf_task *task, const rf_error *error),
+                        rf_error *err);
+void rf_task_queue_cancel(rf_task_queue *queue, const rf_task *task); /* ends such a task at once */
 
 /* The least time that any task has left; INFINITY if there is no task. */
 double rf_task_queue_least_ms(rf_task_queue *queue);

@@ -298,7 +298,12 @@ static bool get_main_commit(rf_hub_client *client, rf_commit *commit, rf_error *
 
 bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err)
 {
-    bool ok = get_main_commit(client, commit, err);
+    return get_main_commit(client, commit, err) && rf_hub_list_commit(client, commit, listing, err);
+}
+
+bool rf_hub_list_commit(rf_hub_client *client, const rf_commit *commit, rf_listing *listing, rf_error *err)
+{
+    bool ok = true;
     rf_path query = {"?recursive=true&expand=false"};
     for (int page = 0; ok && *query.text; page++) {
         if (page == MAX_PAGES)

@@ -21,6 +21,9 @@ void rf_hub_client_free(rf_hub_client *client); /* accepts NULL */
  * disk. RF_ERR_BUSY means that the hub cannot be reached at present. */
 bool rf_hub_list(rf_hub_client *client, rf_commit *commit, rf_listing *listing, rf_error *err);
 
+/* The same for a commit that is known. */
+bool rf_hub_list_commit(rf_hub_client *client, const rf_commit *commit, rf_listing *listing, rf_error *err);
+
 /* Receives the next bytes of a file, which belong at `offset`. That is 0 again if the server ignored the range. */
 typedef bool rf_hub_sink(void *context, uint64_t offset, rf_str bytes, rf_error *err);
 

@@ -10,16 +10,10 @@
 enum { MAX_FILES = 100000, MAX_PATH_BYTES = 1024 };
 
 static const char *const setting_files[] = {
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
+    "config.json",           "generation_config.json",    "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json",   "chat_template.json",
+    "chat_template.jinja",   "preprocessor_config.json",  "processor_config.json",
+    "modules.json",          "sentence_bert_config.json", "config_sentence_transformers.json",
     "1_Pooling/config.json",
 };
 
@@ -221,6 +215,24 @@ static rf_hub_file best_mtp_head(const rf_listing *listing, const char *gguf_pat
         }
     }
     return best;
+}
+
+/* 16 bits are what the encoders were trained in, so they come first. The empty name matches any file. */
+rf_hub_file rf_listing_mmproj(const rf_listing *listing)
+{
+    static const char *const types[] = {"F16.gguf", "Q8_0.gguf", ""};
+    for (size_t i = 0; i < RF_COUNT(types); i++) {
+        rf_hub_file best = {0};
+        for (const rf_hub_file *file = listing->files.items; file < RF_END(&listing->files); file++) {
+            bool suits = strcasestr(file->path, "mmproj") && rf_str_ends(rf_cstr(file->path), ".gguf") &&
+                         strcasestr(file->path, types[i]);
+            if (suits && (!best.path || strcmp(file->path, best.path) < 0))
+                best = *file;
+        }
+        if (best.path)
+            return best;
+    }
+    return (rf_hub_file){0};
 }
 
 static bool fail_with_choices(const rf_listing *listing, const char *quant, rf_error *err)

@@ -42,6 +42,9 @@ bool rf_is_hash(const char *text, size_t n_digits);
 rf_str rf_listing_stem_of(const char *path);
 rf_str rf_listing_quant_of(const char *path);
 
+/* The vision encoder to use with its GGUF models. The path is NULL if there is none. */
+rf_hub_file rf_listing_mmproj(const rf_listing *listing);
+
 /* Whether it has a tokenizer of a kind that riffle reads. */
 bool rf_listing_has_tokenizer(const rf_listing *listing);
 

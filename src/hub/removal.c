@@ -73,7 +73,7 @@ static int count_models(const rf_listing *listing)
     return n;
 }
 
-/* A separate MTP head goes with the last model that could use it. */
+/* A separate MTP head and a vision encoder go with the last model that could use them. */
 static bool add_files(rf_removal *removal, const rf_downloaded_model *model, rf_error *err)
 {
     rf_path snapshot;
@@ -82,11 +82,14 @@ static bool add_files(rf_removal *removal, const rf_downloaded_model *model, rf_
     bool ok = rf_path_format(&snapshot, err, "%s/snapshots/%s", removal->folder.text, model->commit) &&
               rf_hub_list_folder(&listing, snapshot.text, err);
     bool is_last = count_models(&listing) == 1;
+    const char *mmproj = rf_listing_mmproj(&listing).path;
     ok = ok && rf_listing_choose(&listing, model->gguf_path, false, &gguf_path, err);
     for (size_t i = 0; ok && i < listing.files.n; i++)
         ok = add_file(removal, snapshot.text, listing.files.items[i].path, err);
     if (ok && is_last && listing.mtp_head.path)
         ok = add_file(removal, snapshot.text, listing.mtp_head.path, err);
+    if (ok && is_last && mmproj && gguf_path)
+        ok = add_file(removal, snapshot.text, mmproj, err);
     rf_listing_free(&listing);
     return ok;
 }

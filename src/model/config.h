@@ -51,6 +51,8 @@ typedef struct {
     bool rope_adjacent;
     int no_rope_interval; /* every so many layers, one has no RoPE */
     rf_rope_extension rope_extension;
+    int rope_row_pairs,
+        rope_col_pairs; /* M-RoPE: so many of the pairs 1, 4, 7, ... and 2, 5, 8, ... are on those axes */
 
     /* Sliding layers. Where the last three are 0, they are as in the other layers. */
     int window;        /* 0 if no layer slides */

@@ -6,6 +6,7 @@
 #include "model/draft/passes.h"
 #include "model/layer.h"
 #include "model/load/checkpoint.h"
+#include "model/vision/vision.h"
 
 enum { HEAD_ROWS = 32 }; /* logits are computed this many rows at a time, since one row can be a megabyte */
 
@@ -97,7 +98,19 @@ static bool last_output_is_used(const step *s)
     return s->size.n_logits || s->size.wants_hidden || rf_draft_heads_read_every_step(s->model);
 }
 
-static void run_layers(const step *s)
+/* Replaces the rows of x that belong to an image. */
+static void put_image_rows(const step *s, const rf_batch_item *item, int first_row)
+{
+    int first = 0, n_rows = 0;
+    while (first < item->n_tokens && !rf_is_image_token(item->tokens[first]))
+        first++;
+    while (first + n_rows < item->n_tokens && rf_is_image_token(item->tokens[first + n_rows]))
+        n_rows++;
+    rf_tensor rows = rf_rows_of(s->a.x, first_row + first, n_rows);
+    s->be->upload(s->be, rows.data, item->image_rows, rf_bytes_of(rows));
+}
+
+static void run_layers(const step *s, const rf_batch_item *items, int n_items)
 {
     const rf_model *model = s->model;
     rf_layer_pass pass = rf_layer_pass_start(model, s->kv_pool, s->a.x, s->a.scratch);
@@ -115,6 +128,9 @@ static void run_layers(const step *s)
         n_layers = RF_MIN(n_layers, model->config.n_layers - model->config.n_shared_kv_layers);
 
     rf_embed_input(&pass, s->runner->tokens.items);
+    for (int i = 0; i < n_items; i++)
+        if (items[i].image_rows)
+            put_image_rows(s, &items[i], s->runner->spans.items[i].first_row);
     for (int layer = 0; layer < n_layers; layer++) {
         rf_run_layer(&pass, layer, layer + 1 < n_layers || last_output_is_used(s));
         save_tap(s, layer);
@@ -204,10 +220,12 @@ static bool prepare_batch(step *s, const rf_batch_item *items, int n_items, rf_e
         if (!rf_seq_reserve(seq, item->n_tokens, err) || !rf_array_reserve(&runner->tokens, item->n_tokens, err))
             return false;
         for (int t = 0; t < item->n_tokens; t++) {
-            if (item->tokens[t] < 0 || item->tokens[t] >= n_vocab)
-                return rf_fail(err, RF_ERR_INPUT, "there is no token %d in this model; its ids run from 0 to %d",
-                               item->tokens[t], n_vocab - 1);
-            runner->tokens.items[runner->tokens.n++] = item->tokens[t];
+            bool is_image = item->image_rows && rf_is_image_token(item->tokens[t]);
+            rf_token token = is_image ? s->model->vision->spec.pad : item->tokens[t];
+            if (token < 0 || token >= n_vocab)
+                return rf_fail(err, RF_ERR_INPUT, "there is no token %d in this model; its ids run from 0 to %d", token,
+                               n_vocab - 1);
+            runner->tokens.items[runner->tokens.n++] = token;
         }
         rf_batch_span span = rf_seq_span(seq, s->size.n_rows, item->n_tokens);
         span.n_probe_rows = item->n_probe;
@@ -298,7 +316,7 @@ static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items,
     assert(!speculative || s.size.n_rows <= RF_EXACT_ROWS);
 
     s.be->begin(s.be, runner->spans.items, n_items);
-    run_layers(&s);
+    run_layers(&s, items, n_items);
     if (last_output_is_used(&s))
         update_draft_heads(&s);
     compute_logits(&s, items, n_items);

@@ -17,6 +17,9 @@ typedef struct {
     float *mass; /* the probe's attention weights, [its n_heads, the sequence's new length]; or NULL */
 
     float *hidden; /* [n_tokens, hidden size], the states after the final norm; or NULL */
+
+    /* [n, hidden size]: the embeddings of the item's n image tokens (chat/images.h), which are all adjacent; or NULL */
+    const float *image_rows;
 } rf_batch_item;
 
 typedef struct {

@@ -2,6 +2,7 @@
 
 #include "model/arch/arch.h"
 #include "model/load/fingerprint.h"
+#include "model/vision/vision.h"
 
 bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err)
 {
@@ -86,6 +87,7 @@ void rf_model_close(rf_model *model)
     rf_model_park(model);
     for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++)
         rf_model_close(model->draft_heads[kind]);
+    rf_vision_free(model->vision);
     rf_template_free(model->tpl);
     rf_tokenizer_free(model->tokenizer);
     rf_checkpoint_close(model->checkpoint);

@@ -86,6 +86,8 @@ typedef struct rf_model {
 
     /* A draft head is a model without a tokenizer. Its target owns it, and the two are placed and parked together. */
     struct rf_model *draft_heads[RF_N_HEAD_KINDS]; /* NULL where there is none */
+
+    struct rf_vision *vision; /* owned; NULL unless it was given one. It is never placed with the model. */
 } rf_model;
 
 /* `path` is a GGUF file or a folder of safetensors. On failure: NULL, with `err` set. */

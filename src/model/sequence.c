@@ -414,6 +414,7 @@ void rf_seq_advance(rf_seq *seq, int n_more)
 rf_batch_span rf_seq_span(const rf_seq *seq, int first_row, int n_rows)
 {
     return (rf_batch_span){
+        .rope = seq->rope,
         .first_row = first_row,
         .n_rows = n_rows,
         .position = seq->n_tokens,

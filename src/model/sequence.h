@@ -91,6 +91,7 @@ typedef struct {
     RF_ARRAY(int32_t) pages; /* the groups' page tables, interleaved as in rf_batch_span */
     int window_start;        /* in the sliding groups, the entries before this index are RF_NO_PAGE */
     int slot;                /* or -1 */
+    rf_rope_positions rope;  /* borrowed, and set by whoever runs a sequence that has images; a fork has {0} */
 } rf_seq;
 
 /* These three fail with RF_ERR_MEMORY when the pool has no free slot or page, and then change nothing. */

@@ -41,38 +41,40 @@ static bool fail_overflow(const map_reduce *m, const char *why, rf_error *err)
     return false;
 }
 
-static int estimate_system_text(const rf_chat *chat)
+/* `scale` is the model's tokens for each estimated token of text. */
+static double count_system_tokens(const rf_chat *chat, double scale)
 {
-    int n_tokens = 0;
-    for (int i = 0; i < chat->n_messages; i++)
-        if (chat->messages[i].role == RF_SYSTEM)
-            n_tokens += rf_estimate_tokens(chat->messages[i].content);
+    double n_tokens = 0;
+    for (const rf_message *m = chat->messages; m < chat->messages + chat->n_messages; m++)
+        if (m->role == RF_SYSTEM)
+            n_tokens += scale * rf_estimate_tokens(m->content) + rf_chat_image_tokens(&(rf_chat){m, .n_messages = 1});
     return n_tokens;
 }
 
-/* Finds the text and the request, and shares out the context. */
+/* Finds the text and the request, and shares out the context. The images stay in the chat for the final answer. */
 static bool prepare(map_reduce *m, rf_error *err)
 {
     const rf_request *request = m->run->request;
     const rf_split *split = &m->run->split;
-    double scale = (double)split->n_prompt / rf_material_estimate(&request->chat);
+    int n_image_tokens = rf_chat_image_tokens(&request->chat), max_text = split->max_prompt - n_image_tokens;
+    double scale = (double)RF_MAX(split->n_prompt - n_image_tokens, 1) / rf_material_estimate(&request->chat);
     m->notes.token_scale = scale;
-    if (!rf_material_find(&m->material, request, (int)(split->max_prompt / 2.0 / scale), err))
+    if (!rf_material_find(&m->material, request, (int)(max_text / 2.0 / scale), err))
         return false;
 
     rf_note_taker *taker = &m->taker;
     *taker = (rf_note_taker){m->run, rf_notes_kind_of(m->material.question->whole),
                              .request = rf_buf_str(&m->material.request)};
-    int n_around_piece = estimate_system_text(&request->chat) + rf_estimate_tokens(taker->request) + INSTRUCTION_TOKENS;
+    int n_around_piece = rf_estimate_tokens(taker->request) + INSTRUCTION_TOKENS;
     int n_around_notes = rf_material_estimate(&m->material.remainder) + INSTRUCTION_TOKENS;
-    int n_free = split->n_context - (int)(n_around_piece * scale);
+    int n_free = split->n_context - (int)(count_system_tokens(&request->chat, scale) + n_around_piece * scale);
     taker->max_note_tokens = RF_MIN(n_free / 4, MAX_NOTE_TOKENS);
-    taker->max_total_tokens = split->max_prompt - (int)(n_around_notes * scale);
+    taker->max_total_tokens = max_text - (int)(n_around_notes * scale);
     /* If it can, the size of a piece does not depend on the request, so that another request finds it in the cache. */
     taker->max_piece_tokens = RF_MIN(RF_MIN(split->n_context * 5 / 8, n_free * 3 / 4), MAX_PIECE_TOKENS);
 
     if (!m->material.text.n || RF_MIN(taker->max_piece_tokens, taker->max_total_tokens) < MIN_ROOM_TOKENS)
-        return fail_overflow(m, "the system text and the request leave no room for one", err);
+        return fail_overflow(m, "the system text, images and the request leave no room for one", err);
     return true;
 }
 
@@ -121,6 +123,20 @@ static bool reduce(map_reduce *m, rf_error *err)
 
 /* The final answer */
 
+/* Gives the message a copy of its images, as they are once `n_bytes` have been put before its text. Those that
+ * begin it still do. */
+static bool copy_images(rf_message *message, size_t n_bytes, rf_arena *arena, rf_error *err)
+{
+    rf_message_image *images = rf_arena_alloc(arena, message->n_images, sizeof *images, err);
+    for (int i = 0; images && i < message->n_images; i++) {
+        images[i] = message->images[i];
+        if (images[i].span.start)
+            images[i].span = (rf_span){images[i].span.start + n_bytes, images[i].span.end + n_bytes};
+    }
+    message->images = images;
+    return images != NULL;
+}
+
 /* The remainder of the chat, with the notes before the user's newest message. The request gets a copy of the text. */
 static bool fill_final_chat(rf_request *request, const map_reduce *m, rf_error *err)
 {
@@ -140,7 +156,8 @@ static bool fill_final_chat(rf_request *request, const map_reduce *m, rf_error *
         messages[i] = remainder->messages[i];
         rf_str content = i == newest_user ? rf_buf_str(&newest) : messages[i].content;
         messages[i].content = rf_arena_copy(&request->arena, content, err);
-        ok = messages[i].content.p != NULL;
+        ok = messages[i].content.p &&
+             copy_images(&messages[i], content.n - remainder->messages[i].content.n, &request->arena, err);
     }
     rf_buf_free(&notes);
     rf_buf_free(&newest);

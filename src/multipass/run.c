@@ -27,6 +27,8 @@ void rf_run_add_work(rf_report *sum, const rf_report *pass)
 {
     sum->cached_tokens += pass->cached_tokens;
     sum->prefilled_tokens += pass->prefilled_tokens;
+    sum->images_encoded += pass->images_encoded;
+    sum->encode_ms += pass->encode_ms;
     sum->score_ms += pass->score_ms;
     sum->prefill_ms += pass->prefill_ms;
     sum->signals |= pass->signals;

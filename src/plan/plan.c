@@ -25,7 +25,7 @@ static const rf_scope LONG_TURNS = {0, SIZE_MAX, true, RF_SHORT_TURN_BYTES};
 static const rf_scope ALL_TURNS = {0, SIZE_MAX, true, 0};
 
 static const char PINS_TOO_LONG[] =
-    "what must be kept (system text, tools, the request and pins) is too long by itself";
+    "what must be kept (system text, tools, images, the request and pins) is too long by itself";
 
 static rf_planning begin_planning(const rf_planner *planner, const rf_request *request, const rf_plan *plan)
 {

@@ -98,23 +98,51 @@ bool rf_selection_kept(const rf_selection *selection, const rf_chat *chat, rf_sp
     return ok;
 }
 
-/* The note of what is left out goes at the first gap, after whatever the user wrote before the log. */
-static bool splice_log(rf_buf *out, rf_str content, const rf_spans *kept, rf_error *err)
+/* Writes a message's kept text piece by piece. Every image stays, between what is kept of the text on its two sides. */
+typedef struct {
+    rf_buf *out;
+    const rf_message *message;
+    const rf_spans *kept;
+    rf_message_image *images; /* a copy of the message's, whose spans are changed to those in `out` */
+    int n_placed;
+    size_t at; /* in the message's content */
+} splicer;
+
+static void splice_up_to(splicer *s, size_t end)
 {
+    const rf_message *m = s->message;
+    for (; s->n_placed < m->n_images && m->images[s->n_placed].span.start <= end; s->n_placed++) {
+        rf_span span = m->images[s->n_placed].span;
+        rf_splice(s->out, m->content, (rf_span){s->at, span.start}, s->kept);
+        s->images[s->n_placed].span = (rf_span){s->out->n, s->out->n + span.end - span.start};
+        rf_buf_put(s->out, rf_str_slice(m->content, span.start, span.end));
+        s->at = span.end;
+    }
+    if (s->at < end) {
+        rf_splice(s->out, m->content, (rf_span){s->at, end}, s->kept);
+        s->at = end;
+    }
+}
+
+/* The note of what is left out goes at the first gap, after whatever the user wrote before the log. */
+static bool note_log(splicer *s, rf_error *err)
+{
+    rf_buf *out = s->out;
+    rf_str content = s->message->content;
+    const rf_spans *kept = s->kept;
     size_t first_gap = kept->n && kept->items[0].start == 0 ? kept->items[0].end : 0;
-    rf_buf_put(out, rf_str_slice(content, 0, first_gap));
+    splice_up_to(s, first_gap);
     if (first_gap && content.p[first_gap - 1] != '\n')
         rf_buf_putc(out, '\n');
     rf_log_templates log = {0};
     bool ok = rf_log_templates_find(&log, content, err) && rf_log_describe_omitted(out, &log, kept, err);
     rf_log_templates_free(&log);
-    rf_splice(out, content, (rf_span){first_gap, content.n}, kept);
     return ok;
 }
 
 /* Writes the message that hosts the passages [passage, end): first what it recalls, then itself. */
-static bool serve_message(rf_buf *out, const rf_chat *chat, const rf_passage *passage, const rf_passage *end,
-                          rf_error *err)
+static bool serve_message(rf_buf *out, rf_message_image *images, const rf_chat *chat, const rf_passage *passage,
+                          const rf_passage *end, rf_error *err)
 {
     int host = passage->host;
     rf_str content = chat->messages[host].content;
@@ -126,18 +154,14 @@ static bool serve_message(rf_buf *out, const rf_chat *chat, const rf_passage *pa
         }
         rf_buf_puts(out, EXCERPTS_CLOSE);
     }
-    if (passage == end) {
-        rf_buf_put(out, content);
-        return rf_buf_check(out, err);
-    }
     rf_spans kept = {0};
-    bool ok = true, is_log = passage->marks_log;
+    bool is_whole = passage == end, is_log = !is_whole && passage->marks_log;
+    bool ok = !is_whole || rf_array_push(&kept, ((rf_span){0, content.n}), err);
     for (; ok && passage < end; passage++)
         ok = passage->span.start == passage->span.end || rf_array_push(&kept, passage->span, err);
-    if (is_log)
-        ok = ok && splice_log(out, content, &kept, err);
-    else
-        rf_splice(out, content, (rf_span){0, content.n}, &kept);
+    splicer s = {out, &chat->messages[host], &kept, .images = images};
+    ok = ok && (!is_log || note_log(&s, err));
+    splice_up_to(&s, content.n);
     free(kept.items);
     return ok && rf_buf_check(out, err);
 }
@@ -148,7 +172,7 @@ static bool is_emptied(const rf_chat *chat, const rf_passage *first, const rf_pa
     for (const rf_passage *passage = first; passage < end; passage++)
         if (rf_str_trim(rf_passage_text(chat, *passage)).n)
             return false;
-    return message->role != RF_TOOL && !message->n_calls;
+    return message->role != RF_TOOL && !message->n_calls && !message->n_images;
 }
 
 /* Turns the flags of the emptied messages into those of the messages to remove. In each run of them it removes all
@@ -187,8 +211,12 @@ bool rf_selection_apply(const rf_passages *passages, const rf_chat *chat, rf_cha
             end++;
         flags[host] = is_emptied(chat, passages->items + first, passages->items + end);
         rf_buf_truncate(&text, 0);
-        ok = serve_message(&text, chat, passages->items + first, passages->items + end, err);
+        rf_message_image *images = rf_arena_alloc(arena, messages[host].n_images, sizeof *images, err);
+        for (int i = 0; images && i < messages[host].n_images; i++)
+            images[i] = messages[host].images[i];
+        ok = images && serve_message(&text, images, chat, passages->items + first, passages->items + end, err);
         if (ok) {
+            messages[host].images = images;
             messages[host].content = rf_arena_copy(arena, rf_buf_str(&text), err);
             ok = messages[host].content.p != NULL;
         }

@@ -87,6 +87,8 @@ static uint64_t *hash_messages(const rf_selection_store *store, const rf_request
     for (int i = 0; i < request->chat.n_messages; i++) {
         const rf_message *message = &request->chat.messages[i];
         hash = XXH3_64bits_withSeed(message->content.p, message->content.n, hash + message->role);
+        for (int k = 0; k < message->n_images; k++)
+            hash = XXH3_64bits_withSeed(message->images[k].image.hash, RF_IMAGE_HASH_BYTES, hash);
         keys[i] = rf_tenant_hash(request->tenant, hash);
     }
     return keys;

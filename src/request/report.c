@@ -55,7 +55,7 @@ static const char *path_name(const rf_report *report)
 json_t *rf_report_json(const rf_report *report)
 {
     /* clang-format off */
-    return json_pack("{ss so ss si si si si si sb sf sf sf so so}",
+    return json_pack("{ss so ss si si si si si si sb sf sf sf sf so so}",
                      "path", path_name(report),
                      "reason", rf_json_string(rf_cstr(report->reason)),
                      "backend", report->backend ? report->backend : "",
@@ -64,8 +64,10 @@ json_t *rf_report_json(const rf_report *report)
                      "prefilled_tokens", report->prefilled_tokens,
                      "recalled_tokens", report->recalled_tokens,
                      "pieces", report->n_pieces,
+                     "images_encoded", report->images_encoded,
                      "background_prefill", report->used_background_prefill,
                      "score_ms", to_microsecond(report->score_ms),
+                     "encode_ms", to_microsecond(report->encode_ms),
                      "prefill_ms", to_microsecond(report->prefill_ms),
                      "ttft_ms", to_microsecond(report->ttft_ms),
                      "signals", rf_signals_json(report->signals),
@@ -101,6 +103,10 @@ void rf_report_describe(rf_buf *out, const rf_report *report)
     describe_time(out, report->prefill_ms);
     if (report->recalled_tokens)
         rf_buf_printf(out, " (%d recalled)", report->recalled_tokens);
+    if (report->images_encoded) {
+        rf_buf_printf(out, ", %d image%s encoded in ", report->images_encoded, report->images_encoded == 1 ? "" : "s");
+        describe_time(out, report->encode_ms);
+    }
     if (report->signals)
         describe_scoring(out, report);
     if (report->reply_tokens) {

@@ -16,7 +16,8 @@ typedef struct {
     int recalled_tokens;  /* of the prefilled tokens, the excerpts that were added for a follow-up */
     int n_pieces;         /* that the text was read in, or 0. The counts above then include every pass. */
     int reply_tokens, reasoning_tokens;
-    double score_ms, prefill_ms, decode_ms;
+    int images_encoded; /* for this request: not those in its cached prefix, nor those encoded for an earlier one */
+    double score_ms, encode_ms, prefill_ms, decode_ms;
     double ttft_ms; /* from the request's arrival */
     rf_signals signals;
     rf_draft_stats speculation[RF_N_METHODS];

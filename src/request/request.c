@@ -66,3 +66,10 @@ bool rf_content_is_text(const json_t *part)
     rf_str type = rf_json_str(json_object_get(part, "type"));
     return !type.p || rf_str_is(type, "text") || rf_str_is(type, "input_text") || rf_str_is(type, "output_text");
 }
+
+bool rf_content_is_image(const json_t *part)
+{
+    rf_str type = rf_json_str(json_object_get(part, "type"));
+    return rf_str_is(type, "image") || rf_str_is(type, "image_url") || rf_str_is(type, "input_image") ||
+           rf_str_is(type, "computer_screenshot");
+}

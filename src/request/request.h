@@ -95,3 +95,4 @@ rf_request *rf_request_copy(const rf_request *parent, rf_error *err);
 /* Whether a message's content is a string or a list of parts, and not just any JSON that a tool gave. */
 bool rf_is_content(const json_t *content);
 bool rf_content_is_text(const json_t *part);
+bool rf_content_is_image(const json_t *part);

@@ -96,6 +96,9 @@ bool rf_dry_apply(rf_dry *dry, float *logits, int n_vocab, const rf_token *token
 {
     const rf_sampling *s = dry->settings;
     int n = s->dry_window < 0 ? n_tokens : RF_MIN(s->dry_window, n_tokens);
+    for (int distance = 0; distance < n; distance++) /* the window does not reach past an image */
+        if (rf_is_image_token(tokens[n_tokens - 1 - distance]))
+            n = distance;
     if (n <= s->dry_allowed_length)
         return true;
     if (!reserve(dry, n, n_vocab, err))

@@ -102,7 +102,8 @@ static bool mark_seen(rf_sampler *sampler, rf_token token)
 static void clear_seen(rf_sampler *sampler, const rf_token *tokens, int n)
 {
     for (int i = 0; i < n; i++)
-        sampler->seen[tokens[i]] = false;
+        if (!rf_is_image_token(tokens[i]))
+            sampler->seen[tokens[i]] = false;
 }
 
 static void penalise_repeats(rf_sampler *sampler, float *logits, rf_token_history past)
@@ -112,7 +113,7 @@ static void penalise_repeats(rf_sampler *sampler, float *logits, rf_token_histor
     const rf_token *recent = past.tokens + past.n_tokens - n;
     float penalty = sampler->settings->repeat_penalty;
     for (int i = 0; i < n; i++)
-        if (mark_seen(sampler, recent[i]))
+        if (!rf_is_image_token(recent[i]) && mark_seen(sampler, recent[i]))
             logits[recent[i]] *= logits[recent[i]] > 0 ? 1 / penalty : penalty;
     clear_seen(sampler, recent, n);
 }

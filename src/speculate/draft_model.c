@@ -133,13 +133,14 @@ static int count_missing(rf_proposer *proposer, const rf_draft *draft)
     return count_unread(s, draft) > RF_EXACT_ROWS ? count_unread(s, draft) : 0;
 }
 
-/* A batch item of the slot's next `n` tokens, which it copies to `tokens`. An id that only the target has becomes 0. */
+/* A batch item of the slot's next `n` tokens, which it copies to `tokens`. An id that the draft model lacks becomes 0.
+ */
 static rf_batch_item make_batch_item(const draft_model *d, const slot *s, const rf_draft *draft, int n,
                                      rf_token *tokens)
 {
     for (int i = 0, at = s->seq->n_tokens; i < n; i++, at++) {
         rf_token token = draft->text[at < SINK_TOKENS ? at : at + s->n_skipped];
-        tokens[i] = token < d->n_shared ? token : 0;
+        tokens[i] = token < d->n_shared && !rf_is_image_token(token) ? token : 0;
     }
     return (rf_batch_item){s->seq, tokens, .n_tokens = n};
 }

@@ -93,12 +93,13 @@ static void continue_draft(rf_draft *draft)
     if (other.length && other.length >= own.length) {
         int n_following = (int)(draft->source + draft->n_source - other.next);
         for (int i = 0; i < n_following; i++)
-            if (!rf_draft_add(draft, other.next[i], confidence_of(other.length + i)))
+            if (rf_is_image_token(other.next[i]) ||
+                !rf_draft_add(draft, other.next[i], confidence_of(other.length + i)))
                 break;
     } else if (own.length) {
         /* The copy may run past the text's end into the draft itself, as it does when the text repeats. */
         int first = (int)(own.next - draft->text);
-        for (int i = 0;; i++)
+        for (int i = 0; !rf_is_image_token(token_at(draft, first + i)); i++)
             if (!rf_draft_add(draft, token_at(draft, first + i), confidence_of(own.length + i)))
                 break;
     }

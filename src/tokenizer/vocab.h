@@ -11,6 +11,12 @@ typedef RF_ARRAY(rf_token) rf_tokens;
 
 #define RF_NO_TOKEN (-1)
 
+/* A prompt may also have ids that are in no vocabulary; see chat/images.h. */
+static inline bool rf_is_image_token(rf_token token)
+{
+    return token < RF_NO_TOKEN;
+}
+
 enum { RF_MAX_VOCAB = 1 << 22 }; /* tokens, and also merges */
 
 /* The values are GGUF's. */

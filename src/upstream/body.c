@@ -1,5 +1,7 @@
 #include "upstream/body.h"
 
+#include <openssl/evp.h>
+
 #include "base/macros.h"
 #include "chat/json_text.h"
 #include "chat/schema.h"
@@ -10,30 +12,50 @@ enum { LONG_REPLY_TOKENS = 32768 };
 
 /* Relayed requests */
 
-/* `text` replaces the first text part, the other text parts are dropped, and parts of other kinds stay in place. */
-static json_t *parts_with_text(const json_t *parts, rf_str text)
+/* The text before the message's i-th image; or after the last, if `i` is their number. */
+static rf_str text_before_image(const rf_message *m, int i)
 {
-    json_t *served = json_array();
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        json_t *part = json_array_get(parts, i);
-        if (!rf_content_is_text(part)) {
-            served = rf_json_push(served, json_incref(part));
-        } else if (text.p) {
-            json_t *string = rf_json_string(text);
-            served = rf_json_push(served,
-                                  json_is_object(part) ? rf_json_with(rf_shallow_copy(part), "text", string) : string);
-            text.p = NULL;
-        }
-    }
-    return served;
+    return rf_str_slice(m->content, i ? m->images[i - 1].span.end : 0,
+                        i < m->n_images ? m->images[i].span.start : m->content.n);
 }
 
-static json_t *message_with_text(json_t *message, rf_str text)
+/* `like` is a text part whose other fields are kept, or NULL. */
+static json_t *with_text_part(json_t *parts, json_t *like, rf_str text)
+{
+    if (!like && !text.n)
+        return parts;
+    json_t *part = json_is_object(like) ? rf_shallow_copy(like) : json_pack("{s:s}", "type", "text");
+    return rf_json_push(parts, rf_json_with(part, "text", rf_json_string(text)));
+}
+
+/* The served text between two images replaces the first text part there. The other text parts are dropped, and parts of
+ * other kinds stay in place. */
+static json_t *parts_with_text(const json_t *parts, const rf_message *served)
+{
+    json_t *out = json_array();
+    int n_images = 0;
+    bool has_text = false;
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        json_t *part = json_array_get(parts, i);
+        bool is_text = rf_content_is_text(part), is_image = rf_content_is_image(part) && n_images < served->n_images;
+        if (!has_text && (is_text || is_image))
+            out = with_text_part(out, is_text ? part : NULL, text_before_image(served, n_images));
+        if (!is_text)
+            out = rf_json_push(out, json_incref(part));
+        has_text = (has_text || is_text) && !is_image;
+        n_images += is_image;
+    }
+    return has_text ? out : with_text_part(out, NULL, text_before_image(served, n_images));
+}
+
+static json_t *message_with_text(json_t *message, const rf_message *served)
 {
     const json_t *content = json_object_get(message, "content");
-    bool has_parts = json_is_object(json_array_get(content, 0)) && rf_is_content(content);
-    return rf_json_with(rf_shallow_copy(message), "content",
-                        has_parts ? parts_with_text(content, text) : rf_json_string(text));
+    bool has_parts = served->n_images || (json_is_object(json_array_get(content, 0)) && rf_is_content(content));
+    json_t *parts = json_is_object(content) ? json_pack("[O]", content) : json_incref((json_t *)content);
+    json_t *replaced = has_parts ? parts_with_text(parts, served) : rf_json_string(served->content);
+    json_decref(parts);
+    return rf_json_with(rf_shallow_copy(message), "content", replaced);
 }
 
 /* The parsed chat merges the leading system messages into one, so the two lists are aligned at their ends. */
@@ -50,7 +72,7 @@ json_t *rf_body_messages(const json_t *given, const rf_chat *sent, const rf_chat
         }
         const rf_message *served = i >= 0 ? &chat->messages[i - n_removed] : NULL;
         bool changed = served && !rf_str_equal(sent->messages[i].content, served->content);
-        messages = rf_json_push(messages, changed ? message_with_text(message, served->content) : json_incref(message));
+        messages = rf_json_push(messages, changed ? message_with_text(message, served) : json_incref(message));
     }
     return messages;
 }
@@ -79,9 +101,48 @@ static json_t *calls_json(const rf_message *message)
     return calls;
 }
 
-static json_t *message_json(const rf_message *m)
+static json_t *image_json(const rf_image *image)
 {
-    json_t *message = json_pack("{s:s, s:o}", "role", rf_role_name(m->role), "content", rf_json_string(m->content));
+    char *base64 = rf_alloc(RF_CEIL_DIV(image->file.n, 3) * 4 + 1, 1, &(rf_error){0});
+    if (!base64)
+        return NULL;
+    EVP_EncodeBlock((unsigned char *)base64, (const unsigned char *)image->file.p, (int)image->file.n);
+    json_t *part = json_pack("{s:s, s:{s:s+++}}", "type", "image_url", "image_url", "url",
+                             "data:", rf_image_media_type(image), ";base64,", base64);
+    free(base64);
+    return part;
+}
+
+static json_t *with_notes_for_images(const rf_message *m)
+{
+    rf_buf text = {0};
+    for (int i = 0; i <= m->n_images; i++) {
+        rf_str before = text_before_image(m, i);
+        rf_buf_puts(&text, text.n && before.n ? "\n" : "");
+        rf_buf_put(&text, before);
+        if (i < m->n_images)
+            rf_buf_printf(&text, "%s" RF_UNSEEN_IMAGE_NOTE, text.n ? "\n" : "");
+    }
+    json_t *content = text.failure ? NULL : rf_json_string(rf_buf_str(&text));
+    rf_buf_free(&text);
+    return content;
+}
+
+static json_t *content_json(const rf_message *m, bool is_blind)
+{
+    if (!m->n_images)
+        return rf_json_string(m->content);
+    if (is_blind)
+        return with_notes_for_images(m);
+    json_t *parts = json_array();
+    for (int i = 0; i < m->n_images; i++)
+        parts = rf_json_push(with_text_part(parts, NULL, text_before_image(m, i)), image_json(&m->images[i].image));
+    return with_text_part(parts, NULL, text_before_image(m, m->n_images));
+}
+
+static json_t *message_json(const rf_message *m, bool is_blind)
+{
+    json_t *message = json_pack("{s:s, s:o}", "role", rf_role_name(m->role), "content", content_json(m, is_blind));
     if (m->reasoning.n)
         message = rf_json_with(message, "reasoning_content", rf_json_string(m->reasoning));
     if (m->n_calls)
@@ -89,11 +150,11 @@ static json_t *message_json(const rf_message *m)
     return m->role == RF_TOOL ? rf_json_with(message, "tool_call_id", rf_json_string(m->call_id)) : message;
 }
 
-static json_t *with_chat(json_t *body, const rf_chat *chat)
+static json_t *with_chat(json_t *body, const rf_chat *chat, bool is_blind)
 {
     json_t *messages = json_array(), *effort = json_object_get(chat->variables, "reasoning_effort");
     for (int i = 0; i < chat->n_messages; i++)
-        messages = rf_json_push(messages, message_json(&chat->messages[i]));
+        messages = rf_json_push(messages, message_json(&chat->messages[i], is_blind));
     body = rf_json_with(body, "messages", messages);
     if (json_object_size(chat->variables))
         body = rf_json_merge(
@@ -139,10 +200,10 @@ static json_t *with_tools(json_t *body, const rf_request *request, bool ignores_
     return rf_json_with(body, "tool_choice", json_string(request->tool_choice == RF_TOOLS_NONE ? "none" : "required"));
 }
 
-static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, bool ignores_tool_name)
+static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks)
 {
     if (request->input == RF_INPUT_CHAT)
-        body = with_tools(with_chat(body, &plan->chat), request, ignores_tool_name);
+        body = with_tools(with_chat(body, &plan->chat, quirks.is_blind), request, quirks.server->ignores_tool_name);
     else
         body = rf_json_with(body, "prompt", rf_json_string(request->text));
     if (request->max_tokens >= 0)
@@ -192,8 +253,7 @@ static json_t *for_ollama(json_t *body)
 static json_t *body_json(const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks)
 {
     json_t *body = rf_shallow_copy(request->passed);
-    body = request->is_relayed ? relay(body, request, plan)
-                               : translate(body, request, plan, quirks.server->ignores_tool_name);
+    body = request->is_relayed ? relay(body, request, plan) : translate(body, request, plan, quirks);
     if (quirks.plain_history && request->input == RF_INPUT_CHAT)
         body = rf_json_with(body, "messages", rf_plain_messages(json_object_get(body, "messages")));
     if (quirks.server->budget_field && request->max_reasoning >= 0 &&

@@ -126,3 +126,9 @@ bool rf_upstream_error_blames_history(const rf_error *err)
     return err->code == RF_ERR_UPSTREAM && (status == 400 || status == 404 || status == 422 || status == 500) &&
            rf_builtin_regex_in(&history_error, rf_cstr(err->message));
 }
+
+bool rf_upstream_error_blames_images(const rf_error *err)
+{
+    static rf_builtin_regex image_error = {.source = "image|multi-?modal|vision|content type"};
+    return err->code == RF_ERR_UPSTREAM && rf_builtin_regex_in(&image_error, rf_cstr(err->message));
+}

@@ -16,3 +16,6 @@ bool rf_upstream_error_blames_model(const rf_error *err, const char *model);
 
 /* Whether the upstream's chat template or message parser may have caused the error. */
 bool rf_upstream_error_blames_history(const rf_error *err);
+
+/* Whether the error says that the model takes no images. */
+bool rf_upstream_error_blames_images(const rf_error *err);

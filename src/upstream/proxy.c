@@ -36,7 +36,7 @@ typedef struct {
     double token_scale;
     rf_target target;
     rf_plan plan;
-    bool is_planned, has_overflowed, has_failed_over, has_plain_history;
+    bool is_planned, has_overflowed, has_failed_over, has_plain_history, is_blind;
 
     rf_fetch fetch; /* this and the rest belong to one attempt */
     rf_sse_parser sse;
@@ -278,7 +278,7 @@ static bool send_plan(proxied_request *p, rf_error *err)
     rf_buf body = {0};
     rf_cache_salt salt = rf_tenant_cache_salt(p->request->tenant);
     rf_upstream_quirks quirks = {p->model, p->has_plain_history, sends_salt(p) ? salt.text : NULL,
-                                 &p->replica.capabilities};
+                                 &p->replica.capabilities, .is_blind = p->is_blind};
     bool ok = rf_body_write(&body, p->request, &p->plan, quirks, err);
     free_attempt(p);
     p->fetch = (rf_fetch){p->request->input == RF_INPUT_CHAT ? "/v1/chat/completions" : "/v1/completions",
@@ -310,6 +310,20 @@ static bool retry_with_only_model(proxied_request *p, rf_error *err)
         return false;
     p->model = memcpy(p->only_model, only, sizeof p->only_model);
     return measure_target(p, err) && plan(p, err) && send_plan(p, err);
+}
+
+/* As with a local model that cannot see, only a user who has just sent an image, and is no agent, gets the error. */
+static bool retry_without_images(proxied_request *p, rf_error *err)
+{
+    const rf_chat *chat = &p->request->chat;
+    if (p->response.has_begun || p->is_blind || p->request->is_relayed || !rf_chat_image_tokens(chat) ||
+        !rf_upstream_error_blames_images(err))
+        return false;
+    const rf_message *newest = &chat->messages[chat->n_messages - 1];
+    if (newest->role == RF_USER && newest->n_images && !chat->tools)
+        return false;
+    p->is_blind = true;
+    return send_plan(p, err);
 }
 
 static bool retry_with_plain_history(proxied_request *p, rf_error *err)
@@ -378,7 +392,7 @@ static bool try_replica(proxied_request *p, int index, rf_error *err)
         return true;
     if (!p->is_planned) /* planning for the other model's name failed */
         return false;
-    return retry_with_plain_history(p, err) || retry_shorter(p, err);
+    return retry_without_images(p, err) || retry_with_plain_history(p, err) || retry_shorter(p, err);
 }
 
 static bool may_fail_over(const proxied_request *p, const rf_error *err)
@@ -461,6 +475,8 @@ bool rf_proxy_run(const rf_proxy_context *proxy, const rf_request *request, rf_s
         *report = p.plan.report;
         report_tokens(&p, report);
         report_times(&p, report);
+        if (p.is_blind)
+            rf_report_note(report, "the upstream refused the images, so each was replaced by a note");
         if (p.has_plain_history)
             rf_report_note(report, "the upstream refused the history until it was made plain");
         if (p.has_failed_over)

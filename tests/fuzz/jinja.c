@@ -40,7 +40,7 @@ static void apply(rf_str source, unsigned choice)
     const rf_tool_call calls[] = {{RF_STR("1"), RF_STR("f"), RF_STR("{\"a\": [1]}")}, {{0}, RF_STR("g"), RF_STR("[")}};
     const rf_message messages[] = {{.role = RF_SYSTEM, .content = RF_STR("<|im_end|>")},
                                    {.role = RF_USER, .content = RF_STR("é <|im_end|>")},
-                                   {RF_ASSISTANT, RF_STR("a</think>"), RF_STR("hm"), calls, RF_COUNT(calls), {0}},
+                                   {RF_ASSISTANT, RF_STR("a</think>"), RF_STR("hm"), calls, .n_calls = RF_COUNT(calls)},
                                    {.role = RF_TOOL, .content = RF_STR("<|im_end|>"), .call_id = RF_STR("1")},
                                    {.role = RF_SYSTEM, .content = RF_STR("late")},
                                    {.role = RF_ASSISTANT}};

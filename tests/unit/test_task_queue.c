@@ -139,12 +139,47 @@ static void a_task_that_fails_or_is_cancelled_is_ended_once(void **state)
     assert_true(!unwanted.ok && unwanted.err.code == RF_ERR_CANCELLED && unwanted.n_stepped == 1);
 }
 
+static void note_end(rf_task *task, const rf_error *error)
+{
+    fake *f = (fake *)task;
+    f->ok = !error;
+    if (error)
+        f->err = *error;
+}
+
+static void post(fake *f, bool runs_alone)
+{
+    f->task = (rf_task){begin, step, end, .expected_ms = f->n_steps * STEP_US / 1e3, .runs_alone = runs_alone};
+    rf_expect_ok(rf_task_queue_post(&queue, &f->task, note_end, &f->err), &f->err);
+}
+
+static void a_task_that_runs_alone_overlaps_with_none(void **state)
+{
+    (void)state;
+    fake begun = {.n_steps = 9, .batch_steps = 1}, alone = {.n_steps = 5, .batch_steps = 1};
+    fake shortest = {.n_steps = 1, .batch_steps = 1}, unwanted = shortest;
+    post(&begun, false);
+    rf_task_queue_step(&queue);
+    post(&alone, true);
+    post(&shortest, false);
+    post(&unwanted, true);
+    rf_task_queue_cancel(&queue, &unwanted.task);
+    assert_true(unwanted.err.code == RF_ERR_CANCELLED && !unwanted.n_begins);
+    while (!shortest.ok) {
+        rf_task_queue_step(&queue);
+        assert_true(alone.n_begins <= begun.n_ends && shortest.n_begins <= alone.n_ends);
+    }
+    assert_true(begun.ok && alone.ok && !queue.tasks);
+    last_stepped = NULL;
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(the_shorter_task_goes_first_and_the_longer_gets_on, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_stream_of_short_tasks_does_not_starve_a_long_one, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_task_that_fails_or_is_cancelled_is_ended_once, set_up, tear_down),
+        cmocka_unit_test_setup_teardown(a_task_that_runs_alone_overlaps_with_none, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

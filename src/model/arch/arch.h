@@ -15,6 +15,12 @@ typedef struct {
     const char *usual, *own;
 } rf_tensor_rename;
 
+/* What a family has that can see, with the encoder in model/vision/. */
+typedef struct {
+    const char *projector_type; /* clip.projector_type in its mmproj GGUF */
+    const char *markup, *pad;   /* as in rf_image_spec */
+} rf_vision_family;
+
 struct rf_arch {
     const char *name;           /* general.architecture in GGUF */
     const char *model_types[4]; /* model_type in config.json */
@@ -51,6 +57,8 @@ struct rf_arch {
     bool has_mtp;             /* its models may come with an MTP head */
     const rf_arch *assistant; /* the descriptor of its assistants (rf_draft_head_config), if it has any */
     bool dflash_sees_ahead;   /* the sliding layers of its DFlash heads are not causal, though no key says so */
+
+    const rf_vision_family *vision;
 
     /* What its makers recommend, for models whose files do not say. The second is for replies that think first. */
     const rf_sampling *sampling, *thinking_sampling;

@@ -13,6 +13,18 @@ const rf_setting rf_qwen35_settings[] = {
     {0},
 };
 
+const rf_vision_family rf_qwen35_vision = {"qwen3vl_merger", "<|vision_start|><|image_pad|><|vision_end|>",
+                                           "<|image_pad|>"};
+
+/* M-RoPE's sections are the numbers of pairs for time, rows and columns. */
+static void read_sections(rf_model_config *config, double n_row_pairs, double n_col_pairs)
+{
+    if (!isnan(n_row_pairs) && !isnan(n_col_pairs)) {
+        config->rope_row_pairs = (int)fmin(fmax(n_row_pairs, 0), RF_MAX_HEAD_DIM);
+        config->rope_col_pairs = (int)fmin(fmax(n_col_pairs, 0), RF_MAX_HEAD_DIM);
+    }
+}
+
 void rf_qwen35_describe_layer(rf_layer_spec *spec, const rf_model_config *config, int layer)
 {
     spec->mixer = (layer + 1) % config->attention_interval ? RF_MIXER_DELTA_NET : RF_MIXER_ATTENTION;
@@ -25,6 +37,11 @@ bool rf_qwen35_read_json(rf_model_config *config, const json_t *root, rf_error *
     /* In this family hidden_act is the delta net's activation too, and that is always SiLU here. */
     if (config->activation != RF_SILU)
         return rf_setting_refuse(err, "the activation", rf_json_str(rf_config_setting(root, "hidden_act")));
+
+    const json_t *sections = rf_config_rope_setting(root, "mrope_section");
+    if (json_array_size(sections) >= RF_ROPE_AXES)
+        read_sections(config, json_number_value(json_array_get(sections, 1)),
+                      json_number_value(json_array_get(sections, 2)));
 
     /* The first attention layer gives the interval. The caller checks the other layers against it. */
     const json_t *types = rf_config_setting(root, "layer_types");
@@ -41,6 +58,8 @@ bool rf_qwen35_read_gguf(rf_model_config *config, const rf_gguf_metadata *metada
 {
     (void)tensor_file;
     config->tiled_value_heads = true;
+    const rf_gguf_value *sections = rf_gguf_find(metadata, rf_gguf_key_of(config, "rope.dimension_sections").text);
+    read_sections(config, rf_gguf_number(sections, 1), rf_gguf_number(sections, 2));
     double value_dim = rf_gguf_setting(config, metadata, "ssm.inner_size") / config->n_value_heads;
     return rf_setting_size(&config->value_dim, value_dim, "ssm.inner_size for each value head", RF_MAX_DELTA_DIM, err);
 }
@@ -50,11 +69,13 @@ bool rf_qwen35_write_gguf(const rf_model_config *config, rf_gguf_header *header,
     (void)err;
     rf_gguf_put_u32(header, rf_gguf_key_of(config, "ssm.inner_size").text, config->n_value_heads * config->value_dim);
 
-    /* M-RoPE shares the pairs out among time, height and width. For text all three are the token's position. */
-    rf_gguf_put_array(header, rf_gguf_key_of(config, "rope.dimension_sections").text, RF_GGUF_I32, 4);
-    for (int axis = 0; axis < 3; axis++)
-        rf_gguf_put_i32_item(header, (config->rope_dims / 2 + 2 - axis) / 3);
-    rf_gguf_put_i32_item(header, 0);
+    int n_pairs = config->rope_dims / 2;
+    int n_rows = RF_MIN(config->rope_row_pairs, (n_pairs + 1) / 3),
+        n_cols = RF_MIN(config->rope_col_pairs, n_pairs / 3);
+    const int sections[] = {n_pairs - n_rows - n_cols, n_rows, n_cols, 0};
+    rf_gguf_put_array(header, rf_gguf_key_of(config, "rope.dimension_sections").text, RF_GGUF_I32, RF_COUNT(sections));
+    for (size_t i = 0; i < RF_COUNT(sections); i++)
+        rf_gguf_put_i32_item(header, sections[i]);
     return true;
 }
 

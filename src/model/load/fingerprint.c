@@ -49,10 +49,10 @@ static void add(uint64_t *hash, const char *name, int index, double value)
         *hash = XXH3_64bits_withSeed(&value, sizeof value, XXH3_64bits_withSeed(name, strlen(name), *hash + index));
 }
 
-/* Hashes every setting except n_context, which changes no result. */
+/* Hashes every setting except n_context, which changes no result, and M-RoPE's, which the vision encoder's hash has. */
 static void add_config(uint64_t *hash, const rf_model_config *c)
 {
-    _Static_assert(sizeof *c == 696, "hash each new setting below, and then update this size");
+    _Static_assert(sizeof *c == 704, "hash each new setting below, and then update this size");
     add(hash, rf_arch_name(c->arch), 0, 1);
     add(hash, "layers", 0, c->n_layers);
     add(hash, "vocab", 0, c->n_vocab);

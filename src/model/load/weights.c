@@ -196,11 +196,22 @@ static void compute_vectors(computed_vectors *out, const rf_model *model)
         out->ones[i] = 1;
 }
 
+/* The mask of `n_pairs` pairs: every third one, from `axis` on. */
+static uint64_t interleaved_pairs(int axis, int n_pairs)
+{
+    uint64_t mask = 0;
+    for (int i = axis; i < RF_MIN(RF_ROPE_AXES * n_pairs, 64); i += RF_ROPE_AXES)
+        mask |= UINT64_C(1) << i;
+    return mask;
+}
+
 /* `placed` is in the back end's memory, so only its addresses are used. */
 static void point_to_computed_vectors(rf_weights *w, const rf_model_config *c, const computed_vectors *placed)
 {
     rf_rope full = {c->rope_dims, c->rope_adjacent, placed->frequencies,
                     .scale = rf_rope_magnitude(&c->rope_extension)};
+    full.row_pairs = interleaved_pairs(1, c->rope_row_pairs);
+    full.col_pairs = interleaved_pairs(2, c->rope_col_pairs);
     rf_rope sliding = full;
     if (c->sliding_rope_theta != 0)
         sliding = (rf_rope){rf_sliding_head_dim(c), c->rope_adjacent, placed->sliding_frequencies, .scale = 1};

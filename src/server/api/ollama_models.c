@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "engine/retrieval.h"
+#include "engine/vision_source.h"
 #include "server/parse/infill.h"
 #include "server/respond.h"
 #include "server/routes.h"
@@ -102,6 +103,8 @@ static json_t *capabilities_json(const rf_lease *lease)
     json_t *list = json_pack("[s]", "completion");
     if (!lease->model || lease->model->tpl)
         list = rf_json_push(list, json_string("tools"));
+    if (lease->model && rf_model_sees(lease->model))
+        list = rf_json_push(list, json_string("vision"));
     json_t *thinking_on = json_pack("{s:b}", "enable_thinking", true);
     if (lease->model && rf_model_thinks(lease->model, thinking_on))
         list = rf_json_push(list, json_string("thinking"));

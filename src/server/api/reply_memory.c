@@ -1,11 +1,13 @@
 #include "server/api/reply_memory.h"
 
 #include "base/macros.h"
+#include "engine/prefill_images.h"
 #include "server/api/choice.h"
 #include "server/parse/payload.h"
 
 enum {
     TEXT_BYTES_PER_TOKEN = 4,
+    PIXEL_BYTES_PER_TOKEN = 32 * 32 * 3,
     TEXT_COPIES = 3, /* in the choice, as a JSON value, and as output */
 
     /* An upstream's reply arrives as JSON text, and riffle does not know how long it may be. */
@@ -44,5 +46,7 @@ bool rf_reply_memory_reserve(const rf_call *call, const rf_request *request, con
 {
     size_t n_bytes = call->lease->model ? local_bytes(call, request, options) : relayed_bytes(request, options);
     n_bytes += options->pdfs.text_bytes * RF_PROMPT_BYTES_PER_BYTE;
+    if (call->lease->model && options->n_images)
+        n_bytes += RF_MIN((size_t)rf_chat_image_tokens(&request->chat) * PIXEL_BYTES_PER_TOKEN, RF_DECODED_AHEAD_BYTES);
     return rf_exchange_reserve(call->exchange, RF_FOR_REPLY, n_bytes, err);
 }

@@ -5,6 +5,7 @@
 #include "base/macros.h"
 #include "compress/trace.h"
 #include "engine/retrieval.h"
+#include "engine/vision_source.h"
 #include "server/respond.h"
 #include "server/routes.h"
 
@@ -153,8 +154,8 @@ static json_t *props_json(const rf_call *call, const rf_engine_status *status)
                      "model_alias", rf_json_string(rf_cstr(lease->name)), "model_path",
                      rf_json_string(rf_cstr(config->model)), "chat_template",
                      rf_json_string(lease->model ? lease->model->template_source : RF_STR("")), "modalities", "vision",
-                     false, "audio", false, "build_info", "riffle " RF_VERSION, "is_sleeping",
-                     lease->model && !status->model, "riffle", riffle);
+                     lease->model && rf_model_sees(lease->model), "audio", false, "build_info", "riffle " RF_VERSION,
+                     "is_sleeping", lease->model && !status->model, "riffle", riffle);
 }
 
 bool rf_route_props(const rf_call *call, rf_error *err)

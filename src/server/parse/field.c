@@ -170,3 +170,10 @@ void rf_field_refuse(rf_field field, const char *remedy)
     if (field.value && !json_is_false(field.value) && !empty)
         rf_field_fail(field, RF_ERR_UNSUPPORTED, "is not supported: %s", remedy);
 }
+
+rf_field_label rf_field_label_of(rf_field field)
+{
+    rf_field_label label;
+    snprintf(label.text, sizeof label.text, "`%s`", field.path);
+    return label;
+}

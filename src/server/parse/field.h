@@ -31,6 +31,13 @@ int rf_field_word(rf_field field, const char *words, int absent);
 
 bool rf_field_is(rf_field field, const char *text); /* never sets an error */
 
+/* "`PATH`", to name the field in another function's error. */
+typedef struct {
+    char text[sizeof((rf_field *)0)->path + 2];
+} rf_field_label;
+
+rf_field_label rf_field_label_of(rf_field field);
+
 /* Sets the error to "`PATH` " followed by the formatted text, unless there is an error already. */
 void rf_field_fail(rf_field field, rf_status code, const char *format, ...) RF_PRINTF(3, 4);
 

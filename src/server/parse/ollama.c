@@ -87,8 +87,10 @@ static json_t *message_of(json_t *role, rf_field content, rf_field images)
     json_t *message = rf_json_with(json_object(), "role", role);
     if (!rf_field_count(images))
         return with_field(message, "content", content);
-    json_t *parts = json_pack("[o]", rf_json_string(rf_field_text(content)));
-    return rf_json_with(message, "content", rf_json_push(parts, json_pack("{s:s}", "type", "image")));
+    json_t *parts = json_array(); /* Ollama puts the images first */
+    for (size_t i = 0; i < rf_field_count(images); i++)
+        parts = rf_json_push(parts, with_field(json_pack("{s:s}", "type", "image"), "data", rf_field_at(images, i)));
+    return rf_json_with(message, "content", rf_json_push(parts, rf_json_string(rf_field_text(content))));
 }
 
 /* Most of Ollama's clients give their calls no ids, but templates and upstreams match results to calls by id. An id
@@ -158,7 +160,7 @@ json_t *rf_ollama_generate_body(rf_field body)
     rf_field_refuse(rf_field_get(body, "context"), "send the conversation to /api/chat");
 
     if (rf_field_flag(rf_field_get(body, "raw"), false) || rf_field_text(suffix).n) {
-        rf_field_refuse(images, "this model cannot see images");
+        rf_field_refuse(images, "a raw prompt has no place for them; leave out `raw` and `suffix`");
         json_t *out = with_field(rf_json_with(settings_of(body), "prompt", rf_json_string(text)), "suffix", suffix);
         int n_top = count_logprobs(body);
         return checked(n_top < 0 ? out : rf_json_with(out, "logprobs", json_integer(n_top)), body.err);

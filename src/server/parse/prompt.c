@@ -72,7 +72,8 @@ void rf_read_prompt(rf_reader *reader, rf_field prompts)
     int index = rf_read_choices(reader, several ? json_array_size(prompts.value) : 1);
     rf_field prompt = several ? rf_field_at(prompts, index) : prompts;
     if (json_object_get(prompt.value, "prompt_string")) {
-        rf_field_refuse(rf_field_get(prompt, "multimodal_data"), "riffle reads only text");
+        rf_field_refuse(rf_field_get(prompt, "multimodal_data"),
+                        "this route reads only text, so send images to /v1/chat/completions");
         prompt = rf_field_get(prompt, "prompt_string");
     }
     if (json_array_size(prompt.value)) {

@@ -46,6 +46,7 @@ rf_request *rf_read_request(void (*read)(rf_reader *reader), json_t *body, const
 
     free(reader.messages.items);
     free(reader.calls.items);
+    free(reader.images.items);
     rf_buf_free(&reader.content);
     rf_buf_free(&reader.reasoning);
     json_decref(options->tools);

@@ -22,6 +22,7 @@ typedef struct {
     int n_left_out;         /* parts of the newest turn that could not be read, and of which the model was told */
     int n_relayed_logprobs; /* that an upstream will send for each position, over all its choices */
     rf_pdf_usage pdfs;      /* their text takes memory that the body's size does not show */
+    int n_images;           /* so do their pixels */
     json_t *tools; /* owned. Maps the name that the model sees to the client's {"name", "namespace", "custom"}. */
 } rf_reply_options;
 
@@ -34,9 +35,10 @@ typedef struct {
     rf_request *request;
     rf_reply_options form;
 
-    RF_ARRAY(rf_message) messages; /* the last is still being built, from these three: */
+    RF_ARRAY(rf_message) messages; /* the last is still being built, from these four: */
     rf_buf content, reasoning;
     RF_ARRAY(rf_tool_call) calls;
+    RF_ARRAY(rf_message_image) images;
     const char *separator;       /* goes before the next text that is added */
     rf_error attachment_error;   /* the error for an attachment in the newest turn */
     rf_error builtin_tool_error; /* the error for a built-in tool that was left out */
@@ -92,7 +94,7 @@ void rf_transcript_begin(rf_reader *reader, rf_role role);
 void rf_transcript_resume(rf_reader *reader, rf_role role);
 rf_role rf_transcript_role(rf_field role);
 
-void rf_transcript_part(rf_reader *reader, rf_field part);       /* text, a text document, or an attachment */
+void rf_transcript_part(rf_reader *reader, rf_field part);       /* text, an image, a text document, or an attachment */
 void rf_transcript_content(rf_reader *reader, rf_field content); /* a string, a part, or a list of parts */
 void rf_transcript_reasoning(rf_reader *reader, rf_str text);
 void rf_transcript_system(rf_reader *reader, rf_field content);     /* a whole message, if there is any content */

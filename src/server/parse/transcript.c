@@ -1,6 +1,6 @@
 /* transcript.c: builds a request's messages piece by piece, since each API splits a conversation differently. */
 #include "server/parse/attachment.h"
-#include "server/parse/reader.h"
+#include "server/parse/image_part.h"
 
 static rf_message *current_message(rf_reader *reader)
 {
@@ -24,7 +24,12 @@ static void close_message(rf_reader *reader)
         message->calls = memcpy(calls, reader->calls.items, reader->calls.n * sizeof *calls);
         message->n_calls = (int)reader->calls.n;
     }
-    reader->calls.n = 0;
+    rf_message_image *images = rf_reader_alloc(reader, reader->images.n, sizeof *images);
+    if (images) {
+        message->images = memcpy(images, reader->images.items, reader->images.n * sizeof *images);
+        message->n_images = (int)reader->images.n;
+    }
+    reader->calls.n = reader->images.n = 0;
 }
 
 static void add_message(rf_reader *reader, rf_role role, rf_str call_id)
@@ -73,8 +78,12 @@ static void add_text(rf_reader *reader, rf_str text)
         text = without_billing_line(text);
     if (!text.n)
         return;
+    rf_span *last_image = reader->images.n ? &reader->images.items[reader->images.n - 1].span : NULL;
+    bool follows_image = last_image && last_image->start == reader->content.n;
     if (reader->content.n)
         rf_buf_puts(&reader->content, reader->separator ? reader->separator : "\n");
+    if (follows_image && !reader->separator) /* the image itself separates the two texts */
+        last_image->end = reader->content.n;
     rf_buf_put(&reader->content, text);
     reader->separator = NULL;
 }
@@ -102,12 +111,21 @@ static void add_text_or_placeholder(rf_reader *reader, rf_str text, const rf_err
         add_text(reader, text);
 }
 
-static void add_image(rf_reader *reader, rf_field part)
+static void add_image(rf_reader *reader, rf_field part, rf_field data)
 {
     rf_error problem = {0};
-    part.err = &problem;
-    rf_field_fail(part, RF_ERR_UNSUPPORTED, "is an image, but this model cannot see images; send its content as text");
-    add_placeholder(reader, "[An image was left out here: this model cannot see images.]", &problem);
+    rf_message_image image;
+    part.err = data.err = &problem;
+    if (reader->body.err->code)
+        return;
+    if (rf_image_part_read(reader, part, data, &image)) {
+        image.span = (rf_span){reader->content.n, reader->content.n};
+        (void)rf_array_push(&reader->images, image, reader->body.err);
+    } else {
+        add_placeholder(reader,
+                        image.spec ? "[An image was left out here: it could not be read.]" : RF_UNSEEN_IMAGE_NOTE,
+                        &problem);
+    }
 }
 
 static void add_tool_reference(rf_reader *reader, rf_field part)
@@ -137,12 +155,16 @@ static void add_attachment(rf_reader *reader, rf_field part, rf_str type, rf_fie
     part.err = data.err = &problem;
     if (reader->body.err->code)
         return;
+    if (rf_is_base64_image(data)) {
+        add_image(reader, part, data);
+        return;
+    }
     if (data.value)
         rf_attachment_decode(&text, data, &reader->form.pdfs);
     else
         rf_field_fail(part, RF_ERR_UNSUPPORTED,
-                      "has the type '%.40s', but riffle reads only text that is in the request, not images, audio, "
-                      "links or stored files; send it as text",
+                      "has the type '%.40s', but riffle reads only text and images that are in the request, not audio, "
+                      "video, links or stored files; send it as text",
                       type.p);
     add_text_or_placeholder(reader, rf_buf_str(&text), &problem);
     rf_buf_free(&text);
@@ -176,6 +198,10 @@ void rf_transcript_part(rf_reader *reader, rf_field part)
         add_checked(reader, part, rf_attachment_check_pasted);
         return;
     }
+    if (rf_content_is_image(part.value)) {
+        add_image(reader, part, rf_image_part_data(part));
+        return;
+    }
     if (reader->request->is_relayed && !rf_content_is_text(part.value))
         return;
     rf_str type = rf_field_text(rf_field_get(part, "type"));
@@ -197,8 +223,6 @@ void rf_transcript_part(rf_reader *reader, rf_field part)
         add_tool_reference(reader, part);
     } else if (rf_str_is(type, "encrypted_content")) { /* riffle encrypts nothing, so its model wrote this as text */
         add_text(reader, rf_field_text(rf_field_get(part, "encrypted_content")));
-    } else if (rf_str_is(type, "image") || rf_str_is(type, "image_url") || rf_str_is(type, "input_image")) {
-        add_image(reader, part);
     } else if (!current_role_is(reader, RF_ASSISTANT)) { /* in an assistant's turn it is another server's metadata */
         add_attachment(reader, part, type, (rf_field){0});
     }
@@ -238,7 +262,7 @@ void rf_transcript_system(rf_reader *reader, rf_field content)
         return;
     rf_transcript_begin(reader, RF_SYSTEM);
     rf_transcript_content(reader, content);
-    if (!reader->content.n && !reader->body.err->code)
+    if (!reader->content.n && !reader->images.n && !reader->body.err->code)
         reader->messages.n--;
 }
 

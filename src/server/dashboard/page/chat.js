@@ -21,9 +21,16 @@ export function updateChat({ mode, names, started_s }) {
   modelsKey = key;
 }
 
+// Images may not fit in the browser's storage. The chat then outlives a reload without them.
+function saveChat() {
+  const forget = (file) => (file.image ? { name: file.name, text: "[This image is no longer here.]" } : file);
+  if (!save("chat", turns))
+    save("chat", turns.map((turn) => ({ ...turn, message: { ...turn.message, files: turn.message.files.map(forget) } })));
+}
+
 // Requests
 
-const documentOf = ({ files }) => files.map(({ name, text }) => `==> ${name} <==\n${text}`).join("\n\n");
+const documentOf = ({ files }) => files.filter((file) => !file.image).map(({ name, text }) => `==> ${name} <==\n${text}`).join("\n\n");
 
 // The history up to the question of the turn at `index`.
 function messagesFor(index) {
@@ -34,17 +41,24 @@ function messagesFor(index) {
   return messages.slice(0, -1);
 }
 
+// The same with the images, each before the text of its message.
+function withImages({ role, content, ...rest }, i) {
+  const images = role === "user" ? turns[i / 2].message.files.filter((file) => file.image) : [];
+  const parts = images.map(({ image }) => ({ type: "image_url", image_url: { url: image.url } }));
+  return { role, content: parts.length ? [...parts, { type: "text", text: content }] : content, ...rest };
+}
+
 async function fillReply(reply, overrides, signal, onChange) {
   const { message } = turns.at(-1);
   if (onlyScores) {
-    if (!message.files.length) throw new Error("attach a document; this server has no model to chat with");
+    if (!documentOf(message)) throw new Error("attach a document; this server has no model to chat with");
     const body = { document: documentOf(message), question: message.text, keep: chosenShare() };
     const { spans } = await (await call("v1/compress", { body, signal })).json();
     Object.assign(reply, { spans, onlyScores });
     return;
   }
-  const body = { ...chosenSettings(), ...overrides, messages: messagesFor(turns.length - 1) };
-  if (message.files.length && message.text) body.riffle.query = message.text;
+  const body = { ...chosenSettings(), ...overrides, messages: messagesFor(turns.length - 1).map(withImages) };
+  if (documentOf(message) && message.text) body.riffle.query = message.text;
   await streamReply(reply, body, signal, onChange);
 }
 
@@ -74,7 +88,7 @@ function drawTurn(index) {
   const { message, replies } = turns[index];
   const sent = replies[0].onlyScores || onlyScores ? [{ role: "user", content: documentOf(message) }] : messagesFor(index);
   const titles = replies.length > 1 ? ["From excerpts", "From the whole text"] : [];
-  const opensKept = message.files.length > 0 && replies.length === 1;
+  const opensKept = documentOf(message) !== "" && replies.length === 1;
   const views = replies.map((reply, i) => replyView(reply, sent, { title: titles[i], opensKept }));
   const node = element("li.turn",
     element("ul.chips", ...message.files.map((file) => fileChip(file))),
@@ -104,7 +118,7 @@ function follow(change) {
 function editLastTurn() {
   thread.lastChild.remove();
   restoreMessage(turns.pop().message);
-  save("chat", turns);
+  saveChat();
 }
 
 function setRunning(controller) {
@@ -143,7 +157,7 @@ async function answer(kept, overrides = {}) {
   }
   if (problem) reply.ending = wasStopped ? "Stopped." : sentence(problem.message);
   follow(update);
-  save("chat", turns);
+  saveChat();
 }
 
 byId("composer").onsubmit = (event) => {
@@ -158,7 +172,7 @@ byId("new-chat").onclick = () => {
   running?.abort();
   setRunning(null);
   turns = [];
-  save("chat", turns);
+  saveChat();
   thread.replaceChildren();
   showProblem("");
   byId("message").focus();

@@ -1,15 +1,31 @@
-// composer.js: the message that is being written, with its attachments. A message is {text, files: [{name, text}]}.
+// composer.js: the message that is being written, with its attachments. A message is {text, files: [{name, text, image}]}.
 import { readFile } from "./documents.js";
 import { button, byId, element, plural, sentence, setText } from "./widgets.js";
 
 const LONG_PASTE_CHARACTERS = 4000; // a longer paste becomes an attachment
+const PREVIEW_HEIGHT = 96; // in pixels
 
 const input = byId("message");
 let files = []; // one that is still being read has no `text`
 
 export const showProblem = (text) => setText(byId("chat-problem"), sentence(text));
 
-export function fileChip({ name, text, warning }, ...controls) {
+// The page may load no image from a URL, not even a data URL, so the preview is drawn. Each image is decoded once.
+const bitmaps = new WeakMap();
+
+function preview(image) {
+  if (!bitmaps.has(image)) {
+    const bytes = Uint8Array.from(atob(image.url.split(",")[1]), (character) => character.charCodeAt(0));
+    bitmaps.set(image, createImageBitmap(new Blob([bytes]), { resizeHeight: PREVIEW_HEIGHT, resizeQuality: "high" }));
+  }
+  const canvas = element("canvas");
+  const paint = (bitmap) => Object.assign(canvas, { width: bitmap.width, height: bitmap.height }).getContext("2d").drawImage(bitmap, 0, 0);
+  bitmaps.get(image).then(paint, () => canvas.remove());
+  return canvas;
+}
+
+export function fileChip({ name, text, warning, image }, ...controls) {
+  if (image) return element("li.chip.image", preview(image), element("b", name), element("span.note", `${image.width} × ${image.height}`), ...controls);
   const length = element("span.note", text === undefined ? "reading…" : plural(text.length, "character"));
   return element("li.chip", element("b", name), length, ...controls, warning && element("span.warning", sentence(warning)));
 }

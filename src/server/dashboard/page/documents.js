@@ -1,4 +1,4 @@
-// documents.js: the text of a file. The server decodes it, so the page reads what the commands read.
+// documents.js: the text of a file, or an image. The server decodes it, so the page reads what the commands read.
 
 import { call } from "./server.js";
 
@@ -13,14 +13,16 @@ function readAsDataUrl(file) {
   });
 }
 
-// Returns {text, warning}. The warning says what may be missing from a PDF's text.
+// Returns {text, warning}, where the warning says what may be missing from a PDF's text. An image has `image` as well.
 export async function readFile(file) {
   if (file.size > MAX_FILE_BYTES) throw new Error(`“${file.name}” is over 23 MiB; choose a part of it`);
   if (!file.size) throw new Error(`“${file.name}” is empty`);
   const named = (message) => message.replace("`file`", () => `“${file.name}”`);
-  const response = await call("dashboard/file-text", { body: { file: await readAsDataUrl(file) } }).catch((error) => {
+  const data = await readAsDataUrl(file);
+  const response = await call("dashboard/file-text", { body: { file: data } }).catch((error) => {
     throw new Error(named(error.message));
   });
-  const { text, warning } = await response.json();
+  const { text, warning, type, width, height } = await response.json();
+  if (type) return { text: "", image: { url: `data:${type}${data.slice(data.indexOf(";base64,"))}`, width, height } };
   return { text: text.trimEnd(), warning: named(warning) };
 }

@@ -12,9 +12,11 @@ function withStorage(use) {
 
 export const load = (name) => withStorage((storage) => JSON.parse(storage.getItem(`riffle-${name}`)));
 
+// Returns whether it was saved.
 export function save(name, value) {
-  withStorage((storage) => {
+  return withStorage((storage) => {
     storage.removeItem(`riffle-${name}`); // so that no older value stays if this one does not fit
     storage.setItem(`riffle-${name}`, JSON.stringify(value));
+    return true;
   });
 }

@@ -1,0 +1,20 @@
+"""Seeds: small images of each format, in each of its kinds."""
+
+import sys
+from pathlib import Path
+
+from PIL import Image
+
+exif = Image.Exif()
+exif[0x112] = 6
+grey = Image.linear_gradient("L").resize((19, 11))
+colour = Image.merge("RGBA", [grey, grey.rotate(90), grey.rotate(40), grey.rotate(180)])
+SEEDS = [
+    *(("PNG", mode, {}) for mode in ("1", "LA", "P", "RGBA", "I;16")),
+    *(("JPEG", mode, {"progressive": mode == "RGB"}) for mode in ("L", "RGB", "CMYK")),
+    ("WEBP", "RGBA", {}),
+    ("WEBP", "RGB", {"lossless": True}),
+    ("WEBP", "RGB", {"save_all": True, "append_images": [grey]}),
+]
+for i, (kind, mode, options) in enumerate(SEEDS):
+    (grey if mode == "I;16" else colour).convert(mode).save(Path(sys.argv[1], f"seed-{i}"), kind, exif=exif, **options)

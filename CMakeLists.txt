@@ -3,6 +3,7 @@ project(riffle VERSION 0.1.0 LANGUAGES C)
 
 include(CMakeDependentOption)
 cmake_dependent_option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON "NOT WIN32;NOT APPLE" OFF)
+option(RIFFLE_VULKAN "Build the Vulkan back end if its headers and glslang are found" ON)
 option(RIFFLE_WERROR "Treat warnings as errors" OFF)
 set(RIFFLE_SANITIZE "" CACHE STRING "With clang: address (which brings UBSan and the fuzzers too) or thread")
 
@@ -29,7 +30,7 @@ pkg_check_modules(LIBS REQUIRED IMPORTED_TARGET
   libjpeg libpng libwebp libwebpdemux zlib)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/src/(cli|backend/cpu|backend/cuda|os/[a-z]+)/")
+list(FILTER core_sources EXCLUDE REGEX "/src/(cli|backend/cpu|backend/cuda|backend/vulkan|os/[a-z]+)/")
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 
 add_library(core STATIC ${core_sources})
@@ -38,6 +39,7 @@ target_compile_definitions(core PUBLIC _GNU_SOURCE RF_VERSION="${PROJECT_VERSION
 target_link_libraries(core PUBLIC PkgConfig::LIBS Threads::Threads m ${CMAKE_DL_LIBS})
 include(src/backend/cpu/cpu.cmake OPTIONAL)
 include(src/backend/cuda/cuda.cmake OPTIONAL)
+include(src/backend/vulkan/vulkan.cmake OPTIONAL)
 
 # Makes a file part of the program, as `const rf_str SYMBOL`. A NUL follows its bytes.
 function(embed_file symbol path)

@@ -1,4 +1,4 @@
-# make           builds build/riffle, with CUDA if nvcc is there
+# make           builds build/riffle, with Vulkan, and with CUDA if nvcc is there
 # make install   installs it under PREFIX, which is /usr/local unless given
 # make package   makes a .deb and a tarball in build/, or a zip on Windows
 # make demo      answers a question about a long document, compressed and not
@@ -27,7 +27,7 @@ endif
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev \
-	libjpeg-dev libpng-dev libwebp-dev
+	libjpeg-dev libpng-dev libwebp-dev glslang-tools libvulkan-dev
 SERVER_TESTS = cache dashboard dialects http isolation server upstream
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
@@ -50,7 +50,8 @@ package: all
 demo: all
 	@tools/demo $(BUILD)/riffle
 
-test-programs lint: EXTRA_PACKAGES = dpkg-dev file git libcmocka-dev poppler-utils
+VULKAN_TEST_PACKAGES = mesa-vulkan-drivers vulkan-validationlayers
+test-programs lint: EXTRA_PACKAGES = dpkg-dev file git libcmocka-dev poppler-utils $(VULKAN_TEST_PACKAGES)
 test-programs: all $(VENV)/ready
 	@cmake --build $(BUILD) --parallel $(JOBS) --target test_programs
 	@$(VENV)/bin/python tests/tiny_models.py $(BUILD)/tiny

@@ -16,12 +16,15 @@ file(GLOB program_sources CONFIGURE_DEPENDS unit/test_*.c drivers/*.c)
 if(WIN32 OR APPLE) # the Python tests run only on Linux
   list(FILTER program_sources EXCLUDE REGEX /drivers/)
 endif()
+if(NOT has_vulkan)
+  list(FILTER program_sources EXCLUDE REGEX "/test_vulkan")
+endif()
 foreach(source ${program_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
   add_dependencies(test_programs ${name})
-  if(name MATCHES "^test_")
+  if(name MATCHES "^test_" AND NOT name STREQUAL "test_vulkan")
     add_test(NAME ${name} COMMAND ${name})
   endif()
 endforeach()
@@ -29,6 +32,8 @@ endforeach()
 if(WIN32 OR APPLE) # the rest needs Linux and its linker
   return()
 endif()
+
+include(vulkan.cmake)
 
 # Other builds only compile the fuzz targets, which shows them to the linter.
 add_custom_target(fuzzers)

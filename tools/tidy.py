@@ -9,7 +9,8 @@ from pathlib import Path
 
 def main(build: str, jobs: str) -> int:
     commands = json.loads((Path(build) / "compile_commands.json").read_text())
-    files = sorted({command["file"] for command in commands if command["file"].endswith(".c")})
+    sources = {command["file"] for command in commands if command["file"].endswith(".c")}
+    files = sorted(file for file in sources if not Path(file).is_relative_to(Path(build).resolve()))  # not generated
 
     def is_tidy(file: str) -> bool:
         done = subprocess.run(["clang-tidy", "--quiet", "-p", build, file], capture_output=True, text=True)

@@ -1,6 +1,6 @@
 /* backend.h: the table of operations that every model's forward pass calls.
  *
- * `ref` is plain scalar loops and defines each operation; `cpu` and `cuda` are tested against it. Operations are
+ * `ref` is plain scalar loops and defines each operation; the others are tested against it. Operations are
  * coarse, so that a back end can fuse their stages and keep intermediate values in its own format. They accept any
  * shape. A step is one forward pass over a batch, and a row is one token of that batch.
  *
@@ -18,6 +18,7 @@
 extern "C" {
 #endif
 
+#include "base/buf.h"
 #include "base/error.h"
 
 typedef struct rf_backend rf_backend;
@@ -30,7 +31,7 @@ typedef struct {
 } rf_approximations;
 
 struct rf_backend {
-    const char *name; /* "ref", "cpu" or "cuda" */
+    const char *name; /* "ref", "cpu", "cuda" or "vulkan" */
     char device[128]; /* for display: "NVIDIA H200", "AVX-512 VNNI, 8 threads" */
     char layout[64];  /* saved KV pages and states are valid only on a back end with the same string */
     bool on_gpu;      /* the back end's memory is not host memory */
@@ -56,6 +57,10 @@ struct rf_backend {
     void *(*alloc)(rf_backend *be, size_t bytes, rf_error *err);
     void (*free)(rf_backend *be, void *memory); /* accepts NULL */
     size_t (*available_bytes)(rf_backend *be);
+
+    /* Like `alloc`, but it may pass the device's limit on one allocation, so only copies may span two items. An rf_kv's
+     * pages may be its items. NULL if the back end has no such limit: call rf_backend_alloc_array. */
+    void *(*alloc_array)(rf_backend *be, size_t n_items, size_t item_bytes, rf_error *err);
 
     /* Copies run in order with the other operations. The host buffer has been read or filled when they return. */
     void (*upload)(rf_backend *be, void *to, const void *host, size_t bytes);
@@ -157,10 +162,19 @@ struct rf_backend {
     void (*top_k)(rf_backend *be, rf_top_token *best, int n_best, rf_tensor logits);
 };
 
-typedef enum { RF_DEVICE_AUTO, RF_DEVICE_CPU, RF_DEVICE_CUDA } rf_device;
+typedef enum { RF_DEVICE_AUTO, RF_DEVICE_CPU, RF_DEVICE_CUDA, RF_DEVICE_VULKAN } rf_device;
 
-/* RF_DEVICE_AUTO uses a GPU if one works, and otherwise the CPU. With `n_threads` 0, the count suits the machine. */
+/* RF_DEVICE_AUTO uses the first that works of CUDA, Vulkan on a real GPU, and the CPU. With `n_threads` 0, the count
+ * suits the machine. */
 rf_backend *rf_backend_open(rf_device device, int n_threads, rf_error *err);
+
+/* Appends a line for each device of each back end, or the reason why a back end has none. */
+bool rf_backend_list_devices(rf_buf *out, rf_error *err);
+
+/* Lets back ends save compiled code under this folder. Call it before any thread opens one. */
+void rf_backend_set_cache_dir(const char *path);
+
+void *rf_backend_alloc_array(rf_backend *be, size_t n_items, size_t item_bytes, rf_error *err);
 
 /* Enables the approximations that the back end supports, appends them to its `layout`, and warns about the rest. */
 void rf_backend_enable_approximations(rf_backend *be, rf_approximations wanted);

@@ -35,6 +35,24 @@ static void print_help(const rf_command *c)
     rf_options_help(stdout, c->bit);
 }
 
+static bool asks_for_devices(const char *word)
+{
+    return strcmp(word, "--list-devices") == 0;
+}
+
+static int list_devices(void)
+{
+    rf_buf list = {0};
+    rf_error err;
+    bool ok = rf_backend_list_devices(&list, &err);
+    if (ok)
+        fputs(rf_buf_str(&list).p, stdout);
+    else
+        rf_log("%s", err.message);
+    rf_buf_free(&list);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
 static bool check_arguments(const rf_command *c, const rf_words *arguments, rf_error *err)
 {
     if (arguments->n > c->max_arguments)
@@ -44,20 +62,30 @@ static bool check_arguments(const rf_command *c, const rf_words *arguments, rf_e
     return true;
 }
 
+static bool run_parsed(const rf_command *c, const rf_config *config, rf_error *err)
+{
+    if (config->engine.cache_dir)
+        rf_backend_set_cache_dir(config->engine.cache_dir);
+    return c->run(config, err);
+}
+
 static int run(const rf_command *c, int n_words, char **words)
 {
-    for (int i = 0; i < n_words && strcmp(words[i], "--") != 0; i++)
+    for (int i = 0; i < n_words && strcmp(words[i], "--") != 0; i++) {
+        if (asks_for_devices(words[i]))
+            return list_devices();
         if (asks_for_help(words[i])) {
             print_help(c);
             return EXIT_SUCCESS;
         }
+    }
     rf_config config;
     rf_error err;
     int status = EXIT_SUCCESS;
     if (!rf_options_parse(&config, c->bit, n_words, words, &err) || !check_arguments(c, &config.arguments, &err)) {
         rf_log("%s\nusage: riffle %s %s (see riffle %s --help)", err.message, c->name, c->usage, c->name);
         status = EXIT_USAGE;
-    } else if (!c->run(&config, &err)) {
+    } else if (!run_parsed(c, &config, &err)) {
         rf_offer_next_entry(config.engine.model, &config.engine, &err);
         rf_log("%s", err.message);
         status = EXIT_FAILURE;
@@ -75,6 +103,8 @@ static int dispatch(int argc, char **argv)
     const rf_command *c = find_command(argv[1]);
     if (c)
         return run(c, argc - 2, argv + 2);
+    if (asks_for_devices(argv[1]))
+        return list_devices();
 
     if (strcmp(argv[1], "--version") == 0) {
         puts("riffle " RF_VERSION);

@@ -18,8 +18,9 @@ enum {
     MAX_TOKENS = 1 << 24,
 };
 
-static const rf_option_choice devices[] = {{"auto", RF_DEVICE_AUTO}, {"cpu", RF_DEVICE_CPU},    {"none", RF_DEVICE_CPU},
-                                           {"cuda", RF_DEVICE_CUDA}, {"cuda0", RF_DEVICE_CUDA}, {0}};
+static const rf_option_choice devices[] = {
+    {"auto", RF_DEVICE_AUTO},  {"cpu", RF_DEVICE_CPU},       {"none", RF_DEVICE_CPU},       {"cuda", RF_DEVICE_CUDA},
+    {"cuda0", RF_DEVICE_CUDA}, {"vulkan", RF_DEVICE_VULKAN}, {"vulkan0", RF_DEVICE_VULKAN}, {0}};
 static const rf_option_choice kv_types[] = {{"f16", RF_KV_F16}, {"q8_0", RF_KV_Q8_0}, {"q4_0", RF_KV_Q4_0},
                                             {"tq3", RF_KV_TQ3}, {"tq3_0", RF_KV_TQ3}, {0}};
 static const rf_option_choice modes[] = {
@@ -256,7 +257,7 @@ const rf_option rf_options[] = {
     {"--ignore-self-test", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.ignore_self_test),
      .help = "Use a model even if its self-test shows that it writes nonsense."},
     {"--device -dev", "DEVICE", RUN, RF_OPT_CHOICE, AT(engine.device), .initial = "auto", .choices = devices,
-     .help = "Where models run."},
+     .help = "Where models run: auto tries CUDA, then a Vulkan GPU, then the CPU. riffle --list-devices shows them."},
     {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0",
      .max = RF_MAX_THREADS, .has_auto = true, .help = "CPU threads; 0 is one for each core."},
     {"--vram", "SIZE", FIT, RF_OPT_BYTES, AT(engine.vram_bytes),

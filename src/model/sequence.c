@@ -192,10 +192,10 @@ static bool allocate_pool(rf_kv_pool *kv_pool, rf_error *err)
     kv_pool->free_slots = new_stack(kv_pool->n_slots, err);
     if (!kv_pool->page_users || !kv_pool->free_pages || !kv_pool->free_slots)
         return false;
-    kv_pool->pages = be->alloc(be, RF_MAX(kv_pool->layout.page_bytes * kv_pool->n_pages, 1), err);
+    kv_pool->pages = rf_backend_alloc_array(be, kv_pool->n_pages, kv_pool->layout.page_bytes, err);
     if (!kv_pool->pages)
         return false;
-    kv_pool->slots = be->alloc(be, RF_MAX(kv_pool->layout.state_bytes * kv_pool->n_slots, 1), err);
+    kv_pool->slots = rf_backend_alloc_array(be, kv_pool->n_slots, kv_pool->layout.state_bytes, err);
     return kv_pool->slots != NULL;
 }
 

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/macros.h"
 #include "os/file.h"
 #include "os/folder.h"
 #include "os/library.h"
@@ -40,6 +41,24 @@ rf_gpu_hardware rf_gpu_hardware_at(const char *root)
     }
     rf_names_free(&devices);
     return found;
+}
+
+static bool has_match(const char *root, const char *pattern)
+{
+    rf_names matches = {0};
+    rf_folder_glob(&matches, root, pattern, &(rf_error){0});
+    bool found = matches.n > 0;
+    rf_names_free(&matches);
+    return found;
+}
+
+bool rf_may_have_gpu_at(const char *root)
+{
+    static const char *const devices[] = {"dev/dri/renderD*", "dev/nvidia*", "dev/dxg*", "dev/mali*", "dev/kgsl*"};
+    for (size_t i = 0; i < RF_COUNT(devices); i++)
+        if (has_match(root, devices[i]))
+            return true;
+    return !has_match(root, "proc/self*");
 }
 
 bool rf_has_nvidia_driver(void)

@@ -11,5 +11,8 @@ typedef struct {
 /* Reads the PCI devices from /sys under the folder `root`: "" for this machine's. */
 rf_gpu_hardware rf_gpu_hardware_at(const char *root);
 
+/* False on Linux if /dev under the folder `root` has no GPU's device, and otherwise true. */
+bool rf_may_have_gpu_at(const char *root);
+
 /* Whether NVIDIA's driver is installed and visible to this process. */
 bool rf_has_nvidia_driver(void);

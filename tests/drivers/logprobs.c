@@ -32,6 +32,8 @@ static rf_backend *open_backend(const char *name, int n_threads, rf_error *err)
 {
     if (strcmp(name, "ref") == 0)
         return rf_ref_open(err);
+    if (strcmp(name, "vulkan") == 0)
+        return rf_backend_open(RF_DEVICE_VULKAN, n_threads, err);
     return rf_backend_open(strcmp(name, "cuda") == 0 ? RF_DEVICE_CUDA : RF_DEVICE_CPU, n_threads, err);
 }
 

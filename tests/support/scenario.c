@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "backend/vulkan/vulkan.h"
 #include "base/macros.h"
 
 enum { MAX_BACKENDS = 12 };
@@ -94,8 +95,24 @@ rf_backend *rf_gpu_or_skip(void)
     return rf_backends[rf_n_backends - 1];
 }
 
+/* "vulkan" uses every optional feature. "vulkan-plain" uses none. */
+static bool open_vulkan(const char *name, rf_error *err)
+{
+#ifdef RF_HAVE_VULKAN
+    rf_vulkan_options options = {.allows_software = true, .forces_integer_dot = true, .skips_check = true};
+    options.is_plain = strcmp(name, "vulkan-plain") == 0;
+    rf_backends[0] = rf_vulkan_open(options, err);
+    rf_n_backends = rf_backends[0] != NULL;
+    return rf_n_backends;
+#else
+    return rf_fail(err, RF_ERR_UNSUPPORTED, "this build cannot test %s", name);
+#endif
+}
+
 static bool open_backends(const char *only, rf_error *err)
 {
+    if (only && strncmp(only, "vulkan", strlen("vulkan")) == 0)
+        return open_vulkan(only, err);
     for (int i = 0; (!only || strcmp(only, "cpu") == 0) && rf_cpu_isa(i); i++) {
         rf_backends[rf_n_backends] = rf_cpu_open(1, rf_cpu_isa(i), err);
         if (!rf_backends[rf_n_backends])
@@ -106,7 +123,7 @@ static bool open_backends(const char *only, rf_error *err)
         rf_n_backends++;
     }
     if (only && strcmp(only, "cuda") != 0)
-        return rf_n_backends || rf_fail(err, RF_ERR_INPUT, "name cpu or cuda");
+        return rf_n_backends || rf_fail(err, RF_ERR_INPUT, "name cpu, cuda, vulkan or vulkan-plain");
     rf_backends[rf_n_backends] = rf_backend_open(RF_DEVICE_CUDA, 0, err);
     if (rf_backends[rf_n_backends]) {
         rf_n_backends++;

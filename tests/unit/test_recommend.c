@@ -151,6 +151,12 @@ static void gpus_are_found_among_pci_devices(void **state)
     put_pci_device("0000:03:00.0", "0x030000\n", "0x1002\n");
     assert_true(rf_gpu_hardware_at(home).has_nvidia);
     assert_string_equal(rf_gpu_hardware_at(home).other_vendor, "AMD");
+
+    assert_true(rf_may_have_gpu_at(home)); /* nothing says that it is Linux */
+    put("../proc", "self", "");
+    assert_false(rf_may_have_gpu_at(home));
+    put("../dev/dri", "renderD128", "");
+    assert_true(rf_may_have_gpu_at(home));
 }
 
 #endif

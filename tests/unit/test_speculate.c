@@ -209,12 +209,13 @@ static void test_verified_rows_are_the_bits_of_plain_steps(void **state)
 static void test_verified_rows_are_the_bits_of_plain_steps_on_a_gpu(void **state)
 {
     (void)state;
-    rf_backend *gpu = rf_backend_open(RF_DEVICE_CUDA, 0, &err);
-    if (gpu)
-        gpu->close(gpu);
-    else
+    rf_backend *best = rf_backend_open(RF_DEVICE_AUTO, 1, &err);
+    bool has_gpu = best && best->on_gpu;
+    if (best)
+        best->close(best);
+    if (!has_gpu)
         rf_skip_without_gpu();
-    check_all_architectures(RF_DEVICE_CUDA);
+    check_all_architectures(RF_DEVICE_AUTO);
 }
 
 /* Replies of three tokens, each drawn from the two likeliest, against the probabilities of all eight. */

@@ -5,11 +5,7 @@
 #include "base/macros.h"
 #include "engine/memory_plan.h"
 
-#ifdef RF_HAVE_CUDA
-#define NO_GPU "no usable NVIDIA GPU and driver were found"
-#else
-#define NO_GPU "this riffle was built without CUDA"
-#endif
+#define NO_GPU "no usable GPU was found; riffle --list-devices says why"
 
 RF_PRINTF(3, 4) static json_t *path(const char *name, const char *state, const char *format, ...)
 {
@@ -21,14 +17,14 @@ RF_PRINTF(3, 4) static json_t *path(const char *name, const char *state, const c
     return json_pack("{s:s, s:s, s:o}", "name", name, "state", state, "why", rf_json_string(rf_cstr(why)));
 }
 
-static bool is_on_gpu(const rf_engine_status *status)
+static bool is_on_cuda(const rf_engine_status *status)
 {
     return strcmp(status->backend, "cuda") == 0;
 }
 
 static json_t *gpu_path(const rf_engine_config *config, const rf_engine_status *status)
 {
-    if (is_on_gpu(status))
+    if (is_on_cuda(status) || strcmp(status->backend, "vulkan") == 0)
         return path("GPU", "on", "%s", status->device);
     return path("GPU", "off", "%s", config->device == RF_DEVICE_CPU ? "turned off by --device cpu" : NO_GPU);
 }
@@ -116,11 +112,11 @@ json_t *rf_fast_paths_json(const rf_service *service, const rf_engine_status *st
         list, signal_path("Scoring by drafter", RF_DRAFTER, "uses the scoring model's attention weights", status));
     if (generates)
         list = rf_json_push(list, speculation_path(config, status));
-    if (is_on_gpu(status) || config->approximations.fp8)
+    if (is_on_cuda(status) || config->approximations.fp8)
         list = rf_json_push(list,
                             approximation_path("FP8 prefill", "--prefill-fp8", config->approximations.fp8,
                                                status->approximations.fp8, "a model on an Ada, Hopper or later GPU"));
-    if (is_on_gpu(status) || config->approximations.sparse)
+    if (is_on_cuda(status) || config->approximations.sparse)
         list = rf_json_push(list,
                             approximation_path("Sparse prefill", "--prefill-sparse", config->approximations.sparse > 0,
                                                status->approximations.sparse > 0, "a model on a GPU"));

@@ -38,7 +38,7 @@ function models(list) {
 function memory({ total, limit, resident, weights, cache, scoring, drafting, backend }) {
   const scratch = total - weights - cache - scoring - drafting;
   const parts = { weights, cache, scoring, drafting, scratch, free: Math.max(limit - total, 0) };
-  const caption = `Up to ${size(total)}${limit ? ` of ${size(limit)}` : ""}${backend === "cuda" ? " on the GPU" : ""}`;
+  const caption = `Up to ${size(total)}${limit ? ` of ${size(limit)}` : ""}${["cuda", "vulkan"].includes(backend) ? " on the GPU" : ""}`;
   return [total && chart(caption, parts, size), element("p.note", `riffle now uses ${size(resident)} of host memory.`)];
 }
 

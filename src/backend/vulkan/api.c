@@ -1,0 +1,331 @@
+#include "backend/vulkan/api.h"
+
+#include <string.h>
+
+#include "base/macros.h"
+#include "base/memory.h"
+#include "os/library.h"
+#include "os/machine.h"
+
+/* VK_KHR_cooperative_matrix is newer than Debian 12's headers. */
+#define COOPMAT_EXTENSION "VK_KHR_cooperative_matrix"
+#define PORTABILITY_EXTENSION "VK_KHR_portability_subset"
+
+enum { COOPMAT_PROPERTIES = 1000506001, COOPMAT_FEATURES = 1000506000 };
+enum { COMPONENT_F16 = 0, COMPONENT_F32 = 1, SCOPE_SUBGROUP = 3 };
+
+typedef struct {
+    VkStructureType type;
+    void *next;
+    VkBool32 is_supported, is_robust;
+} coopmat_features;
+
+typedef struct {
+    VkStructureType type;
+    void *next;
+    uint32_t m, n, k, a_type, b_type, c_type, result_type, saturates, scope;
+} coopmat_shape;
+
+typedef VkResult(VKAPI_PTR *list_coopmat_shapes)(VkPhysicalDevice, uint32_t *, coopmat_shape *);
+
+bool rf_vk_succeeded(VkResult result, const char *doing, rf_error *err)
+{
+    switch (result) {
+    case VK_SUCCESS:
+        return true;
+    case VK_ERROR_OUT_OF_HOST_MEMORY:
+        return rf_fail_memory(err);
+    case VK_ERROR_OUT_OF_DEVICE_MEMORY:
+    case VK_ERROR_TOO_MANY_OBJECTS:
+        return rf_fail(err, RF_ERR_MEMORY,
+                       "the GPU ran out of memory while %s; close other programs that use it, or lower --context",
+                       doing);
+    case VK_ERROR_DEVICE_LOST:
+        return rf_fail(err, RF_ERR_DEVICE,
+                       "the GPU was lost while %s, as happens when its driver resets it; restart riffle, and if it "
+                       "happens again, update the driver or use --device cpu",
+                       doing);
+    default:
+        return rf_fail(err, RF_ERR_DEVICE,
+                       "the GPU failed while %s, with Vulkan error %d; update its driver, or use --device cpu", doing,
+                       result);
+    }
+}
+
+/* The instance */
+
+static PFN_vkGetInstanceProcAddr open_loader(void)
+{
+    static const char *const names[] = {"libvulkan.so.1", "vulkan-1.dll", "libvulkan.1.dylib", "libMoltenVK.dylib"};
+    for (size_t i = 0; i < RF_COUNT(names); i++) {
+        void *library = rf_library_open(names[i]);
+        if (library)
+            return (PFN_vkGetInstanceProcAddr)rf_library_find(library, "vkGetInstanceProcAddr");
+    }
+    return NULL;
+}
+
+static VkResult create_instance(rf_vk_api *api)
+{
+    PFN_vkCreateInstance create = (PFN_vkCreateInstance)api->vkGetInstanceProcAddr(NULL, "vkCreateInstance");
+    const char *portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME; /* MoltenVK is listed only with this */
+    VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO, .pApplicationName = "riffle",
+                                     .apiVersion = VK_API_VERSION_1_3};
+    VkInstanceCreateInfo info = {
+        VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR,
+        .pApplicationInfo = &application, .enabledExtensionCount = 1, .ppEnabledExtensionNames = &portability};
+    VkResult result = create(&info, NULL, &api->instance);
+    if (result != VK_ERROR_EXTENSION_NOT_PRESENT)
+        return result;
+    info.flags = info.enabledExtensionCount = 0;
+    return create(&info, NULL, &api->instance);
+}
+
+bool rf_vk_api_open(rf_vk_api *api, rf_error *err)
+{
+    *api = (rf_vk_api){.vkGetInstanceProcAddr = open_loader()};
+    if (!api->vkGetInstanceProcAddr)
+        return rf_fail(err, RF_ERR_UNSUPPORTED,
+                       "there is no Vulkan loader on this machine; install it (libvulkan1 on Debian and Ubuntu) and "
+                       "the GPU's driver, or use --device cpu");
+    VkResult result = create_instance(api);
+    if (result != VK_SUCCESS)
+        api->instance = NULL;
+    if (result == VK_ERROR_INCOMPATIBLE_DRIVER)
+        return rf_fail(err, RF_ERR_UNSUPPORTED,
+                       "there is no Vulkan driver on this machine; install the GPU's (mesa-vulkan-drivers for AMD and "
+                       "Intel on Debian and Ubuntu), or use --device cpu");
+    if (!rf_vk_succeeded(result, "starting", err))
+        return false;
+#define LOAD(name) api->name = (PFN_##name)api->vkGetInstanceProcAddr(api->instance, #name);
+    RF_VK_INSTANCE_FUNCTIONS(LOAD)
+#undef LOAD
+    return true;
+}
+
+void rf_vk_api_close(rf_vk_api *api)
+{
+    if (api->instance)
+        api->vkDestroyInstance(api->instance, NULL);
+    api->instance = NULL;
+}
+
+/* Physical devices */
+
+static bool has_extension(const rf_vk_api *api, VkPhysicalDevice device, const char *name)
+{
+    uint32_t n = 0;
+    api->vkEnumerateDeviceExtensionProperties(device, NULL, &n, NULL);
+    VkExtensionProperties *extensions = rf_alloc(n, sizeof *extensions, &(rf_error){0});
+    bool is_listed = extensions && api->vkEnumerateDeviceExtensionProperties(device, NULL, &n, extensions) >= 0;
+    bool found = false;
+    for (uint32_t i = 0; is_listed && i < n; i++)
+        found |= strcmp(extensions[i].extensionName, name) == 0;
+    free(extensions);
+    return found;
+}
+
+/* Prefers a family without graphics, whose work runs beside a desktop's. */
+static bool find_queue_family(const rf_vk_api *api, rf_vk_physical *device)
+{
+    VkQueueFamilyProperties families[16];
+    uint32_t n = RF_COUNT(families);
+    api->vkGetPhysicalDeviceQueueFamilyProperties(device->handle, &n, families);
+    bool found = false;
+    for (uint32_t i = 0; i < n; i++) {
+        if (!(families[i].queueFlags & VK_QUEUE_COMPUTE_BIT))
+            continue;
+        device->queue_family = i;
+        found = true;
+        if (!(families[i].queueFlags & VK_QUEUE_GRAPHICS_BIT))
+            break;
+    }
+    return found;
+}
+
+static uint32_t find_coopmat_side(const rf_vk_api *api, VkPhysicalDevice device)
+{
+    list_coopmat_shapes list = (list_coopmat_shapes)api->vkGetInstanceProcAddr(
+        api->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
+    coopmat_shape shapes[128];
+    uint32_t n = RF_COUNT(shapes), side = 0;
+    for (uint32_t i = 0; i < n; i++)
+        shapes[i] = (coopmat_shape){.type = (VkStructureType)COOPMAT_PROPERTIES};
+    if (!list || list(device, &n, shapes) < 0)
+        return 0;
+    for (const coopmat_shape *s = shapes; s < shapes + n; s++) {
+        bool is_square = s->m == s->n && s->m == s->k && (s->m == 8 || s->m == 16);
+        bool has_types = s->a_type == COMPONENT_F16 && s->b_type == COMPONENT_F16 && s->c_type == COMPONENT_F32 &&
+                         s->result_type == COMPONENT_F32;
+        if (is_square && has_types && s->scope == SCOPE_SUBGROUP && !s->saturates)
+            side = RF_MAX(side, s->m);
+    }
+    return side;
+}
+
+/* The optional features are used only with Vulkan 1.3, which has integer dot products and subgroup size control. */
+static void find_optional_features(const rf_vk_api *api, rf_vk_physical *device)
+{
+    bool has_coopmat = has_extension(api, device->handle, COOPMAT_EXTENSION);
+    coopmat_features coopmat = {.type = (VkStructureType)COOPMAT_FEATURES};
+    VkPhysicalDeviceVulkan13Features f13 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES,
+                                            .pNext = has_coopmat ? &coopmat : NULL};
+    VkPhysicalDeviceVulkan12Features f12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, .pNext = &f13};
+    VkPhysicalDeviceFeatures2 features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &f12};
+    api->vkGetPhysicalDeviceFeatures2(device->handle, &features);
+    VkPhysicalDeviceVulkan13Properties p13 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_PROPERTIES};
+    VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &p13};
+    api->vkGetPhysicalDeviceProperties2(device->handle, &properties);
+
+    device->has_integer_dot = f13.shaderIntegerDotProduct;
+    device->has_fast_integer_dot = device->has_integer_dot && p13.integerDotProduct4x8BitPackedSignedAccelerated;
+    device->max_allocation_bytes = RF_MIN(device->max_allocation_bytes, p13.maxBufferSize);
+    bool sets_subgroup_size = f13.subgroupSizeControl && f13.computeFullSubgroups &&
+                              (p13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT);
+    if (coopmat.is_supported && f12.shaderFloat16 && f12.vulkanMemoryModel && sets_subgroup_size) {
+        device->coopmat_side = find_coopmat_side(api, device->handle);
+        device->coopmat_lanes = RF_MAX(p13.minSubgroupSize, RF_MIN(p13.maxSubgroupSize, 32));
+    }
+}
+
+/* Returns what the device lacks, or NULL. */
+static const char *examine(const rf_vk_api *api, rf_vk_physical *device)
+{
+    if (device->properties.apiVersion < VK_API_VERSION_1_2)
+        return "Vulkan 1.2";
+    VkPhysicalDeviceVulkan11Properties p11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+    VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &p11};
+    api->vkGetPhysicalDeviceProperties2(device->handle, &properties);
+    VkPhysicalDeviceVulkan12Features f12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
+    VkPhysicalDeviceFeatures2 features = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, .pNext = &f12};
+    api->vkGetPhysicalDeviceFeatures2(device->handle, &features);
+
+    const VkPhysicalDeviceLimits *limits = &device->properties.limits;
+    VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_ARITHMETIC_BIT | VK_SUBGROUP_FEATURE_SHUFFLE_BIT;
+    if (!f12.bufferDeviceAddress)
+        return "buffer addresses";
+    if (p11.subgroupSize < 8 || (p11.subgroupSupportedOperations & operations) != operations)
+        return "subgroups of 8 or more with arithmetic and shuffles";
+    if (limits->maxComputeSharedMemorySize < 32768 || limits->maxComputeWorkGroupInvocations < 256)
+        return "workgroups of 256 with 32 KB of shared memory";
+    if (!find_queue_family(api, device))
+        return "a compute queue";
+
+    /* Offsets in shaders are 32 bits, and some compilers take them as signed. */
+    device->max_allocation_bytes = RF_MIN(p11.maxMemoryAllocationSize, 2 * RF_GIB - 2 * RF_MIB);
+    device->has_budget = has_extension(api, device->handle, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+    device->is_portability_subset = has_extension(api, device->handle, PORTABILITY_EXTENSION);
+    if (device->properties.apiVersion >= VK_API_VERSION_1_3)
+        find_optional_features(api, device);
+    return NULL;
+}
+
+static rf_vk_kind kind_of(VkPhysicalDeviceType type)
+{
+    if (type == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU)
+        return RF_VK_SEPARATE;
+    return type == VK_PHYSICAL_DEVICE_TYPE_CPU ? RF_VK_SOFTWARE : RF_VK_INTEGRATED;
+}
+
+static int rank_of(const rf_vk_physical *device)
+{
+    return device->lacks ? RF_VK_SOFTWARE + 1 : (int)device->kind;
+}
+
+int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DEVICES])
+{
+    VkPhysicalDevice handles[RF_VK_MAX_DEVICES];
+    uint32_t n = RF_VK_MAX_DEVICES;
+    if (!api->vkGetPhysicalDeviceProperties2 || api->vkEnumeratePhysicalDevices(api->instance, &n, handles) < 0)
+        return 0;
+    for (uint32_t i = 0; i < n; i++) {
+        VkPhysicalDeviceProperties2 properties = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
+        api->vkGetPhysicalDeviceProperties2(handles[i], &properties);
+        rf_vk_physical device = {handles[i], properties.properties, .kind = kind_of(properties.properties.deviceType)};
+        device.lacks = examine(api, &device);
+        uint32_t at = i;
+        for (; at > 0 && rank_of(&devices[at - 1]) > rank_of(&device); at--)
+            devices[at] = devices[at - 1];
+        devices[at] = device;
+    }
+    return (int)n;
+}
+
+bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevice *device, rf_error *err)
+{
+    VkBool32 has_coopmat = physical->coopmat_side != 0;
+    const char *extensions[3];
+    uint32_t n_extensions = 0;
+    if (has_coopmat)
+        extensions[n_extensions++] = COOPMAT_EXTENSION;
+    if (physical->has_budget)
+        extensions[n_extensions++] = VK_EXT_MEMORY_BUDGET_EXTENSION_NAME;
+    if (physical->is_portability_subset)
+        extensions[n_extensions++] = PORTABILITY_EXTENSION;
+
+    coopmat_features coopmat = {(VkStructureType)COOPMAT_FEATURES, .is_supported = true};
+    VkPhysicalDeviceVulkan13Features f13 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES,
+                                            .pNext = has_coopmat ? &coopmat : NULL, .subgroupSizeControl = has_coopmat,
+                                            .computeFullSubgroups = has_coopmat,
+                                            .shaderIntegerDotProduct = physical->has_integer_dot};
+    VkPhysicalDeviceVulkan12Features f12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
+                                            .pNext = has_coopmat || physical->has_integer_dot ? &f13 : NULL,
+                                            .shaderFloat16 = has_coopmat, .bufferDeviceAddress = true,
+                                            .vulkanMemoryModel = has_coopmat};
+    float priority = 1;
+    VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                                     .queueFamilyIndex = physical->queue_family, .queueCount = 1,
+                                     .pQueuePriorities = &priority};
+    VkDeviceCreateInfo info = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                               .pNext = &f12,
+                               .queueCreateInfoCount = 1,
+                               .pQueueCreateInfos = &queue,
+                               .enabledExtensionCount = n_extensions,
+                               .ppEnabledExtensionNames = extensions};
+    VkDevice made;
+    if (!rf_vk_succeeded(api->vkCreateDevice(physical->handle, &info, NULL, &made), "starting", err))
+        return false;
+    *device = made;
+#define LOAD(name) api->name = (PFN_##name)api->vkGetDeviceProcAddr(made, #name);
+    RF_VK_DEVICE_FUNCTIONS(LOAD)
+#undef LOAD
+    return true;
+}
+
+/* Memory */
+
+uint32_t rf_vk_memory_types(const rf_vk_api *api, const rf_vk_physical *physical,
+                            VkPhysicalDeviceMemoryProperties *memory)
+{
+    VkPhysicalDeviceMemoryProperties2 properties = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2};
+    api->vkGetPhysicalDeviceMemoryProperties2(physical->handle, &properties);
+    *memory = properties.memoryProperties;
+    uint32_t main_heap = 0;
+    VkDeviceSize largest = 0;
+    for (uint32_t i = 0; i < memory->memoryHeapCount; i++)
+        if (memory->memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT && memory->memoryHeaps[i].size > largest) {
+            largest = memory->memoryHeaps[i].size;
+            main_heap = i;
+        }
+    return main_heap;
+}
+
+/* An integrated GPU uses every heap. They are host memory, so the host's free memory bounds them too. */
+size_t rf_vk_free_bytes(const rf_vk_api *api, const rf_vk_physical *physical, size_t held_bytes)
+{
+    VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
+    VkPhysicalDeviceMemoryProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
+                                                    .pNext = physical->has_budget ? &budget : NULL};
+    api->vkGetPhysicalDeviceMemoryProperties2(physical->handle, &properties);
+    VkPhysicalDeviceMemoryProperties memory;
+    uint32_t main_heap = rf_vk_memory_types(api, physical, &memory);
+    size_t total_bytes = 0, used_bytes = physical->has_budget ? 0 : held_bytes;
+    for (uint32_t i = 0; i < memory.memoryHeapCount; i++)
+        if (i == main_heap || physical->kind != RF_VK_SEPARATE) {
+            total_bytes += physical->has_budget ? budget.heapBudget[i] : memory.memoryHeaps[i].size;
+            used_bytes += budget.heapUsage[i];
+        }
+    size_t free_bytes = total_bytes - RF_MIN(used_bytes, total_bytes);
+    return physical->kind == RF_VK_SEPARATE ? free_bytes : RF_MIN(free_bytes, rf_machine_free_bytes());
+}

@@ -1,0 +1,297 @@
+/* queue.c: recording and submitting commands, and copies.
+ *
+ * Commands go into a ring of batches, each with its own staging memory. A batch is submitted when it has enough work,
+ * so the GPU starts while the rest of a step is being recorded, and no submission runs long enough for a display's
+ * watchdog to reset the GPU. */
+#include <assert.h>
+#include <string.h>
+
+#include "backend/vulkan/device.h"
+#include "os/clock.h"
+#include "os/pool.h"
+
+enum {
+    N_BATCHES = 8,
+    FIRST_COMMANDS = 24, /* the most in a batch when the GPU is idle; each later batch may have twice as many */
+    MOST_COMMANDS = 384,
+    SPIN_MS = 20, /* a sleeping thread wakes too late for decoding */
+    COPY_ITEM_BYTES = 256 << 10,
+};
+
+typedef struct {
+    VkCommandBuffer commands;
+    VkFence fence;
+    bool is_pending;
+} batch;
+
+struct rf_vk_queue {
+    VkQueue handle;
+    VkCommandPool pool;
+    rf_vk_buffer staging; /* [N_BATCHES][RF_VK_STAGING_BYTES] */
+    batch batches[N_BATCHES];
+
+    int current, n_commands, max_commands; /* the current batch is being recorded if it has commands */
+    size_t staged_bytes;
+    double flop;
+    VkPipelineStageFlags last_stage;
+    bool needs_barrier;
+};
+
+bool rf_vk_check(rf_vk *vk, VkResult result, const char *doing)
+{
+    bool is_first = rf_vk_ok(vk) || (result == VK_ERROR_DEVICE_LOST && !vk->be.is_lost);
+    vk->be.is_lost |= result == VK_ERROR_DEVICE_LOST;
+    return is_first ? rf_vk_succeeded(result, doing, &vk->error) : result == VK_SUCCESS;
+}
+
+static void wait_for(rf_vk *vk, batch *b)
+{
+    if (!b->is_pending)
+        return;
+    b->is_pending = false;
+    double end_ms = rf_now_ms() + (vk->physical.kind == RF_VK_SOFTWARE ? 0 : SPIN_MS);
+    VkResult result = vk->api.vkGetFenceStatus(vk->device, b->fence);
+    while (result == VK_NOT_READY && rf_now_ms() < end_ms)
+        result = vk->api.vkGetFenceStatus(vk->device, b->fence);
+    if (result == VK_NOT_READY)
+        result = vk->api.vkWaitForFences(vk->device, 1, &b->fence, true, UINT64_MAX);
+    if (rf_vk_check(vk, result, "running a step"))
+        rf_vk_check(vk, vk->api.vkResetFences(vk->device, 1, &b->fence), "running a step");
+}
+
+static void submit(rf_vk *vk)
+{
+    struct rf_vk_queue *q = vk->queue;
+    batch *b = &q->batches[q->current];
+    if (!q->n_commands)
+        return;
+    VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &b->commands};
+    VkResult result = vk->api.vkEndCommandBuffer(b->commands);
+    if (result == VK_SUCCESS)
+        result = vk->api.vkQueueSubmit(q->handle, 1, &info, b->fence);
+    b->is_pending = rf_vk_check(vk, result, "starting a step");
+    q->current = (q->current + 1) % N_BATCHES;
+    q->max_commands = RF_MIN(2 * q->max_commands, MOST_COMMANDS);
+    q->n_commands = 0;
+    q->staged_bytes = 0;
+    q->flop = 0;
+}
+
+void rf_vk_wait(rf_vk *vk)
+{
+    struct rf_vk_queue *q = vk->queue;
+    submit(vk);
+    for (int i = 0; i < N_BATCHES; i++)
+        wait_for(vk, &q->batches[(q->current + i) % N_BATCHES]);
+    q->max_commands = FIRST_COMMANDS;
+}
+
+static VkAccessFlags writes_of(VkPipelineStageFlags stage)
+{
+    return stage == VK_PIPELINE_STAGE_TRANSFER_BIT ? VK_ACCESS_TRANSFER_WRITE_BIT : VK_ACCESS_SHADER_WRITE_BIT;
+}
+
+static VkAccessFlags accesses_of(VkPipelineStageFlags stage)
+{
+    if (stage == VK_PIPELINE_STAGE_HOST_BIT)
+        return VK_ACCESS_HOST_READ_BIT;
+    return writes_of(stage) |
+           (stage == VK_PIPELINE_STAGE_TRANSFER_BIT ? VK_ACCESS_TRANSFER_READ_BIT : VK_ACCESS_SHADER_READ_BIT);
+}
+
+/* Each barrier names only the stages on either side of it. They form a chain, which covers the earlier commands. */
+static void record_barrier(const rf_vk *vk, VkCommandBuffer commands, VkPipelineStageFlags to)
+{
+    VkPipelineStageFlags from = vk->queue->last_stage;
+    VkMemoryBarrier barrier = {VK_STRUCTURE_TYPE_MEMORY_BARRIER, NULL, writes_of(from), accesses_of(to)};
+    vk->api.vkCmdPipelineBarrier(commands, from, to, 0, 1, &barrier, 0, NULL, 0, NULL);
+}
+
+/* The command buffer for one more command, which needs so much work and staging memory. */
+static VkCommandBuffer next_command(rf_vk *vk, VkPipelineStageFlags stage, double flop, size_t staged_bytes)
+{
+    struct rf_vk_queue *q = vk->queue;
+    if (q->n_commands >= q->max_commands || q->flop + flop > vk->submit_flop ||
+        q->staged_bytes + staged_bytes > RF_VK_STAGING_BYTES)
+        submit(vk);
+    batch *b = &q->batches[q->current];
+    wait_for(vk, b);
+    VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
+                                     .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+    if (rf_vk_ok(vk) && !q->n_commands)
+        rf_vk_check(vk, vk->api.vkBeginCommandBuffer(b->commands, &info), "starting a step");
+    if (!rf_vk_ok(vk))
+        return NULL;
+    if (q->needs_barrier || stage != q->last_stage || stage == VK_PIPELINE_STAGE_TRANSFER_BIT)
+        record_barrier(vk, b->commands, stage);
+    q->needs_barrier = false;
+    q->last_stage = stage;
+    q->n_commands++;
+    q->flop += flop;
+    return b->commands;
+}
+
+void rf_vk_barrier(rf_vk *vk)
+{
+    vk->queue->needs_barrier = true;
+}
+
+VkCommandBuffer rf_vk_record(rf_vk *vk, double flop)
+{
+    return next_command(vk, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, flop, 0);
+}
+
+/* Copies */
+
+/* Records a copy between the device and staging memory, which it returns. */
+static char *copy_staged(rf_vk *vk, const char *device, size_t bytes, bool is_upload)
+{
+    struct rf_vk_queue *q = vk->queue;
+    assert(bytes <= RF_VK_STAGING_BYTES);
+    VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, 0, bytes);
+    if (!commands)
+        return NULL;
+    size_t start = (size_t)q->current * RF_VK_STAGING_BYTES + rf_vk_bump(&q->staged_bytes, bytes);
+    for (size_t done = 0, n; done < bytes; done += n) {
+        rf_vk_range range = rf_vk_range_at(vk, device + done);
+        n = RF_MIN(bytes - done, range.bytes);
+        if (is_upload)
+            vk->api.vkCmdCopyBuffer(commands, q->staging.buffer, range.buffer, 1,
+                                    &(VkBufferCopy){start + done, range.offset, n});
+        else
+            vk->api.vkCmdCopyBuffer(commands, range.buffer, q->staging.buffer, 1,
+                                    &(VkBufferCopy){range.offset, start + done, n});
+    }
+    if (!is_upload)
+        record_barrier(vk, commands, VK_PIPELINE_STAGE_HOST_BIT);
+    return (char *)q->staging.mapped + start;
+}
+
+void *rf_vk_stage(rf_vk *vk, void *to, size_t bytes)
+{
+    return copy_staged(vk, to, bytes, true);
+}
+
+typedef struct {
+    char *to;
+    const char *from;
+    size_t bytes;
+} host_copy;
+
+static void copy_item(void *context, int item, int thread)
+{
+    (void)thread;
+    const host_copy *job = context;
+    size_t at = (size_t)item * COPY_ITEM_BYTES;
+    memcpy(job->to + at, job->from + at, RF_MIN(job->bytes - at, COPY_ITEM_BYTES));
+}
+
+static void copy_on_host(const rf_vk *vk, host_copy job)
+{
+    if (!rf_vk_ok(vk))
+        return;
+    if (job.bytes <= 4 * COPY_ITEM_BYTES)
+        memcpy(job.to, job.from, job.bytes);
+    else
+        rf_pool_run(vk->pool, RF_CEIL_DIV(job.bytes, COPY_ITEM_BYTES), copy_item, &job);
+}
+
+static void upload(rf_backend *be, void *to, const void *host, size_t bytes)
+{
+    rf_vk *vk = rf_vk_of(be);
+    for (size_t done = 0; done < bytes; done += RF_VK_STAGING_BYTES) {
+        size_t n = RF_MIN(bytes - done, RF_VK_STAGING_BYTES);
+        char *staged = rf_vk_stage(vk, (char *)to + done, n);
+        if (staged)
+            copy_on_host(vk, (host_copy){staged, (const char *)host + done, n});
+    }
+}
+
+static void download(rf_backend *be, void *host, const void *from, size_t bytes)
+{
+    rf_vk *vk = rf_vk_of(be);
+    for (size_t done = 0; done < bytes; done += RF_VK_STAGING_BYTES) {
+        size_t n = RF_MIN(bytes - done, RF_VK_STAGING_BYTES);
+        const char *staged = copy_staged(vk, (const char *)from + done, n, false);
+        rf_vk_wait(vk);
+        if (staged)
+            copy_on_host(vk, (host_copy){(char *)host + done, staged, n});
+    }
+}
+
+/* For the length of a submission, a byte that is moved counts as this many operations. */
+static const double FLOP_PER_BYTE = 30;
+
+static void copy(rf_backend *be, void *to, const void *from, size_t bytes)
+{
+    rf_vk *vk = rf_vk_of(be);
+    for (size_t done = 0, n; done < bytes; done += n) {
+        rf_vk_range target = rf_vk_range_at(vk, (char *)to + done);
+        rf_vk_range source = rf_vk_range_at(vk, (const char *)from + done);
+        n = RF_MIN(bytes - done, RF_MIN(target.bytes, source.bytes));
+        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, FLOP_PER_BYTE * (double)n, 0);
+        if (commands)
+            vk->api.vkCmdCopyBuffer(commands, source.buffer, target.buffer, 1,
+                                    &(VkBufferCopy){source.offset, target.offset, n});
+    }
+}
+
+/* A fill takes whole words, so any other bytes are uploaded. */
+static void zero(rf_backend *be, void *to, size_t bytes)
+{
+    rf_vk *vk = rf_vk_of(be);
+    for (size_t done = 0, n; done < bytes; done += n) {
+        rf_vk_range range = rf_vk_range_at(vk, (char *)to + done);
+        n = RF_MIN(bytes - done, range.bytes) / 4 * 4;
+        if (!n || range.offset % 4) {
+            n = 1;
+            upload(be, (char *)to + done, "", n);
+            continue;
+        }
+        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, FLOP_PER_BYTE * (double)n, 0);
+        if (commands)
+            vk->api.vkCmdFillBuffer(commands, range.buffer, range.offset, n, 0);
+    }
+}
+
+void rf_vk_add_copies(rf_backend *be)
+{
+    be->upload = upload;
+    be->download = download;
+    be->copy = copy;
+    be->zero = zero;
+}
+
+bool rf_vk_open_queue(rf_vk *vk)
+{
+    struct rf_vk_queue *q = vk->queue = rf_alloc(1, sizeof *q, &vk->error);
+    if (!q)
+        return false;
+    q->max_commands = FIRST_COMMANDS;
+    q->last_stage = VK_PIPELINE_STAGE_TRANSFER_BIT;
+    vk->api.vkGetDeviceQueue(vk->device, vk->physical.queue_family, 0, &q->handle);
+    VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL,
+                                    VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, vk->physical.queue_family};
+    rf_vk_check(vk, vk->api.vkCreateCommandPool(vk->device, &pool, NULL, &q->pool), "starting");
+    for (batch *b = q->batches; b < q->batches + N_BATCHES && rf_vk_ok(vk); b++) {
+        VkCommandBufferAllocateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, q->pool,
+                                                VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+        VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+        rf_vk_check(vk, vk->api.vkAllocateCommandBuffers(vk->device, &commands, &b->commands), "starting");
+        rf_vk_check(vk, vk->api.vkCreateFence(vk->device, &fence, NULL, &b->fence), "starting");
+    }
+    return rf_vk_ok(vk) && rf_vk_buffer_new(vk, &q->staging, (size_t)N_BATCHES * RF_VK_STAGING_BYTES, true, &vk->error);
+}
+
+void rf_vk_close_queue(rf_vk *vk)
+{
+    struct rf_vk_queue *q = vk->queue;
+    if (!q)
+        return;
+    rf_vk_wait(vk);
+    for (int i = 0; i < N_BATCHES; i++)
+        vk->api.vkDestroyFence(vk->device, q->batches[i].fence, NULL);
+    vk->api.vkDestroyCommandPool(vk->device, q->pool, NULL);
+    rf_vk_buffer_free(vk, &q->staging);
+    free(q);
+}

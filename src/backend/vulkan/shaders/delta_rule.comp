@@ -1,0 +1,96 @@
+/* delta_rule.comp: the delta rule, a token at a time, and the update of the convolution's history.
+ *
+ * Bound:  memory in decoding, and the latency of one token's steps in prefill.
+ * Layout: eight threads keep a column of S in registers. RUN tokens' operands are staged in shared memory at once.
+ * Sums:   `precise`, so that unrolling cannot change them. */
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#define PARAMS rf_vk_delta_params
+#include "common.glsl"
+#include "delta.glsl"
+
+const uint COLUMNS = THREADS / 8, KEY_VECTORS = PADDED_KEY / 4, OWN = KEY_VECTORS / 8, RUN = KEY_DIM > 128 ? 8 : 16;
+
+shared vec4 queries[RUN * KEY_VECTORS], keys[RUN * KEY_VECTORS];
+shared float values[RUN * COLUMNS];
+shared vec2 gates[RUN];
+
+void stage(uint first_row, uint n_rows)
+{
+    uint head = GROUP_Y, key_head = p.is_tiled != 0 ? head % p.n_key_heads : head / (p.n_value_heads / p.n_key_heads);
+    for (uint i = 0; i < (RUN * KEY_VECTORS + THREADS - 1) / THREADS; i++) {
+        uint item = i * THREADS + THREAD, row = first_row + min(item / KEY_VECTORS, n_rows - 1);
+        uint at = row * p.prepared_stride / 4 + key_head * KEY_VECTORS + item % KEY_VECTORS;
+        if (RUN * KEY_VECTORS % THREADS == 0 || item < RUN * KEY_VECTORS) {
+            queries[item] = F32X4(p.prepared)[at];
+            keys[item] = F32X4(p.prepared)[at + p.n_key_heads * KEY_VECTORS];
+        }
+    }
+    for (uint item = THREAD; item < n_rows * COLUMNS; item += THREADS) {
+        uint start = (first_row + item / COLUMNS) * p.prepared_stride, at = start + GATES_AT + 2 * head;
+        uint column = min(GROUP_X * COLUMNS + item % COLUMNS, VALUE_DIM - 1);
+        values[item] = F32(p.prepared)[start + VALUES_AT + head * VALUE_DIM + column];
+        if (item % COLUMNS == 0)
+            gates[item / COLUMNS] = vec2(F32(p.prepared)[at], F32(p.prepared)[at + 1]);
+    }
+}
+
+void update_history(rf_vk_span span)
+{
+    uint n_threads = gl_NumWorkGroups.x * gl_NumWorkGroups.y * THREADS;
+    for (uint c = (GROUP_Y * gl_NumWorkGroups.x + GROUP_X) * THREADS + THREAD; c < N_CHANNELS; c += n_threads) {
+        float latest[CONV_KERNEL];
+        [[unroll]] for (uint j = 0; j < N_PAST; j++)
+            latest[j] = mixed_at(span, span.n_rows + j, c);
+        [[unroll]] for (uint j = 0; j < N_PAST; j++)
+            F32(history_of(span))[j * N_CHANNELS + c] = latest[j];
+    }
+}
+
+float column_sum(vec4 parts)
+{
+    precise float sum = (parts.x + parts.y) + (parts.z + parts.w);
+    return lanes_sum(sum, 8);
+}
+
+void main()
+{
+    rf_vk_span span = Spans(p.spans).at[GROUP_Z];
+    uint lane = THREAD % 8, column = GROUP_X * COLUMNS + THREAD / 8;
+    uint index = GROUP_Y * VALUE_DIM + min(column, VALUE_DIM - 1);
+    uvec2 state = advance(span.recurrent, p.state_offset);
+    precise vec4 s[OWN];
+    [[unroll]] for (uint i = 0; i < OWN; i++)
+        s[i] = load4(state, index * KEY_DIM, 4 * (8 * i + lane), KEY_DIM);
+
+    for (uint done = 0; done < span.n_rows; done += RUN) {
+        uint n_rows = min(RUN, span.n_rows - done);
+        barrier();
+        stage(span.first_row + done, n_rows);
+        barrier();
+        for (uint t = 0; t < n_rows; t++) {
+            vec4 k[OWN];
+            precise vec4 recalled = vec4(0), result = vec4(0);
+            [[unroll]] for (uint i = 0; i < OWN; i++) {
+                k[i] = keys[t * KEY_VECTORS + 8 * i + lane];
+                s[i] *= gates[t].x;
+                recalled = fma(s[i], k[i], recalled);
+            }
+            precise float delta = gates[t].y * (values[t * COLUMNS + THREAD / 8] - column_sum(recalled));
+            [[unroll]] for (uint i = 0; i < OWN; i++) {
+                s[i] = fma(k[i], vec4(delta), s[i]);
+                result = fma(s[i], queries[t * KEY_VECTORS + 8 * i + lane], result);
+            }
+            float y = column_sum(result);
+            if (lane == 0 && column < VALUE_DIM && is_set(p.y))
+                F32(p.y)[(span.first_row + done + t) * p.n_value_heads * VALUE_DIM + index] = y;
+        }
+    }
+    if (p.keeps_state != 0)
+        return;
+    if (column < VALUE_DIM) {
+        [[unroll]] for (uint i = 0; i < OWN; i++)
+            store4(state, index * KEY_DIM, 4 * (8 * i + lane), KEY_DIM, s[i]);
+    }
+    update_history(span);
+}

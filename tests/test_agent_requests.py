@@ -141,6 +141,7 @@ def test_each_client_gets_the_model_and_context_and_the_key_is_in_no_argument(bu
     provider = json.loads(opencode[1]["OPENCODE_CONFIG_CONTENT"])["provider"]["riffle"]
     assert provider["options"] == {"baseURL": f"{server.url}/v1", "apiKey": "sesame"}
     assert provider["models"][name]["limit"]["context"] == 131072
+    assert "image" in provider["models"][name]["modalities"]["input"]
 
 
 def test_a_launch_that_cannot_work_says_why(build, riffle, server, tmp_path):

@@ -374,6 +374,14 @@ def test_tool_results_have_images_and_tokens_are_counted(server):
     assert work(server.post(RESPONSES, {"input": items, "max_output_tokens": 1} | new_salt())) == (1, 0)
 
 
+def test_the_dashboard_hears_how_far_an_encoding_is(server):
+    events = server.stream(
+        "/dashboard/ask", {"messages": [message("user", png(800, 800))], "max_tokens": 1} | new_salt()
+    )
+    shares = [event["share_done"] for event in events if event.get("stage") == "encoding"]
+    assert len(shares) > 1 and shares == sorted(shares)
+
+
 def test_a_users_markup_stays_text(server):
     reply = server.chat([message("user", IMAGE_TEXT, png(64, 64), IMAGE_TEXT)], max_tokens=1)
     assert reply["usage"]["prompt_tokens"] > 4 + 2 * len(IMAGE_TEXT) / 2 and work(reply)[0] <= 1
@@ -596,13 +604,13 @@ def test_compressed_text_stays_on_its_side_of_each_image(proxy, route):
         assert got == given or all(piece.strip() in given["text"] for piece in got["text"].split("[...]"))
 
 
-def test_an_upstream_that_cannot_see_does_not_end_a_conversation(proxy):
+@pytest.mark.parametrize("route", [CHAT, MESSAGES])
+def test_an_upstream_that_cannot_see_does_not_end_a_conversation(proxy, route):
     upstream, server = proxy
-    asked = [{"role": "user", "content": ["A", anthropic_image(png(64, 64)), "B"]}]
+    asked = [message("user", "A", png(64, 64), "B")]
     upstream.script += [lambda call: call.send({"error": {"message": "image input is not supported"}}, 400)] * 2
-    assert "image input" in server.post(MESSAGES, {"messages": asked, "max_tokens": 9}, 400)["error"]["message"]
+    assert "image input" in server.post(route, {"messages": asked, "max_tokens": 9}, 400)["error"]["message"]
     later = [*asked, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Go on."}]
-    assert "replaced by a note" in server.post(MESSAGES, {"messages": later, "max_tokens": 9})["riffle"]["reason"]
-    assert (
-        upstream.last["messages"][0]["content"] == "A\n[An image was left out here: this model cannot see images.]\nB"
-    )
+    assert "replaced by a note" in server.post(route, {"messages": later, "max_tokens": 9})["riffle"]["reason"]
+    note = "[An image was left out here: this model cannot see images.]"
+    assert upstream.last["messages"][0] == message("user", "A", note, "B")

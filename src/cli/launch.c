@@ -119,11 +119,15 @@ static bool prepare_codex(launch *l, rf_error *err)
     return ok && rf_env_set(KEY_VARIABLE, l->key, err);
 }
 
+/* OpenCode drops images unless it is told that the model takes them. riffle itself deals with one that does not. */
 static bool prepare_opencode(launch *l, rf_error *err)
 {
-    json_t *provider = json_pack("{s:s, s:s, s:{s:o, s:s}, s:{s:{s:{s:i, s:i}}}}", "npm", "@ai-sdk/openai-compatible",
-                                 "name", "riffle", "options", "baseURL", openai_url(l), "apiKey", l->key, "models",
-                                 l->model, "limit", "context", l->n_context, "output", l->max_reply);
+    json_t *model =
+        json_pack("{s:{s:i, s:i}, s:b, s:{s:[s, s], s:[s]}}", "limit", "context", l->n_context, "output", l->max_reply,
+                  "attachment", true, "modalities", "input", "text", "image", "output", "text");
+    json_t *provider =
+        json_pack("{s:s, s:s, s:{s:o, s:s}, s:{s:o}}", "npm", "@ai-sdk/openai-compatible", "name", "riffle", "options",
+                  "baseURL", openai_url(l), "apiKey", l->key, "models", l->model, model);
     json_t *settings = json_pack("{s:{s:o}, s:s+, s:s+}", "provider", "riffle", provider, "model", "riffle/", l->model,
                                  "small_model", "riffle/", l->model);
     const char *text = with_json(l, "", settings, err);

@@ -107,7 +107,8 @@ static void show_progress(display *d, const rf_event *event)
     char bar[BAR_CELLS + 1] = {0};
     for (int i = 0; i < BAR_CELLS; i++)
         bar[i] = i + 1 <= event->share_done * BAR_CELLS ? '#' : '-';
-    fprintf(stderr, "\r%s the prompt [%s] %3.0f%%\033[K", event->scoring ? "scoring" : "reading", bar,
+    const char *stage = event->scoring ? "scoring the prompt" : "reading the prompt";
+    fprintf(stderr, "\r%s [%s] %3.0f%%\033[K", event->encoding ? "encoding an image" : stage, bar,
             100 * event->share_done);
     d->showing_progress = true;
 }

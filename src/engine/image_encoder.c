@@ -1,5 +1,6 @@
 #include "engine/image_encoder.h"
 
+#include "base/log.h"
 #include "base/macros.h"
 #include "engine/memory_plan.h"
 #include "os/clock.h"
@@ -28,24 +29,15 @@ static rf_encoder_room room_of(const rf_image_encoder *encoder)
 {
     rf_backend *be = backend_of(encoder);
     rf_vision_bytes bytes = rf_vision_bytes_on(encoder->vision, be);
-    if (encoder->memory->spare_bytes < bytes.pass_bytes)
+    if (encoder->has_run_short || encoder->memory->spare_bytes < bytes.pass_bytes)
         return RF_ENCODER_BORROWS;
     bool fit_weights = encoder->memory->spare_bytes >= 2 * (bytes.pass_bytes + bytes.weight_bytes);
     return be->on_gpu && fit_weights ? RF_ENCODER_STAYS : RF_ENCODER_STREAMS;
 }
 
-static bool explain_failure(rf_error *err)
+static bool start_pass(encoding *e, rf_error *err)
 {
-    if (err->code == RF_ERR_MEMORY)
-        rf_error_set(err, RF_ERR_MEMORY, "out of memory for the vision encoder; lower --image-max-tokens or --context");
-    return false;
-}
-
-static bool begin_encoding(rf_task *task, rf_error *err)
-{
-    encoding *e = (encoding *)task;
     rf_image_encoder *encoder = e->encoder;
-    double start_ms = rf_now_ms();
     if (e->room == RF_ENCODER_STAYS && !encoder->weights) {
         encoder->weights = rf_vision_weights_new(encoder->vision, backend_of(encoder), err);
         if (!encoder->weights)
@@ -53,20 +45,48 @@ static bool begin_encoding(rf_task *task, rf_error *err)
     }
     if (e->room == RF_ENCODER_BORROWS)
         rf_runner_trim(encoder->runner);
+    encoder->has_scratch = e->room == RF_ENCODER_BORROWS;
     e->pass =
         rf_vision_pass_new(encoder->vision, backend_of(encoder), encoder->weights, &e->pixels, e->embedding->rows, err);
-    encoder->has_scratch = e->pass && e->room == RF_ENCODER_BORROWS;
-    e->embedding->encode_ms += rf_now_ms() - start_ms;
-    return e->pass || explain_failure(err);
+    return e->pass != NULL;
+}
+
+/* Another program may have taken the memory that the plan left free. The next step then starts again with less. Only
+ * an encoding that runs alone can do so. */
+static bool fall_back(encoding *e, rf_error *err)
+{
+    rf_image_encoder *encoder = e->encoder;
+    if (err->code != RF_ERR_MEMORY)
+        return false;
+    if (e->room == RF_ENCODER_BORROWS || !e->task.runs_alone)
+        return rf_fail(err, RF_ERR_MEMORY,
+                       "out of memory for the vision encoder; lower --image-max-tokens or --context");
+    rf_warn("the GPU has less free memory than was planned, so the vision encoder now runs in the model's scratch");
+    rf_vision_pass_free(e->pass);
+    rf_vision_weights_free(encoder->weights);
+    e->pass = NULL;
+    encoder->weights = NULL;
+    encoder->has_run_short = true;
+    e->room = RF_ENCODER_BORROWS;
+    return true;
+}
+
+static bool begin_encoding(rf_task *task, rf_error *err)
+{
+    (void)err;
+    encoding *e = (encoding *)task;
+    e->room = room_of(e->encoder); /* it may have changed while the task waited */
+    return true;
 }
 
 static bool step_encoding(rf_task *task, rf_error *err)
 {
     encoding *e = (encoding *)task;
-    double start_ms = rf_now_ms();
-    bool ok = rf_vision_pass_step(e->pass, &task->share_done, err);
+    double start_ms = rf_now_ms(), share_done = 0;
+    bool ok = (e->pass || start_pass(e, err)) && rf_vision_pass_step(e->pass, &share_done, err);
+    e->embedding->share_done = task->share_done = ok ? share_done : 0;
     e->embedding->encode_ms += rf_now_ms() - start_ms;
-    return ok || explain_failure(err);
+    return ok || fall_back(e, err);
 }
 
 static void end_encoding(rf_task *task)

@@ -23,17 +23,18 @@ typedef struct {
 
     rf_vision_weights *weights;            /* if they stay */
     struct rf_image_embedding *embeddings; /* most recently used first */
-    bool has_scratch;                      /* an encoding has borrowed it */
+    bool has_run_short; /* the memory that the plan left free was not, so every encoding now borrows */
+    bool has_scratch;   /* an encoding has borrowed it */
 } rf_image_encoder;
 
 void rf_image_encoder_close(rf_image_encoder *encoder); /* release every embedding first */
 
-/* The rows that replace an image's tokens. Read the first four fields freely. */
+/* The rows that replace an image's tokens. Read the first five fields freely. */
 typedef struct rf_image_embedding {
     bool is_done;
     rf_error failure; /* RF_OK unless it is done and has no rows */
     float *rows;      /* [the image's tokens, the model's hidden size] */
-    double encode_ms;
+    double share_done, encode_ms;
 
     struct rf_image_embedding *next;
     rf_tenant tenant;

@@ -187,6 +187,15 @@ void rf_job_progress(rf_job *job, bool scoring, double share_done)
                     &ignored);
 }
 
+void rf_job_report_encoding(rf_job *job)
+{
+    int percent = rf_prefill_images_wait(&job->images) ? (int)(100 * job->images.held->share_done) : 0;
+    rf_event progress = {RF_EVENT_PROGRESS, .encoding = true, .share_done = percent / 100.0};
+    if (percent > job->encoded_percent)
+        rf_stream_write(job->stream, &progress, &(rf_error){0}); /* a lost progress event does no harm */
+    job->encoded_percent = percent;
+}
+
 const rf_report *rf_job_report(rf_job *job)
 {
     const rf_generation_result *result = rf_generation_result_of(job->generation);

@@ -29,6 +29,7 @@ typedef struct rf_job {
     int n_cached_on_arrival; /* only for estimating its remaining work */
     int n_reserved_pages;
     int n_prompt_logprobs_left; /* so many of the prompt's last tokens still need a log probability */
+    int encoded_percent;        /* as last reported */
     double first_token_ms;
     rf_report counted; /* how much of its report the engine's totals include */
 } rf_job;
@@ -66,7 +67,8 @@ int rf_job_tokens_left(const rf_job *job); /* the most tokens that its reply may
 
 bool rf_job_is_done(const rf_job *job);
 void rf_job_progress(rf_job *job, bool scoring, double share_done);
-void rf_job_report_prefill(rf_job *job); /* writes RF_EVENT_PREFILL, if the request wants it */
+void rf_job_report_encoding(rf_job *job); /* writes progress, if it waits for an image that has got further */
+void rf_job_report_prefill(rf_job *job);  /* writes RF_EVENT_PREFILL, if the request wants it */
 
 /* Updates the reply's counts in the job's report, and returns the report. */
 const rf_report *rf_job_report(rf_job *job);

@@ -364,6 +364,8 @@ static bool resume(rf_scheduler *scheduler, rf_job *job)
 /* Prompts with only a few tokens left share a step, which is exact as long as it is no larger than a decode step. */
 bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows)
 {
+    for (rf_job *job = scheduler->jobs; job; job = job->next)
+        rf_job_report_encoding(job);
     prefill_batch batch = {0};
     rf_job *job = choose_prompt(scheduler);
     if (!job)

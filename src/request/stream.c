@@ -101,6 +101,7 @@ static bool enqueue(rf_stream *stream, const rf_event *event, rf_error *err)
     bool is_same_kind = newest && newest->event.kind == event->kind;
     if (is_same_kind && event->kind == RF_EVENT_PROGRESS) {
         newest->event.scoring = event->scoring;
+        newest->event.encoding = event->encoding;
         newest->event.share_done = event->share_done;
         return true;
     }

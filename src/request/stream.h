@@ -5,7 +5,7 @@
 #include "sample/sampling.h"
 
 typedef enum {
-    RF_EVENT_PROGRESS,  /* while the prompt is scored or prefilled */
+    RF_EVENT_PROGRESS,  /* while the prompt is scored, encoded or prefilled */
     RF_EVENT_KEPT,      /* if the request asks for it: after each plan of its prompt */
     RF_EVENT_PREFILL,   /* if the request asks for it: before its prefill, and after each chunk */
     RF_EVENT_TEXT,      /* `text`: whole characters, and never part of a stop string */
@@ -44,7 +44,7 @@ typedef struct {
     rf_str text;
     int n_reply_tokens; /* TEXT and REASONING: how many have been generated so far; 0 from an upstream */
 
-    bool scoring; /* PROGRESS: otherwise prefilling */
+    bool scoring, encoding; /* PROGRESS: of the scoring, of one image, or else of the prefill */
     double share_done;
 
     rf_prefill_progress prefill; /* PREFILL */

@@ -113,36 +113,19 @@ static json_t *image_json(const rf_image *image)
     return part;
 }
 
-static json_t *with_notes_for_images(const rf_message *m)
-{
-    rf_buf text = {0};
-    for (int i = 0; i <= m->n_images; i++) {
-        rf_str before = text_before_image(m, i);
-        rf_buf_puts(&text, text.n && before.n ? "\n" : "");
-        rf_buf_put(&text, before);
-        if (i < m->n_images)
-            rf_buf_printf(&text, "%s" RF_UNSEEN_IMAGE_NOTE, text.n ? "\n" : "");
-    }
-    json_t *content = text.failure ? NULL : rf_json_string(rf_buf_str(&text));
-    rf_buf_free(&text);
-    return content;
-}
-
-static json_t *content_json(const rf_message *m, bool is_blind)
+static json_t *content_json(const rf_message *m)
 {
     if (!m->n_images)
         return rf_json_string(m->content);
-    if (is_blind)
-        return with_notes_for_images(m);
     json_t *parts = json_array();
     for (int i = 0; i < m->n_images; i++)
         parts = rf_json_push(with_text_part(parts, NULL, text_before_image(m, i)), image_json(&m->images[i].image));
     return with_text_part(parts, NULL, text_before_image(m, m->n_images));
 }
 
-static json_t *message_json(const rf_message *m, bool is_blind)
+static json_t *message_json(const rf_message *m)
 {
-    json_t *message = json_pack("{s:s, s:o}", "role", rf_role_name(m->role), "content", content_json(m, is_blind));
+    json_t *message = json_pack("{s:s, s:o}", "role", rf_role_name(m->role), "content", content_json(m));
     if (m->reasoning.n)
         message = rf_json_with(message, "reasoning_content", rf_json_string(m->reasoning));
     if (m->n_calls)
@@ -150,11 +133,11 @@ static json_t *message_json(const rf_message *m, bool is_blind)
     return m->role == RF_TOOL ? rf_json_with(message, "tool_call_id", rf_json_string(m->call_id)) : message;
 }
 
-static json_t *with_chat(json_t *body, const rf_chat *chat, bool is_blind)
+static json_t *with_chat(json_t *body, const rf_chat *chat)
 {
     json_t *messages = json_array(), *effort = json_object_get(chat->variables, "reasoning_effort");
     for (int i = 0; i < chat->n_messages; i++)
-        messages = rf_json_push(messages, message_json(&chat->messages[i], is_blind));
+        messages = rf_json_push(messages, message_json(&chat->messages[i]));
     body = rf_json_with(body, "messages", messages);
     if (json_object_size(chat->variables))
         body = rf_json_merge(
@@ -200,10 +183,10 @@ static json_t *with_tools(json_t *body, const rf_request *request, bool ignores_
     return rf_json_with(body, "tool_choice", json_string(request->tool_choice == RF_TOOLS_NONE ? "none" : "required"));
 }
 
-static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks)
+static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, bool ignores_tool_name)
 {
     if (request->input == RF_INPUT_CHAT)
-        body = with_tools(with_chat(body, &plan->chat, quirks.is_blind), request, quirks.server->ignores_tool_name);
+        body = with_tools(with_chat(body, &plan->chat), request, ignores_tool_name);
     else
         body = rf_json_with(body, "prompt", rf_json_string(request->text));
     if (request->max_tokens >= 0)
@@ -221,6 +204,28 @@ static json_t *translate(json_t *body, const rf_request *request, const rf_plan 
                             json_pack("{s:s, s:{s:s, s:O}}", "type", "json_schema", "json_schema", "name", "reply",
                                       "schema", request->schema));
     return rf_json_merge(body, json_pack("{s:b, s:{s:b}}", "stream", true, "stream_options", "include_usage", true));
+}
+
+/* An upstream that cannot see */
+
+static json_t *with_notes_for_images(const json_t *messages)
+{
+    json_t *noted = json_array();
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i), *parts = json_object_get(message, "content");
+        if (!json_is_array(parts)) {
+            noted = rf_json_push(noted, json_incref(message));
+            continue;
+        }
+        json_t *kept = json_array();
+        for (size_t k = 0; k < json_array_size(parts); k++) {
+            json_t *part = json_array_get(parts, k);
+            kept = rf_content_is_image(part) ? with_text_part(kept, NULL, RF_STR(RF_UNSEEN_IMAGE_NOTE))
+                                             : rf_json_push(kept, json_incref(part));
+        }
+        noted = rf_json_push(noted, rf_json_with(rf_shallow_copy(message), "content", kept));
+    }
+    return noted;
 }
 
 /* Ollama */
@@ -253,7 +258,10 @@ static json_t *for_ollama(json_t *body)
 static json_t *body_json(const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks)
 {
     json_t *body = rf_shallow_copy(request->passed);
-    body = request->is_relayed ? relay(body, request, plan) : translate(body, request, plan, quirks);
+    body = request->is_relayed ? relay(body, request, plan)
+                               : translate(body, request, plan, quirks.server->ignores_tool_name);
+    if (quirks.is_blind)
+        body = rf_json_with(body, "messages", with_notes_for_images(json_object_get(body, "messages")));
     if (quirks.plain_history && request->input == RF_INPUT_CHAT)
         body = rf_json_with(body, "messages", rf_plain_messages(json_object_get(body, "messages")));
     if (quirks.server->budget_field && request->max_reasoning >= 0 &&

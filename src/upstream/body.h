@@ -10,7 +10,7 @@ typedef struct {
     bool plain_history;     /* see plain_history.h */
     const char *cache_salt; /* to send in place of the client's, or NULL */
     const rf_capabilities *server;
-    bool is_blind; /* a translated request has a note in place of each image */
+    bool is_blind; /* it gets a note in place of each image */
 } rf_upstream_quirks;
 
 /* Appends the JSON to post. A relayed request differs from the client's only in its compressed text, a max_tokens

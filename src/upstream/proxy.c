@@ -316,8 +316,7 @@ static bool retry_with_only_model(proxied_request *p, rf_error *err)
 static bool retry_without_images(proxied_request *p, rf_error *err)
 {
     const rf_chat *chat = &p->request->chat;
-    if (p->response.has_begun || p->is_blind || p->request->is_relayed || !rf_chat_image_tokens(chat) ||
-        !rf_upstream_error_blames_images(err))
+    if (p->response.has_begun || p->is_blind || !rf_chat_image_tokens(chat) || !rf_upstream_error_blames_images(err))
         return false;
     const rf_message *newest = &chat->messages[chat->n_messages - 1];
     if (newest->role == RF_USER && newest->n_images && !chat->tools)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from board import Board
+from image_tools import file_of, picture, png
 from mock_hub import REPO, Hub
 from mock_upstream import Upstream, chunk, count_tokens, whole
 from tiny_models import N_VOCAB, Weights, sizes, write_head, write_json
@@ -100,6 +101,14 @@ def load_gguf(lab):
     lab.prepare("convert", lab.tiny / "llama", model := lab.folder / "llama.gguf")
     words = asking(lab, model, "--drafter", "none", "--draft-head", lab.tiny / "llama-dflash", "Hi?")
     lab.prepare(*words)
+    return lab.command(*words, read=answer)
+
+
+def ask_about_images(lab):
+    (lab.folder / "a.png").write_bytes(png(70, 40))
+    (lab.folder / "b.jpg").write_bytes(file_of(picture(40, 70), "JPEG"))
+    files = "--file", lab.folder / "a.png", "--file", lab.folder / "b.jpg"
+    lab.prepare(*(words := asking(lab, lab.tiny / "qwen35-vision", "--drafter", "none", *files, "--", "Hi?")))
     return lab.command(*words, read=answer)
 
 
@@ -325,5 +334,5 @@ PATHS = (
     | {name: locally(*request) for name, request in OTHER_REQUESTS.items()}
     | {name: through_upstream(*request) for name, request in UPSTREAM_REQUESTS.items()}
     | {f.__name__: f for f in (convert, pull, load_gguf, load_folder, ask_compressed, compress, tune)}
-    | {f.__name__: f for f in (serve_with_disk, start_upstream)}
+    | {f.__name__: f for f in (serve_with_disk, start_upstream, ask_about_images)}
 )

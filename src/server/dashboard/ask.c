@@ -18,12 +18,13 @@ static void begin(rf_answer *answer)
 
 static void progress(rf_answer *answer, const rf_event *event)
 {
+    const char *stage = event->scoring ? "scoring" : "reading";
     if (event->kind == RF_EVENT_KEPT)
         rf_answer_emit(answer,
                        json_pack("{s:s, s:o}", "type", "kept", "spans", rf_spans_json(event->spans, event->n_spans)));
     else
         rf_answer_emit(answer, json_pack("{s:s, s:s, s:f}", "type", "progress", "stage",
-                                         event->scoring ? "scoring" : "reading", "share_done", event->share_done));
+                                         event->encoding ? "encoding" : stage, "share_done", event->share_done));
 }
 
 static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text, rf_token_range tokens)

@@ -101,11 +101,11 @@ export function reportNote(report) {
 
 export const sentence = (text) => text && text[0].toUpperCase() + text.slice(1).replace(/\.?$/, ".");
 
-const STAGES = { waiting: "Waiting", scoring: "Choosing the passages to read", reading: "Reading", writing: "Writing" };
+const STAGES = { waiting: "Waiting", scoring: "Choosing the passages to read", encoding: "Looking at an image", reading: "Reading", writing: "Writing" };
 
 export function progress(stage, shareDone) {
   const done = { waiting: 0, writing: 1 }[stage] ?? shareDone;
-  const colour = { scoring: "scoring", reading: "prefill" }[stage] ?? "reply";
+  const colour = { scoring: "scoring", encoding: "prefill", reading: "prefill" }[stage] ?? "reply";
   const caption = STAGES[stage] + (done > 0 && done < 1 ? `: ${percent(done, 1)}` : "…");
   return element("figure.progress", element("figcaption", caption), bar({ [colour]: done, free: 1 - done }));
 }

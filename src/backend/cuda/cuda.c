@@ -1,6 +1,4 @@
-/* cuda.c: the CUDA back end's table: opening the GPU, memory, and the beginning and end of a step.
- *
- * It uses the first GPU in CUDA_VISIBLE_DEVICES, which is every thread's default device. */
+/* cuda.c: the CUDA back end's table: opening the GPU, memory, and the beginning and end of a step. */
 #include <stdio.h>
 #include <string.h>
 
@@ -25,7 +23,7 @@ static void enable_approximations(rf_backend *be, rf_approximations wanted)
 
 static void *alloc(rf_backend *be, size_t bytes, rf_error *err)
 {
-    (void)be;
+    rf_gpu_of(be);
     void *memory;
     return rf_cuda_succeeded(cudaMalloc(&memory, RF_MAX(bytes, 1)), "allocating", err) ? memory : NULL;
 }
@@ -37,7 +35,7 @@ static void release(rf_backend *be, void *memory)
 
 static size_t available_bytes(rf_backend *be)
 {
-    (void)be;
+    rf_gpu_of(be);
     size_t free_bytes, total_bytes;
     return cudaMemGetInfo(&free_bytes, &total_bytes) == cudaSuccess ? free_bytes : 0;
 }
@@ -133,6 +131,7 @@ static bool finish(rf_backend *be, rf_error *err)
 {
     rf_gpu *gpu = rf_gpu_of(be);
     gpu->step = (rf_gpu_step){0};
+    rf_gpu_await_prefetch(gpu);
     if (rf_gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "running a step"))
         return true;
     /* A kernel or hardware fault is sticky: it corrupts the CUDA context, and every later call reports it. */
@@ -157,12 +156,15 @@ static void close_gpu(rf_backend *be)
     free(gpu);
 }
 
+static rf_backend *open_gpu(int index, rf_error *err);
+
 static const rf_backend table = {
     .name = "cuda",
     .layout = "cuda-1",
     .on_gpu = true,
     .prefill_rows = PREFILL_ROWS,
     .close = close_gpu,
+    .open_gpu = open_gpu,
     .enable_approximations = enable_approximations,
     .alloc = alloc,
     .free = release,
@@ -173,6 +175,11 @@ static const rf_backend table = {
     .zero = zero,
     .weight_load = rf_cuda_weight_load,
     .weight_free = rf_cuda_weight_free,
+    .weight_write = rf_cuda_weight_write,
+    .weight_stream = rf_cuda_weight_stream,
+    .prefetch = rf_cuda_prefetch,
+    .pin = rf_cuda_pin,
+    .unpin = rf_cuda_unpin,
     .weight_bytes = rf_cuda_weight_bytes,
     .kv_page_bytes = rf_cuda_kv_page_bytes,
     .workspace_bytes = workspace_bytes,
@@ -198,11 +205,11 @@ static const rf_backend table = {
     .top_k = rf_cuda_top_k,
 };
 
-static bool find_gpu(struct cudaDeviceProp *properties, rf_error *err)
+static bool count_gpus(int *n_gpus, rf_error *err)
 {
-    int driver = 0, n_gpus = 0;
+    int driver = 0;
     cudaDriverGetVersion(&driver);
-    cudaError_t status = cudaGetDeviceCount(&n_gpus);
+    cudaError_t status = cudaGetDeviceCount(n_gpus);
     if (driver == 0 || status == cudaErrorStubLibrary)
         return rf_fail(err, RF_ERR_UNSUPPORTED,
                        "there is no NVIDIA driver on this machine; install one, or use --device cpu");
@@ -217,8 +224,12 @@ static bool find_gpu(struct cudaDeviceProp *properties, rf_error *err)
         return rf_fail(err, RF_ERR_DEVICE,
                        "the NVIDIA driver's library and its kernel module differ, as they do after an update; restart "
                        "the machine, or use --device cpu");
-    if (!rf_cuda_succeeded(status, "starting", err) ||
-        !rf_cuda_succeeded(cudaGetDeviceProperties(properties, 0), "starting", err))
+    return rf_cuda_succeeded(status, "starting", err);
+}
+
+static bool describe_gpu(struct cudaDeviceProp *properties, int index, rf_error *err)
+{
+    if (!rf_cuda_succeeded(cudaGetDeviceProperties(properties, index), "starting", err))
         return false;
     if (10 * properties->major < OLDEST_ARCH)
         return rf_fail(err, RF_ERR_DEVICE,
@@ -230,6 +241,10 @@ static bool find_gpu(struct cudaDeviceProp *properties, rf_error *err)
 
 static bool start(rf_gpu *gpu)
 {
+    int current = -1;
+    rf_gpu_of(&gpu->be);
+    if (cudaGetDevice(&current) != cudaSuccess || current != gpu->be.gpu_index)
+        return rf_gpu_check(gpu, cudaErrorDevicesUnavailable, "starting");
     if (!rf_gpu_check(gpu, cudaStreamCreateWithFlags(&gpu->stream, cudaStreamNonBlocking), "starting"))
         return false;
     struct cudaFuncAttributes code;
@@ -251,13 +266,19 @@ static bool start(rf_gpu *gpu)
     return rf_gpu_ok(gpu) && rf_gpu_open_staging(gpu);
 }
 
-rf_backend *rf_cuda_open(rf_error *err)
+static rf_backend *open_gpu(int index, rf_error *err)
 {
+    int n_gpus;
     struct cudaDeviceProp properties;
-    rf_gpu *gpu = find_gpu(&properties, err) ? rf_alloc(1, sizeof *gpu, err) : NULL;
+    if (!count_gpus(&n_gpus, err) || !describe_gpu(&properties, index, err))
+        return NULL;
+    rf_gpu *gpu = rf_alloc(1, sizeof *gpu, err);
     if (!gpu)
         return NULL;
     gpu->be = table;
+    gpu->be.gpu_index = index;
+    gpu->be.n_gpus = n_gpus;
+    gpu->be.shares_host_memory = properties.integrated;
     snprintf(gpu->be.device, sizeof gpu->be.device, "%.127s", properties.name);
     gpu->arch = 10 * properties.major + properties.minor;
     gpu->n_sms = properties.multiProcessorCount;
@@ -273,4 +294,24 @@ rf_backend *rf_cuda_open(rf_error *err)
     if (!gpu->blas)
         rf_warn("long prompts will be read more slowly: %s", reason.message);
     return &gpu->be;
+}
+
+/* If no GPU works, the error is the first one's. */
+rf_backend *rf_cuda_open(rf_error *err)
+{
+    int n_gpus;
+    if (!count_gpus(&n_gpus, err))
+        return NULL;
+    rf_backend *best = open_gpu(0, err);
+    for (int index = 1; index < n_gpus; index++) {
+        rf_backend *other = open_gpu(index, &(rf_error){0});
+        if (!other)
+            continue;
+        bool is_better = !best || available_bytes(other) > available_bytes(best);
+        rf_backend *worse = is_better ? best : other;
+        best = is_better ? other : best;
+        if (worse)
+            close_gpu(worse);
+    }
+    return best;
 }

@@ -1,5 +1,13 @@
 #include "backend/cuda/gpu.h"
 
+rf_gpu *rf_gpu_of(rf_backend *be)
+{
+    static _Thread_local int current; /* as in CUDA, a thread starts with device 0 */
+    if (current != be->gpu_index && cudaSetDevice(be->gpu_index) == cudaSuccess)
+        current = be->gpu_index;
+    return (rf_gpu *)be;
+}
+
 bool rf_cuda_succeeded(cudaError_t status, const char *doing, rf_error *err)
 {
     if (status == cudaSuccess)

@@ -62,10 +62,8 @@ typedef struct {
     struct rf_blas *blas; /* NULL without cuBLASLt */
 } rf_gpu;
 
-static inline rf_gpu *rf_gpu_of(rf_backend *be)
-{
-    return (rf_gpu *)be;
-}
+/* Also makes it this thread's current device, so every entry of the table starts with this call. */
+rf_gpu *rf_gpu_of(rf_backend *be);
 
 static inline bool rf_gpu_ok(const rf_gpu *gpu)
 {
@@ -101,6 +99,12 @@ void rf_gpu_close_staging(rf_gpu *gpu);
 /* The table's `upload` and `download`: in stream order, through pinned memory. A small upload does not wait. */
 void rf_gpu_upload(rf_gpu *gpu, void *to, const void *host, size_t bytes);
 void rf_gpu_download(rf_gpu *gpu, void *host, const void *from, size_t bytes);
+
+/* The table's `prefetch`, on a stream of its own. After rf_gpu_await_prefetch, the main stream waits for it. */
+void rf_cuda_prefetch(rf_backend *be, void *to, const void *host, size_t bytes);
+void rf_gpu_await_prefetch(rf_gpu *gpu);
+bool rf_cuda_pin(rf_backend *be, void *host, size_t bytes, rf_error *err);
+void rf_cuda_unpin(rf_backend *be, void *host);
 
 /* Launches `kernel` on the stream, unless the GPU has failed or the grid is empty. Kernels use rf_launch. */
 void rf_gpu_launch(rf_gpu *gpu, const void *kernel, dim3 grid, dim3 block, size_t shared_bytes, void **arguments);

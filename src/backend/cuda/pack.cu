@@ -1,5 +1,4 @@
-/* pack.cu: repacks the model file's blocks into tiles. It runs once per weight, so it is simple: one thread per
- * segment. */
+/* pack.cu: repacks the model file's blocks into tiles. A thread takes one segment. */
 #include "backend/cuda/tiles.cuh"
 
 namespace
@@ -51,7 +50,7 @@ __device__ int fp4_code(const source &s, int i)
 }
 
 /* Value i of the segment, as an unsigned code. */
-__device__ int code_of(const source &s, int i)
+RF_DEVICE int code_of(const source &s, int i)
 {
     int e = RF_SEGMENT_VALUES * s.t + i, block = i / RF_BLOCK, at = i % RF_BLOCK;
     switch (s.type) {
@@ -106,11 +105,13 @@ __device__ void put_bytes(uint32_t *words, const void *bytes, int n)
         put(words, 8 * i, ((const uint8_t *)bytes)[i]);
 }
 
-__device__ void put_codes(uint32_t *words, const source &s, rf_tile_layout layout)
+template <int UNROLL> RF_DEVICE void put_codes(uint32_t *words, const source &s, rf_tile_layout layout)
 {
     int low = layout.low_bits, high = layout.high_bits;
-#pragma unroll 1
-    for (int i = 0; i < s.n_values; i++) {
+#pragma unroll UNROLL
+    for (int i = 0; i < RF_SEGMENT_VALUES; i++) {
+        if (i % RF_BLOCK == 0 && i >= s.n_values)
+            break;
         int code = code_of(s, i), in_quad = i % 2 * 16 + i / 2 % 2 * 4;
         if (low)
             put(words, rf_plane_place(low, i / 4) + in_quad, code & ((1 << low) - 1));
@@ -212,7 +213,7 @@ __device__ void fill_words(uint32_t *words, const source &s, rf_tile_layout layo
             put_bytes(words + layout.n_words - 2 + j, s.blocks + j * block_bytes, 4);
         [[fallthrough]];
     default:
-        put_codes(words, s, layout);
+        put_codes<1>(words, s, layout);
     }
 }
 
@@ -289,8 +290,8 @@ __device__ uint32_t half_of_extra(const source &s, int j, int block_bytes)
 }
 
 /* Each of a row's four lanes contributes its own fields. */
-__device__ void write_header(uint32_t *out, const source &s, rf_tile_layout layout, int block_bytes,
-                             const uint32_t *words)
+RF_DEVICE void write_header(uint32_t *out, const source &s, rf_tile_layout layout, int block_bytes,
+                            const uint32_t *words)
 {
     uint32_t header[5] = {};
     if (s.n_values && layout.base_bits)
@@ -308,6 +309,23 @@ __device__ void write_header(uint32_t *out, const source &s, rf_tile_layout layo
     }
 }
 
+/* Packs the segment of this thread, one of a tile's 64. IS_UNROLLED is for a type of integer codes that is known when
+ * compiling; the words then stay in registers. */
+template <bool IS_UNROLLED>
+RF_DEVICE void pack_segment(uint32_t *tile, int row, const source &s, rf_tile_layout layout, int block_bytes)
+{
+    uint32_t words[RF_SEGMENT_VALUES];
+    for (int i = 0; i < layout.n_words; i++)
+        words[i] = 0;
+    if constexpr (IS_UNROLLED)
+        put_codes<RF_SEGMENT_VALUES>(words, s, layout);
+    else if (s.n_values)
+        fill_words(words, s, layout, block_bytes);
+    for (int i = 0; i < layout.n_words; i++)
+        tile[rf_word_place(row, s.t, i, layout.n_words)] = words[i];
+    write_header(tile + layout.codes_bytes() / 4 + row * layout.header_words(), s, layout, block_bytes, words);
+}
+
 /* A block for each tile, and a thread for each of its 64 segments. */
 __global__ void pack(rf_gpu_weight weight, rf_tile_layout layout, int first_tile_row, const uint8_t *blocks,
                      int block_values, int block_bytes)
@@ -323,16 +341,84 @@ __global__ void pack(rf_gpu_weight weight, rf_tile_layout layout, int first_tile
     size_t value = (row_in_stack(tile_row) - row_in_stack(first_tile_row) + row) * shape.n_cols + col;
     source s = {shape.type, blocks + value / block_values * block_bytes, t,
                 inside ? min(RF_SEGMENT_VALUES, shape.n_cols - col) : 0};
+    pack_segment<false>((uint32_t *)rf_tile_at(weight, 0, tile_row, tile_col), row, s, layout, block_bytes);
+}
 
-    uint32_t words[RF_SEGMENT_VALUES];
-    for (int i = 0; i < layout.n_words; i++)
-        words[i] = 0;
-    if (inside)
-        fill_words(words, s, layout, block_bytes);
-    uint32_t *tile = (uint32_t *)rf_tile_at(weight, 0, tile_row, tile_col);
-    for (int i = 0; i < layout.n_words; i++)
-        tile[rf_word_place(row, t, i, layout.n_words)] = words[i];
-    write_header(tile + layout.codes_bytes() / 4 + row * layout.header_words(), s, layout, block_bytes, words);
+constexpr int STRIP_WARPS = 4;
+constexpr rf_type ANY_TYPE = RF_F32; /* as a kernel's type: whichever the weight has */
+
+/* Copies one block of a strip into rows of `pitch` bytes. A lane takes a row, and the warps divide the fields. */
+RF_DEVICE void separate_rows(uint8_t *rows, int pitch, const uint8_t *block, rf_fields fields)
+{
+    int row = threadIdx.x % 32, n_before_halves = fields.n_single_bytes + fields.halves_start / 4;
+    int n_before_words = n_before_halves + (fields.halves_end - fields.halves_start) / 2;
+    int n_fields = n_before_words + (fields.n_bytes - fields.halves_end) / 4;
+#pragma unroll 3
+    for (int i = threadIdx.x / 32; i < n_fields; i += STRIP_WARPS) {
+        int at = fields.halves_end + 4 * (i - n_before_words), size = 4;
+        if (i < fields.n_single_bytes)
+            at = 0, size = 1;
+        else if (i < n_before_halves)
+            at = 4 * i;
+        else if (i < n_before_words)
+            at = fields.halves_start + 2 * (i - n_before_halves), size = 2;
+        uint32_t field = *(const uint32_t *)(block + at * RF_STRIP_ROWS + row * size / 4 * 4) >> row * size % 4 * 8;
+        uint8_t *to = rows + row * pitch + at;
+#pragma unroll
+        for (int byte = 0; byte < 4; byte++)
+            if (byte < size)
+                to[byte] = field >> 8 * byte;
+    }
+}
+
+/* Bound:  instructions, about ten for each weight with a TYPE. It must stay well ahead of the bus.
+ * Layout: a block for 256 columns of a strip, which make two tiles. */
+template <rf_type TYPE>
+__global__ void __launch_bounds__(32 * STRIP_WARPS)
+    pack_strips(rf_gpu_weight weight, rf_tile_layout any_layout, const uint8_t *strips, rf_fields fields,
+                size_t strip_bytes, int block_values, int block_bytes, int pitch)
+{
+    extern __shared__ uint32_t separate[]; /* [RF_STRIP_ROWS][pitch bytes] */
+    rf_await_inputs();
+    const rf_weight &shape = weight.shape;
+    int strip = blockIdx.x / weight.n_tile_cols, tile_col = blockIdx.x % weight.n_tile_cols;
+    int row_bytes = RF_TILE_COLS / block_values * block_bytes, first_byte = tile_col * row_bytes;
+    for (int at = 0; at < row_bytes && (size_t)(first_byte + at) * RF_STRIP_ROWS < strip_bytes; at += fields.n_bytes)
+        separate_rows((uint8_t *)separate + at, pitch,
+                      strips + strip * strip_bytes + (size_t)(first_byte + at) * RF_STRIP_ROWS, fields);
+    __syncthreads();
+
+    int n_strips = RF_CEIL_DIV(shape.n_rows, RF_STRIP_ROWS), row = threadIdx.x / 4, t = threadIdx.x % 4;
+    int matrix_row = strip % n_strips * RF_STRIP_ROWS + row, col = tile_col * RF_TILE_COLS + t * RF_SEGMENT_VALUES;
+    if (matrix_row / RF_TILE_ROWS >= weight.n_tile_rows)
+        return;
+    bool inside = matrix_row < shape.n_rows && col < shape.n_cols;
+    source s = {TYPE == ANY_TYPE ? shape.type : TYPE,
+                (const uint8_t *)separate + row * pitch + t * RF_SEGMENT_VALUES / block_values * block_bytes, t,
+                inside ? min(RF_SEGMENT_VALUES, shape.n_cols - col) : 0};
+    constexpr rf_tile_layout own_layout = rf_layout_of(TYPE);
+    uint32_t *tile = (uint32_t *)rf_tile_at(weight, strip / n_strips, matrix_row / RF_TILE_ROWS, tile_col);
+    pack_segment<TYPE != ANY_TYPE>(tile, row % RF_TILE_ROWS, s, TYPE == ANY_TYPE ? any_layout : own_layout,
+                                   block_bytes);
+}
+
+/* The types that most large models are in have kernels of their own. */
+auto strip_packer(rf_type type)
+{
+    switch (type) {
+    case RF_Q4_0:
+        return pack_strips<RF_Q4_0>;
+    case RF_Q8_0:
+        return pack_strips<RF_Q8_0>;
+    case RF_Q4_K:
+        return pack_strips<RF_Q4_K>;
+    case RF_Q5_K:
+        return pack_strips<RF_Q5_K>;
+    case RF_Q6_K:
+        return pack_strips<RF_Q6_K>;
+    default:
+        return pack_strips<ANY_TYPE>;
+    }
 }
 
 } // namespace
@@ -362,4 +448,15 @@ void rf_gpu_pack(rf_gpu *gpu, const rf_gpu_weight *weight, int first_tile_row, i
     rf_launch(gpu, pack, n_tile_rows * weight->n_tile_cols, 4 * RF_TILE_ROWS, 0, *weight,
               rf_layout_of(weight->tile_type), first_tile_row, (const uint8_t *)blocks, type->block_values,
               type->block_bytes);
+}
+
+void rf_gpu_pack_strips(rf_gpu *gpu, const rf_gpu_weight *weight, const rf_strips *strips)
+{
+    const rf_weight *shape = &weight->shape;
+    const rf_type_info *type = rf_type_get(shape->type);
+    int n_strips = shape->n_stack * RF_CEIL_DIV(shape->n_rows, RF_STRIP_ROWS);
+    int pitch = 4 * (RF_CEIL_DIV((int)rf_type_bytes(shape->type, RF_TILE_COLS), 4) | 1); /* rows in different banks */
+    rf_launch(gpu, strip_packer(shape->type), n_strips * weight->n_tile_cols, 32 * STRIP_WARPS, RF_STRIP_ROWS * pitch,
+              *weight, rf_layout_of(weight->tile_type), (const uint8_t *)strips->matrix.data, strips->fields,
+              strips->strip_bytes, type->block_values, type->block_bytes, pitch);
 }

@@ -1,4 +1,5 @@
-/* staging.c: host-device copies through two pinned buffers. One is filled while the other is transferred. */
+/* staging.c: host-device copies through two pinned buffers. One is filled while the other is transferred.
+ * Prefetches come straight from the caller's memory, on a second stream. */
 #include <string.h>
 
 #include "backend/cuda/gpu.h"
@@ -20,6 +21,10 @@ struct rf_staging {
     int current;
     size_t used_bytes;
     rf_pool *pool; /* one thread cannot copy, or take page faults, at the speed of the bus */
+
+    cudaStream_t prefetches;
+    cudaEvent_t may_prefetch, has_prefetched;
+    bool is_prefetching; /* the main stream has yet to wait for `has_prefetched` */
 };
 
 bool rf_gpu_open_staging(rf_gpu *gpu)
@@ -34,6 +39,9 @@ bool rf_gpu_open_staging(rf_gpu *gpu)
     rf_gpu_check(gpu, cudaMallocHost((void **)&staging->buffers, 2 * (size_t)BUFFER_BYTES), "pinning host memory");
     for (int i = 0; i < 2; i++)
         rf_gpu_check(gpu, cudaEventCreateWithFlags(&staging->drained[i], cudaEventDisableTiming), "starting");
+    rf_gpu_check(gpu, cudaStreamCreateWithFlags(&staging->prefetches, cudaStreamNonBlocking), "starting");
+    rf_gpu_check(gpu, cudaEventCreateWithFlags(&staging->may_prefetch, cudaEventDisableTiming), "starting");
+    rf_gpu_check(gpu, cudaEventCreateWithFlags(&staging->has_prefetched, cudaEventDisableTiming), "starting");
     return rf_gpu_ok(gpu);
 }
 
@@ -42,9 +50,12 @@ void rf_gpu_close_staging(rf_gpu *gpu)
     struct rf_staging *staging = gpu->staging;
     if (!staging)
         return;
-    for (int i = 0; i < 2; i++)
-        if (staging->drained[i])
-            cudaEventDestroy(staging->drained[i]);
+    cudaEvent_t events[] = {staging->drained[0], staging->drained[1], staging->may_prefetch, staging->has_prefetched};
+    for (size_t i = 0; i < RF_COUNT(events); i++)
+        if (events[i])
+            cudaEventDestroy(events[i]);
+    if (staging->prefetches)
+        cudaStreamDestroy(staging->prefetches);
     cudaFreeHost(staging->buffers);
     rf_pool_free(staging->pool);
     free(staging);
@@ -114,4 +125,41 @@ void rf_gpu_download(rf_gpu *gpu, void *host, const void *from, size_t bytes)
     }
     if (bytes && rf_gpu_ok(gpu))
         copy_on_host(gpu->staging, arrived);
+}
+
+void rf_cuda_prefetch(rf_backend *be, void *to, const void *host, size_t bytes)
+{
+    rf_gpu *gpu = rf_gpu_of(be);
+    struct rf_staging *staging = gpu->staging;
+    if (!rf_gpu_ok(gpu))
+        return;
+    rf_gpu_check(gpu, cudaEventRecord(staging->may_prefetch, gpu->stream), "moving weights");
+    rf_gpu_check(gpu, cudaStreamWaitEvent(staging->prefetches, staging->may_prefetch, 0), "moving weights");
+    rf_gpu_check(gpu, cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, staging->prefetches), "moving weights");
+    rf_gpu_check(gpu, cudaEventRecord(staging->has_prefetched, staging->prefetches), "moving weights");
+    staging->is_prefetching = true;
+}
+
+void rf_gpu_await_prefetch(rf_gpu *gpu)
+{
+    struct rf_staging *staging = gpu->staging;
+    if (staging->is_prefetching)
+        rf_gpu_check(gpu, cudaStreamWaitEvent(gpu->stream, staging->has_prefetched, 0), "moving weights");
+    staging->is_prefetching = false;
+}
+
+bool rf_cuda_pin(rf_backend *be, void *host, size_t bytes, rf_error *err)
+{
+    rf_gpu_of(be);
+    cudaError_t status = cudaHostRegister(host, bytes, cudaHostRegisterDefault);
+    cudaGetLastError();
+    return status == cudaSuccess ||
+           rf_fail(err, RF_ERR_MEMORY, "the driver cannot pin host memory (%s)", cudaGetErrorString(status));
+}
+
+void rf_cuda_unpin(rf_backend *be, void *host)
+{
+    rf_gpu_of(be);
+    if (cudaHostUnregister(host) != cudaSuccess)
+        cudaGetLastError();
 }

@@ -97,10 +97,63 @@ rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error
     return ok ? &weight->shape : NULL;
 }
 
+/* The place of `matrix` in a stack, from matrix `first` on. Its scales are uploaded, and its tiles are still to be
+ * filled. */
+static rf_gpu_weight begin_part(rf_gpu *gpu, const rf_gpu_weight *stack, int first, const rf_matrix *matrix)
+{
+    rf_gpu_weight part = describe(matrix);
+    part.tiles = stack->tiles + all_tile_bytes(&part) / matrix->n_stack * first;
+    if (matrix->scales)
+        rf_gpu_upload(gpu, (float *)stack->scales + first, matrix->scales, scales_bytes(matrix));
+    return part;
+}
+
+/* Kernels may read weights before they wait for earlier kernels, but never overtake an operation of another kind. */
+static void end_writing(rf_gpu *gpu)
+{
+    gpu->be.zero(&gpu->be, gpu->counters, sizeof *gpu->counters);
+}
+
+void rf_cuda_weight_write(rf_backend *be, rf_weight *stack, int index, const rf_matrix *matrix)
+{
+    rf_gpu *gpu = rf_gpu_of(be);
+    rf_gpu_weight part = begin_part(gpu, rf_gpu_weight_of(stack), index, matrix);
+    fill(gpu, &part, matrix->data);
+    end_writing(gpu);
+}
+
+rf_weight *rf_cuda_weight_stream(rf_backend *be, void *memory, const rf_weight *resident, const rf_strips *strips,
+                                 rf_error *err)
+{
+    rf_gpu *gpu = rf_gpu_of(be);
+    rf_gpu_weight *weight = rf_alloc(1, sizeof *weight, err);
+    if (!weight)
+        return NULL;
+    int n_resident = resident ? resident->n_stack : 0;
+    rf_matrix whole = strips->matrix;
+    whole.n_stack += n_resident;
+    *weight = describe(&whole);
+    weight->is_streamed = true;
+    weight->tiles = memory;
+    if (whole.scales)
+        weight->scales = (const float *)(weight->tiles + all_tile_bytes(weight));
+    if (resident) {
+        const rf_gpu_weight *first = rf_gpu_weight_of(resident);
+        be->copy(be, weight->tiles, first->tiles, all_tile_bytes(first));
+        if (whole.scales)
+            be->copy(be, (float *)weight->scales, first->scales, n_resident * sizeof *first->scales);
+    }
+    rf_gpu_weight rest = begin_part(gpu, weight, n_resident, &strips->matrix);
+    rf_gpu_await_prefetch(gpu);
+    rf_gpu_pack_strips(gpu, &rest, strips);
+    end_writing(gpu);
+    return &weight->shape;
+}
+
 void rf_cuda_weight_free(rf_backend *be, rf_weight *weight)
 {
     rf_gpu *gpu = rf_gpu_of(be);
-    void *tiles = weight ? rf_gpu_weight_of(weight)->tiles : NULL;
+    void *tiles = weight && !rf_gpu_weight_of(weight)->is_streamed ? rf_gpu_weight_of(weight)->tiles : NULL;
     if (tiles) { /* the pool returns memory to the driver when the stream is synchronised */
         rf_gpu_check(gpu, gpu->has_pool ? cudaFreeAsync(tiles, gpu->stream) : cudaFree(tiles), "freeing weights");
         rf_gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "freeing weights");

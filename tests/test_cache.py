@@ -186,7 +186,7 @@ def test_a_context_that_cannot_fit_is_refused_with_one_that_can(build, tiny, rif
 
 def test_a_scorer_visits_when_room_is_short(build, tiny):
     def answer(*flags):
-        with serve(build, tiny / "qwen35", "--device", "cpu", "--drafter", tiny / "qwen3", *flags) as server:
+        with serve(build, tiny / "qwen35", "--device", "cpu", "-np", 1, "--drafter", tiny / "qwen3", *flags) as server:
             question = f"{prose(1, 1500)}\n\nWhere is the mill?"
             return server.log, ask(server, question, riffle={"compress": "on", "keep": 0.2})
 

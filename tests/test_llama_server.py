@@ -136,7 +136,7 @@ def test_the_usual_flags(build, tiny, tmp_path):
         def ask(path, body=None, key="second", **headers):
             return server.request(path, body, {"x-api-key": key} | headers)
 
-        assert server.log.count("has no effect") == 8
+        assert server.log.count("has no effect") == 6
         assert [ask("/props", key=key).status for key in ("first", "second", "# a comment")] == [200, 200, 401]
         assert [ask("/props", Origin=f"https://{name}.example").status for name in "abc"] == [200, 200, 403]
         assert [ask(path).status for path in ("/", "/dashboard/state", "/slots")] == [404, 404, 501]

@@ -172,7 +172,11 @@ def test_the_pages_that_the_code_cites_exist():
         ("serve --model m --context 1.5", "a whole number"),
         ("serve --model m --keep=0", "a number from 0.001 to 1"),
         ("serve --model m --keep nan", "a number from"),
-        ("serve --model m -ctk q3", "use f16 | q8_0 | q4_0 | tq3"),
+        ("serve --model m -ctk q3", "use auto | f16 | q8_0 | q4_0 | tq3"),
+        ("serve --model m -ngl most", "give a number, all or auto"),
+        ("serve --model m -ts 3:1", "such as 3,1"),
+        ("serve --model m -ts 1,-1", "such as 3,1"),
+        ("serve --model m -mg first", "give a GPU's number"),
         ("serve --model m --vram lots", "write it like 22GiB"),
         ("serve --model m --log-prompts=yes", "takes no value"),
         ("serve --model m --prefill-curve 9000:0.3 100:0.2", "rising order"),
@@ -193,7 +197,7 @@ def test_the_flags_of_llama_server_and_pflash_are_understood(riffle, tmp_path):
     )
     done = riffle("serve", "-m", tmp_path / "absent.gguf", *flags.split(), fails=True)
     assert done.returncode == 1 and "absent.gguf" in done.stderr
-    assert done.stderr.count("has no effect") == 8
+    assert done.stderr.count("has no effect") == 7
 
 
 def test_bench_gives_both_rates(riffle, tiny):

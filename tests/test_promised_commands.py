@@ -14,6 +14,7 @@ import pytest
 COMMANDS = "serve ask chat launch models pull rm ps compress convert check bench tune clear-cache"
 TALK = "ask chat"
 ANSWER = "serve ask chat"
+PLACE = f"{ANSWER} models tune bench check"
 RUN = "serve ask chat models compress check bench tune"
 
 # The spellings of an option, the commands that take it, and values that it takes: none for a switch.
@@ -114,18 +115,24 @@ OPTIONS = [
     ("--speculate", f"{ANSWER} bench tune", "auto off lookup draft mtp dflash dflash2"),
     ("--draft-head", f"{ANSWER} bench tune", "a/b"),
     ("--draft-width", f"{ANSWER} bench", "0 15"),
-    ("--context -c --ctx-size --max-ctx", f"{ANSWER} tune", "0 16777216"),
+    ("--context -c --ctx-size --max-ctx", f"{ANSWER} models tune", "0 16777216"),
     ("--cache-type-k -ctk", f"{ANSWER} models bench tune", "f16 q8_0 q4_0 tq3 tq3_0"),
     ("--cache-type-v -ctv", f"{ANSWER} models bench tune", "f16 q8_0 q4_0 tq3 tq3_0"),
     ("--chat-template", ANSWER, "chatml {{messages}}"),
     ("--chat-template-file", ANSWER, "chat.jinja"),
     ("--device -dev", RUN, "auto cpu cuda none CUDA0"),
     ("--threads -t", f"{RUN} convert", "-1 0 256"),
-    ("--vram", f"{ANSWER} models tune", "22 21.5GiB 22G 22GB 512MiB"),
+    ("--vram", PLACE, "22 21.5GiB 22G 22GB 512MiB"),
+    ("--gpu-layers -ngl --n-gpu-layers", PLACE, "0 99 -1 all auto"),
+    ("--n-cpu-moe -ncmoe", PLACE, "0 40"),
+    ("--cpu-moe -cmoe", PLACE, ""),
+    ("--tensor-split -ts", PLACE, "3,1 0.5/0.5"),
+    ("--main-gpu -mg", PLACE, "0 1"),
+    ("--split-mode -sm", PLACE, "layer none row"),
     ("--prefill-skip-park", ANSWER, ""),
     ("--prefill-fp8", f"{ANSWER} bench tune", ""),
     ("--prefill-sparse", f"{ANSWER} bench tune", "0 0.01 1"),
-    ("--cache-dir", f"{ANSWER} compress tune clear-cache", "folder"),
+    ("--cache-dir", f"{ANSWER} compress models tune clear-cache", "folder"),
     ("--background-prefill", "serve chat", "auto on off"),
     ("--cache-ram", "serve", "0 64KiB 512M 4GiB"),
     ("--cache-disk", "serve", "0 16GiB 1TiB"),
@@ -133,7 +140,7 @@ OPTIONS = [
     ("--prompt", "bench", "0 16777216"),
     ("--generate", "bench", "0 16777216"),
     ("--repeat", "bench", "1 100"),
-    ("-ngl --n-gpu-layers --gpu-layers -ngld", "serve", "99 -1 all auto"),
+    ("-ngld", "serve", "99 -1 all auto"),
     ("-fa --flash-attn", "serve", "on off auto"),
     ("--jinja", "serve", ""),
     ("--metrics", "serve", ""),

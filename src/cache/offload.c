@@ -46,7 +46,12 @@ static uint64_t identity_of(const rf_offload *offload)
     rf_sliding_groups sliding = offload->layout.sliding;
     if (sliding.n_groups)
         n += snprintf(text + n, sizeof text - n, " %d %d", sliding.n_groups, sliding.window_pages);
-    return XXH3_64bits_withSeed(text, n, offload->config.fingerprint);
+    uint64_t hash = XXH3_64bits_withSeed(text, n, offload->config.fingerprint);
+    /* Without sliding groups, the stages' parts together are the bytes that one stage would have. */
+    const rf_kv_pool_layout *layout = &offload->layout;
+    if (sliding.n_groups && layout->n_stages > 1)
+        hash = XXH3_64bits_withSeed(layout->own, sizeof layout->own, hash);
+    return hash;
 }
 
 static bool open_tiers(rf_offload *offload, rf_error *err)
@@ -318,31 +323,25 @@ static location locate(const rf_seq *seq, const rf_block *block)
     return at;
 }
 
-/* Bytes of a block that are contiguous on the back end. */
-typedef struct {
-    char *start;
-    size_t n_bytes;
-} extent;
-
-/* From the block's byte `offset` to the end of the state or the page that has it. */
-static extent extent_at(location at, size_t offset)
+/* From the block's byte `offset`, for as long as it is contiguous in the KV pool. */
+static rf_kv_extent extent_at(location at, size_t offset)
 {
     if (offset < at.state_bytes)
-        return (extent){(char *)rf_seq_state(at.seq) + offset, at.state_bytes - offset};
+        return rf_seq_state_extent(at.seq, offset);
     size_t page_bytes = at.seq->kv_pool->layout.page_bytes;
     size_t in_pages = offset - at.state_bytes;
-    char *page = rf_seq_page(at.seq, at.first_group + (int)(in_pages / page_bytes), at.page_index);
-    return (extent){page + in_pages % page_bytes, page_bytes - in_pages % page_bytes};
+    return rf_seq_page_extent(at.seq, at.first_group + (int)(in_pages / page_bytes), at.page_index,
+                              in_pages % page_bytes);
 }
 
 /* Loading */
 
 /* If the back end fails here, the sequence's next step reports it. */
-static void upload_block(rf_backend *be, location to, const char *bytes)
+static void upload_block(location to, const char *bytes)
 {
     for (size_t n_done = 0; n_done < to.n_bytes;) {
-        extent part = extent_at(to, n_done);
-        be->upload(be, part.start, bytes + n_done, part.n_bytes);
+        rf_kv_extent part = extent_at(to, n_done);
+        part.be->upload(part.be, part.start, bytes + n_done, part.n_bytes);
         n_done += part.n_bytes;
     }
 }
@@ -358,7 +357,7 @@ static rf_disk_outcome load_block(rf_offload *offload, rf_seq *seq, const rf_blo
     location to = locate(seq, block);
     const char *in_host_memory = rf_host_tier_borrow(offload->host_tier, block);
     if (in_host_memory) {
-        upload_block(offload->be, to, in_host_memory);
+        upload_block(to, in_host_memory);
         rf_host_tier_return(offload->host_tier);
         return RF_DISK_READ;
     }
@@ -372,7 +371,7 @@ static rf_disk_outcome load_block(rf_offload *offload, rf_seq *seq, const rf_blo
     }
     rf_disk_outcome outcome = rf_disk_read(offload->disk, block, *buffer, to.n_bytes);
     if (outcome == RF_DISK_READ)
-        upload_block(offload->be, to, *buffer);
+        upload_block(to, *buffer);
     return outcome;
 }
 
@@ -434,17 +433,16 @@ static bool begin_download(rf_offload *offload, const rf_block *block, size_t n_
 /* Downloads up to `*budget_bytes` more of the block, and subtracts them from that budget. */
 static bool continue_download(rf_offload *offload, location from, size_t *budget_bytes)
 {
-    rf_backend *be = offload->be;
     size_t n_done = offload->download.n_done;
     while (n_done < from.n_bytes && *budget_bytes) {
-        extent part = extent_at(from, n_done);
+        rf_kv_extent part = extent_at(from, n_done);
         size_t n = RF_MIN(part.n_bytes, *budget_bytes);
-        be->download(be, offload->download.bytes + n_done, part.start, n);
+        part.be->download(part.be, offload->download.bytes + n_done, part.start, n);
         n_done += n;
         *budget_bytes -= n;
     }
     rf_error ignored;
-    bool ok = be->finish(be, &ignored);
+    bool ok = rf_kv_pool_finish(from.seq->kv_pool, &ignored);
     offload->download.n_done = ok ? n_done : 0;
     return ok;
 }

@@ -221,7 +221,10 @@ static void truncate_entry(entry *e, rf_seq *remainder)
  * pages that leave the pool are spilled. */
 static bool evict(rf_cache *cache, int n_pages, rf_priority limit, const rf_seq *spared)
 {
-    entry *e = find_victim(cache, n_pages, limit, spared);
+    /* While states take pages, a free slot is free pages, and the cheapest to lose is a snapshot's. */
+    entry *e = n_pages && rf_kv_pool_uses_extra_slots(cache->kv_pool) ? find_victim(cache, 0, limit, spared) : NULL;
+    if (!e)
+        e = find_victim(cache, n_pages, limit, spared);
     if (!e)
         return false;
     rf_seq *remainder = n_pages ? fork_remainder(cache, e, n_pages) : NULL;
@@ -252,7 +255,7 @@ static bool make_room(rf_cache *cache, int n_pages, rf_priority limit, const rf_
 /* Evicts until `n_slots` state slots are free, and returns whether they are. */
 static bool free_slots(rf_cache *cache, int n_slots, rf_priority limit, const rf_seq *spared)
 {
-    while (cache->kv_pool->layout.state_bytes && cache->kv_pool->n_free_slots < n_slots)
+    while (cache->kv_pool->layout.state_bytes && rf_kv_pool_count_free_slots(cache->kv_pool) < n_slots)
         if (!make_room(cache, 0, limit, spared))
             return false;
     return true;
@@ -327,14 +330,13 @@ static entry *add_entry(rf_cache *cache, rf_seq *seq, rf_cache_key key, rf_prior
 
 static void take_snapshot(rf_cache *cache, const rf_cursor *cursor, bool is_resume_point)
 {
-    rf_backend *be = cache->kv_pool->be;
     rf_priority priority = priority_for(cache, cursor);
     rf_priority limit = is_resume_point ? limit_for_resume_point(cache, priority) : cache->clock;
     if (find_duplicate(cache, cursor) || !free_slots(cache, 1, limit, NULL))
         return;
     rf_error problem;
     rf_seq *fork = rf_seq_fork(cursor->seq, cursor->seq->n_tokens, &problem);
-    if (!fork || !be->finish(be, &problem)) {
+    if (!fork || !rf_kv_pool_finish(cache->kv_pool, &problem)) {
         rf_warn("going on without a snapshot: %s", problem.message);
         rf_seq_free(fork);
         return;

@@ -4,18 +4,21 @@
 
 #include "base/macros.h"
 #include "base/random.h"
-#include "base/size.h"
 #include "cli/commands.h"
 #include "engine/decode.h"
+#include "engine/placement_plan.h"
 #include "engine/proposers.h"
 #include "hub/hub.h"
+#include "model/host_weights.h"
 #include "os/clock.h"
 #include "sample/logits.h"
 
 enum { MAX_REPEATS = 100, WARM_UP_TOKENS = 32 };
 
 typedef struct {
-    rf_backend *be;
+    rf_devices devices;
+    rf_backend *be; /* the model's */
+    int prefill_rows;
     rf_model *model;
     rf_kv_pool *kv_pool;
     rf_runner *runner;
@@ -44,15 +47,6 @@ static void open_proposers(bench *b, const rf_engine_config *e)
     rf_proposers_open(&b->proposers, b->model, &b->config, NULL);
 }
 
-/* On the CPU an oversized allocation would succeed, and the OOM killer would end the program when it was written. */
-static bool check_kv_fits(const bench *b, size_t kv_bytes, rf_error *err)
-{
-    size_t free_bytes = b->be->available_bytes(b->be);
-    return kv_bytes <= free_bytes ||
-           rf_fail(err, RF_ERR_MEMORY, "the keys and values need %s, but %s is free; lower --prompt or --generate",
-                   rf_size_describe(kv_bytes).text, rf_size_describe(free_bytes).text);
-}
-
 static bool load_model(bench *b, const rf_config *config, rf_error *err)
 {
     const rf_engine_config *e = &config->engine;
@@ -65,10 +59,8 @@ static bool load_model(bench *b, const rf_config *config, rf_error *err)
     if (config->n_prompt + config->n_generate > b->model->config.n_context)
         return rf_fail(err, RF_ERR_INPUT, "this model's context holds %d tokens; lower --prompt or --generate",
                        b->model->config.n_context);
-    b->be = rf_backend_open(e->device, e->n_threads, err);
-    if (!b->be)
+    if (!rf_devices_open_configured(&b->devices, e, err))
         return false;
-    rf_backend_enable_approximations(b->be, e->approximations);
     b->speculates = e->speculation.mode != RF_SPECULATE_DEFAULT && e->speculation.mode != RF_SPECULATE_OFF;
     if (b->speculates)
         open_proposers(b, e);
@@ -84,19 +76,24 @@ static bool allocate_buffers(bench *b, int n_tokens, rf_error *err)
     return b->tokens && b->text && b->logits && rf_logits_init(&b->row, n_vocab, err);
 }
 
+/* Places the model as a server would for one user and this context, without a scorer. */
+static bool place_model(bench *b, const rf_engine_config *e, int n_tokens, rf_error *err)
+{
+    rf_load_plan plan;
+    size_t draft_bytes = rf_proposers_bytes(&b->proposers, b->devices.all[0]);
+    if (!rf_place_alone(&plan, b->model, &b->devices, e, n_tokens, draft_bytes, err))
+        return false;
+    b->be = b->model->weights.be;
+    b->prefill_rows = rf_main_plan(&plan)->prefill_rows;
+    int n_pages = rf_count_pages(plan.layout.sliding, n_tokens, b->prefill_rows);
+    b->kv_pool = rf_kv_pool_new(b->be, &plan.layout, n_pages, 1, err);
+    return b->kv_pool != NULL;
+}
+
 static bool set_up(bench *b, const rf_config *config, rf_error *err)
 {
-    const rf_engine_config *e = &config->engine;
     int n_tokens = RF_MAX(config->n_prompt + config->n_generate, WARM_UP_TOKENS + 1) + 2 * RF_EXACT_ROWS;
-    rf_kv_pool_layout layout;
-    if (!load_model(b, config, err) ||
-        !rf_kv_pool_layout_get_grouped(&layout, b->be, b->model, e->k_type, e->v_type, err))
-        return false;
-    int n_pages = rf_count_pages(layout.sliding, n_tokens, b->be->prefill_rows);
-    if (!rf_model_place(b->model, b->be, (rf_placement){0}, err) || !check_kv_fits(b, n_pages * layout.page_bytes, err))
-        return false;
-    b->kv_pool = rf_kv_pool_new(b->be, &layout, n_pages, 1, err);
-    if (!b->kv_pool)
+    if (!load_model(b, config, err) || !place_model(b, &config->engine, n_tokens, err))
         return false;
     b->runner = rf_runner_new(b->model, err);
     if (!b->runner || !allocate_buffers(b, n_tokens, err))
@@ -105,7 +102,8 @@ static bool set_up(bench *b, const rf_config *config, rf_error *err)
         rf_proposers_start(&b->proposers, b->runner);
 
     /* Touch the pages now, so that page faults are not timed. */
-    b->be->zero(b->be, b->kv_pool->pages, b->kv_pool->n_pages * layout.page_bytes);
+    if (!b->be->on_gpu)
+        b->be->zero(b->be, b->kv_pool->pages[0], b->kv_pool->n_pages * b->kv_pool->layout.page_bytes);
     rf_random random = {1};
     for (int i = 0; i < n_tokens; i++)
         b->tokens[i] = rf_random_below(&random, b->model->config.n_vocab);
@@ -145,7 +143,7 @@ static bool time_speculation(bench *b, int n_prompt, int n_generate, double *fig
     b->n_text = n_prompt + 1;
     memcpy(b->text, b->tokens, b->n_text * sizeof *b->text);
     rf_seq *seq = rf_seq_new(b->kv_pool, err);
-    bool ok = seq && time_steps(b, seq, n_prompt, b->be->prefill_rows, &figures[PREFILL], err);
+    bool ok = seq && time_steps(b, seq, n_prompt, b->prefill_rows, &figures[PREFILL], err);
     double start_ms = rf_now_ms();
     while (ok && seq->n_tokens < n_prompt + n_generate) {
         rf_decode_slot slot = {&b->speculation, seq, b->text,
@@ -164,9 +162,11 @@ static bool time_speculation(bench *b, int n_prompt, int n_generate, double *fig
 static bool run_once(bench *b, int n_prompt, int n_generate, double *figures, rf_error *err)
 {
     rf_seq *seq = rf_seq_new(b->kv_pool, err);
-    bool ok = seq && time_steps(b, seq, n_prompt, b->be->prefill_rows, &figures[PREFILL], err) &&
+    bool ok = seq && time_steps(b, seq, n_prompt, b->prefill_rows, &figures[PREFILL], err) &&
               time_steps(b, seq, n_generate, 1, &figures[DECODE], err);
     rf_seq_free(seq);
+    if (ok) /* as an idle server does */
+        rf_rebalance_experts(b->model, SIZE_MAX);
     if (ok && b->speculates && n_generate)
         ok = time_speculation(b, n_prompt, n_generate, figures, err);
     return ok;
@@ -233,7 +233,7 @@ bool rf_command_bench(const rf_config *config, rf_error *err)
     double runs[MAX_REPEATS][N_FIGURES] = {0}, figures[N_FIGURES];
     bool ok = set_up(&b, config, err);
     if (ok) { /* a GPU picks its kernels by the step's size, so it warms up on a whole step */
-        int n_warm = b.be->on_gpu ? RF_MIN(config->n_prompt, b.be->prefill_rows) : WARM_UP_TOKENS;
+        int n_warm = b.be->on_gpu ? RF_MIN(config->n_prompt, b.prefill_rows) : WARM_UP_TOKENS;
         ok = run_once(&b, n_warm, config->n_generate > 0, figures, err);
     }
     for (int i = 0; ok && i < config->n_repeats; i++)
@@ -250,7 +250,6 @@ bool rf_command_bench(const rf_config *config, rf_error *err)
     rf_runner_free(b.runner);
     rf_kv_pool_free(b.kv_pool);
     rf_model_close(b.model);
-    if (b.be)
-        b.be->close(b.be);
+    rf_devices_close(&b.devices);
     return ok;
 }

@@ -1,10 +1,12 @@
 #include "cli/choose.h"
 
 #include "base/log.h"
+#include "base/size.h"
 #include "cli/confirm.h"
 #include "cli/settings.h"
 #include "hub/settings.h"
 #include "os/progress.h"
+#include "tune/decode_rate.h"
 #include "tune/recommend.h"
 
 #define MAX_UNASKED_BYTES 1000000000
@@ -101,7 +103,22 @@ static const rf_recommendation *download_best(rf_recommendation *fits, const rf_
     }
 }
 
-static const rf_recommendation *choose(rf_recommendation *fits, const char *device, bool yes, rf_error *err)
+static void announce(const rf_recommendation *best, const rf_devices *devices)
+{
+    rf_buf text = {0};
+    rf_buf_printf(&text, "the best model for this machine (%s) is %s, with room for about %d tokens",
+                  devices->all[0]->device, name_of(best), best->n_context);
+    if (best->host_bytes)
+        rf_buf_printf(&text, " and %s of its weights in host memory", rf_size_describe(best->host_bytes).text);
+    double tok_s = rf_expected_decode_rate(rf_read_rates_measure(devices), &best->entry->shape, best->traffic);
+    if (tok_s > 0)
+        rf_buf_printf(&text, "; expect about %.0f tokens a second", tok_s);
+    rf_log("%s%s", rf_buf_str(&text).p,
+           best->entry->was_run ? "" : "; riffle has been tested on its architecture, not its weights");
+    rf_buf_free(&text);
+}
+
+static const rf_recommendation *choose(rf_recommendation *fits, const rf_devices *devices, bool yes, rf_error *err)
 {
     const rf_recommendation *best = rf_recommendation_best(fits, UINT64_MAX);
     if (!best) {
@@ -110,9 +127,7 @@ static const rf_recommendation *choose(rf_recommendation *fits, const char *devi
                      "--context, or name a model with --model");
         return NULL;
     }
-    rf_log("the best model for this machine (%s) is %s, with room for about %d tokens%s", device, name_of(best),
-           best->n_context,
-           best->entry->was_run ? "" : "; riffle has been tested on its architecture, not its weights");
+    announce(best, devices);
     return best->is_downloaded ? best : download_best(fits, best, yes, err);
 }
 
@@ -125,25 +140,24 @@ void rf_warn_if_too_large(const rf_engine_config *engine)
     rf_recommendation fit;
     if (!entry || !rf_hub_inspect(rf_hub_pin_in_use(&entry->target), &path, &copy, &ignored) || copy.is_here)
         return;
-    rf_backend *be = rf_backend_open(engine->device, engine->n_threads, &ignored);
-    if (be && rf_recommendation_assess(&fit, entry, be, engine, &ignored) && !fit.n_context)
+    rf_devices devices;
+    if (rf_devices_open_configured(&devices, engine, &ignored) &&
+        rf_recommendation_assess(&fit, entry, &devices, engine, &ignored) && !fit.n_context)
         rf_warn("%s will probably not fit the free memory; `riffle models` shows what would", name_of(&fit));
-    if (be)
-        be->close(be);
+    rf_devices_close(&devices);
 }
 
 /* On failure: NULL, with `err` set. */
 static const char *download_best_entry(const rf_config *config, rf_error *err)
 {
     const rf_engine_config *engine = &config->engine;
-    rf_backend *be = rf_catalog_check(err) ? rf_backend_open(engine->device, engine->n_threads, err) : NULL;
-    if (!be)
-        return NULL;
-    rf_recommendation *fits = rf_recommendation_catalog(be, engine, err);
-    const rf_recommendation *best = fits ? choose(fits, be->device, config->yes, err) : NULL;
+    rf_devices devices = {0};
+    bool is_open = rf_catalog_check(err) && rf_devices_open_configured(&devices, engine, err);
+    rf_recommendation *fits = is_open ? rf_recommendation_catalog(&devices, engine, err) : NULL;
+    const rf_recommendation *best = fits ? choose(fits, &devices, config->yes, err) : NULL;
     const char *name = best ? name_of(best) : NULL;
     free(fits);
-    be->close(be);
+    rf_devices_close(&devices);
     return name;
 }
 
@@ -166,10 +180,9 @@ void rf_offer_next_entry(const char *name, const rf_engine_config *engine, rf_er
     /* The hub begins each of its errors with the name that it was given. */
     bool is_from_hub = rf_str_starts(rf_cstr(err->message), name) && err->message[strlen(name)] == ':';
     rf_error ignored;
-    rf_backend *be = is_from_hub ? rf_backend_open(engine->device, engine->n_threads, &ignored) : NULL;
-    if (!be)
-        return;
-    rf_recommendation *fits = rf_recommendation_catalog(be, engine, &ignored);
+    rf_devices devices = {0};
+    bool is_open = is_from_hub && rf_devices_open_configured(&devices, engine, &ignored);
+    rf_recommendation *fits = is_open ? rf_recommendation_catalog(&devices, engine, &ignored) : NULL;
     if (fits) {
         rf_recommendation_rule_out(fits, entry);
         const rf_recommendation *next = rf_recommendation_best(fits, rf_hub_offline() ? 0 : UINT64_MAX);
@@ -177,5 +190,5 @@ void rf_offer_next_entry(const char *name, const rf_engine_config *engine, rf_er
             append_offer(err, next);
     }
     free(fits);
-    be->close(be);
+    rf_devices_close(&devices);
 }

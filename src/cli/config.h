@@ -43,6 +43,7 @@ typedef struct rf_config {
     rf_words dry_breakers;      /* the storage for the list in `server.defaults.sampling` */
     bool requires_api_key, waives_api_key;
     const char *api_key_file, *cors_origins, *hf_file, *hf_token; /* see llama_flags.h */
+    const char *gpu_layers, *tensor_split, *main_gpu;             /* likewise */
     bool is_offline;
     const char *upstream_key_file;
     const char *grammar_file, *schema_file; /* their texts go into `server.defaults` */

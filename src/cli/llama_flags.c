@@ -1,5 +1,7 @@
 #include "cli/llama_flags.h"
 
+#include <math.h>
+
 #include "base/macros.h"
 #include "chat/named_templates.h"
 #include "cli/constraint.h"
@@ -69,13 +71,64 @@ static bool apply_hub_settings(const rf_config *config, rf_error *err)
     return !config->hf_token || rf_env_set("HF_TOKEN", config->hf_token, err);
 }
 
+/* Reads a whole number, or else gives INT32_MIN. */
+static int32_t whole_number(const char *text)
+{
+    char *end;
+    long long value = strtoll(text, &end, 10);
+    return end == text || *end ? INT32_MIN : (int32_t)RF_MAX(RF_MIN(value, INT32_MAX - 1), INT32_MIN);
+}
+
+/* llama-server also spells auto as -1, and all as -2. */
+static bool apply_gpu_layers(rf_placement_config *placement, const char *text, rf_error *err)
+{
+    int n_layers = -1;
+    if (text && strcmp(text, "auto") != 0)
+        n_layers = strcmp(text, "all") == 0 ? -2 : whole_number(text);
+    if (n_layers < -2)
+        return rf_fail(err, RF_ERR_INPUT, "--gpu-layers: \"%s\" is not allowed; give a number, all or auto", text);
+    placement->has_gpu_layers = n_layers != -1;
+    placement->n_gpu_layers = n_layers == -2 ? INT32_MAX : n_layers;
+    return true;
+}
+
+static bool apply_tensor_split(rf_placement_config *placement, const char *text, rf_error *err)
+{
+    memset(placement->shares, 0, sizeof placement->shares);
+    const char *at = text;
+    for (int i = 0; at; i++) {
+        char *end;
+        float share = strtof(at, &end);
+        if (i == RF_MAX_GPUS || end == at || !isfinite(share) || share < 0 || (*end && !strchr(",/", *end)))
+            return rf_fail(err, RF_ERR_INPUT,
+                           "--tensor-split: \"%s\" is not allowed; give a share for each of up to %d GPUs, such as 3,1",
+                           text, RF_MAX_GPUS);
+        placement->shares[i] = share;
+        at = *end ? end + 1 : NULL;
+    }
+    return true;
+}
+
+static bool apply_main_gpu(rf_config *config, rf_error *err)
+{
+    int index = config->main_gpu ? whole_number(config->main_gpu) : -1;
+    if (index < -1)
+        return rf_fail(err, RF_ERR_INPUT, "--main-gpu: \"%s\" is not allowed; give a GPU's number, from 0",
+                       config->main_gpu);
+    config->engine.main_gpu = index + 1;
+    return true;
+}
+
 bool rf_config_apply_llama_flags(rf_config *config, rf_error *err)
 {
     return read_key_file(config, err) && add_items(config, &config->origins, config->cors_origins, ",", err) &&
-           apply_hub_settings(config, err);
+           apply_hub_settings(config, err) && apply_main_gpu(config, err);
 }
 
 bool rf_config_apply_model_flags(rf_config *config, rf_error *err)
 {
-    return apply_hf_file(config, err) && apply_template(&config->engine, err);
+    rf_placement_config *placement = &config->engine.placement;
+    return apply_hf_file(config, err) && apply_template(&config->engine, err) &&
+           apply_gpu_layers(placement, config->gpu_layers, err) &&
+           apply_tensor_split(placement, config->tensor_split, err);
 }

@@ -4,9 +4,10 @@
 
 #include "cli/commands.h"
 #include "os/progress.h"
+#include "tune/decode_rate.h"
 #include "tune/recommend.h"
 
-#define ROW "%c %-19s %8s  %-10s  %-9s %8s  %-13s %-11s %s\n"
+#define ROW "%c %-26s %8s  %-10s  %-9s %8s %8s %5s  %-13s %-11s %s\n"
 
 static bool was_read(const rf_recommendation *fit)
 {
@@ -75,23 +76,29 @@ static json_t *file_json(const rf_recommendation *fit)
                      !fit->file.copy.differs, "problem", problem, "differences", differences(fit));
 }
 
-static json_t *fit_json(const rf_recommendation *fit, bool is_best)
+static double expected_tok_s(const rf_recommendation *fit, rf_read_rates rates)
+{
+    return fit->n_context ? rf_expected_decode_rate(rates, &fit->entry->shape, fit->traffic) : 0;
+}
+
+static json_t *fit_json(const rf_recommendation *fit, bool is_best, rf_read_rates rates)
 {
     const rf_catalog_model *e = fit->entry;
-    return json_pack("{s:s, s:s, s:s, s:I, s:s, s:b, s:s, s:s, s:s?, s:b, s:I, s:i, s:b, s:o}", "name", e->target.name,
-                     "repository", fit->pin->repository, "revision", fit->pin->revision, "bytes",
+    return json_pack("{s:s, s:s, s:s, s:I, s:s, s:b, s:s, s:s, s:s?, s:b, s:I, s:i, s:I, s:f, s:b, s:o}", "name",
+                     e->target.name, "repository", fit->pin->repository, "revision", fit->pin->revision, "bytes",
                      (json_int_t)size_of(fit), "licence", e->licence, "run_on_real_weights", e->was_run, "drafter",
                      e->drafter, "drafting", e->drafting, "checkpoint", e->checkpoint.name, "downloaded",
                      fit->is_downloaded, "missing_bytes", (json_int_t)fit->n_missing_bytes, "context", fit->n_context,
+                     "host_bytes", (json_int_t)fit->host_bytes, "expected_decode_tok_s", expected_tok_s(fit, rates),
                      "proposed", is_best, "file", file_json(fit));
 }
 
 static bool print_json(const rf_recommendation *fits, const rf_recommendation *best, const rf_backend *be,
-                       rf_error *err)
+                       rf_read_rates rates, rf_error *err)
 {
     json_t *list = json_array();
     for (const rf_recommendation *fit = fits; fit < fits + rf_catalog_get()->n; fit++)
-        list = rf_json_push(list, fit_json(fit, fit == best));
+        list = rf_json_push(list, fit_json(fit, fit == best, rates));
     json_t *all = json_pack("{s:s, s:o}", "device", be->device, "models", list);
     if (!all)
         return rf_fail_memory(err);
@@ -131,21 +138,26 @@ static bool print_differences(const rf_recommendation *fit, rf_error *err)
 }
 
 static bool print_table(const rf_recommendation *fits, const rf_recommendation *best, const rf_backend *be,
-                        rf_error *err)
+                        rf_read_rates rates, rf_error *err)
 {
-    printf(ROW, ' ', "name", "size", "downloaded", "drafting", "context", "drafter", "licence", "tested on");
+    printf(ROW, ' ', "name", "size", "downloaded", "drafting", "context", "on host", "tok/s", "drafter", "licence",
+           "tested on");
     for (const rf_recommendation *fit = fits; fit < fits + rf_catalog_get()->n; fit++) {
         const rf_catalog_model *e = fit->entry;
-        char context[16] = "no room";
+        char context[16] = "no room", speed[16] = "";
         if (fit->n_context)
             snprintf(context, sizeof context, "%d", fit->n_context);
+        if (expected_tok_s(fit, rates) > 0)
+            snprintf(speed, sizeof speed, "%.*f", expected_tok_s(fit, rates) < 10, expected_tok_s(fit, rates));
         printf(ROW, fit == best ? '*' : ' ', e->target.name, rf_size_spell((double)size_of(fit)).text,
-               download_state(fit), was_read(fit) ? drafting_of_file(fit) : e->drafting, context, e->drafter,
-               e->licence, e->was_run ? "real weights" : "random weights");
+               download_state(fit), was_read(fit) ? drafting_of_file(fit) : e->drafting, context,
+               fit->host_bytes ? rf_size_spell((double)fit->host_bytes).text : "", speed, e->drafter, e->licence,
+               e->was_run ? "real weights" : "random weights");
         if (!print_differences(fit, err))
             return false;
     }
     printf("\nThe context is about what would fit now on this %s (%s).\n", be->on_gpu ? "GPU" : "CPU", be->device);
+    puts("The speed is a projection from its memory's rate, for decoding without speculation.");
     if (best)
         puts("* is what `riffle serve` proposes here. For another: riffle serve --model NAME");
     return true;
@@ -153,17 +165,16 @@ static bool print_table(const rf_recommendation *fits, const rf_recommendation *
 
 bool rf_command_models(const rf_config *config, rf_error *err)
 {
-    rf_backend *be =
-        rf_catalog_check(err) ? rf_backend_open(config->engine.device, config->engine.n_threads, err) : NULL;
-    if (!be)
-        return false;
-    rf_recommendation *fits = rf_recommendation_catalog(be, &config->engine, err);
+    rf_devices devices = {0};
+    bool is_open = rf_catalog_check(err) && rf_devices_open_configured(&devices, &config->engine, err);
+    rf_recommendation *fits = is_open ? rf_recommendation_catalog(&devices, &config->engine, err) : NULL;
     bool ok = fits != NULL;
     if (ok) {
         const rf_recommendation *best = rf_recommendation_best(fits, UINT64_MAX);
-        ok = config->json ? print_json(fits, best, be, err) : print_table(fits, best, be, err);
+        rf_read_rates rates = rf_read_rates_measure(&devices);
+        ok = (config->json ? print_json : print_table)(fits, best, devices.all[0], rates, err);
     }
     free(fits);
-    be->close(be);
+    rf_devices_close(&devices);
     return ok;
 }

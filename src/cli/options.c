@@ -12,6 +12,7 @@ enum {
     ANSWER = RF_SERVE | TALK,
     LOAD = ANSWER | RF_TUNE,
     FIT = LOAD | RF_MODELS,
+    PLACE = FIT | RF_BENCH | RF_CHECK,
     SCORE = ANSWER | RF_COMPRESS | RF_TUNE,
     RUN = SCORE | RF_BENCH | RF_CHECK | RF_MODELS,
     CLIENT = RF_LAUNCH | RF_PS,
@@ -21,8 +22,13 @@ enum {
 static const rf_option_choice devices[] = {
     {"auto", RF_DEVICE_AUTO},  {"cpu", RF_DEVICE_CPU},       {"none", RF_DEVICE_CPU},       {"cuda", RF_DEVICE_CUDA},
     {"cuda0", RF_DEVICE_CUDA}, {"vulkan", RF_DEVICE_VULKAN}, {"vulkan0", RF_DEVICE_VULKAN}, {0}};
-static const rf_option_choice kv_types[] = {{"f16", RF_KV_F16}, {"q8_0", RF_KV_Q8_0}, {"q4_0", RF_KV_Q4_0},
-                                            {"tq3", RF_KV_TQ3}, {"tq3_0", RF_KV_TQ3}, {0}};
+static const rf_option_choice kv_types[] = {{"auto", RF_KV_AUTO},
+                                            {"f16", RF_KV_F16},
+                                            {"q8_0", RF_KV_Q8_0},
+                                            {"q4_0", RF_KV_Q4_0},
+                                            {"tq3", RF_KV_TQ3},
+                                            {"tq3_0", RF_KV_TQ3},
+                                            {0}};
 static const rf_option_choice modes[] = {
     {"auto", RF_COMPRESS_AUTO}, {"on", RF_COMPRESS_ON}, {"always", RF_COMPRESS_ON}, {"off", RF_COMPRESS_OFF}, {0}};
 static const rf_option_choice background_modes[] = {
@@ -45,6 +51,8 @@ static const rf_option_choice poolings[] = {
 static const rf_option_choice llama_words[] = {{"on", 0}, {"off", 0}, {"auto", 0}, {"all", 0}, {0}};
 static const rf_option_choice reasoning_formats[] = {
     {"deepseek", RF_REASONING_APART}, {"auto", RF_REASONING_APART}, {"none", RF_REASONING_INLINE}, {0}};
+static const rf_option_choice split_modes[] = {
+    {"layer", RF_SPLIT_LAYERS}, {"none", RF_SPLIT_NONE}, {"row", RF_SPLIT_LAYERS}, {"tensor", RF_SPLIT_LAYERS}, {0}};
 static const rf_option_choice zero[] = {{"0", 0}, {0}}, one[] = {{"1", 0}, {0}}, minus_one[] = {{"-1", 0}, {0}};
 
 #define IGNORED(spellings_, value_, why)                                            \
@@ -244,11 +252,11 @@ const rf_option rf_options[] = {
     {"--draft-width", "N", ANSWER | RF_BENCH, RF_OPT_INT, AT(engine.speculation.draft_length), .initial = "0",
      .max = RF_MAX_DRAFT_TOKENS, .help = "Draft tokens for each step; 0 chooses the fastest number at each step."},
 
-    {"--context -c --ctx-size --max-ctx", "N", LOAD, RF_OPT_INT, AT(engine.n_context), .initial = "0",
+    {"--context -c --ctx-size --max-ctx", "N", FIT, RF_OPT_INT, AT(engine.n_context), .initial = "0",
      .max = MAX_TOKENS, .help = "The context size in tokens, for prompt and reply together; 0 is the largest that fits."},
-    {"--cache-type-k -ctk", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "f16",
-     .choices = kv_types, .help = "The data type of keys in the KV cache."},
-    {"--cache-type-v -ctv", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.v_type), .initial = "f16",
+    {"--cache-type-k -ctk", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.k_type), .initial = "auto",
+     .choices = kv_types, .help = "The data type of keys in the KV cache. If both types are auto, they are q8_0 where f16 would shorten the context."},
+    {"--cache-type-v -ctv", "TYPE", FIT | RF_BENCH, RF_OPT_CHOICE, AT(engine.v_type), .initial = "auto",
      .choices = kv_types, .help = "The data type of values in the KV cache."},
     {"--chat-template", "TEMPLATE", ANSWER, RF_OPT_TEXT, AT(engine.template_source),
      .help = "A Jinja template in place of the model's own, or chatml, llama3, gemma, granite, phi3, phi4, zephyr or command-r."},
@@ -260,8 +268,19 @@ const rf_option rf_options[] = {
      .help = "Where models run: auto tries CUDA, then a Vulkan GPU, then the CPU. riffle --list-devices shows them."},
     {"--threads -t", "N", RUN | RF_CONVERT, RF_OPT_INT, AT(engine.n_threads), .initial = "0",
      .max = RF_MAX_THREADS, .has_auto = true, .help = "CPU threads; 0 is one for each core."},
-    {"--vram", "SIZE", FIT, RF_OPT_BYTES, AT(engine.vram_bytes),
-     .help = "A limit on the GPU memory to use, such as 22GiB."},
+    {"--vram", "SIZE", PLACE, RF_OPT_BYTES, AT(engine.vram_bytes),
+     .help = "A limit on the memory to use on each GPU, such as 22GiB."},
+    {"--gpu-layers -ngl --n-gpu-layers", "N", PLACE, RF_OPT_TEXT, AT(gpu_layers),
+     .help = "How many layers have their weights on a GPU, counting the output head; or all. By default, as many as fit."},
+    {"--n-cpu-moe -ncmoe", "N", PLACE, RF_OPT_INT, AT(engine.placement.n_cpu_moe_layers), .max = RF_MAX_LAYERS,
+     .help = "Keep the experts of the first N layers in host memory."},
+    {"--cpu-moe -cmoe", NULL, PLACE, RF_OPT_SWITCH, AT(engine.placement.has_cpu_moe), .help = "The same for all layers."},
+    {"--tensor-split -ts", "SHARES", PLACE, RF_OPT_TEXT, AT(tensor_split),
+     .help = "Each GPU's share of the layers, such as 3,1. By default a model takes further GPUs only if it needs them."},
+    {"--main-gpu -mg", "N", PLACE, RF_OPT_TEXT, AT(main_gpu),
+     .help = "The GPU that a model takes first, numbered from 0. By default, the one with the most free memory."},
+    {"--split-mode -sm", "MODE", PLACE, RF_OPT_CHOICE, AT(engine.split_mode), .initial = "layer", .choices = split_modes,
+     .help = "With none, only the main GPU is used. The others all split by layers."},
     {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),
      .help = "Keep the scoring model on the GPU even when memory is short."},
     {"--prefill-fp8", NULL, LOAD | RF_BENCH, RF_OPT_SWITCH, AT(engine.approximations.fp8),
@@ -269,7 +288,7 @@ const rf_option rf_options[] = {
     {"--prefill-sparse", "ALPHA", LOAD | RF_BENCH, RF_OPT_REAL, AT(engine.approximations.sparse), .initial = "0", .max = 1,
      .help = "Sparse attention for long prefills on a GPU: skip blocks whose attention weight is below this share of the "
              "largest block's."},
-    {"--cache-dir", "FOLDER", SCORE | RF_CLEAR_CACHE, RF_OPT_TEXT, AT(engine.cache_dir),
+    {"--cache-dir", "FOLDER", SCORE | RF_CLEAR_CACHE | RF_MODELS, RF_OPT_TEXT, AT(engine.cache_dir),
      .help = "Where riffle stores everything except downloads. The default is $XDG_CACHE_HOME/riffle or ~/.cache/riffle."},
     {"--background-prefill", "MODE", RF_SERVE | RF_CHAT, RF_OPT_CHOICE, AT(engine.background_prefill), .choices = background_modes,
      .initial = "auto", .help = "Prefill a compressed conversation whole while idle, so that its next turn is exact; auto is on for a GPU."},
@@ -289,10 +308,10 @@ const rf_option rf_options[] = {
      .help = "How many runs to take the median of."},
 
     /* llama-server's flags that cannot change a reply */
-    {"-ngl --n-gpu-layers --gpu-layers -ngld --gpu-layers-draft --spec-draft-ngl -ncmoe --n-cpu-moe -cmoe --cpu-moe -mg --main-gpu "
+    {"-ngld --gpu-layers-draft --spec-draft-ngl "
      "-fit --fit -fitc --fit-ctx -kvo --kv-offload -nkvo --no-kv-offload --no-op-offload --no-host", NULL, RF_SERVE, RF_OPT_IGNORED,
-     .choices = llama_words, .help = "Has no effect: all layers run on one device, which --device chooses."},
-    IGNORED("-ot --override-tensor -sm --split-mode -ts --tensor-split -fitt --fit-target -devd --device-draft", "VALUE",
+     .choices = llama_words, .help = "Has no effect: riffle fits the model to the memory, and keeps the KV cache on the GPU."},
+    IGNORED("-ot --override-tensor -fitt --fit-target -devd --device-draft", "VALUE",
             "--device and --vram decide where the model is."),
     {"-fa --flash-attn", NULL, RF_SERVE, RF_OPT_IGNORED, .choices = llama_words,
      .help = "Has no effect: flash attention is always on."},

@@ -35,6 +35,20 @@ typedef struct {
     int min_tokens, max_tokens; /* for an image; 0: the default */
 } rf_vision_options;
 
+/* As a cache type: f16, or q8_0 if both types are this and f16 would give less than the context wanted. */
+#define RF_KV_AUTO RF_KV_TYPE_LIMIT
+
+/* What llama-server's flags say about a model's placement. With {0}, the memory plan chooses. */
+typedef struct {
+    bool has_gpu_layers;
+    int n_gpu_layers; /* the output head counts as the first */
+    int n_cpu_moe_layers;
+    bool has_cpu_moe;          /* in all layers */
+    float shares[RF_MAX_GPUS]; /* of the layers, by the GPUs' numbers; or all 0 */
+} rf_placement_config;
+
+typedef enum { RF_SPLIT_LAYERS, RF_SPLIT_NONE } rf_split_mode;
+
 typedef enum { RF_BACKGROUND_AUTO, RF_BACKGROUND_ON, RF_BACKGROUND_OFF } rf_background_mode; /* auto: on a GPU */
 
 typedef struct {
@@ -44,11 +58,14 @@ typedef struct {
     const char *template_file, *template_source; /* at most one of them */
     bool ignore_self_test;                       /* use a model even if it fails the self-test grossly */
     rf_device device;
+    int main_gpu; /* 1 + its number, or 0 for the one with the most free memory */
+    rf_split_mode split_mode;
+    rf_placement_config placement;
     int n_threads; /* 0: as many as suit this machine */
     int n_context; /* 0: the largest that fits, up to the model's own */
     rf_kv_type k_type, v_type;
     rf_approximations approximations;
-    size_t vram_bytes; /* 0: what is free */
+    size_t vram_bytes; /* for each GPU; 0: what is free */
     bool skip_park;    /* the scoring model must stay on the GPU */
     int n_parallel;    /* requests that may run at once */
     int n_queued;      /* further requests that may wait */

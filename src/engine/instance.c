@@ -6,9 +6,10 @@
 #include "cache/folder.h"
 #include "engine/first_load.h"
 #include "engine/interface.h"
-#include "engine/memory_estimate.h"
+#include "engine/placement_plan.h"
 #include "engine/vision_source.h"
 #include "model/draft/head.h"
+#include "os/machine.h"
 
 static bool replace_template(rf_model *model, const char *path, rf_error *err)
 {
@@ -53,38 +54,81 @@ bool rf_instance_open(rf_instance *instance, rf_runtime *runtime, rf_model *mode
     return true;
 }
 
-static size_t loaded_bytes(const rf_runtime *runtime)
+/* The instance's plan for one of the runtime's devices, or NULL. */
+static const rf_memory_plan *plan_on(const rf_instance *instance, int device)
+{
+    const rf_placement *placement = &instance->plan.placement;
+    for (int stage = 0; stage < placement->n_stages; stage++)
+        if (placement->stages[stage].be == instance->runtime->devices.all[device])
+            return &instance->plan.stages[stage];
+    return NULL;
+}
+
+static size_t loaded_bytes(const rf_runtime *runtime, int device)
 {
     size_t n_bytes = 0;
     for (const rf_instance *other = runtime->instances; other; other = other->next)
-        n_bytes += rf_memory_plan_own_bytes(&other->memory);
+        n_bytes += plan_on(other, device) ? rf_memory_plan_own_bytes(plan_on(other, device)) : 0;
     return n_bytes;
 }
 
-static void measure_free_memory(rf_runtime *runtime)
+static size_t loaded_host_bytes(const rf_runtime *runtime)
 {
-    rf_backend *be = runtime->be;
-    size_t held_bytes = loaded_bytes(runtime) + runtime->scorer_bytes + runtime->scorer_memory.window_bytes;
-    runtime->free_bytes =
-        rf_memory_free_when_empty(runtime->free_bytes, be->available_bytes(be), held_bytes, be->on_gpu);
+    size_t n_bytes = 0;
+    for (const rf_instance *other = runtime->instances; other; other = other->next)
+        n_bytes += other->plan.host_bytes;
+    return n_bytes;
 }
 
-/* The instance's plan, with the scorer as it is loaded now. */
-static rf_memory_plan plan_with_loaded_scorer(const rf_instance *instance)
+/* Gives the estimate the memory that would be free if no model were loaded. */
+static void measure_free_memory(rf_runtime *runtime, rf_memory_estimate *estimate)
 {
-    const rf_runtime *runtime = instance->runtime;
-    rf_memory_plan plan = instance->memory;
-    rf_memory_plan_adopt_scorer(&plan, runtime->scorer_bytes, runtime->scorer_memory.is_swapped,
-                                runtime->scorer_memory.window_bytes);
+    rf_memory_estimate_measure(estimate);
+    estimate->host_free_bytes += loaded_host_bytes(runtime);
+    for (int i = 0; i < runtime->devices.n; i++) {
+        size_t held_bytes = loaded_bytes(runtime, i);
+        if (i == rf_scorer_device(&runtime->devices))
+            held_bytes += runtime->scorer_bytes + runtime->scorer_memory.window_bytes;
+        runtime->free_bytes[i] =
+            rf_memory_free_when_empty(runtime->free_bytes[i], estimate->free_bytes[i], held_bytes, runtime->be->on_gpu);
+        estimate->free_bytes[i] = runtime->free_bytes[i];
+    }
+}
+
+/* With several GPUs, the scorer is no part of any plan: its memory is set aside on its own GPU. */
+static bool plans_scorer(const rf_runtime *runtime)
+{
+    return runtime->devices.n == 1;
+}
+
+static rf_memory_plan with_loaded_scorer(const rf_runtime *runtime, rf_memory_plan plan)
+{
+    if (plans_scorer(runtime))
+        rf_memory_plan_adopt_scorer(&plan, runtime->scorer_bytes, runtime->scorer_memory.is_swapped,
+                                    runtime->scorer_memory.window_bytes);
     return plan;
+}
+
+static rf_scorer_memory scorer_memory_of(const rf_instance *instance)
+{
+    if (!plans_scorer(instance->runtime))
+        return (rf_scorer_memory){.window_bytes = RF_REMOTE_WINDOW_BYTES};
+    return (rf_scorer_memory){instance->memory.swaps_scorer, instance->memory.window_bytes};
 }
 
 bool rf_instance_fits(const rf_instance *instance)
 {
-    if (!instance->runtime->instances)
+    const rf_runtime *runtime = instance->runtime;
+    if (!runtime->instances)
         return true;
-    rf_memory_plan plan = plan_with_loaded_scorer(instance);
-    return plan.total_bytes + loaded_bytes(instance->runtime) <= plan.limit_bytes;
+    for (int i = 0; i < runtime->devices.n; i++) {
+        if (!plan_on(instance, i))
+            continue;
+        rf_memory_plan plan = with_loaded_scorer(runtime, *plan_on(instance, i));
+        if (plan.total_bytes + loaded_bytes(runtime, i) > plan.limit_bytes)
+            return false;
+    }
+    return !instance->plan.host_bytes || instance->plan.host_bytes < rf_machine_free_bytes();
 }
 
 /* The scorer stays as it is, unless the model is alone and needs it otherwise. */
@@ -96,62 +140,37 @@ static void settle_scorer_memory(rf_instance *instance)
     if (!runtime->instances || runtime->scorer_memory.is_swapped) /* then a scoring may have the memory that it needs */
         rf_task_queue_finish_begun(&runtime->queue.tasks);
     const rf_memory_plan *own = &instance->memory;
-    rf_memory_plan kept = plan_with_loaded_scorer(instance);
+    rf_memory_plan kept = with_loaded_scorer(runtime, instance->memory);
     if (!runtime->instances && (kept.swaps_scorer != own->swaps_scorer || kept.total_bytes > kept.limit_bytes))
-        rf_runtime_load_scorer(runtime, (rf_scorer_memory){own->swaps_scorer, own->window_bytes});
-    instance->memory = plan_with_loaded_scorer(instance);
+        rf_runtime_load_scorer(runtime, scorer_memory_of(instance));
+    instance->memory = with_loaded_scorer(runtime, instance->memory);
 }
 
-/* Plans memory for the proposers that are left. */
-static bool try_plan(rf_instance *instance, rf_error *err)
-{
-    rf_backend *be = instance->runtime->be;
-    rf_memory_estimate estimate = {
-        .be = be,
-        .config = instance->config,
-        .model = instance->model,
-        .weight_bytes = rf_model_bytes(instance->model, be, (rf_placement){0}),
-        .scorer_bytes = instance->runtime->scorer_bytes,
-        .embedder_bytes = instance->runtime->embedder ? rf_embedder_bytes(instance->runtime->embedder) : 0,
-        .draft_bytes = rf_proposers_bytes(&instance->proposers, be),
-        .free_bytes = instance->runtime->free_bytes,
-    };
-    return rf_memory_estimate_plan(&instance->memory, &instance->layout, estimate, err);
-}
-
-/* Drops proposers until the context fits. */
 bool rf_instance_plan(rf_instance *instance, rf_error *err)
 {
-    measure_free_memory(instance->runtime);
+    rf_runtime *runtime = instance->runtime;
+    rf_memory_estimate estimate = {
+        .devices = &runtime->devices,
+        .config = instance->config,
+        .model = instance->model,
+        .scorer_bytes = runtime->scorer_bytes,
+        .embedder_bytes = runtime->embedder ? rf_embedder_bytes(runtime->embedder) : 0,
+    };
+    measure_free_memory(runtime, &estimate);
     int n_asked = instance->config->n_context, own_context = instance->model->config.n_context;
     if (n_asked > own_context)
         rf_warn("--context %d is more than this model was trained for; using its %d", n_asked, own_context);
-    for (;;) {
-        bool fits = try_plan(instance, err);
-        int n_least = rf_proposers_min_context(&instance->proposers);
-        if (fits && (n_asked || instance->memory.n_context >= RF_MIN(n_least, own_context)))
-            return true;
-        if (n_least < 0)
-            return false;
-        rf_proposers_drop_one(&instance->proposers);
-    }
-}
-
-static void log_plan(const rf_instance *instance)
-{
-    const rf_backend *be = instance->runtime->be;
-    rf_buf sum = {0};
-    rf_memory_plan_describe(&sum, &instance->memory);
-    rf_log("%s on %s (%s)", instance->model->name, be->name, be->device);
-    rf_log("memory at most: %s", rf_buf_str(&sum).p);
-    rf_buf_free(&sum);
+    if (!rf_plan_with_proposers(&instance->plan, estimate, &instance->proposers, err))
+        return false;
+    instance->memory = *rf_main_plan(&instance->plan);
+    return true;
 }
 
 static bool make_scheduler(rf_instance *instance, rf_error *err)
 {
     const rf_engine_config *config = instance->config;
     const rf_memory_plan *memory = &instance->memory;
-    rf_backend *be = instance->runtime->be;
+    rf_backend *be = instance->model->weights.be;
     rf_offload_config offload = {
         .fingerprint = instance->model->fingerprint,
         .host_bytes = be->on_gpu ? rf_engine_cache_ram_bytes(config) : 0, /* on the CPU that memory is in the KV pool */
@@ -165,9 +184,10 @@ static bool make_scheduler(rf_instance *instance, rf_error *err)
     scheduler->n_parallel = RF_MAX(config->n_parallel, 1);
     scheduler->background.is_on = config->background_prefill == RF_BACKGROUND_ON ||
                                   (config->background_prefill == RF_BACKGROUND_AUTO && be->on_gpu);
-    scheduler->kv_pool = rf_kv_pool_new(be, &instance->layout, memory->n_pages, memory->n_slots, err);
+    scheduler->kv_pool = rf_kv_pool_new(be, &instance->plan.layout, memory->n_pages, memory->n_slots, err);
     if (!scheduler->kv_pool)
         return false;
+    rf_kv_pool_allow_extra_slots(scheduler->kv_pool, memory->n_extra_slots);
     scheduler->cache = rf_cache_new(scheduler->kv_pool, memory->n_spare_pages, &offload, err);
     if (!scheduler->cache)
         return false;
@@ -198,8 +218,9 @@ bool rf_instance_load(rf_instance *instance, rf_error *err)
     rf_scheduler *scheduler = &instance->scheduler;
     rf_runtime *runtime = instance->runtime;
     settle_scorer_memory(instance);
-    log_plan(instance);
-    if (!rf_model_place(instance->model, runtime->be, (rf_placement){0}, err))
+    instance->plan.stages[instance->plan.placement.n_stages - 1] = instance->memory;
+    rf_load_plan_log(&instance->plan, instance->model);
+    if (!rf_model_place(instance->model, rf_main_backend(&instance->plan), instance->plan.placement, err))
         return false;
     /* The self-test runs first, while the KV pool's memory is still free. */
     if (!rf_first_load_check(instance->model, config->cache_dir, config->ignore_self_test, err))
@@ -208,7 +229,7 @@ bool rf_instance_load(rf_instance *instance, rf_error *err)
         return false;
     rf_proposers_start(&instance->proposers, scheduler->runner);
     /* The scorer is loaded before the model has any scratch, since a swapped scorer needs that memory. */
-    rf_runtime_load_scorer(runtime, (rf_scorer_memory){memory->swaps_scorer, memory->window_bytes});
+    rf_runtime_load_scorer(runtime, scorer_memory_of(instance));
     if (!rf_prefill_rate_measure(&scheduler->prefill_rate, instance->model, scheduler->kv_pool, memory->prefill_rows,
                                  err))
         return false;
@@ -233,7 +254,7 @@ static void leave_runtime(rf_instance *instance)
 void rf_instance_close(rf_instance *instance)
 {
     rf_scheduler *scheduler = &instance->scheduler;
-    rf_backend *be = instance->runtime->be;
+    const rf_devices *devices = &instance->runtime->devices;
     leave_runtime(instance);
     rf_planner_free(instance->planner);
     rf_proposers_close(&instance->proposers);
@@ -247,6 +268,8 @@ void rf_instance_close(rf_instance *instance)
     rf_model_park(instance->model);
     for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++)
         rf_model_detach(instance->model, kind);
-    be->trim(be);
-    be->finish(be, &(rf_error){0}); /* a GPU gives freed weights back to the driver only then */
+    for (rf_backend *const *be = devices->all; be < devices->all + devices->n; be++) {
+        (*be)->trim(*be);
+        (*be)->finish(*be, &(rf_error){0}); /* a GPU gives freed weights back to the driver only then */
+    }
 }

@@ -1,7 +1,7 @@
 /* instance.h: one loaded model, with its KV pool, prefix cache, proposers, planner and scheduler. */
 #pragma once
 
-#include "engine/memory_plan.h"
+#include "engine/memory_estimate.h"
 #include "engine/runtime.h"
 #include "engine/scheduler.h"
 
@@ -11,8 +11,8 @@ typedef struct rf_instance {
     const rf_engine_config *config; /* borrowed */
     rf_model *model;                /* borrowed */
     rf_target target;
-    rf_kv_pool_layout layout;
-    rf_memory_plan memory;
+    rf_load_plan plan;
+    rf_memory_plan memory; /* the plan of its last stage, with the scorer as it is loaded */
     rf_generator *generator;
     rf_proposers proposers;
     rf_planner *planner;

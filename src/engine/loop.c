@@ -23,15 +23,15 @@ typedef struct {
 /* The error that all work fails with once the back end is lost, or NULL. */
 static const rf_error *check_loss(rf_runtime *runtime)
 {
-    rf_backend *be = runtime->be;
-    if (be->is_lost && !runtime->loss.code) {
+    rf_backend *be = rf_devices_lost(&runtime->devices);
+    if (be && !runtime->loss.code) {
         rf_error cause = {.message = "it does not say why"};
         be->finish(be, &cause);
         rf_error_set(&runtime->loss, RF_ERR_DEVICE, "the GPU can no longer be used, so riffle must be restarted: %s",
                      cause.message);
         rf_queue_set_loss(&runtime->queue, &runtime->loss);
     }
-    return be->is_lost ? &runtime->loss : NULL;
+    return be ? &runtime->loss : NULL;
 }
 
 /* Runs between steps: takes in new jobs, and ends the work that is no longer wanted or possible. */
@@ -166,11 +166,16 @@ static bool is_save_due(const loop *l)
     return rf_now_ms() >= l->save_due_ms + (only_decodes ? 0 : SAVE_DELAY_MS);
 }
 
-/* One step of the work that waits for an idle engine: saving, and then background prefill. Returns as save_caches. */
+/* One step of the work that waits for an idle engine: saving, moving experts, and then background prefill. Returns as
+ * save_caches. */
 static double work_while_idle(loop *l)
 {
     double sleep_ms = save_caches(l);
     rf_instance *model = l->runtime->instances;
+    for (; model && sleep_ms != 0 && !check_loss(l->runtime); model = model->next)
+        if (rf_scheduler_rebalance(&model->scheduler))
+            return 0;
+    model = l->runtime->instances;
     while (model && !model->scheduler.background.n_prompts)
         model = model->next;
     if (sleep_ms == 0 || !model || check_loss(l->runtime))

@@ -8,7 +8,8 @@
 #define DISPLAY_BYTES RF_GIB              /* left free in place of that on a GPU that drives a display */
 #define MAX_WINDOW_BYTES (8 * RF_GIB)
 
-enum { CONTEXT_STEP = 256, MIN_CONTEXT = 2048, SHARED_CONTEXT = 65536, MAX_EXTRA_SLOTS = 32 };
+enum { CONTEXT_STEP = 256, MIN_CONTEXT = 2048, SHARED_CONTEXT = 65536, MAX_SPARE_SLOTS = 32 };
+enum { WANTED_GPU_CONTEXT = 131072, WANTED_CPU_CONTEXT = 32768 };
 
 /* At the end of a full context, the sliding groups have room for so many tokens beyond their window: a prefill step, or
  * the start of a reply while a snapshot keeps the prompt's window. Earlier, they borrow the context's unused pages. */
@@ -29,13 +30,19 @@ static const memory_level levels[] = {
 };
 
 static const memory_level *const tightest = &levels[RF_COUNT(levels) - 1];
+static const memory_level streaming = {true, 1 << 20, 2, 2048, MIN_CONTEXT};
+
+static const memory_level *tightest_for(const rf_memory_needs *needs)
+{
+    return needs->streams_weights ? &streaming : tightest;
+}
 
 static size_t subtract_or_zero(size_t bytes, size_t taken)
 {
     return bytes > taken ? bytes - taken : 0;
 }
 
-static size_t limit_of(const rf_memory_needs *needs)
+size_t rf_memory_limit(const rf_memory_needs *needs)
 {
     size_t left_free = needs->drives_display ? DISPLAY_BYTES : CUDA_GROWTH_BYTES;
     size_t limit = needs->on_gpu ? subtract_or_zero(needs->free_bytes + CUDA_RUNTIME_BYTES, left_free)
@@ -87,17 +94,20 @@ static int count_pages(const rf_memory_needs *needs, const memory_level *level, 
 static rf_memory_plan make_plan(const rf_memory_needs *needs, const memory_level *level, int n_context)
 {
     int n_spare_tokens = RF_MIN(level->spare_tokens, n_context / 4) / RF_PAGE_TOKENS * RF_PAGE_TOKENS;
+    int n_running_slots = needs->has_extra_slots ? 1 : needs->n_parallel;
     rf_memory_plan plan = {
         .n_context = n_context,
         .prefill_rows = RF_MIN(RF_MIN(needs->prefill_rows, level->max_rows), n_context),
         .n_spare_pages = rf_count_pages(needs->sliding, n_spare_tokens, 1),
-        .n_slots = needs->state_bytes ? needs->n_parallel + level->n_snapshots : 0,
+        .n_slots = needs->state_bytes ? n_running_slots + level->n_snapshots : 0,
+        .is_roomy = level == levels,
+        .is_tight = level == tightest,
         .swaps_scorer = level->swaps_scorer && needs->scorer_bytes && !needs->skip_park,
         .runtime_bytes = needs->on_gpu ? CUDA_RUNTIME_BYTES : 0,
         .weight_bytes = needs->weight_bytes,
         .scorer_bytes = needs->scorer_bytes,
         .draft_bytes = needs->draft_bytes,
-        .limit_bytes = limit_of(needs),
+        .limit_bytes = rf_memory_limit(needs),
     };
     plan.n_pages = count_pages(needs, level, &plan);
     plan.scratch_bytes = needs->scratch_bytes(needs->context, RF_MAX(plan.prefill_rows, RF_EXACT_ROWS), n_context);
@@ -147,7 +157,7 @@ static int choose_context(const rf_memory_needs *needs, const memory_level *leve
     if (needs->n_sharers <= 1 || needs->keeps_context)
         return n_alone;
     rf_memory_needs share = *needs;
-    share.cap_bytes = limit_of(needs) / needs->n_sharers;
+    share.cap_bytes = rf_memory_limit(needs) / needs->n_sharers;
     return RF_MAX(largest_context(&share, level), RF_MIN(n_alone, SHARED_CONTEXT));
 }
 
@@ -164,29 +174,36 @@ static size_t remainder_of(const rf_memory_plan *plan, const rf_memory_needs *ne
 static void spend_remainder(rf_memory_plan *plan, const rf_memory_needs *needs)
 {
     size_t rest = remainder_of(plan, needs);
+    if (needs->has_extra_slots) { /* with slots of their own, users leave the pages to the cache */
+        size_t n_own = RF_MIN(rest / 2 / needs->state_bytes, (size_t)needs->n_parallel - 1);
+        plan->n_slots += n_own;
+        rest -= n_own * needs->state_bytes;
+    }
     rest = needs->on_gpu ? rest - rest / 4 : RF_MIN(rest, needs->cache_bytes);
     if (needs->scorer_bytes && !plan->swaps_scorer)
         plan->window_bytes = RF_MIN(rest / 4, MAX_WINDOW_BYTES);
-    size_t n_slots = needs->state_bytes ? RF_MIN(rest / 3 / needs->state_bytes, MAX_EXTRA_SLOTS) : 0;
+    size_t n_slots = needs->state_bytes ? RF_MIN(rest / 3 / needs->state_bytes, MAX_SPARE_SLOTS) : 0;
     rest -= plan->window_bytes + n_slots * needs->state_bytes;
 
     size_t n_contexts = needs->on_gpu ? needs->n_parallel : 64;
     size_t n_pages = RF_MIN(rest / RF_MAX(needs->page_bytes, 1), n_contexts * plan->n_pages);
     plan->n_slots += n_slots;
     plan->n_pages += n_pages;
+    if (needs->has_extra_slots)
+        plan->n_extra_slots = RF_MAX(needs->n_parallel + levels->n_snapshots - plan->n_slots, 0);
     update_totals(plan, needs);
 }
 
 /* Lists a choice of options if the model would fit with the `changed` needs. */
 static void suggest(rf_buf *out, const char *choice, const rf_memory_needs *changed)
 {
-    if (fits(changed, tightest, min_context(changed, tightest)))
+    if (fits(changed, tightest_for(changed), min_context(changed, tightest_for(changed))))
         rf_buf_printf(out, "%s, or ", choice);
 }
 
 static void list_choices(rf_buf *out, const rf_memory_needs *needs, const rf_memory_plan *plan)
 {
-    int n_context = largest_context(needs, tightest);
+    int n_context = largest_context(needs, tightest_for(needs));
     if (n_context)
         rf_buf_printf(out, "--context %d, or ", n_context);
 
@@ -220,7 +237,7 @@ static void list_choices(rf_buf *out, const rf_memory_needs *needs, const rf_mem
 
 static bool refuse(const rf_memory_needs *needs, rf_error *err)
 {
-    rf_memory_plan plan = make_plan(needs, tightest, min_context(needs, tightest));
+    rf_memory_plan plan = make_plan(needs, tightest_for(needs), min_context(needs, tightest_for(needs)));
     rf_buf text = {0};
     rf_memory_plan_describe(&text, &plan);
     rf_buf_puts(&text, ". To fit: ");
@@ -233,16 +250,48 @@ static bool refuse(const rf_memory_needs *needs, rf_error *err)
     return false;
 }
 
+int rf_memory_wanted_context(const rf_memory_needs *needs)
+{
+    int n_wanted = needs->on_gpu ? WANTED_GPU_CONTEXT : WANTED_CPU_CONTEXT;
+    if (needs->n_sharers > 1 && !needs->keeps_context)
+        n_wanted = RF_MIN(n_wanted, SHARED_CONTEXT);
+    return needs->n_context ? needs->n_context : RF_MIN(n_wanted, needs->model_context);
+}
+
+/* The first level that gives the wanted context, or else the first that gives enough; NULL if none does. */
+static const memory_level *choose_level(const rf_memory_needs *needs)
+{
+    if (needs->streams_weights)
+        return fits(needs, &streaming, min_context(needs, &streaming)) ? &streaming : NULL;
+    for (const memory_level *level = levels; level < tightest; level++)
+        if (fits(needs, level, rf_memory_wanted_context(needs)))
+            return level;
+    for (const memory_level *level = levels; level <= tightest; level++)
+        if (fits(needs, level, min_context(needs, level)))
+            return level;
+    return NULL;
+}
+
 bool rf_memory_plan_make(rf_memory_plan *plan, const rf_memory_needs *needs, rf_error *err)
 {
-    for (const memory_level *level = levels; level <= tightest; level++)
-        if (fits(needs, level, min_context(needs, level))) {
-            *plan = make_plan(needs, level, choose_context(needs, level));
-            spend_remainder(plan, needs);
-            plan->spare_bytes = needs->n_sharers > 1 ? 0 : plan->limit_bytes - plan->total_bytes;
-            return true;
-        }
-    return refuse(needs, err);
+    const memory_level *level = choose_level(needs);
+    if (!level)
+        return err ? refuse(needs, err) : false;
+    *plan = make_plan(needs, level, choose_context(needs, level));
+    spend_remainder(plan, needs);
+    plan->spare_bytes = needs->n_sharers > 1 ? 0 : plan->limit_bytes - plan->total_bytes;
+    return true;
+}
+
+void rf_memory_plan_match(rf_memory_plan *plan, const rf_memory_plan *other, const rf_memory_needs *needs)
+{
+    plan->prefill_rows = RF_MIN(plan->prefill_rows, other->prefill_rows);
+    plan->n_pages = RF_MIN(plan->n_pages, other->n_pages);
+    plan->n_spare_pages = RF_MIN(plan->n_spare_pages, other->n_spare_pages);
+    plan->n_slots = RF_MIN(plan->n_slots, other->n_slots);
+    plan->is_roomy &= other->is_roomy;
+    plan->is_tight |= other->is_tight;
+    update_totals(plan, needs);
 }
 
 static void describe_part(rf_buf *out, const char *name, size_t bytes)

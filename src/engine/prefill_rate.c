@@ -33,8 +33,10 @@ static bool time_steps(rf_prefill_rate *rate, rf_runner *runner, rf_kv_pool *kv_
 bool rf_prefill_rate_measure(rf_prefill_rate *rate, const rf_model *model, rf_kv_pool *kv_pool, int max_rows,
                              rf_error *err)
 {
-    *rate = (rf_prefill_rate){.min_rows = RF_MIN(kv_pool->be->on_gpu ? GPU_MIN_ROWS : CPU_MIN_ROWS, max_rows),
-                              .max_rows = max_rows};
+    int min_rows = kv_pool->be->on_gpu ? GPU_MIN_ROWS : CPU_MIN_ROWS;
+    if (rf_has_host_matrices(&model->weights.placement)) /* then a short step mostly waits for the bus */
+        min_rows = RF_MAX(min_rows, max_rows / 4);
+    *rate = (rf_prefill_rate){.min_rows = RF_MIN(min_rows, max_rows), .max_rows = max_rows};
     /* A step without logits skips most of its last layer. So one extra layer is run, and counted as a quarter. */
     int n_layers = model->config.n_layers - model->config.n_shared_kv_layers; /* such a step skips those that share */
     int n_sampled = RF_MAX(model->config.attention_interval, 2);

@@ -6,15 +6,21 @@
 #include "engine/loop.h"
 #include "hub/hub.h"
 
-void rf_runtime_init(rf_runtime *runtime, rf_backend *be)
+bool rf_runtime_init(rf_runtime *runtime, rf_backend *be, const rf_engine_config *config, rf_error *err)
 {
-    *runtime = (rf_runtime){.be = be};
+    *runtime = (rf_runtime){0};
     rf_queue_init(&runtime->queue);
+    bool ok = rf_devices_open(&runtime->devices, be, config, err);
+    runtime->be = runtime->devices.all[0];
+    return ok;
 }
 
 bool rf_runtime_open_scorer(rf_runtime *runtime, const rf_engine_config *config, rf_error *err)
 {
-    runtime->scorer = rf_engine_open_scorer(config, runtime->be, runtime->missing, err);
+    rf_backend *be = runtime->devices.all[rf_scorer_device(&runtime->devices)];
+    if (be != runtime->be)
+        rf_log("the scoring models are on %s %d (%s)", be->name, be->gpu_index, be->device);
+    runtime->scorer = rf_engine_open_scorer(config, be, runtime->missing, err);
     runtime->scorer_bytes = runtime->scorer ? rf_scorer_bytes(runtime->scorer) : 0;
     return runtime->scorer != NULL;
 }
@@ -99,7 +105,7 @@ void rf_runtime_close(rf_runtime *runtime)
 {
     rf_embedder_close(runtime->embedder);
     rf_scorer_close(runtime->scorer);
-    runtime->be->close(runtime->be);
+    rf_devices_close(&runtime->devices);
 }
 
 rf_scores *rf_runtime_score(rf_runtime *runtime, rf_score_job job, rf_error *err)

@@ -1,24 +1,27 @@
 /* runtime.h: what an engine has whether or not it runs a model: the device, the scorer, and the engine's thread. */
 #pragma once
 
+#include "engine/devices.h"
 #include "engine/queue.h"
 
 typedef struct rf_runtime {
-    rf_backend *be;
+    rf_devices devices;
+    rf_backend *be; /* the main one */
     rf_scorer *scorer;
     rf_embedder *embedder;          /* or NULL */
     rf_error missing[RF_N_SIGNALS]; /* why a signal's model could not be fetched */
     size_t scorer_bytes;            /* rf_scorer_bytes, for any thread */
     bool has_loaded_scorer;
     rf_scorer_memory scorer_memory; /* a swapped scorer is loaded only while it scores, in the models' scratch */
-    size_t free_bytes;              /* the device's, without the scorer or any model; 0 until a model is planned */
+    size_t free_bytes[RF_MAX_GPUS]; /* each device's, without the scorer or any model; 0 until a model is planned */
     struct rf_instance *instances;  /* the models that are loaded; borrowed. Only exclusive work changes the list. */
     rf_queue queue;
     rf_error loss; /* RF_OK until the back end is lost */
 } rf_runtime;
 
-/* Takes ownership of `be`. From then on, call rf_runtime_stop and rf_runtime_close whatever fails. */
-void rf_runtime_init(rf_runtime *runtime, rf_backend *be);
+/* Takes ownership of `be`, and opens the other devices. From then on, call rf_runtime_stop and rf_runtime_close
+ * whatever fails. */
+bool rf_runtime_init(rf_runtime *runtime, rf_backend *be, const rf_engine_config *config, rf_error *err);
 
 /* Downloads and opens the scorer's files, and takes none of the device's memory. */
 bool rf_runtime_open_scorer(rf_runtime *runtime, const rf_engine_config *config, rf_error *err);

@@ -2,15 +2,19 @@
 
 #include <assert.h>
 
+#include "base/log.h"
 #include "base/macros.h"
 #include "engine/decode.h"
 #include "engine/memory_plan.h"
+#include "model/host_weights.h"
 #include "os/clock.h"
 #include "request/stream_writer.h"
 
 enum {
     RESERVED_REPLY_TOKENS = 512,
-    MAX_OVERTAKES = 7, /* after so many chunks in a row for shorter prompts, the oldest prompt gets one */
+    MAX_OVERTAKES = 7,           /* after so many chunks in a row for shorter prompts, the oldest prompt gets one */
+    REBALANCE_BYTES = 128 << 20, /* the experts that are moved at a time, in some tens of milliseconds */
+    MIN_RETRIED_ROWS = 64,
 };
 
 void rf_scheduler_init(rf_scheduler *scheduler)
@@ -163,25 +167,32 @@ static int count_reserved_pages(const rf_scheduler *scheduler, const rf_job *job
     return n_pages;
 }
 
+/* The pages that the slots of so many jobs take. One of the pool's own is left for the snapshot that a job forks. */
+static int count_slot_pages(const rf_scheduler *scheduler, int n_jobs)
+{
+    const rf_kv_pool *kv_pool = scheduler->kv_pool;
+    return RF_MAX(n_jobs - (kv_pool->n_slots - 1), 0) * kv_pool->slot_pages;
+}
+
 /* A job may be admitted before an older one that does not fit, if that one will still fit once its elders are done. */
 void rf_scheduler_admit(rf_scheduler *scheduler)
 {
     if (!count_jobs(scheduler, RF_JOB_WAITING))
         return;
-    int n_places = scheduler->n_parallel - count_jobs(scheduler, RF_JOB_RUNNING);
+    int n_running = count_jobs(scheduler, RF_JOB_RUNNING);
     int n_unreserved = scheduler->kv_pool->n_pages - count_reserved_pages(scheduler, scheduler->jobs);
-    for (rf_job *job = scheduler->jobs; job && n_places > 0; job = job->next) {
+    for (rf_job *job = scheduler->jobs; job && n_running < scheduler->n_parallel; job = job->next) {
         if (job->state != RF_JOB_WAITING)
             continue;
         int n_pages = pages_to_admit(scheduler, job);
-        if (n_pages > n_unreserved) {
+        if (n_pages + count_slot_pages(scheduler, n_running + 1) > n_unreserved) {
             int n_needed_later = n_pages + count_reserved_pages(scheduler, job);
             n_unreserved = RF_MIN(n_unreserved, scheduler->kv_pool->n_pages - n_needed_later);
             continue;
         }
         job->n_reserved_pages = n_pages;
         n_unreserved -= n_pages;
-        n_places--;
+        n_running++;
         set_state(scheduler, job, RF_JOB_RUNNING);
     }
 }
@@ -277,11 +288,38 @@ static void note_prefill(rf_scheduler *scheduler, rf_job *job, double start_ms)
         rf_job_progress(job, false, (double)n_prefilled / job->cursor.n_prompt);
 }
 
+/* Another program may have taken the memory that a step needs. The job then starts again from its longest cached
+ * prefix, in shorter steps. */
+static bool retry_in_shorter_steps(rf_scheduler *scheduler, const prefill_batch *batch, const rf_error *err)
+{
+    if (err->code != RF_ERR_MEMORY || batch->n_rows < 2 * MIN_RETRIED_ROWS)
+        return false;
+    rf_job *job = batch->jobs[0];
+    scheduler->max_rows = batch->n_rows / 2;
+    rf_warn("going on in steps of %d tokens: %s", scheduler->max_rows, err->message);
+    rf_runner_trim(scheduler->runner);
+    rf_scheduler_lock_cache(scheduler);
+    rf_seq_free(job->cursor.seq);
+    job->cursor.seq = NULL;
+    rf_cache_keep(scheduler->cache, &job->cursor);
+    rf_scheduler_unlock_cache(scheduler);
+    return true;
+}
+
+bool rf_scheduler_rebalance(rf_scheduler *scheduler)
+{
+    return !rf_scheduler_is_decoding(scheduler) && rf_rebalance_experts(scheduler->model, REBALANCE_BYTES);
+}
+
 static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batch)
 {
     rf_error err;
     double start_ms = rf_now_ms();
     bool ok = batch->n_jobs && rf_forward(scheduler->runner, batch->items, batch->n_jobs, NULL, &err);
+    if (!ok && batch->n_jobs && retry_in_shorter_steps(scheduler, batch, &err))
+        return;
+    if (ok && batch->n_rows > RF_EXACT_ROWS)
+        rf_scheduler_rebalance(scheduler);
     if (ok && batch->n_logits <= 1)
         rf_prefill_rate_note(&scheduler->prefill_rate, batch->n_rows, rf_now_ms() - start_ms);
     for (int i = 0; i < batch->n_jobs; i++) {
@@ -368,12 +406,16 @@ bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows)
         rf_job_report_encoding(job);
     prefill_batch batch = {0};
     rf_job *job = choose_prompt(scheduler);
-    if (!job)
+    if (!job) {
+        scheduler->max_rows = 0;
         return false;
+    }
     if (!resume(scheduler, job))
         return true;
     if (scheduler->image_encoder.has_scratch)
         max_rows = RF_MIN(max_rows, RF_SWAP_ROWS);
+    if (scheduler->max_rows)
+        max_rows = RF_MIN(max_rows, scheduler->max_rows);
     rf_job *next = job->next;
     add_to_batch(scheduler, &batch, job, job->n_prompt_logprobs_left ? RF_MIN(max_rows, RF_LOGIT_ROWS) : max_rows);
     for (job = next; job && batch.n_rows < RF_EXACT_ROWS; job = next) {

@@ -28,6 +28,7 @@ typedef struct rf_scheduler {
 
     rf_job *jobs;    /* oldest first */
     int n_overtakes; /* prefill chunks in a row that did not go to the oldest prompt */
+    int max_rows;    /* of a chunk, from a step that ran out of memory until no prompt is left; or 0 */
     rf_background background;
     int n_queued_jobs; /* its jobs at any stage, planning included; guarded by the queue's lock */
 
@@ -66,6 +67,9 @@ bool rf_scheduler_only_decodes(const rf_scheduler *scheduler); /* no prompt is b
 
 /* Prefills one chunk of up to `max_rows` tokens. False if no job needs prefill. */
 bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows);
+
+/* Moves some experts between the GPU and the host, unless a reply is under way. Returns whether more should move. */
+bool rf_scheduler_rebalance(rf_scheduler *scheduler);
 
 /* Runs one decode step for every reply. False if no job is decoding. */
 bool rf_scheduler_decode(rf_scheduler *scheduler);

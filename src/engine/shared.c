@@ -55,9 +55,8 @@ rf_shared_engine *rf_shared_engine_open(rf_backend *be, const rf_engine_config *
     }
     rf_runtime *runtime = &shared->runtime;
     shared->engine = (rf_engine){close_engine, submit, score, get_status, runtime};
-    rf_backend_enable_approximations(be, config->approximations);
-    rf_runtime_init(runtime, be);
-    if (rf_runtime_open_scorer(runtime, config, err) && rf_runtime_load_embedder(runtime, config, err))
+    if (rf_runtime_init(runtime, be, config, err) && rf_runtime_open_scorer(runtime, config, err) &&
+        rf_runtime_load_embedder(runtime, config, err))
         shared->planner = rf_planner_new(&config->plan, runtime->scorer, runtime->missing, NULL, 0, err);
     if (shared->planner)
         return shared;

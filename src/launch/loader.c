@@ -103,7 +103,13 @@ bool rf_loader_load(rf_registry *registry, rf_registry_entry *entry, rf_error *e
         return is_abandoned;
     entry->engine = engine;
     entry->n_context = local->instance.memory.n_context;
-    entry->memory_bytes = rf_memory_plan_own_bytes(&local->instance.memory);
+    const rf_load_plan *plan = &local->instance.plan;
+    entry->memory_bytes = 0;
+    for (int stage = 0; stage < plan->placement.n_stages; stage++)
+        entry->memory_bytes += rf_memory_plan_own_bytes(&plan->stages[stage]);
+    entry->host_bytes = plan->host_bytes;
+    entry->k_type = plan->layout.k_type;
+    entry->v_type = plan->layout.v_type;
     entry->last_used_ms = rf_now_ms();
     entry->keep_alive_s = entry->usual_keep_alive_s;
     rf_line_grant(registry);

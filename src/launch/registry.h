@@ -47,8 +47,10 @@ typedef struct {
     int n_context;             /* as it is or was last loaded; before that, the most that it may get */
     bool is_loaded;
     bool is_loading;
-    size_t memory_bytes; /* planned for it, if it is loaded */
-    bool on_gpu;         /* where that memory is */
+    size_t memory_bytes;       /* planned for it, if it is loaded */
+    size_t host_bytes;         /* and beyond that, for weights in host memory */
+    rf_kv_type k_type, v_type; /* they may be RF_KV_AUTO unless it is loaded */
+    bool on_gpu;               /* where `memory_bytes` are */
     long long expires_s; /* the Unix time of its unloading, if no request comes; 0 if it stays, or is not loaded */
     int n_requests;      /* that use it or wait for it */
     double idle_s;       /* since its last request, if it is loaded */

@@ -26,7 +26,8 @@ typedef struct {
     bool is_loading;
     int n_users, n_pins; /* leases that have the engine, and rf_registry_pin's */
     int n_context;
-    size_t memory_bytes;
+    size_t memory_bytes, host_bytes;
+    rf_kv_type k_type, v_type;
     double last_used_ms, keep_alive_s;
 } rf_registry_entry;
 

@@ -10,11 +10,17 @@
 
 enum { HEAD_ROWS = 32 }; /* logits are computed this many rows at a time, since one row can be a megabyte */
 
-struct rf_runner {
-    const rf_model *model;
+typedef struct {
     rf_backend *be; /* the back end that allocated `memory` */
     float *memory;
     size_t n_floats;
+    int n_records; /* how many of the runner's are this stage's */
+} stage_memory;
+
+struct rf_runner {
+    const rf_model *model;
+    stage_memory stages[RF_MAX_GPUS];
+    RF_ARRAY(float) carried; /* activations on their way to the next stage */
     RF_ARRAY(rf_batch_span) spans;
     RF_ARRAY(rf_token) tokens;
     RF_ARRAY(int) probe_heads;
@@ -36,6 +42,7 @@ typedef struct {
     rf_tensor head_input;    /* [HEAD_ROWS, D], the rows whose logits are wanted */
     rf_tensor probe_weights; /* [the probe's heads, n_attended] */
     rf_tensor taps;          /* [T, taps D]: x after each layer that a DFlash head reads */
+    size_t n_carried;        /* the floats of all those, which go from one stage to the next */
     float *records;          /* in a speculative step: the delta nets' inputs, kept until the commit */
 
     /* The layers, then the draft heads, and then the logits use the same memory. */
@@ -44,8 +51,8 @@ typedef struct {
     rf_tensor hidden; /* [T, D], if it is wanted */
 } activations;
 
-/* Lays the activations out in `memory`, which may be NULL, and returns how many floats they take. */
-static size_t lay_out(activations *a, float *memory, const rf_model *model, step_size size)
+/* Lays a stage's activations out in `memory`, which may be NULL, and returns how many floats they take. */
+static size_t lay_out(activations *a, rf_stage_pass *stage, float *memory, const rf_model *model, step_size size)
 {
     const rf_model_config *c = &model->config;
     const rf_model *dflash = model->draft_heads[RF_HEAD_DFLASH];
@@ -56,9 +63,12 @@ static size_t lay_out(activations *a, float *memory, const rf_model *model, step
     a->head_input = rf_bump_alloc(&from, n_logits, c->hidden_size);
     a->probe_weights = rf_bump_alloc(&from, size.n_probe_heads, size.n_attended);
     a->taps = rf_bump_alloc(&from, T, dflash ? dflash->config.head.n_inputs * c->hidden_size : 0);
+    a->n_carried = from.n_floats;
     a->records = rf_bump_rest(&from);
     if (size.speculative)
         from.n_floats += rf_delta_record_floats(c, T);
+    if (stage && model->weights.host)
+        rf_stage_pass_lay_out(stage, &from, &model->weights.host->stream_sizes, c, T);
 
     a->scratch = rf_bump_rest(&from);
     size_t layers_end = from.n_floats + rf_layer_scratch_floats(c, T);
@@ -72,10 +82,14 @@ static size_t lay_out(activations *a, float *memory, const rf_model *model, step
 typedef struct {
     rf_runner *runner;
     const rf_model *model;
-    rf_backend *be;
+    const rf_batch_item *items;
     const rf_kv_pool *kv_pool;
     const rf_probe *probe;
     step_size size;
+
+    /* Those of the stage that is running. */
+    rf_backend *be;
+    rf_layer_pass pass;
     activations a;
 } step;
 
@@ -110,32 +124,68 @@ static void put_image_rows(const step *s, const rf_batch_item *item, int first_r
     s->be->upload(s->be, rows.data, item->image_rows, rf_bytes_of(rows));
 }
 
-static void run_layers(const step *s, const rf_batch_item *items, int n_items)
+/* Starts a step on one stage, which has its own part of each sequence's state. */
+static void begin_on(const rf_runner *runner, const rf_batch_item *items, int stage)
+{
+    rf_backend *be = runner->stages[stage].be;
+    for (size_t i = 0; i < runner->spans.n; i++)
+        runner->spans.items[i].recurrent = rf_seq_state(items[i].seq, stage);
+    be->begin(be, runner->spans.items, (int)runner->spans.n);
+}
+
+static void begin_stage(step *s, int stage)
+{
+    rf_runner *runner = s->runner;
+    rf_stage_pass on_stage = rf_stage_pass_start(&s->model->weights, stage);
+    lay_out(&s->a, &on_stage, runner->stages[stage].memory, s->model, s->size);
+    s->be = on_stage.be;
+    s->pass = rf_layer_pass_start(s->model, s->kv_pool, s->a.x, s->a.scratch);
+    s->pass.stage = on_stage;
+    s->pass.layer_inputs = s->a.layer_inputs;
+    s->pass.probe = s->probe;
+    s->pass.probe_heads = runner->probe_heads.items;
+    s->pass.probe_weights = s->a.probe_weights;
+    if (s->size.speculative) {
+        s->pass.records = RF_END(&runner->records);
+        s->pass.record_memory = (rf_bump){s->a.records, 0};
+    }
+    begin_on(runner, s->items, stage);
+}
+
+static bool finish_stage(step *s, rf_error *err)
+{
+    s->runner->stages[s->pass.stage.stage].n_records = s->pass.n_records;
+    s->runner->records.n += s->pass.n_records;
+    return rf_stage_finish(&s->pass.stage, err);
+}
+
+/* The activations go through host memory, so the GPUs need no access to each other. */
+static bool move_to_next_stage(step *s, rf_error *err)
+{
+    float *carried = s->runner->carried.items;
+    s->be->download(s->be, carried, s->a.x.data, s->a.n_carried * sizeof *carried);
+    if (!finish_stage(s, err))
+        return false;
+    begin_stage(s, s->pass.stage.stage + 1);
+    s->be->upload(s->be, s->a.x.data, carried, s->a.n_carried * sizeof *carried);
+    return true;
+}
+
+static bool run_layers(step *s, rf_error *err)
 {
     const rf_model *model = s->model;
-    rf_layer_pass pass = rf_layer_pass_start(model, s->kv_pool, s->a.x, s->a.scratch);
-    pass.layer_inputs = s->a.layer_inputs;
-    pass.probe = s->probe;
-    pass.probe_heads = s->runner->probe_heads.items;
-    pass.probe_weights = s->a.probe_weights;
-    if (s->size.speculative) {
-        pass.records = s->runner->records.items;
-        pass.record_memory = (rf_bump){s->a.records, 0};
-    }
     /* Layers that share keys and values leave nothing behind, so they run only if their results are read. */
     int n_layers = model->weights.n_layers;
     if (!last_output_is_used(s) && !s->probe)
         n_layers = RF_MIN(n_layers, model->config.n_layers - model->config.n_shared_kv_layers);
 
-    rf_embed_input(&pass, s->runner->tokens.items);
-    for (int i = 0; i < n_items; i++)
-        if (items[i].image_rows)
-            put_image_rows(s, &items[i], s->runner->spans.items[i].first_row);
     for (int layer = 0; layer < n_layers; layer++) {
-        rf_run_layer(&pass, layer, layer + 1 < n_layers || last_output_is_used(s));
+        if (model->weights.layers[layer].stage != s->pass.stage.stage && !move_to_next_stage(s, err))
+            return false;
+        rf_run_layer(&s->pass, layer, layer + 1 < n_layers || last_output_is_used(s));
         save_tap(s, layer);
     }
-    s->runner->records.n = pass.n_records;
+    return true;
 }
 
 /* Rows of `head_input` that belong to one batch item, and where their logits go on the host. */
@@ -148,7 +198,7 @@ typedef struct {
 static void run_head(const step *s, const logit_rows *groups, int n_groups, int n_rows)
 {
     rf_projection head = {rf_rows_of(s->a.logits, 0, n_rows), rf_output_head(s->model)};
-    s->be->linear(s->be, &head, 1, rf_rows_of(s->a.head_input, 0, n_rows), s->model->weights.final_norm);
+    rf_stage_linear(&s->pass.stage, &head, 1, rf_rows_of(s->a.head_input, 0, n_rows), s->model->weights.final_norm);
     if (s->model->config.logit_softcap != 0)
         s->be->activate(s->be, head.out, &(rf_elementwise){RF_FN_SOFTCAP, .cap = s->model->config.logit_softcap});
     for (int i = 0; i < n_groups; i++) {
@@ -255,33 +305,41 @@ static bool prepare_probe(step *s, rf_error *err)
     return rf_array_reserve(&runner->probe_weights, (size_t)s->size.n_probe_heads * s->size.n_attended, err);
 }
 
-static void free_activations(rf_runner *runner)
+static void free_activations(stage_memory *stage)
 {
-    if (runner->memory)
-        runner->be->free(runner->be, runner->memory);
-    runner->memory = NULL;
-    runner->n_floats = 0;
+    if (stage->memory)
+        stage->be->free(stage->be, stage->memory);
+    stage->memory = NULL;
+    stage->n_floats = 0;
+}
+
+static float *reserve_activations(rf_runner *runner, int index, size_t n_floats, rf_error *err)
+{
+    stage_memory *stage = &runner->stages[index];
+    rf_backend *be = runner->model->weights.placement.stages[index].be;
+    if (n_floats > stage->n_floats || stage->be != be) {
+        free_activations(stage);
+        stage->be = be;
+        stage->memory = be->alloc(be, n_floats * sizeof(float), err);
+        if (stage->memory)
+            stage->n_floats = n_floats;
+    }
+    return stage->memory;
 }
 
 float *rf_runner_scratch(rf_runner *runner, size_t n_floats, rf_error *err)
 {
-    rf_backend *be = runner->model->weights.be;
-    if (n_floats > runner->n_floats || runner->be != be) {
-        free_activations(runner);
-        runner->be = be;
-        runner->memory = be->alloc(be, n_floats * sizeof(float), err);
-        if (runner->memory)
-            runner->n_floats = n_floats;
-    }
-    return runner->memory;
+    return reserve_activations(runner, runner->model->weights.placement.n_stages - 1, n_floats, err);
 }
 
 static bool allocate_activations(step *s, rf_error *err)
 {
-    size_t n_floats = lay_out(&s->a, NULL, s->model, s->size);
-    float *memory = rf_runner_scratch(s->runner, n_floats, err);
-    lay_out(&s->a, memory, s->model, s->size);
-    return memory != NULL;
+    int n_stages = s->model->weights.placement.n_stages;
+    size_t n_floats = lay_out(&s->a, &(rf_stage_pass){0}, NULL, s->model, s->size);
+    for (int stage = 0; stage < n_stages; stage++)
+        if (!reserve_activations(s->runner, stage, n_floats, err))
+            return false;
+    return n_stages == 1 || rf_array_reserve(&s->runner->carried, s->a.n_carried, err);
 }
 
 static void update_draft_heads(const step *s)
@@ -305,7 +363,7 @@ static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items,
     step s = {
         .runner = runner,
         .model = model,
-        .be = model->weights.be,
+        .items = items,
         .kv_pool = items[0].seq->kv_pool,
         .probe = probe,
         .size = {.n_probe_heads = probe ? probe->n_heads : 0, .speculative = speculative},
@@ -315,8 +373,13 @@ static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items,
     assert(model->weights.head || !s.size.n_logits);
     assert(!speculative || s.size.n_rows <= RF_EXACT_ROWS);
 
-    s.be->begin(s.be, runner->spans.items, n_items);
-    run_layers(&s, items, n_items);
+    begin_stage(&s, 0);
+    rf_embed_input(&s.pass, runner->tokens.items);
+    for (int i = 0; i < n_items; i++)
+        if (items[i].image_rows)
+            put_image_rows(&s, &items[i], runner->spans.items[i].first_row);
+    if (!run_layers(&s, err))
+        return false;
     if (last_output_is_used(&s))
         update_draft_heads(&s);
     compute_logits(&s, items, n_items);
@@ -324,7 +387,7 @@ static bool run_step(rf_runner *runner, const rf_batch_item *items, int n_items,
         download_hidden(&s, items, n_items);
     if (s.size.n_probe_heads)
         download_probe_weights(&s, items, n_items);
-    return s.be->finish(s.be, err);
+    return finish_stage(&s, err);
 }
 
 bool rf_forward(rf_runner *runner, const rf_batch_item *items, int n_items, const rf_probe *probe, rf_error *err)
@@ -350,11 +413,18 @@ bool rf_forward_commit(rf_runner *runner, const rf_batch_item *items, const int 
         runner->spans.items[i].n_rows = n_kept[i];
         rf_seq_advance(items[i].seq, n_kept[i]);
     }
-    if (!runner->records.n)
-        return true;
-    runner->be->begin(runner->be, runner->spans.items, n_items);
-    runner->be->delta_replay(runner->be, runner->records.items, runner->records.n);
-    return runner->be->finish(runner->be, err);
+    const rf_delta_record *records = runner->records.items;
+    for (int i = 0; records < RF_END(&runner->records); i++) {
+        const stage_memory *stage = &runner->stages[i];
+        if (!stage->n_records)
+            continue;
+        begin_on(runner, items, i);
+        stage->be->delta_replay(stage->be, records, stage->n_records);
+        if (!stage->be->finish(stage->be, err))
+            return false;
+        records += stage->n_records;
+    }
+    return true;
 }
 
 rf_runner *rf_runner_new(const rf_model *model, rf_error *err)
@@ -372,16 +442,20 @@ void rf_runner_pause_head(rf_runner *runner, rf_draft_head_kind kind, bool is_pa
 
 void rf_runner_trim(rf_runner *runner)
 {
-    free_activations(runner);
-    if (runner->be)
-        runner->be->trim(runner->be);
+    for (stage_memory *stage = runner->stages; stage < runner->stages + RF_MAX_GPUS; stage++) {
+        free_activations(stage);
+        if (stage->be)
+            stage->be->trim(stage->be);
+    }
 }
 
 void rf_runner_free(rf_runner *runner)
 {
     if (!runner)
         return;
-    free_activations(runner);
+    for (int stage = 0; stage < RF_MAX_GPUS; stage++)
+        free_activations(&runner->stages[stage]);
+    free(runner->carried.items);
     free(runner->spans.items);
     free(runner->tokens.items);
     free(runner->probe_heads.items);
@@ -434,7 +508,8 @@ size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_
     activations unused;
     step_size speculative = {.n_rows = RF_EXACT_ROWS, .n_logits = RF_EXACT_ROWS, .speculative = true};
     step_size prefill = {.n_rows = n_rows, .n_logits = HEAD_ROWS};
-    size_t n_floats = RF_MAX(lay_out(&unused, NULL, model, speculative), lay_out(&unused, NULL, model, prefill));
+    size_t n_floats =
+        RF_MAX(lay_out(&unused, NULL, NULL, model, speculative), lay_out(&unused, NULL, NULL, model, prefill));
     size_t workspace = workspace_bytes(model, be, n_rows, n_context);
     for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
         const rf_model *head = model->draft_heads[kind];
@@ -444,4 +519,11 @@ size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_
         }
     }
     return n_floats * sizeof(float) + workspace;
+}
+
+size_t rf_runner_streaming_bytes(const rf_model_config *config, const rf_stream_sizes *sizes, int n_rows)
+{
+    rf_bump counter = {0};
+    rf_stage_pass_lay_out(&(rf_stage_pass){0}, &counter, sizes, config, n_rows);
+    return counter.n_floats * sizeof(float);
 }

@@ -46,7 +46,8 @@ const rf_model *rf_runner_model(const rf_runner *runner);
  * are zeros, which only makes its later drafts worse. */
 void rf_runner_pause_head(rf_runner *runner, rf_draft_head_kind kind, bool is_paused);
 
-/* Returns the activation memory, for use as scratch until the next step. On failure: NULL, with `err` set. */
+/* Returns the last stage's activation memory, for use as scratch until the next step. On failure: NULL, with `err` set.
+ */
 float *rf_runner_scratch(rf_runner *runner, size_t n_floats, rf_error *err);
 
 /* Frees the activation memory and the back end's workspace. The next step allocates them again. */
@@ -55,6 +56,9 @@ void rf_runner_trim(rf_runner *runner);
 /* The size of the activation memory and the workspace, for steps of `n_rows` over sequences of up to `n_context`
  * tokens. */
 size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context);
+
+/* What each stage needs beyond that, if the model has matrices on the host. */
+size_t rf_runner_streaming_bytes(const rf_model_config *config, const rf_stream_sizes *sizes, int n_rows);
 
 /* Runs one step over the placed layers and advances the sequences, which must be distinct and in the same KV pool.
  * `probe` may be NULL. If the pool has too few pages, no sequence advances. After any other failure the sequences can

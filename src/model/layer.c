@@ -109,7 +109,7 @@ typedef struct {
 static void convolve_add(const rf_layer_pass *p, const layer_scratch *s, rf_tensor out, rf_tensor x,
                          const rf_convolutions *convs, int side)
 {
-    rf_backend *be = p->model->weights.be;
+    rf_backend *be = p->stage.be;
     const rf_draft_head_config *head = &p->model->config.head;
     rf_convolution conv = {
         .n_lags = head->n_lags,
@@ -128,7 +128,7 @@ static sublayer begin_sublayer(const rf_layer_pass *p, const layer_scratch *s, r
 {
     if (!convs->base)
         return (sublayer){p->x, p->x, norm};
-    rf_backend *be = p->model->weights.be;
+    rf_backend *be = p->stage.be;
     int T = p->x.n_rows;
     sublayer inner = {.out = rf_rows_of(s->wrapped, T, T), .in = rf_rows_of(s->wrapped, 0, T)};
     be->zero(be, s->wrapped.data, rf_bytes_of(s->wrapped));
@@ -148,7 +148,7 @@ static void end_sublayer(const rf_layer_pass *p, const layer_scratch *s, sublaye
 
 static rf_attention attention_of(const rf_layer_pass *p, int layer)
 {
-    const rf_layer *w = &p->model->weights.layers[layer];
+    const rf_layer *w = p->layer;
     return (rf_attention){
         .n_heads = w->spec.n_heads,
         .gated = w->spec.gated,
@@ -168,7 +168,7 @@ static rf_attention attention_of(const rf_layer_pass *p, int layer)
 /* Records the attention weights of the probe's heads in this layer, which are adjacent in its list. */
 static void probe_attention(const rf_layer_pass *p, int layer, rf_tensor q, const rf_attention *attention)
 {
-    rf_backend *be = p->model->weights.be;
+    rf_backend *be = p->stage.be;
     int first = 0, n_heads = 0;
     for (int i = 0; i < p->probe->n_heads; i++) {
         first += p->probe->heads[i].layer < layer;
@@ -181,8 +181,8 @@ static void probe_attention(const rf_layer_pass *p, int layer, rf_tensor q, cons
 /* mixer_out = attend(W_q h, W_k h, W_v h), where h = norm(in). If the output is unused, only stores K and V. */
 static void run_attention(rf_layer_pass *p, int layer, const layer_scratch *s, sublayer mixer, bool output_is_used)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
+    rf_backend *be = p->stage.be;
+    const rf_layer *w = p->layer;
     rf_attention attention = attention_of(p, layer);
     attention.gates = s->gates.data;
 
@@ -191,7 +191,7 @@ static void run_attention(rf_layer_pass *p, int layer, const layer_scratch *s, s
     for (size_t i = 0; i < RF_COUNT(inputs); i++)
         if (inputs[i].linear.weight)
             inputs[n_inputs++] = inputs[i];
-    be->linear(be, inputs, n_inputs, mixer.in, mixer.norm);
+    rf_stage_linear(&p->stage, inputs, n_inputs, mixer.in, mixer.norm);
     be->rope_and_store(be, s->q, s->k, s->v, &attention);
     if (p->probe)
         probe_attention(p, layer, s->q, &attention);
@@ -200,10 +200,10 @@ static void run_attention(rf_layer_pass *p, int layer, const layer_scratch *s, s
 }
 
 /* mixer_out = delta_net(W_mixed h, W_z h, W_a h, W_b h), where h = norm(in). */
-static void run_delta_net(rf_layer_pass *p, int layer, const layer_scratch *s, sublayer mixer)
+static void run_delta_net(rf_layer_pass *p, const layer_scratch *s, sublayer mixer)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
+    rf_backend *be = p->stage.be;
+    const rf_layer *w = p->layer;
     rf_delta_input in = s->delta;
     rf_delta_net net = w->delta;
     net.state_offset = p->state_offset;
@@ -215,27 +215,27 @@ static void run_delta_net(rf_layer_pass *p, int layer, const layer_scratch *s, s
     }
 
     rf_projection inputs[] = {{in.mixed, w->mixed}, {in.z, w->z}, {in.a, w->a}, {in.b, w->b}};
-    be->linear(be, inputs, RF_COUNT(inputs), mixer.in, mixer.norm);
+    rf_stage_linear(&p->stage, inputs, RF_COUNT(inputs), mixer.in, mixer.norm);
     be->delta_net(be, s->mixer_out, &in, &net);
 }
 
 /* FFNs */
 
 /* out += ffn(norm(in)). With post-norms, the operands overwrite `out` instead. */
-static void run_ffn(const rf_layer_pass *p, const rf_layer *w, const layer_scratch *s, sublayer ffn)
+static void run_ffn(rf_layer_pass *p, const rf_layer *w, const layer_scratch *s, sublayer ffn)
 {
-    rf_backend *be = p->model->weights.be;
+    rf_backend *be = p->stage.be;
     switch (w->spec.ffn) {
     case RF_FFN_DENSE:
-        be->feed_forward(be, ffn.out, ffn.in, ffn.norm, &w->ffn);
+        rf_stage_feed_forward(&p->stage, ffn.out, ffn.in, ffn.norm, &w->ffn);
         break;
     case RF_FFN_EXPERTS:
-        be->experts(be, ffn.out, ffn.in, ffn.norm, &w->moe);
+        rf_stage_experts(&p->stage, ffn.out, ffn.in, ffn.norm, w);
         break;
     case RF_FFN_DENSE_AND_EXPERTS:
-        be->feed_forward(be, s->branch, ffn.in, ffn.norm, &w->ffn);
+        rf_stage_feed_forward(&p->stage, s->branch, ffn.in, ffn.norm, &w->ffn);
         be->norm_into(be, ffn.out, 0, s->branch, w->dense_post_norm);
-        be->experts(be, s->branch, ffn.in, w->moe_norm, &w->moe);
+        rf_stage_experts(&p->stage, s->branch, ffn.in, w->moe_norm, w);
         be->add(be, ffn.out, s->branch, w->moe_post_norm, NULL);
         break;
     }
@@ -244,8 +244,8 @@ static void run_ffn(const rf_layer_pass *p, const rf_layer *w, const layer_scrat
 /* result = W_proj (gelu(W_gate x) * the layer's own input) */
 static void read_layer_input(const rf_layer_pass *p, int layer, const layer_scratch *s)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
+    rf_backend *be = p->stage.be;
+    const rf_layer *w = p->layer;
     rf_elementwise gate = {RF_FN_GELU_TANH, .times = p->layer_inputs, .first_col = layer * s->input_gate.n_cols};
     be->linear(be, &(rf_projection){s->input_gate, w->input_gate}, 1, p->x, (rf_norm){0});
     be->activate(be, s->input_gate, &gate);
@@ -255,11 +255,10 @@ static void read_layer_input(const rf_layer_pass *p, int layer, const layer_scra
 /* Layers */
 
 /* The rest of a layer, once its mixer has run. */
-static void finish_layer(const rf_layer_pass *p, int layer, const layer_scratch *s, sublayer mixer)
+static void finish_layer(rf_layer_pass *p, const layer_scratch *s, sublayer mixer)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
-    be->linear_add(be, mixer.out, s->mixer_out, w->out);
+    const rf_layer *w = p->layer;
+    rf_stage_linear_add(&p->stage, mixer.out, s->mixer_out, w->out);
     end_sublayer(p, s, mixer, &w->around_mixer);
 
     sublayer ffn = begin_sublayer(p, s, w->ffn_norm, &w->around_ffn);
@@ -268,12 +267,12 @@ static void finish_layer(const rf_layer_pass *p, int layer, const layer_scratch 
 }
 
 /* The same with post-norms. The last addition also applies the layer's output scale. */
-static void finish_layer_with_post_norms(const rf_layer_pass *p, int layer, const layer_scratch *s)
+static void finish_layer_with_post_norms(rf_layer_pass *p, int layer, const layer_scratch *s)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
+    rf_backend *be = p->stage.be;
+    const rf_layer *w = p->layer;
     bool has_own_input = w->input_gate.weight != NULL;
-    be->linear(be, &(rf_projection){s->result, w->out}, 1, s->mixer_out, (rf_norm){0});
+    rf_stage_linear(&p->stage, &(rf_projection){s->result, w->out}, 1, s->mixer_out, (rf_norm){0});
     be->add(be, p->x, s->result, w->mixer_post_norm, NULL);
 
     run_ffn(p, w, s, (sublayer){s->result, p->x, w->ffn_norm});
@@ -286,31 +285,44 @@ static void finish_layer_with_post_norms(const rf_layer_pass *p, int layer, cons
 
 rf_layer_pass rf_layer_pass_start(const rf_model *model, const rf_kv_pool *kv_pool, rf_tensor x, float *scratch)
 {
-    return (rf_layer_pass){model, kv_pool, x, scratch, .state_offset = 0};
+    return (rf_layer_pass){model, kv_pool, x, scratch, .stage = rf_last_stage(model)};
 }
 
-void rf_run_layer(rf_layer_pass *p, int layer, bool output_is_used)
+static void run_layer(rf_layer_pass *p, int layer, bool output_is_used)
 {
-    const rf_layer *w = &p->model->weights.layers[layer];
+    const rf_layer *w = p->layer;
     layer_scratch s = alloc_scratch(&(rf_bump){p->scratch, 0}, &p->model->config, &w->spec, p->x.n_rows);
 
     sublayer mixer = begin_sublayer(p, &s, w->mixer_norm, &w->around_mixer);
     if (w->spec.mixer == RF_MIXER_ATTENTION)
         run_attention(p, layer, &s, mixer, output_is_used);
     else
-        run_delta_net(p, layer, &s, mixer);
+        run_delta_net(p, &s, mixer);
     if (!output_is_used)
         return;
     if (w->spec.has_post_norms)
         finish_layer_with_post_norms(p, layer, &s);
     else
-        finish_layer(p, layer, &s, mixer);
+        finish_layer(p, &s, mixer);
+}
+
+void rf_run_layer(rf_layer_pass *p, int layer, bool output_is_used)
+{
+    rf_layer w = p->model->weights.layers[layer];
+    const rf_host_block *block = w.host_blocks[RF_HOST_MATRICES];
+    bool is_streamed = rf_stream_block(&p->stage, block, &w);
+    p->layer = &w;
+    run_layer(p, layer, output_is_used);
+    p->layer = NULL;
+    if (is_streamed)
+        rf_release_streamed(&p->stage, block, &w);
 }
 
 void rf_store_layer_kv(rf_layer_pass *p, int layer, rf_norm norm)
 {
-    rf_backend *be = p->model->weights.be;
-    const rf_layer *w = &p->model->weights.layers[layer];
+    p->layer = &p->model->weights.layers[layer];
+    rf_backend *be = p->stage.be;
+    const rf_layer *w = p->layer;
     layer_scratch s;
     alloc_kv(&s, &(rf_bump){p->scratch, 0}, &w->spec, p->x.n_rows);
     rf_tensor no_queries = {s.k.data, s.k.n_rows, 0};
@@ -321,10 +333,14 @@ void rf_store_layer_kv(rf_layer_pass *p, int layer, rf_norm norm)
     be->rope_and_store(be, no_queries, s.k, s.v, &attention);
 }
 
-void rf_embed_tokens(const rf_model *model, rf_tensor x, const rf_token *tokens)
+rf_stage_pass rf_last_stage(const rf_model *model)
 {
-    rf_backend *be = model->weights.be;
-    be->embed(be, x, model->weights.embedding, tokens, rf_scale_or_one(model->config.embedding_scale));
+    return rf_stage_pass_start(&model->weights, model->weights.placement.n_stages - 1);
+}
+
+void rf_embed_tokens(const rf_model *model, const rf_stage_pass *stage, rf_tensor x, const rf_token *tokens)
+{
+    rf_stage_embed(stage, x, model->weights.embedding, tokens, rf_scale_or_one(model->config.embedding_scale));
 }
 
 /* e = norm(W_proj x / sqrt(D)) + sqrt(P) table[token], where each layer's P values are normalised apart. The model
@@ -333,14 +349,15 @@ static void embed_layer_inputs(const rf_layer_pass *p, const rf_token *tokens)
 {
     const rf_weights *w = &p->model->weights;
     const rf_model_config *c = &p->model->config;
+    rf_backend *be = p->stage.be;
     rf_tensor e = p->layer_inputs, projected = {p->scratch, e.n_rows, e.n_cols};
     rf_linear projection = {w->input_projection, .scale = 1 / sqrtf((float)c->hidden_size)};
-    w->be->embed(w->be, e, w->input_table, tokens, sqrtf((float)c->layer_input_size));
-    w->be->linear(w->be, &(rf_projection){projected, projection}, 1, p->x, (rf_norm){0});
+    rf_stage_embed(&p->stage, e, w->input_table, tokens, sqrtf((float)c->layer_input_size));
+    be->linear(be, &(rf_projection){projected, projection}, 1, p->x, (rf_norm){0});
 
     e.n_rows = projected.n_rows = p->x.n_rows * c->n_layers;
     e.n_cols = projected.n_cols = c->layer_input_size;
-    w->be->add(w->be, e, projected, w->input_norm, NULL);
+    be->add(be, e, projected, w->input_norm, NULL);
 }
 
 void rf_embed_input(const rf_layer_pass *p, const rf_token *tokens)
@@ -348,10 +365,10 @@ void rf_embed_input(const rf_layer_pass *p, const rf_token *tokens)
     const rf_weights *w = &p->model->weights;
     if (w->first_norm.weight) {
         rf_tensor raw = {p->scratch, p->x.n_rows, p->x.n_cols};
-        rf_embed_tokens(p->model, raw, tokens);
-        w->be->norm_into(w->be, p->x, 0, raw, w->first_norm);
+        rf_embed_tokens(p->model, &p->stage, raw, tokens);
+        p->stage.be->norm_into(p->stage.be, p->x, 0, raw, w->first_norm);
     } else {
-        rf_embed_tokens(p->model, p->x, tokens);
+        rf_embed_tokens(p->model, &p->stage, p->x, tokens);
     }
     if (w->input_table)
         embed_layer_inputs(p, tokens);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/forward.h"
-#include "model/scratch.h"
+#include "model/host_weights.h"
 
 /* One run through a model's layers. Start it with rf_layer_pass_start, and then run each layer in order. */
 typedef struct {
@@ -11,8 +11,10 @@ typedef struct {
     rf_tensor x;    /* [T, D], the residual stream */
     float *scratch; /* rf_layer_scratch_floats, which every layer reuses */
 
+    rf_stage_pass stage;    /* the layers' */
+    const rf_layer *layer;  /* the one that is running, whose matrices may have been streamed */
     rf_tensor layer_inputs; /* [T, rf_all_layer_inputs], in a model that has them */
-    size_t state_offset;    /* where the next delta net's state starts in a slot */
+    size_t state_offset;    /* where the next delta net's state starts in the stage's part of a slot */
 
     /* Optional: records the attention weights of some heads. */
     const rf_probe *probe;
@@ -25,8 +27,10 @@ typedef struct {
     rf_bump record_memory; /* rf_delta_record_floats */
 } rf_layer_pass;
 
-/* `model` is the model of the KV pool, or one of its draft heads. */
+/* `model` is the model of the KV pool, or one of its draft heads. The pass starts on its last stage. */
 rf_layer_pass rf_layer_pass_start(const rf_model *model, const rf_kv_pool *kv_pool, rf_tensor x, float *scratch);
+
+rf_stage_pass rf_last_stage(const rf_model *model);
 
 /* Updates x, and the layer's keys and values or its state. If the output is unused, x may be left unfinished. */
 void rf_run_layer(rf_layer_pass *pass, int layer, bool output_is_used);
@@ -43,5 +47,5 @@ size_t rf_delta_record_floats(const rf_model_config *config, int n_rows);
 void rf_embed_input(const rf_layer_pass *pass, const rf_token *tokens);
 
 /* Only the scaled rows of the embedding, and the output head without its softcap. Draft heads borrow them so. */
-void rf_embed_tokens(const rf_model *model, rf_tensor x, const rf_token *tokens);
+void rf_embed_tokens(const rf_model *model, const rf_stage_pass *stage, rf_tensor x, const rf_token *tokens);
 rf_linear rf_output_head(const rf_model *model);

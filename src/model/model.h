@@ -7,7 +7,7 @@
 
 #include "backend/backend.h"
 #include "chat/template.h"
-#include "model/config.h"
+#include "model/placement.h"
 #include "sample/sampling.h"
 
 /* DFlash2's convolutions before and after a sublayer. */
@@ -19,6 +19,9 @@ typedef struct {
 /* What a layer's spec does not call for is NULL. */
 typedef struct {
     rf_layer_spec spec;
+    int stage;
+    struct rf_host_block *host_blocks[RF_N_HOST_KINDS]; /* what it has on the host; see host_weights.h */
+
     rf_norm mixer_norm, ffn_norm;
     rf_norm mixer_post_norm, ffn_post_norm;
     const float *output_scale; /* [1] */
@@ -46,15 +49,17 @@ typedef struct {
 } rf_layer;
 
 typedef struct {
-    rf_backend *be; /* NULL until placed */
+    rf_backend *be;               /* that of the last stage; NULL until placed */
+    rf_placement placement;       /* with its stages */
+    struct rf_host_weights *host; /* NULL unless the placement has a host; a draft head borrows its target's */
     const rf_weight *embedding;
     rf_layer *layers;
     int n_layers;
     rf_norm first_norm; /* on the embedding, in some families */
     rf_norm final_norm;
-    const rf_weight *head; /* may be the embedding; NULL if only some layers are placed */
-    void *vectors;         /* one allocation for all norm weights, biases and RoPE frequencies */
-    uint32_t *signs;       /* of the weights' rotations, or NULL */
+    const rf_weight *head;        /* may be the embedding; NULL if only some layers are placed */
+    void *vectors[RF_MAX_GPUS];   /* on each stage: all norm weights, biases and RoPE frequencies */
+    uint32_t *signs[RF_MAX_GPUS]; /* likewise those of the weights' rotations, if there are any */
 
     /* Per-layer inputs, for L layers. */
     const rf_weight *input_table;      /* [vocabulary, L P] */
@@ -103,15 +108,13 @@ bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err);
 /* rf_sampling_resolve with this model's files and family, for a reply with or without thinking. */
 void rf_model_resolve_sampling(const rf_model *model, bool thinks, rf_sampling *sampling, rf_sampling_source *sources);
 
-typedef struct {
-    int n_layers;  /* place only the first n_layers, and no output head; 0 for all, which draft heads require */
-    bool quantise; /* 16- and 32-bit matrices of the layers become Q8_0 */
-} rf_placement;
+/* Includes the draft heads. Of the placement, only `n_layers` and `quantise` count. */
+void rf_model_weight_sizes(rf_weight_sizes *sizes, const rf_model *model, rf_backend *be, rf_placement placement);
 
 /* How much of the back end's memory rf_model_place would allocate. */
 size_t rf_model_bytes(const rf_model *model, rf_backend *be, rf_placement placement);
 
-/* Borrows `be` until the model is parked or closed. A failure leaves it parked. */
+/* Borrows `be` and the placement's back ends until the model is parked or closed. A failure leaves it parked. */
 bool rf_model_place(rf_model *model, rf_backend *be, rf_placement placement, rf_error *err);
 
 /* Frees the weights on the back end. The files stay mapped, so the model can be placed again. */

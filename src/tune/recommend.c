@@ -1,7 +1,8 @@
 #include "tune/recommend.h"
 
 #include "base/macros.h"
-#include "engine/memory_estimate.h"
+#include "engine/placement_plan.h"
+#include "engine/vision_source.h"
 #include "model/draft/head.h"
 #include "os/machine.h"
 
@@ -14,29 +15,40 @@ enum { MOST_USEFUL_CORES = 10 };
 
 #define SCORING_SCRATCH_BYTES (32 * RF_MIB) /* small, since the scoring model's last layers are not loaded */
 
-static int plan_context(rf_memory_estimate s, size_t weight_bytes)
+/* A desktop reads so much from host memory about 60 times a second. A model that needs more for a token is too slow to
+ * propose. */
+#define MOST_HOST_TRAFFIC_BYTES 8e8
+
+static void note_plan(rf_recommendation *fit, const rf_load_plan *plan)
 {
-    rf_memory_plan plan;
-    rf_kv_pool_layout layout;
-    s.weight_bytes = weight_bytes;
-    return rf_memory_estimate_plan(&plan, &layout, s, &(rf_error){0}) ? plan.n_context : 0;
+    fit->n_context = rf_main_plan(plan)->n_context;
+    fit->host_bytes = rf_has_host_matrices(&plan->placement) ? plan->host_bytes : 0;
+    fit->traffic = plan->traffic;
 }
 
 /* Plans with placeholder models that have only the catalog's sizes. */
-static int plan_from_catalog(rf_memory_estimate s, const rf_catalog_model *entry)
+static void plan_from_catalog(rf_recommendation *fit, rf_memory_estimate s)
 {
+    const rf_catalog_model *entry = fit->entry;
     rf_model target = {.config = entry->shape};
     rf_model mtp = {.config = rf_mtp_config(&entry->shape)};
     rf_model dflash = {.config = entry->checkpoint_shape};
     dflash.config.head = (rf_draft_head_config){RF_HEAD_DFLASH, dflash.config.n_layers, .reach = RF_EXACT_ROWS};
     target.draft_heads[RF_HEAD_MTP] = strcmp(entry->drafting, "mtp") == 0 ? &mtp : NULL;
     target.draft_heads[RF_HEAD_DFLASH] = entry->checkpoint.name ? &dflash : NULL;
+
+    rf_weight_sizes sizes;
+    rf_load_plan plan;
+    rf_weight_sizes_estimate(&sizes, &entry->shape, entry->target.n_bytes, target.draft_heads[RF_HEAD_MTP]);
+    sizes.last += entry->checkpoint.n_bytes;
     s.model = &target;
-    return plan_context(s, entry->target.n_bytes + entry->checkpoint.n_bytes);
+    s.on_device = s.on_host = &sizes;
+    if (rf_placement_plan(&plan, &s, &(rf_error){0}))
+        note_plan(fit, &plan);
 }
 
-/* `checkpoint` is the draft head's path, or NULL. Returns false if the model cannot be read. */
-static bool plan_from_file(rf_recommendation *fit, rf_memory_estimate s, const char *checkpoint)
+/* Plans as `serve` would. Returns false if the model cannot be read. */
+static bool plan_from_file(rf_recommendation *fit, rf_memory_estimate s)
 {
     rf_error problem;
     rf_model *model = rf_model_open(fit->file.path.text, &problem);
@@ -44,14 +56,34 @@ static bool plan_from_file(rf_recommendation *fit, rf_memory_estimate s, const c
         fit->file.problem = problem;
         return false;
     }
+    rf_load_plan plan;
+    rf_proposers proposers = {.stays_local = true};
+    rf_vision_attach(model, &s.config->vision, &problem);
+    rf_proposers_open(&proposers, model, s.config, NULL);
     fit->file.shape = model->config;
-    fit->file.has_mtp = rf_model_attach(model, NULL, &problem) && model->draft_heads[RF_HEAD_MTP];
-    bool counts_checkpoint = checkpoint && rf_model_attach(model, checkpoint, &problem);
+    fit->file.has_mtp = model->draft_heads[RF_HEAD_MTP] != NULL;
     s.model = model;
-    fit->n_context = plan_context(s, rf_model_bytes(model, s.be, (rf_placement){0}) +
-                                         (counts_checkpoint ? 0 : fit->entry->checkpoint.n_bytes));
+    if (rf_plan_with_proposers(&plan, s, &proposers, &problem))
+        note_plan(fit, &plan);
+    rf_proposers_close(&proposers);
     rf_model_close(model);
     return true;
+}
+
+/* The scorer's memory, from its files if the scoring model is downloaded. */
+static size_t weigh_scorer(const rf_pin *scoring_model, const char *path, const rf_memory_estimate *s)
+{
+    rf_error ignored;
+    rf_path reranker;
+    rf_scorer_config models = {.drafter = path, .cache_dir = s->config->cache_dir};
+    const char *name = s->config->reranker;
+    if (path && name &&
+        rf_hub_resolve_with(name, (rf_hub_options){RF_ROLE_RERANKER, .stays_local = true}, &reranker, &ignored))
+        models.reranker = reranker.text;
+    rf_scorer *scorer = path ? rf_scorer_open(&models, s->devices->all[0], &ignored) : NULL;
+    size_t n_bytes = scorer ? rf_scorer_bytes(scorer) : scoring_model->n_bytes + SCORING_SCRATCH_BYTES;
+    rf_scorer_close(scorer);
+    return n_bytes;
 }
 
 /* Inspects the cache, and adds what the pin lacks to `fit->n_missing_bytes`. */
@@ -66,40 +98,49 @@ static bool inspect(rf_recommendation *fit, const rf_pin *pin, rf_path *path, rf
     return true;
 }
 
-bool rf_recommendation_assess(rf_recommendation *fit, const rf_catalog_model *entry, rf_backend *be,
+bool rf_recommendation_assess(rf_recommendation *fit, const rf_catalog_model *entry, const rf_devices *devices,
                               const rf_engine_config *config, rf_error *err)
 {
     const rf_pin *scoring_model = rf_catalog_pin(entry->drafter);
-    rf_local_copy checkpoint = {0};
+    rf_local_copy checkpoint = {0}, scoring = {0};
     rf_path checkpoint_path, scoring_path;
     *fit = (rf_recommendation){entry, .pin = rf_hub_pin_in_use(&entry->target)};
     if (!inspect(fit, fit->pin, &fit->file.path, &fit->file.copy, err))
         return false;
     if (entry->checkpoint.name && !inspect(fit, &entry->checkpoint, &checkpoint_path, &checkpoint, err))
         return false;
-    if (scoring_model != &entry->target && !inspect(fit, scoring_model, &scoring_path, &(rf_local_copy){0}, err))
+    if (scoring_model != &entry->target && !inspect(fit, scoring_model, &scoring_path, &scoring, err))
         return false;
 
-    rf_memory_estimate s = {be, config, .scorer_bytes = scoring_model->n_bytes + SCORING_SCRATCH_BYTES};
-    bool was_read = fit->file.copy.is_here && plan_from_file(fit, s, checkpoint.is_here ? checkpoint_path.text : NULL);
+    rf_engine_config own = *config;
+    own.model = entry->target.name;
+    rf_recommendation_complete(&own);
+    const char *scorer_path = scoring.is_here ? scoring_path.text : NULL;
+    if (scoring_model == &entry->target)
+        scorer_path = fit->file.path.text;
+    rf_memory_estimate s = {devices, .config = &own};
+    s.scorer_bytes = weigh_scorer(scoring_model, fit->file.copy.is_here ? scorer_path : NULL, &s);
+    rf_memory_estimate_measure(&s);
+    bool was_read = fit->file.copy.is_here && plan_from_file(fit, s);
     if (!was_read)
-        fit->n_context = plan_from_catalog(s, entry);
+        plan_from_catalog(fit, s);
     fit->is_downloaded = was_read && (!entry->checkpoint.name || checkpoint.is_here);
 
     const rf_model_config *shape = was_read ? &fit->file.shape : &entry->shape;
     int n_cores = config->n_threads ? RF_MIN(config->n_threads, rf_machine_cores()) : rf_machine_cores();
     int enough_context = RF_MIN(config->n_context ? config->n_context : ENOUGH_CONTEXT, shape->n_context);
-    fit->is_suitable = fit->n_context >= enough_context &&
-                       (be->on_gpu || entry->active_billions <= RF_MIN(n_cores, MOST_USEFUL_CORES));
+    bool is_fast = devices->all[0]->on_gpu ? fit->traffic.host_bytes <= MOST_HOST_TRAFFIC_BYTES
+                                           : entry->active_billions <= RF_MIN(n_cores, MOST_USEFUL_CORES);
+    fit->is_suitable = fit->n_context >= enough_context && is_fast;
     return true;
 }
 
-rf_recommendation *rf_recommendation_catalog(rf_backend *be, const rf_engine_config *config, rf_error *err)
+rf_recommendation *rf_recommendation_catalog(const rf_devices *devices, const rf_engine_config *config, rf_error *err)
 {
     const rf_catalog *catalog = rf_catalog_get();
     rf_recommendation *fits = rf_alloc(catalog->n, sizeof *fits, err);
     for (size_t i = 0; fits && i < catalog->n; i++)
-        if (!rf_recommendation_assess(&fits[i], &catalog->entries[i], be, config, err)) {
+        if (!rf_recommendation_assess(&fits[i], &catalog->entries[i], devices, config, err)) {
             free(fits);
             return NULL;
         }
@@ -114,7 +155,7 @@ const rf_recommendation *rf_recommendation_best(const rf_recommendation *fits, u
         bool may_download = !fit->entry->only_by_name && fit->n_missing_bytes <= max_bytes;
         if (!is_usable || !(fit->is_downloaded || may_download))
             continue;
-        if (fit->is_suitable || fit->is_downloaded)
+        if (fit->is_suitable || (fit->is_downloaded && fit->traffic.host_bytes <= MOST_HOST_TRAFFIC_BYTES))
             return fit;
         smallest = fit;
     }

@@ -139,7 +139,12 @@ static bool start_runtime(rf_runtime *runtime, const rf_engine_config *config, r
     rf_backend *be = rf_backend_open(device, config->n_threads, err);
     if (!be)
         return false;
-    rf_runtime_init(runtime, be);
+    rf_engine_config alone = *config; /* with no model here, one GPU is enough */
+    alone.split_mode = RF_SPLIT_NONE;
+    alone.approximations = (rf_approximations){0};
+    if (!rf_runtime_init(runtime, be, &alone, err))
+        return false;
+    be = runtime->be;
     runtime->queue.capacity = RF_MAX(config->n_parallel, 1) + config->n_queued; /* for embedding and reranking */
     if (!rf_runtime_load_embedder(runtime, config, err) || !rf_runtime_open_scorer(runtime, config, err))
         return false;

@@ -1,5 +1,7 @@
 /* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0] [fp8=0]
+ *                [host_layers=0] [host_experts=0] [first_stage=0]
  *
+ * `first_stage` is how many layers a second back end of the same device runs.
  * Each line of input is token ids. A line of output has the log probability of each after the first. */
 #include <stdio.h>
 
@@ -55,6 +57,25 @@ static bool answer(const rf_model *model, rf_eval_options reading, char *line, r
     return ok;
 }
 
+/* Opens the back ends that the placement needs besides `be`. */
+static bool split_model(rf_placement *placement, rf_backend *be, const rf_model *model, char **words, rf_error *err)
+{
+    int n_threads = number(setting(words, "threads=", "1")), n_first = number(setting(words, "first_stage=", "0"));
+    placement->n_host_layers = number(setting(words, "host_layers=", "0"));
+    placement->n_host_experts = number(setting(words, "host_experts=", "0"));
+    if (n_first) {
+        placement->stages[0] = (rf_stage){open_backend(setting(words, "device=", "cpu"), n_threads, err), n_first};
+        placement->stages[1] = (rf_stage){be, model->config.n_layers};
+        placement->n_stages = 2;
+        if (!placement->stages[0].be)
+            return false;
+    }
+    if (!n_first && !rf_has_host_matrices(placement))
+        return true;
+    placement->host = rf_cpu_open(n_threads, NULL, err);
+    return placement->host != NULL;
+}
+
 int main(int argc, char **argv)
 {
     if (argc < 2)
@@ -69,14 +90,16 @@ int main(int argc, char **argv)
     rf_model *model = be ? rf_model_open(argv[1], &err) : NULL;
     bool ok = model && find_kv_type(&reading.k_type, setting(words, "k=", "f16"), &err) &&
               find_kv_type(&reading.v_type, setting(words, "v=", "f16"), &err) &&
-              rf_model_place(model, be, placement, &err);
+              split_model(&placement, be, model, words, &err) && rf_model_place(model, be, placement, &err);
     for (size_t capacity = 0; ok && getline(&line, &capacity, stdin) > 0;)
         ok = answer(model, reading, line, &err);
     if (!ok)
         fprintf(stderr, "%s\n", err.message);
     free(line);
     rf_model_close(model);
-    if (be)
-        be->close(be);
+    rf_backend *opened[] = {be, placement.stages[0].be, placement.host};
+    for (size_t i = 0; i < sizeof opened / sizeof *opened; i++)
+        if (opened[i])
+            opened[i]->close(opened[i]);
     return !ok;
 }

@@ -122,7 +122,7 @@ static bool read_on(subject *s, rf_cache *cache, rf_seq *seq, int n_tokens)
 static void copy_full_pages(rf_buf *out, const rf_seq *seq)
 {
     for (int i = 0; i < seq->n_tokens / RF_PAGE_TOKENS; i++)
-        rf_buf_append(out, rf_seq_page(seq, 0, i), seq->kv_pool->layout.page_bytes);
+        rf_buf_append(out, rf_seq_page_extent(seq, 0, i, 0).start, seq->kv_pool->layout.page_bytes);
 }
 
 static void open_subject(subject *s, const char *path)

@@ -66,7 +66,7 @@ static bench set_up(rf_backend *be, const pairing *p, bool with_heads, int n_pag
                  &err);
     void *poison = rf_alloc(n_pages, layout.page_bytes, &err);
     assert(b.kv_pool && poison);
-    be->upload(be, b.kv_pool->pages, memset(poison, 0xFF, n_pages * layout.page_bytes), n_pages * layout.page_bytes);
+    be->upload(be, b.kv_pool->pages[0], memset(poison, 0xFF, n_pages * layout.page_bytes), n_pages * layout.page_bytes);
     free(poison);
     for (int i = 0; i < N_SEQS; i++)
         rf_expect_ok(b.seqs[i] = rf_seq_new(b.kv_pool, &err), &err);

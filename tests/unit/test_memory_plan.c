@@ -202,7 +202,7 @@ static size_t no_scratch(void *context, int n_rows, int n_context)
 static int fill_context(rf_backend *be, rf_kv_pool_layout layout, int n_pages)
 {
     rf_error err;
-    layout.page_bytes = 256; /* only the page tables matter */
+    layout.page_bytes = layout.stages[0].page_bytes = 256; /* only the page tables matter */
     rf_kv_pool *kv_pool = rf_kv_pool_new(be, &layout, n_pages, 0, &err);
     assert(kv_pool);
     rf_seq *seq = rf_seq_new(kv_pool, &err);

@@ -12,7 +12,7 @@
 
 static rf_path temporary;
 static const char *const home = temporary.text;
-static size_t free_bytes;
+static size_t free_bytes, host_bytes = 12 * RF_GIB;
 static bool drives_display;
 static const rf_catalog_model *failed;
 static rf_error err;
@@ -21,6 +21,12 @@ static size_t available_bytes(rf_backend *be)
 {
     (void)be;
     return free_bytes;
+}
+
+static size_t host_available_bytes(rf_backend *be)
+{
+    (void)be;
+    return host_bytes;
 }
 
 static int make_home(void **state)
@@ -45,14 +51,19 @@ static const rf_catalog_model *proposal(bool on_gpu, double free_gib)
     be->drives_display = drives_display;
     be->prefill_rows = on_gpu ? 4096 : be->prefill_rows;
     free_bytes = (size_t)(free_gib * RF_GIB);
-    rf_recommendation *fits = rf_recommendation_catalog(be, &(rf_engine_config){.n_threads = 1, .n_parallel = 8}, &err);
+    rf_devices devices;
+    rf_engine_config config = {.n_threads = 1, .k_type = RF_KV_AUTO, .v_type = RF_KV_AUTO, .n_parallel = 8};
+    rf_expect_ok(rf_devices_open(&devices, be, &config, &err), &err);
+    if (devices.host)
+        devices.host->available_bytes = host_available_bytes;
+    rf_recommendation *fits = rf_recommendation_catalog(&devices, &config, &err);
     assert(fits);
     if (failed)
         rf_recommendation_rule_out(fits, failed);
     const rf_recommendation *best = rf_recommendation_best(fits, UINT64_MAX);
     const rf_catalog_model *entry = best ? best->entry : NULL;
     free(fits);
-    be->close(be);
+    rf_devices_close(&devices);
     return entry;
 }
 
@@ -67,8 +78,19 @@ static void a_gpu_gets_the_best_that_fits(void **state)
     (void)state;
     assert_string_equal(proposed_name(true, 22.5), "qwen3.8-27b"); /* of 24 GB, beside a desktop */
     assert_string_equal(proposed_name(true, 11), "qwen3.5-9b");
-    assert_string_equal(proposed_name(true, 7), "qwen3.5-4b");
+    assert_string_equal(proposed_name(true, 5), "qwen3.5-4b");
     assert_string_equal(proposed_name(true, 0.1), "none");
+}
+
+static void with_enough_ram_a_small_gpu_gets_a_mixture_of_experts(void **state)
+{
+    (void)state;
+    size_t usual_bytes = host_bytes;
+    host_bytes = 28 * RF_GIB;
+    for (int gib = 7; gib <= 15; gib += 4)
+        assert_string_equal(proposed_name(true, gib), "qwen3.6-35b-a3b");
+    assert_string_equal(proposed_name(true, 22.5), "qwen3.8-27b");
+    host_bytes = usual_bytes;
 }
 
 static void more_memory_never_brings_a_worse_model(void **state)
@@ -77,7 +99,7 @@ static void more_memory_never_brings_a_worse_model(void **state)
     const rf_catalog_model *before = proposal(true, 2);
     for (int half_gib = 5; half_gib < 80; half_gib++) {
         const rf_catalog_model *now = proposal(true, half_gib / 2.0);
-        assert_true(now && now <= before && now->target.n_bytes < half_gib * RF_GIB / 2);
+        assert_true(now && now <= before && now->target.n_bytes < half_gib * RF_GIB / 2 + host_bytes);
         before = now;
     }
 }
@@ -165,6 +187,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_gpu_gets_the_best_that_fits),
+        cmocka_unit_test(with_enough_ram_a_small_gpu_gets_a_mixture_of_experts),
         cmocka_unit_test(more_memory_never_brings_a_worse_model),
         cmocka_unit_test(a_display_counts_as_less_free_memory),
 #ifndef _WIN32

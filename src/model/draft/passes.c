@@ -43,7 +43,8 @@ static rf_tensor ring_rows(const rf_kv_pool *kv_pool, const rf_batch_span *span,
 static void put_embeddings(const rf_model *head, rf_tensor pair, rf_tensor temporary, const rf_token *tokens)
 {
     const rf_weights *w = &head->weights;
-    rf_embed_tokens(head, temporary, tokens);
+    rf_stage_pass stage = rf_last_stage(head);
+    rf_embed_tokens(head, &stage, temporary, tokens);
     w->be->norm_into(w->be, pair, 0, temporary, w->embedding_norm);
 }
 
@@ -165,6 +166,7 @@ typedef struct {
     const rf_model *head;
     const rf_kv_pool *kv_pool;
     rf_backend *be;
+    rf_stage_pass stage;
 
     rf_tensor x, normed;   /* [T, D] */
     rf_tensor logits;      /* [T, the whole or the short vocabulary] */
@@ -217,7 +219,7 @@ static void predict(const draft_pass *p, rf_tensor hidden, rf_top_token *top)
     int n_rows = hidden.n_rows, n_top = count_candidates(p->head);
     rf_projection outputs[] = {{rf_rows_of(p->logits, 0, n_rows), rf_output_head(p->head)},
                                {rf_rows_of(p->contexts, 0, n_rows), {.weight = selector}}};
-    p->be->linear(p->be, outputs, selector ? 2 : 1, hidden, (rf_norm){0});
+    rf_stage_linear(&p->stage, outputs, selector ? 2 : 1, hidden, (rf_norm){0});
     p->be->top_k(p->be, p->top, n_top, outputs[0].out);
     p->be->download(p->be, top, p->top, sizeof *top * n_rows * n_top);
 }
@@ -277,7 +279,7 @@ static bool propose_mtp(const draft_pass *p, const rf_draft_request *requests, i
         for (int i = 0; i < n_requests; i++)
             if (!is_done[i])
                 download_logits(p, &requests[i], n_made, rf_rows_of(p->logits, i, 1));
-        if (!p->be->finish(p->be, err))
+        if (!rf_stage_finish(&p->stage, err))
             return false;
 
         for (int i = 0; i < n_requests; i++) {
@@ -331,12 +333,12 @@ static bool propose_dflash(const draft_pass *p, const rf_draft_request *request,
         tokens[i] = c->mask_token;
 
     p->be->begin(p->be, &span, 1);
-    rf_embed_tokens(p->head, p->x, tokens);
+    rf_embed_tokens(p->head, &p->stage, p->x, tokens);
     run_layers(p);
     predict(p, rf_rows_of(p->normed, 1, request->n_wanted), top);
     p->be->download(p->be, contexts, p->contexts.data, rf_bytes_of(rf_rows_of(p->contexts, 0, request->n_wanted)));
     download_logits(p, request, 0, rf_rows_of(p->logits, 0, request->n_wanted));
-    if (!p->be->finish(p->be, err))
+    if (!rf_stage_finish(&p->stage, err))
         return false;
 
     rf_token previous = request->token;
@@ -372,7 +374,8 @@ bool rf_draft_head_propose(rf_runner *runner, rf_draft_head_kind kind, const rf_
         if (!rf_seq_reserve(request->seq, reach, err))
             return false;
     }
-    draft_pass p = {.head = head, .kv_pool = requests->seq->kv_pool, .be = head->weights.be};
+    draft_pass p = {
+        .head = head, .kv_pool = requests->seq->kv_pool, .be = head->weights.be, .stage = rf_last_stage(head)};
     float *memory = rf_runner_scratch(runner, rf_draft_propose_floats(head), err);
     if (!memory)
         return false;

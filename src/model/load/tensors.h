@@ -41,7 +41,7 @@ typedef struct {
 } rf_slice_origin;
 
 /* A tensor that was found and checked: `n_stack` matrices of [n_rows, n_cols]. A plain vector is one column. */
-typedef struct {
+typedef struct rf_model_tensor {
     const char *gguf_name;
     int flags;     /* the differences between formats are set only if they are still to be applied */
     int layer;     /* or -1 */

@@ -90,8 +90,9 @@ bool rf_route_ollama_ps(const rf_call *call, rf_error *err)
         json_t *residence = json_pack(
             "{s:o, s:I, s:i}", "expires_at", rf_date_json(state.expires_s ? state.expires_s : time(NULL) + FOREVER_S),
             "size_vram", (json_int_t)(state.on_gpu ? state.memory_bytes : 0), "context_length", state.n_context);
-        list = rf_json_push(list,
-                            rf_json_merge(entry_json(rf_cstr(state.name), state.card, state.memory_bytes), residence));
+        list = rf_json_push(
+            list, rf_json_merge(entry_json(rf_cstr(state.name), state.card, state.memory_bytes + state.host_bytes),
+                                residence));
     }
     rf_respond(call->exchange, json_pack("{s:o}", "models", list));
     return true;

@@ -18,8 +18,12 @@ static json_t *model_json(const char *role, const char *name, json_t *detail, bo
 static json_t *target_json(const rf_model_state *state, bool is_only)
 {
     rf_buf detail = {0};
-    rf_buf_printf(&detail, "%s, %d layers, keys in %s, values in %s", state->card->family, state->card->n_layers,
-                  rf_kv_type_name(state->config->k_type), rf_kv_type_name(state->config->v_type));
+    rf_buf_printf(&detail, "%s, %d layers", state->card->family, state->card->n_layers);
+    if (state->k_type != RF_KV_AUTO && state->v_type != RF_KV_AUTO)
+        rf_buf_printf(&detail, ", keys in %s, values in %s", rf_kv_type_name(state->k_type),
+                      rf_kv_type_name(state->v_type));
+    if (state->host_bytes)
+        rf_buf_printf(&detail, ", %s of weights in host memory", rf_size_describe(state->host_bytes).text);
     if (state->is_loaded && !is_only)
         rf_buf_printf(&detail, "; loaded, in up to %s", rf_size_describe(state->memory_bytes).text);
     else if (!state->is_loaded)

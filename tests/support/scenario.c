@@ -95,12 +95,13 @@ rf_backend *rf_gpu_or_skip(void)
     return rf_backends[rf_n_backends - 1];
 }
 
-/* "vulkan" uses every optional feature. "vulkan-plain" uses none. */
+/* "vulkan" uses every optional feature, "vulkan-dot" only integer dot products, and "vulkan-plain" none. */
 static bool open_vulkan(const char *name, rf_error *err)
 {
 #ifdef RF_HAVE_VULKAN
     rf_vulkan_options options = {.allows_software = true, .forces_integer_dot = true, .skips_check = true};
     options.is_plain = strcmp(name, "vulkan-plain") == 0;
+    options.avoids_coopmat = strcmp(name, "vulkan-dot") == 0;
     rf_backends[0] = rf_vulkan_open(options, err);
     rf_n_backends = rf_backends[0] != NULL;
     return rf_n_backends;
@@ -123,7 +124,7 @@ static bool open_backends(const char *only, rf_error *err)
         rf_n_backends++;
     }
     if (only && strcmp(only, "cuda") != 0)
-        return rf_n_backends || rf_fail(err, RF_ERR_INPUT, "name cpu, cuda, vulkan or vulkan-plain");
+        return rf_n_backends || rf_fail(err, RF_ERR_INPUT, "name cpu, cuda, vulkan, vulkan-dot or vulkan-plain");
     rf_backends[rf_n_backends] = rf_backend_open(RF_DEVICE_CUDA, 0, err);
     if (rf_backends[rf_n_backends]) {
         rf_n_backends++;

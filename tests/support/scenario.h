@@ -1,6 +1,6 @@
 /* scenario.h: runs operations on every back end, and checks them against the scalar reference and for batch invariance.
  *
- *     test_ops_NAME [cpu|cuda|vulkan|vulkan-plain [PATTERN]]
+ *     test_ops_NAME [cpu|cuda|vulkan|vulkan-dot|vulkan-plain [PATTERN]]
  *
  * runs only that kind of back end, which must then exist, and only the matching tests. Vulkan runs only when named. */
 #pragma once

@@ -72,7 +72,7 @@ static void test_the_workgroups_of_a_gpu(void **state)
     rf_vk *vk = *state;
     rf_vk_choose_sizes(vk, RF_VK_SEPARATE);
     expect_agreement(run_ffns(&vk->be, 3), run_ffns(rf_reference, 3), 3e-2);
-    expect_agreement(run_ffns(&vk->be, LONG_ROWS), run_ffns(rf_reference, LONG_ROWS), 3e-3);
+    expect_agreement(run_ffns(&vk->be, LONG_ROWS), run_ffns(rf_reference, LONG_ROWS), 3e-2);
 }
 
 /* Limits */

@@ -178,6 +178,7 @@ void rf_vk_dispatch(rf_vk *vk, rf_vk_kernel kernel, rf_vk_grid grid, const void 
 
 void rf_vk_add_weights(rf_backend *be);
 void rf_vk_add_linear(rf_backend *be);
+void rf_vk_add_experts(rf_backend *be);
 void rf_vk_add_attention(rf_backend *be);
 void rf_vk_add_delta_net(rf_backend *be);
 void rf_vk_add_rows(rf_backend *be);
@@ -189,6 +190,7 @@ void rf_vk_norm(rf_vk *vk, const struct rf_vk_norm_params *params, uint32_t n_ro
 
 /* Each raises bytes[id] to what its operations need of that scratch buffer. */
 void rf_vk_linear_scratch(const rf_vk *vk, const rf_max_shapes *max, size_t *bytes);
+void rf_vk_experts_scratch(const rf_vk *vk, const rf_max_shapes *max, size_t *bytes);
 void rf_vk_attention_scratch(const rf_max_shapes *max, size_t *bytes);
 void rf_vk_delta_scratch(const rf_max_shapes *max, size_t *bytes);
 

@@ -341,6 +341,7 @@ static size_t workspace_bytes(rf_backend *be, const rf_max_shapes *max_shapes)
 {
     size_t bytes[RF_VK_N_SCRATCH] = {0}, total_bytes = SHARED_BLOCK_BYTES;
     rf_vk_linear_scratch(rf_vk_of(be), max_shapes, bytes);
+    rf_vk_experts_scratch(rf_vk_of(be), max_shapes, bytes);
     rf_vk_attention_scratch(max_shapes, bytes);
     rf_vk_delta_scratch(max_shapes, bytes);
     for (int id = 0; id < RF_VK_N_SCRATCH; id++)

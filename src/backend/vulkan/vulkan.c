@@ -106,7 +106,8 @@ static void choose_features(rf_vk_physical *physical, rf_vulkan_options options)
 {
     if (options.is_plain || !(physical->has_fast_integer_dot || options.forces_integer_dot))
         physical->has_integer_dot = false;
-    if (options.is_plain || !rf_vk_matmul_coopmat_shader.n_bytes || physical->kind == RF_VK_SOFTWARE)
+    if (options.is_plain || options.avoids_coopmat || !rf_vk_matmul_coopmat_shader.n_bytes ||
+        physical->kind == RF_VK_SOFTWARE)
         physical->coopmat_side = 0;
 }
 
@@ -114,7 +115,7 @@ static void choose_features(rf_vk_physical *physical, rf_vulkan_options options)
  * each kind. A software rasteriser gets few and small pipelines, as it spends its time compiling them. */
 void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
 {
-    static const rf_vk_tile plain[] = {{32, 64, 1, 0, 0}, {64, 64, 1, 0, 0}, {128, 64, 1, 0, 0}};
+    static const rf_vk_tile plain[] = {{32, 64, 2, 0, 0}, {64, 64, 2, 0, 0}, {128, 64, 2, 0, 0}};
     static const rf_vk_tile coopmat[] = {{32, 64, 2, 1, 4}, {64, 128, 1, 1, 4}, {128, 128, 1, 2, 2}};
     bool has_coopmat = vk->physical.coopmat_side, is_software = kind == RF_VK_SOFTWARE;
     for (size_t i = 0; i < RF_COUNT(vk->tiles); i++)
@@ -147,6 +148,7 @@ static void fill_table(rf_vk *vk)
     rf_vk_add_copies(be);
     rf_vk_add_weights(be);
     rf_vk_add_linear(be);
+    rf_vk_add_experts(be);
     rf_vk_add_attention(be);
     rf_vk_add_delta_net(be);
     rf_vk_add_rows(be);

@@ -57,6 +57,7 @@ foreach(source ${shader_sources})
   add_shader(${name} ${name})
 endforeach()
 add_shader(gemv_dot gemv -DINTEGER_DOT)
+add_shader(matmul_dot matmul -DINTEGER_DOT)
 add_shader(matmul_coopmat matmul -DCOOPMAT)
 file(CONFIGURE OUTPUT ${spirv_dir}/shaders.c CONTENT [[
 #include "backend/vulkan/device.h"

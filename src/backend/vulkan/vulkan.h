@@ -12,6 +12,7 @@ typedef struct {
     bool allows_software; /* a software rasteriser will do, if there is no GPU */
 
     bool is_plain;           /* use none of the optional features */
+    bool avoids_coopmat;     /* use no cooperative matrices */
     bool forces_integer_dot; /* use integer dot products even if the driver only emulates them */
     bool skips_check;        /* do not compare the device with the CPU */
 } rf_vulkan_options;

@@ -7,10 +7,7 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #ifdef INTEGER_DOT
-/* Declared by hand, because older compilers lack GL_EXT_integer_dot_product. This is OpSDot on packed bytes. */
 #extension GL_EXT_spirv_intrinsics : require
-spirv_instruction(extensions = ["SPV_KHR_integer_dot_product"], capabilities = [6018, 6019], id = 4450)
-int packed_dot(uint a, uint b, spirv_literal int format);
 #endif
 #define PARAMS rf_vk_matmul_params
 #define UNIT_IN_REGISTERS
@@ -22,25 +19,13 @@ layout(constant_id = 4) const uint ROWS = 1;
 shared float slice_sums[ROWS * THREADS];
 
 #ifdef INTEGER_DOT
-int dot16(uvec4 a, uvec4 b)
-{
-    return packed_dot(a.x, b.x, 0) + packed_dot(a.y, b.y, 0) + packed_dot(a.z, b.z, 0) + packed_dot(a.w, b.w, 0);
-}
+#include "dot.glsl"
 
 const uint INPUT_VECTORS = 3; /* in a group */
 
 float add_group(float sum, Group w, uvec2 x, uint j)
 {
-    int low = dot16(w.codes[0], U32X4(x)[3 * j]), high = dot16(w.codes[1], U32X4(x)[3 * j + 1]);
-    vec4 factors = F32X4(x)[3 * j + 2];
-    precise float total;
-    if (HAS_TWO_SCALES) {
-        total = fma(fma(float(low), w.scale.x, float(high) * w.scale.y), factors.x, sum);
-        total = fma(w.offset.x, factors.y, fma(w.offset.y, factors.z, total));
-    } else {
-        total = fma(w.offset.x, factors.w, fma(float(low + high) * w.scale.x, factors.x, sum));
-    }
-    return total;
+    return add_dot(sum, w, uvec4[](U32X4(x)[3 * j], U32X4(x)[3 * j + 1], U32X4(x)[3 * j + 2]));
 }
 #else
 const uint INPUT_VECTORS = 8;

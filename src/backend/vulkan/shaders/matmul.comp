@@ -3,11 +3,15 @@
  * Bound:  arithmetic, and the shared memory that feeds it.
  * Layout: a workgroup computes TILE_M rows by TILE_N outputs. Each step decodes STEP_GROUPS groups of the weights into
  *         shared memory as f16, beside the f16 input, and loads the next step's operands while it multiplies.
+ *         With INTEGER_DOT, both are int8 codes and scales instead.
  * Sums:   f32, with COOPMAT in cooperative matrices. */
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #ifdef COOPMAT
 #include "coopmat.glsl"
+#endif
+#ifdef INTEGER_DOT
+#extension GL_EXT_spirv_intrinsics : require
 #endif
 #define PARAMS rf_vk_matmul_params
 #include "common.glsl"
@@ -17,7 +21,14 @@ layout(constant_id = 4) const uint TILE_M = 64;
 layout(constant_id = 5) const uint TILE_N = 64;
 layout(constant_id = 6) const uint STEP_GROUPS = 1;
 
-const uint STEP_VECTORS = 4 * STEP_GROUPS, STRIDE = STEP_VECTORS + 1; /* the padding avoids bank conflicts */
+#ifdef INTEGER_DOT
+#include "dot.glsl"
+const uint TILE_VECTORS = 3; /* for a group */
+#else
+const uint TILE_VECTORS = 4;
+#endif
+
+const uint STEP_VECTORS = TILE_VECTORS * STEP_GROUPS, STRIDE = STEP_VECTORS | 1; /* odd, to avoid bank conflicts */
 const uint X_LOADS = (TILE_M * STEP_VECTORS + THREADS - 1) / THREADS;
 const uint W_LOADS = (TILE_N * STEP_GROUPS + THREADS - 1) / THREADS;
 
@@ -98,6 +109,26 @@ void clear_sums()
         sums[m] = vec4(0);
 }
 
+#ifdef INTEGER_DOT
+void multiply_tiles()
+{
+    [[dont_unroll]] for (uint k = 0; k < STEP_VECTORS; k += 3) {
+        Group w[4];
+        [[unroll]] for (uint n = 0; n < 4; n++) {
+            uint at = (THREAD / M_THREADS * 4 + n) * STRIDE + k;
+            w[n].codes[0] = w_tile[at], w[n].codes[1] = w_tile[at + 1];
+            vec4 factors = uintBitsToFloat(w_tile[at + 2]);
+            w[n].scale = factors.xy, w[n].offset = factors.zw;
+        }
+        [[unroll]] for (uint m = 0; m < OWN_M; m++) {
+            uint at = (THREAD % M_THREADS + m * M_THREADS) * STRIDE + k;
+            uvec4 x[3] = {x_tile[at], x_tile[at + 1], x_tile[at + 2]};
+            [[unroll]] for (uint n = 0; n < 4; n++)
+                sums[m][n] = add_dot(sums[m][n], w[n], x);
+        }
+    }
+}
+#else
 void multiply_tiles()
 {
     [[dont_unroll]] for (uint k = 0; k < STEP_VECTORS; k++) {
@@ -115,6 +146,7 @@ void multiply_tiles()
         }
     }
 }
+#endif
 
 void emit_sums()
 {
@@ -137,6 +169,16 @@ uvec2 group_halves(Group group, const uint i)
 #endif
     vec4 values = group_values(group, i);
     return uvec2(pack_halves(values.xz), pack_halves(values.yw));
+}
+
+/* Vector v of a group in w_tile. */
+uvec4 tile_vector(Group group, const uint v)
+{
+#ifdef INTEGER_DOT
+    return v < 2 ? group.codes[v] : floatBitsToUint(vec4(group.scale, group.offset));
+#else
+    return uvec4(group_halves(group, 2 * v), group_halves(group, 2 * v + 1));
+#endif
 }
 
 /* What this thread loads in each step. Rows past the end repeat the last one. */
@@ -170,10 +212,10 @@ void store_step()
             x_tile[item / STEP_VECTORS * STRIDE + item % STEP_VECTORS] = next_x[i];
     }
     [[unroll]] for (uint i = 0; i < W_LOADS; i++) {
-        uint item = THREAD + i * THREADS, at = item % TILE_N * STRIDE + item / TILE_N * 4;
+        uint item = THREAD + i * THREADS, at = item % TILE_N * STRIDE + item / TILE_N * TILE_VECTORS;
         if (LOADS_W(i)) {
-            [[unroll]] for (uint v = 0; v < 4; v++)
-                w_tile[at + v] = uvec4(group_halves(next_w[i], 2 * v), group_halves(next_w[i], 2 * v + 1));
+            [[unroll]] for (uint v = 0; v < TILE_VECTORS; v++)
+                w_tile[at + v] = tile_vector(next_w[i], v);
         }
     }
 }
@@ -191,7 +233,7 @@ void main()
         if (is_set(p.batches))
             row = U32(p.routes)[row];
         output_rows[m] = first + m < end ? row : RF_VK_NONE;
-        output_scales[m] = scale * F32(p.row_scales)[row / p.routes_per_input];
+        output_scales[m] = is_set(p.row_scales) ? scale * F32(p.row_scales)[row / p.routes_per_input] : scale;
     }
     barrier();
     [[unroll]] for (uint i = 0; i < X_LOADS; i++) {

@@ -166,6 +166,36 @@ static void test_long_work_is_divided_among_submissions(void **state)
     assert_true(n_submissions - n_before >= n_before + 6 * 3); /* there are six matmuls */
 }
 
+/* Each round's copy must wait until the round before has read its target. */
+static void test_prefetches_from_pinned_memory_are_in_order(void **state)
+{
+    enum { N_ROUNDS = 9, N_COLS = 30001, BYTES = N_COLS * sizeof(float) };
+    rf_vk *vk = *state;
+    rf_backend *be = &vk->be;
+    if (!be->pin)
+        skip();
+    rf_error err;
+    rf_rig rig = rf_rig_start(be, 1);
+    float *host = rf_rig_numbers(&rig, N_ROUNDS * N_COLS, 0, 1);
+    rf_tensor arrived = rf_rig_output(&rig, 1, N_COLS), all = rf_rig_output(&rig, N_ROUNDS, N_COLS);
+    rf_expect_ok(be->pin(be, host, N_ROUNDS * BYTES, &err), &err);
+    for (int i = 0; i < N_ROUNDS; i++) {
+        be->prefetch(be, arrived.data, host + i * N_COLS, BYTES);
+        rf_vk_await_prefetch(vk);
+        be->norm_into(be, rf_rig_rows(all, i, 1), 0, arrived, (rf_norm){0});
+    }
+    be->prefetch(be, arrived.data, host, BYTES);
+    rf_rig_finish(&rig);
+    rf_values got = {0};
+    rf_rig_collect(&rig, &got, all);
+    rf_rig_collect(&rig, &got, arrived);
+    be->unpin(be, host);
+    assert_int_equal(memcmp(got.items, host, N_ROUNDS * BYTES), 0);
+    assert_int_equal(memcmp(got.items + N_ROUNDS * N_COLS, host, BYTES), 0);
+    free(got.items);
+    rf_rig_end(&rig);
+}
+
 /* Failures */
 
 static VkResult VKAPI_CALL refuse_allocation(VkDevice device, const VkMemoryAllocateInfo *info,
@@ -279,6 +309,7 @@ int main(int argc, char **argv)
         WITH_DEVICE(test_an_array_may_pass_the_limit_on_one_allocation),
         WITH_DEVICE(test_weights_and_pages_in_several_allocations),
         WITH_DEVICE(test_long_work_is_divided_among_submissions),
+        WITH_DEVICE(test_prefetches_from_pinned_memory_are_in_order),
         WITH_DEVICE(test_a_failed_allocation_ends_only_its_step),
         WITH_DEVICE(test_a_lost_device_is_reported_from_then_on),
         WITH_DEVICE(test_a_device_that_computes_wrongly_is_found_out),

@@ -125,22 +125,29 @@ static bool has_extension(const rf_vk_api *api, VkPhysicalDevice device, const c
     return found;
 }
 
+/* Returns n if there is none. */
+static uint32_t find_family(const VkQueueFamilyProperties *families, uint32_t n, VkQueueFlags with,
+                            VkQueueFlags without)
+{
+    uint32_t i = 0;
+    while (i < n && (families[i].queueFlags & (with | without)) != with)
+        i++;
+    return i;
+}
+
 /* Prefers a family without graphics, whose work runs beside a desktop's. */
-static bool find_queue_family(const rf_vk_api *api, rf_vk_physical *device)
+static bool find_queue_families(const rf_vk_api *api, rf_vk_physical *device)
 {
     VkQueueFamilyProperties families[16];
     uint32_t n = RF_COUNT(families);
     api->vkGetPhysicalDeviceQueueFamilyProperties(device->handle, &n, families);
-    bool found = false;
-    for (uint32_t i = 0; i < n; i++) {
-        if (!(families[i].queueFlags & VK_QUEUE_COMPUTE_BIT))
-            continue;
-        device->queue_family = i;
-        found = true;
-        if (!(families[i].queueFlags & VK_QUEUE_GRAPHICS_BIT))
-            break;
-    }
-    return found;
+    device->queue_family = find_family(families, n, VK_QUEUE_COMPUTE_BIT, VK_QUEUE_GRAPHICS_BIT);
+    if (device->queue_family == n)
+        device->queue_family = find_family(families, n, VK_QUEUE_COMPUTE_BIT, 0);
+    device->copy_family = find_family(families, n, VK_QUEUE_TRANSFER_BIT, VK_QUEUE_GRAPHICS_BIT | VK_QUEUE_COMPUTE_BIT);
+    if (device->copy_family == n)
+        device->copy_family = device->queue_family;
+    return device->queue_family < n;
 }
 
 static uint32_t find_coopmat_side(const rf_vk_api *api, VkPhysicalDevice device)
@@ -193,7 +200,11 @@ static const char *examine(const rf_vk_api *api, rf_vk_physical *device)
 {
     if (device->properties.apiVersion < VK_API_VERSION_1_2)
         return "Vulkan 1.2";
-    VkPhysicalDeviceVulkan11Properties p11 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
+    bool imports = has_extension(api, device->handle, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
+    VkPhysicalDeviceExternalMemoryHostPropertiesEXT host = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+    VkPhysicalDeviceVulkan11Properties p11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
+                                              .pNext = imports ? &host : NULL};
     VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &p11};
     api->vkGetPhysicalDeviceProperties2(device->handle, &properties);
     VkPhysicalDeviceVulkan12Features f12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
@@ -208,11 +219,12 @@ static const char *examine(const rf_vk_api *api, rf_vk_physical *device)
         return "subgroups of 8 or more with arithmetic and shuffles";
     if (limits->maxComputeSharedMemorySize < 32768 || limits->maxComputeWorkGroupInvocations < 256)
         return "workgroups of 256 with 32 KB of shared memory";
-    if (!find_queue_family(api, device))
+    if (!find_queue_families(api, device))
         return "a compute queue";
 
-    /* Offsets in shaders are 32 bits, and some compilers take them as signed. */
-    device->max_allocation_bytes = RF_MIN(p11.maxMemoryAllocationSize, 2 * RF_GIB - 2 * RF_MIB);
+    /* Offsets in shaders have 32 bits. */
+    device->max_allocation_bytes = RF_MIN(p11.maxMemoryAllocationSize, 4 * RF_GIB - 2 * RF_MIB);
+    device->import_alignment = f12.timelineSemaphore ? host.minImportedHostPointerAlignment : 0;
     device->has_budget = has_extension(api, device->handle, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     device->is_portability_subset = has_extension(api, device->handle, PORTABILITY_EXTENSION);
     if (device->properties.apiVersion >= VK_API_VERSION_1_3)
@@ -254,10 +266,12 @@ int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DE
 bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevice *device, rf_error *err)
 {
     VkBool32 has_coopmat = physical->coopmat_side != 0;
-    const char *extensions[3];
+    const char *extensions[4];
     uint32_t n_extensions = 0;
     if (has_coopmat)
         extensions[n_extensions++] = COOPMAT_EXTENSION;
+    if (physical->import_alignment)
+        extensions[n_extensions++] = VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME;
     if (physical->has_budget)
         extensions[n_extensions++] = VK_EXT_MEMORY_BUDGET_EXTENSION_NAME;
     if (physical->is_portability_subset)
@@ -270,16 +284,20 @@ bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevic
                                             .shaderIntegerDotProduct = physical->has_integer_dot};
     VkPhysicalDeviceVulkan12Features f12 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES,
                                             .pNext = has_coopmat || physical->has_integer_dot ? &f13 : NULL,
-                                            .shaderFloat16 = has_coopmat, .bufferDeviceAddress = true,
+                                            .shaderFloat16 = has_coopmat,
+                                            .timelineSemaphore = physical->import_alignment != 0,
+                                            .bufferDeviceAddress = true,
                                             .vulkanMemoryModel = has_coopmat};
     float priority = 1;
     VkDeviceQueueCreateInfo queue = {VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                      .queueFamilyIndex = physical->queue_family, .queueCount = 1,
                                      .pQueuePriorities = &priority};
+    VkDeviceQueueCreateInfo queues[] = {queue, queue};
+    queues[1].queueFamilyIndex = physical->copy_family;
     VkDeviceCreateInfo info = {VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                .pNext = &f12,
-                               .queueCreateInfoCount = 1,
-                               .pQueueCreateInfos = &queue,
+                               .queueCreateInfoCount = 1 + (physical->copy_family != physical->queue_family),
+                               .pQueueCreateInfos = queues,
                                .enabledExtensionCount = n_extensions,
                                .ppEnabledExtensionNames = extensions};
     VkDevice made;

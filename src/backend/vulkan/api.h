@@ -17,43 +17,48 @@
     ROW(vkGetPhysicalDeviceProperties2)       \
     ROW(vkGetPhysicalDeviceQueueFamilyProperties)
 
-#define RF_VK_DEVICE_FUNCTIONS(ROW)    \
-    ROW(vkAllocateCommandBuffers)      \
-    ROW(vkAllocateMemory)              \
-    ROW(vkBeginCommandBuffer)          \
-    ROW(vkBindBufferMemory)            \
-    ROW(vkCmdBindPipeline)             \
-    ROW(vkCmdCopyBuffer)               \
-    ROW(vkCmdDispatch)                 \
-    ROW(vkCmdFillBuffer)               \
-    ROW(vkCmdPipelineBarrier)          \
-    ROW(vkCmdPushConstants)            \
-    ROW(vkCreateBuffer)                \
-    ROW(vkCreateCommandPool)           \
-    ROW(vkCreateComputePipelines)      \
-    ROW(vkCreateFence)                 \
-    ROW(vkCreatePipelineCache)         \
-    ROW(vkCreatePipelineLayout)        \
-    ROW(vkCreateShaderModule)          \
-    ROW(vkDestroyBuffer)               \
-    ROW(vkDestroyCommandPool)          \
-    ROW(vkDestroyDevice)               \
-    ROW(vkDestroyFence)                \
-    ROW(vkDestroyPipeline)             \
-    ROW(vkDestroyPipelineCache)        \
-    ROW(vkDestroyPipelineLayout)       \
-    ROW(vkDestroyShaderModule)         \
-    ROW(vkEndCommandBuffer)            \
-    ROW(vkFreeMemory)                  \
-    ROW(vkGetBufferDeviceAddress)      \
-    ROW(vkGetBufferMemoryRequirements) \
-    ROW(vkGetDeviceQueue)              \
-    ROW(vkGetFenceStatus)              \
-    ROW(vkGetPipelineCacheData)        \
-    ROW(vkMapMemory)                   \
-    ROW(vkQueueSubmit)                 \
-    ROW(vkResetFences)                 \
-    ROW(vkWaitForFences)
+#define RF_VK_DEVICE_FUNCTIONS(ROW)          \
+    ROW(vkAllocateCommandBuffers)            \
+    ROW(vkAllocateMemory)                    \
+    ROW(vkBeginCommandBuffer)                \
+    ROW(vkBindBufferMemory)                  \
+    ROW(vkCmdBindPipeline)                   \
+    ROW(vkCmdCopyBuffer)                     \
+    ROW(vkCmdDispatch)                       \
+    ROW(vkCmdFillBuffer)                     \
+    ROW(vkCmdPipelineBarrier)                \
+    ROW(vkCmdPushConstants)                  \
+    ROW(vkCreateBuffer)                      \
+    ROW(vkCreateCommandPool)                 \
+    ROW(vkCreateComputePipelines)            \
+    ROW(vkCreateFence)                       \
+    ROW(vkCreatePipelineCache)               \
+    ROW(vkCreatePipelineLayout)              \
+    ROW(vkCreateSemaphore)                   \
+    ROW(vkCreateShaderModule)                \
+    ROW(vkDestroyBuffer)                     \
+    ROW(vkDestroyCommandPool)                \
+    ROW(vkDestroyDevice)                     \
+    ROW(vkDestroyFence)                      \
+    ROW(vkDestroyPipeline)                   \
+    ROW(vkDestroyPipelineCache)              \
+    ROW(vkDestroyPipelineLayout)             \
+    ROW(vkDestroySemaphore)                  \
+    ROW(vkDestroyShaderModule)               \
+    ROW(vkDeviceWaitIdle)                    \
+    ROW(vkEndCommandBuffer)                  \
+    ROW(vkFreeMemory)                        \
+    ROW(vkGetBufferDeviceAddress)            \
+    ROW(vkGetBufferMemoryRequirements)       \
+    ROW(vkGetDeviceQueue)                    \
+    ROW(vkGetFenceStatus)                    \
+    ROW(vkGetMemoryHostPointerPropertiesEXT) \
+    ROW(vkGetPipelineCacheData)              \
+    ROW(vkMapMemory)                         \
+    ROW(vkQueueSubmit)                       \
+    ROW(vkResetFences)                       \
+    ROW(vkWaitForFences)                     \
+    ROW(vkWaitSemaphores)
 
 #define RF_VK_MEMBER(name) PFN_##name name;
 
@@ -71,8 +76,9 @@ typedef struct {
     VkPhysicalDeviceProperties properties;
     const char *lacks; /* what riffle needs and it does not have, or NULL */
     rf_vk_kind kind;
-    uint32_t queue_family;
+    uint32_t queue_family, copy_family; /* the same, unless it has a copy engine */
     size_t max_allocation_bytes;
+    size_t import_alignment; /* of host memory, or 0 if it cannot import any */
     bool has_budget, is_portability_subset;
     bool has_integer_dot, has_fast_integer_dot;
     uint32_t coopmat_side, coopmat_lanes; /* the size of its square matrices, or 0; and the subgroup size to use */

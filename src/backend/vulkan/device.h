@@ -50,6 +50,7 @@ typedef struct {
 
     struct rf_vk_memory *memory;
     struct rf_vk_queue *queue;
+    struct rf_vk_prefetch *prefetch; /* NULL if the device cannot import host memory */
     struct rf_vk_pipelines *pipelines;
     struct rf_pool *pool; /* for copies and repacking on the host */
     void *codebooks;
@@ -92,6 +93,9 @@ typedef struct {
 bool rf_vk_open_memory(rf_vk *vk);
 void rf_vk_close_memory(rf_vk *vk);
 void rf_vk_add_memory(rf_backend *be); /* installs the table's entries, as do the other rf_vk_add functions */
+
+/* Makes a buffer without memory, which both queues may use. */
+VkResult rf_vk_create_buffer(rf_vk *vk, const VkBufferCreateInfo *info, rf_vk_buffer *buffer);
 
 bool rf_vk_buffer_new(rf_vk *vk, rf_vk_buffer *buffer, size_t bytes, bool on_host, rf_error *err);
 void rf_vk_buffer_free(rf_vk *vk, rf_vk_buffer *buffer); /* accepts {0} */
@@ -138,8 +142,19 @@ VkCommandBuffer rf_vk_record(rf_vk *vk, double flop);
  * end. NULL once there is an error. */
 void *rf_vk_stage(rf_vk *vk, void *to, size_t bytes);
 
-/* Submits what has been recorded, and waits for all of it. */
+/* Both submit what has been recorded. The first returns the queue, and the second waits for all its work. */
+VkQueue rf_vk_flush(rf_vk *vk);
 void rf_vk_wait(rf_vk *vk);
+
+bool rf_vk_create_commands(rf_vk *vk, uint32_t family, VkCommandPool *pool, VkCommandBuffer *commands, uint32_t n);
+bool rf_vk_begin_commands(rf_vk *vk, VkCommandBuffer commands);
+
+/* Prefetching (prefetch.c) */
+
+bool rf_vk_open_prefetch(rf_vk *vk); /* installs its entries in the table, if the device can do it */
+void rf_vk_close_prefetch(rf_vk *vk);
+void rf_vk_await_prefetch(rf_vk *vk);  /* later commands wait for it */
+void rf_vk_finish_prefetch(rf_vk *vk); /* so does the host */
 
 /* Pipelines (pipelines.c) */
 

@@ -88,28 +88,42 @@ static VkResult allocate_memory(rf_vk *vk, rf_vk_buffer *buffer, bool on_host)
     return result;
 }
 
-static VkResult create_buffer(rf_vk *vk, rf_vk_buffer *buffer, bool on_host)
+VkResult rf_vk_create_buffer(rf_vk *vk, const VkBufferCreateInfo *info, rf_vk_buffer *buffer)
 {
     if (vk->memory->n_buffers >= vk->physical.properties.limits.maxMemoryAllocationCount)
         return VK_ERROR_TOO_MANY_OBJECTS;
+    const uint32_t families[] = {vk->physical.queue_family, vk->physical.copy_family};
+    VkBufferCreateInfo shared = *info;
+    if (families[0] != families[1]) {
+        shared.sharingMode = VK_SHARING_MODE_CONCURRENT;
+        shared.queueFamilyIndexCount = RF_COUNT(families);
+        shared.pQueueFamilyIndices = families;
+    }
+    VkBuffer made;
+    VkResult result = vk->api.vkCreateBuffer(vk->device, &shared, NULL, &made);
+    if (result == VK_SUCCESS) {
+        buffer->buffer = made;
+        vk->memory->n_buffers++;
+    }
+    return result;
+}
+
+static VkResult create_with_memory(rf_vk *vk, rf_vk_buffer *buffer, bool on_host)
+{
     VkBufferCreateInfo info = {VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = buffer->bytes,
                                .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
     if (!on_host)
         info.usage |= VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT;
-    VkBuffer made;
-    VkResult result = vk->api.vkCreateBuffer(vk->device, &info, NULL, &made);
-    if (result != VK_SUCCESS)
-        return result;
-    buffer->buffer = made;
-    vk->memory->n_buffers++;
-    result = allocate_memory(vk, buffer, on_host);
+    VkResult result = rf_vk_create_buffer(vk, &info, buffer);
     if (result == VK_SUCCESS)
-        result = vk->api.vkBindBufferMemory(vk->device, made, buffer->memory, 0);
+        result = allocate_memory(vk, buffer, on_host);
+    if (result == VK_SUCCESS)
+        result = vk->api.vkBindBufferMemory(vk->device, buffer->buffer, buffer->memory, 0);
     if (result != VK_SUCCESS)
         return result;
     if (on_host)
         return vk->api.vkMapMemory(vk->device, buffer->memory, 0, VK_WHOLE_SIZE, 0, &buffer->mapped);
-    VkBufferDeviceAddressInfo address = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, .buffer = made};
+    VkBufferDeviceAddressInfo address = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, .buffer = buffer->buffer};
     buffer->address = vk->api.vkGetBufferDeviceAddress(vk->device, &address);
     vk->memory->held_bytes += buffer->bytes;
     return VK_SUCCESS;
@@ -118,7 +132,7 @@ static VkResult create_buffer(rf_vk *vk, rf_vk_buffer *buffer, bool on_host)
 bool rf_vk_buffer_new(rf_vk *vk, rf_vk_buffer *buffer, size_t bytes, bool on_host, rf_error *err)
 {
     *buffer = (rf_vk_buffer){.bytes = bytes};
-    if (rf_vk_succeeded(create_buffer(vk, buffer, on_host), "allocating", err))
+    if (rf_vk_succeeded(create_with_memory(vk, buffer, on_host), "allocating", err))
         return true;
     rf_vk_buffer_free(vk, buffer);
     return false;
@@ -241,6 +255,7 @@ static void release(rf_backend *be, void *memory)
 {
     if (!memory)
         return;
+    rf_vk_finish_prefetch(rf_vk_of(be));
     rf_vk_wait(rf_vk_of(be));
     free_allocation(rf_vk_of(be), number_of(memory));
 }

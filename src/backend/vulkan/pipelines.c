@@ -40,7 +40,9 @@ static bool find_file(const rf_vk *vk, rf_path *path)
 {
     const VkPhysicalDeviceProperties *properties = &vk->physical.properties;
     uint64_t hash = XXH3_64bits_withSeed(properties->pipelineCacheUUID, VK_UUID_SIZE, properties->driverVersion);
-    hash = XXH3_64bits_withSeed(vk->be.layout, strlen(vk->be.layout), hash);
+    uint32_t device[] = {properties->vendorID, properties->deviceID, vk->physical.has_integer_dot,
+                         vk->physical.coopmat_side};
+    hash = XXH3_64bits_withSeed(device, sizeof device, hash);
     for (const rf_vk_shader *const *shader = rf_vk_shaders; *shader; shader++)
         hash = XXH3_64bits_withSeed((*shader)->words, (*shader)->n_bytes, hash);
     return *cache_dir.text && rf_path_format(path, &(rf_error){0}, "%s/%016" PRIx64 ".pipelines", cache_dir.text, hash);

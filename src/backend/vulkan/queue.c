@@ -44,6 +44,24 @@ bool rf_vk_check(rf_vk *vk, VkResult result, const char *doing)
     return is_first ? rf_vk_succeeded(result, doing, &vk->error) : result == VK_SUCCESS;
 }
 
+bool rf_vk_create_commands(rf_vk *vk, uint32_t family, VkCommandPool *pool, VkCommandBuffer *commands, uint32_t n)
+{
+    VkCommandPoolCreateInfo pool_info = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL,
+                                         VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, family};
+    if (!rf_vk_check(vk, vk->api.vkCreateCommandPool(vk->device, &pool_info, NULL, pool), "starting"))
+        return false;
+    VkCommandBufferAllocateInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, *pool,
+                                        VK_COMMAND_BUFFER_LEVEL_PRIMARY, n};
+    return rf_vk_check(vk, vk->api.vkAllocateCommandBuffers(vk->device, &info, commands), "starting");
+}
+
+bool rf_vk_begin_commands(rf_vk *vk, VkCommandBuffer commands)
+{
+    VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
+                                     .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+    return rf_vk_check(vk, vk->api.vkBeginCommandBuffer(commands, &info), "starting a step");
+}
+
 static void wait_for(rf_vk *vk, batch *b)
 {
     if (!b->is_pending)
@@ -75,6 +93,12 @@ static void submit(rf_vk *vk)
     q->n_commands = 0;
     q->staged_bytes = 0;
     q->flop = 0;
+}
+
+VkQueue rf_vk_flush(rf_vk *vk)
+{
+    submit(vk);
+    return vk->queue->handle;
 }
 
 void rf_vk_wait(rf_vk *vk)
@@ -116,10 +140,8 @@ static VkCommandBuffer next_command(rf_vk *vk, VkPipelineStageFlags stage, doubl
         submit(vk);
     batch *b = &q->batches[q->current];
     wait_for(vk, b);
-    VkCommandBufferBeginInfo info = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
-                                     .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
     if (rf_vk_ok(vk) && !q->n_commands)
-        rf_vk_check(vk, vk->api.vkBeginCommandBuffer(b->commands, &info), "starting a step");
+        rf_vk_begin_commands(vk, b->commands);
     if (!rf_vk_ok(vk))
         return NULL;
     if (q->needs_barrier || stage != q->last_stage || stage == VK_PIPELINE_STAGE_TRANSFER_BIT)
@@ -270,15 +292,13 @@ bool rf_vk_open_queue(rf_vk *vk)
     q->max_commands = FIRST_COMMANDS;
     q->last_stage = VK_PIPELINE_STAGE_TRANSFER_BIT;
     vk->api.vkGetDeviceQueue(vk->device, vk->physical.queue_family, 0, &q->handle);
-    VkCommandPoolCreateInfo pool = {VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, NULL,
-                                    VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, vk->physical.queue_family};
-    rf_vk_check(vk, vk->api.vkCreateCommandPool(vk->device, &pool, NULL, &q->pool), "starting");
-    for (batch *b = q->batches; b < q->batches + N_BATCHES && rf_vk_ok(vk); b++) {
-        VkCommandBufferAllocateInfo commands = {VK_STRUCTURE_TYPE_COMMAND_BUFFER_ALLOCATE_INFO, NULL, q->pool,
-                                                VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
+    VkCommandBuffer commands[N_BATCHES];
+    if (!rf_vk_create_commands(vk, vk->physical.queue_family, &q->pool, commands, N_BATCHES))
+        return false;
+    for (int i = 0; i < N_BATCHES && rf_vk_ok(vk); i++) {
         VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-        rf_vk_check(vk, vk->api.vkAllocateCommandBuffers(vk->device, &commands, &b->commands), "starting");
-        rf_vk_check(vk, vk->api.vkCreateFence(vk->device, &fence, NULL, &b->fence), "starting");
+        q->batches[i].commands = commands[i];
+        rf_vk_check(vk, vk->api.vkCreateFence(vk->device, &fence, NULL, &q->batches[i].fence), "starting");
     }
     return rf_vk_ok(vk) && rf_vk_buffer_new(vk, &q->staging, (size_t)N_BATCHES * RF_VK_STAGING_BYTES, true, &vk->error);
 }
@@ -288,7 +308,6 @@ void rf_vk_close_queue(rf_vk *vk)
     struct rf_vk_queue *q = vk->queue;
     if (!q)
         return;
-    rf_vk_wait(vk);
     for (int i = 0; i < N_BATCHES; i++)
         vk->api.vkDestroyFence(vk->device, q->batches[i].fence, NULL);
     vk->api.vkDestroyCommandPool(vk->device, q->pool, NULL);

@@ -76,6 +76,7 @@ static bool finish(rf_backend *be, rf_error *err)
 {
     rf_vk *vk = rf_vk_of(be);
     vk->step = (rf_vk_step){0};
+    rf_vk_finish_prefetch(vk);
     rf_vk_wait(vk);
     if (rf_vk_ok(vk))
         return true;
@@ -91,6 +92,8 @@ static void close_device(rf_backend *be)
 {
     rf_vk *vk = rf_vk_of(be);
     if (vk->device) {
+        vk->api.vkDeviceWaitIdle(vk->device);
+        rf_vk_close_prefetch(vk);
         rf_vk_close_queue(vk);
         rf_vk_close_pipelines(vk);
         rf_vk_close_memory(vk);
@@ -138,8 +141,7 @@ static void fill_table(rf_vk *vk)
     /* Vulkan does not say, so only NVIDIA's GPUs can be known not to. */
     be->drives_display = physical->properties.vendorID != RF_VK_NVIDIA || rf_gpu_drives_display();
     snprintf(be->device, sizeof be->device, "%.127s", physical->properties.deviceName);
-    snprintf(be->layout, sizeof be->layout, "vulkan-1-%x-%x-%d-%u", physical->properties.vendorID,
-             physical->properties.deviceID, physical->has_integer_dot, physical->coopmat_side);
+    strcpy(be->layout, "vulkan-1");
     be->close = close_device;
     be->open_gpu = open_gpu;
     be->begin = begin;
@@ -173,7 +175,8 @@ static bool start(rf_vk *vk, int index, rf_vulkan_options options)
     bool was_saved = false;
     vk->pool = rf_pool_new(RF_MIN(rf_machine_cores(), MAX_HOST_THREADS), &vk->error);
     if (!vk->pool || !rf_vk_create_device(&vk->api, &vk->physical, &vk->device, &vk->error) || !rf_vk_open_memory(vk) ||
-        !rf_vk_open_queue(vk) || !rf_vk_open_pipelines(vk, &was_saved) || !rf_vk_load_codebooks(vk))
+        !rf_vk_open_queue(vk) || !rf_vk_open_prefetch(vk) || !rf_vk_open_pipelines(vk, &was_saved) ||
+        !rf_vk_load_codebooks(vk))
         return false;
     if (options.skips_check)
         return true;

@@ -221,6 +221,7 @@ static rf_weight *weight_stream(rf_backend *be, void *memory, const rf_weight *r
     rf_vk_weight *w = rf_alloc(1, sizeof *w, err);
     if (!w)
         return NULL;
+    rf_vk_await_prefetch(rf_vk_of(be));
     int n_resident = resident ? resident->n_stack : 0;
     *w = lay_out(&strips->matrix);
     w->shape.n_stack += n_resident;

@@ -190,8 +190,8 @@ static void test_prefetches_from_pinned_memory_are_in_order(void **state)
     rf_rig_collect(&rig, &got, all);
     rf_rig_collect(&rig, &got, arrived);
     be->unpin(be, host);
-    assert_int_equal(memcmp(got.items, host, N_ROUNDS * BYTES), 0);
-    assert_int_equal(memcmp(got.items + N_ROUNDS * N_COLS, host, BYTES), 0);
+    assert_memory_equal(got.items, host, N_ROUNDS * BYTES);
+    assert_memory_equal(got.items + N_ROUNDS * N_COLS, host, BYTES);
     free(got.items);
     rf_rig_end(&rig);
 }

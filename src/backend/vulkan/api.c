@@ -328,7 +328,8 @@ uint32_t rf_vk_memory_types(const rf_vk_api *api, const rf_vk_physical *physical
     return main_heap;
 }
 
-/* An integrated GPU uses every heap. They are host memory, so the host's free memory bounds them too. */
+/* An integrated GPU uses every heap. They are host memory, so the host's free memory bounds them too, except that AMD's
+ * firmware may set most of the RAM aside for the main heap. */
 size_t rf_vk_free_bytes(const rf_vk_api *api, const rf_vk_physical *physical, size_t held_bytes)
 {
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
@@ -338,12 +339,20 @@ size_t rf_vk_free_bytes(const rf_vk_api *api, const rf_vk_physical *physical, si
     api->vkGetPhysicalDeviceMemoryProperties2(physical->handle, &properties);
     VkPhysicalDeviceMemoryProperties memory;
     uint32_t main_heap = rf_vk_memory_types(api, physical, &memory);
-    size_t total_bytes = 0, used_bytes = physical->has_budget ? 0 : held_bytes;
-    for (uint32_t i = 0; i < memory.memoryHeapCount; i++)
-        if (i == main_heap || physical->kind != RF_VK_SEPARATE) {
-            total_bytes += physical->has_budget ? budget.heapBudget[i] : memory.memoryHeaps[i].size;
-            used_bytes += budget.heapUsage[i];
-        }
-    size_t free_bytes = total_bytes - RF_MIN(used_bytes, total_bytes);
-    return physical->kind == RF_VK_SEPARATE ? free_bytes : RF_MIN(free_bytes, rf_machine_free_bytes());
+    size_t main_bytes = 0, all_bytes = 0;
+    for (uint32_t i = 0; i < memory.memoryHeapCount; i++) {
+        size_t total_bytes = physical->has_budget ? budget.heapBudget[i] : memory.memoryHeaps[i].size;
+        size_t free_bytes = total_bytes - RF_MIN(budget.heapUsage[i], total_bytes);
+        all_bytes += free_bytes;
+        if (i == main_heap)
+            main_bytes = free_bytes;
+    }
+    if (!physical->has_budget) {
+        main_bytes -= RF_MIN(held_bytes, main_bytes);
+        all_bytes -= RF_MIN(held_bytes, all_bytes);
+    }
+    if (physical->kind == RF_VK_SEPARATE)
+        return main_bytes;
+    size_t host_bytes = rf_machine_free_bytes(), shared_bytes = RF_MIN(all_bytes, host_bytes);
+    return physical->properties.vendorID == RF_VK_AMD ? RF_MAX(shared_bytes, main_bytes) : shared_bytes;
 }

@@ -84,7 +84,7 @@ typedef struct {
     uint32_t coopmat_side, coopmat_lanes; /* the size of its square matrices, or 0; and the subgroup size to use */
 } rf_vk_physical;
 
-enum { RF_VK_MAX_DEVICES = 16, RF_VK_NVIDIA = 0x10DE };
+enum { RF_VK_MAX_DEVICES = 16, RF_VK_AMD = 0x1002, RF_VK_NVIDIA = 0x10DE };
 
 /* Returns whether `result` is success. Otherwise sets `err` to "the GPU failed while DOING", with a remedy. */
 bool rf_vk_succeeded(VkResult result, const char *doing, rf_error *err);

@@ -7,7 +7,9 @@ import re
 
 import numpy as np
 import pytest
+from image_tools import RECORDED, ask_log_probs, chat_named, top_log_probs
 from model_tools import TINY_MODELS, log_probs
+from serving import serve
 
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe then compiles faster
 NO_DRIVER = os.environ | {"VK_ICD_FILENAMES": "/absent.json", "VK_DRIVER_FILES": "/absent.json"}
@@ -62,3 +64,11 @@ def test_every_architecture_agrees_with_the_cpu(build, tiny, has_real_gpu, name)
     if not has_real_gpu:
         pytest.skip("no GPU")
     expect_agreement(build, tiny / name, 330, [13, 100, 512])
+
+
+def test_images_agree_with_transformers(build, tiny, has_real_gpu):
+    if not has_real_gpu:
+        pytest.skip("no GPU")
+    with serve(build, tiny / "qwen35-vision", "--device", "vulkan", "--context", 256) as server:
+        reply = ask_log_probs(server, chat_named("one"))
+    assert np.abs(top_log_probs(reply) - json.loads(RECORDED.read_text())["one"]["top"]).max() < 0.02

@@ -17,9 +17,9 @@ const char *rf_role_name(rf_role role)
 int rf_chat_image_tokens(const rf_chat *chat)
 {
     int n_tokens = 0;
-    for (const rf_message *m = chat->messages; m < chat->messages + chat->n_messages; m++)
-        for (int i = 0; i < m->n_images; i++)
-            n_tokens += rf_grid_tokens(rf_image_grid(&m->images[i]));
+    for (int i = 0; i < chat->n_messages; i++)
+        for (int j = 0; j < chat->messages[i].n_images; j++)
+            n_tokens += rf_grid_tokens(rf_image_grid(&chat->messages[i].images[j]));
     return n_tokens;
 }
 

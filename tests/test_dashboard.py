@@ -115,7 +115,7 @@ def test_each_path_that_is_out_of_use_says_why(build, tiny, tmp_path):
         ("Compression", "off", "--compress off"),
         ("Scoring by drafter", "off", "--drafter none"),
         ("Scoring by reranker", "failed", "absent"),
-        ("FP8 prefill", "failed", "GPU"),
+        ("8-bit prefill", "failed", "GPU"),
     ]:
         assert found[name][0] == state and words in found[name][1]
 

@@ -131,6 +131,7 @@ OPTIONS = [
     ("--split-mode -sm", PLACE, "layer none row"),
     ("--prefill-skip-park", ANSWER, ""),
     ("--prefill-fp8", f"{ANSWER} bench tune", ""),
+    ("--prefill-precision", f"{ANSWER} bench tune", "auto f16 int8"),
     ("--prefill-sparse", f"{ANSWER} bench tune", "0 0.01 1"),
     ("--cache-dir", f"{ANSWER} compress models tune clear-cache", "folder"),
     ("--background-prefill", "serve chat", "auto on off"),

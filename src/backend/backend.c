@@ -146,12 +146,12 @@ void rf_backend_enable_approximations(rf_backend *be, rf_approximations wanted)
 {
     if (be->enable_approximations)
         be->enable_approximations(be, wanted);
-    if (wanted.fp8 && !be->approximations.fp8)
-        rf_warn("--prefill-fp8 needs a GPU with FP8 (Ada, Hopper or later); going on without it");
+    bool is_int8 = be->approximations.precision == RF_PRECISION_INT8;
+    if (wanted.precision == RF_PRECISION_INT8 && !is_int8)
+        rf_warn("8-bit prefill needs an NVIDIA GPU; going on without it");
     if (wanted.sparse && !be->approximations.sparse)
         rf_warn("--prefill-sparse needs CUDA; going on with dense attention");
     size_t used = strlen(be->layout);
-    if (be->approximations.fp8 || be->approximations.sparse)
-        snprintf(be->layout + used, sizeof be->layout - used, "-%d-%g", be->approximations.fp8,
-                 be->approximations.sparse);
+    if (is_int8 || be->approximations.sparse)
+        snprintf(be->layout + used, sizeof be->layout - used, "-%d-%g", is_int8, be->approximations.sparse);
 }

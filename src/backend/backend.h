@@ -8,7 +8,8 @@
  *             operations, and reports the failure from `finish`. It is then usable again, unless `is_lost` is set.
  * Exactness.  Results are batch-invariant. A row's result is bit-identical whichever other rows are in its step,
  *             however its sequence was split into steps, whichever pages store it and however many threads run. On a
- *             GPU this is true for steps of up to RF_EXACT_ROWS rows; larger steps agree within rounding.
+ *             GPU this is true for steps of up to RF_EXACT_ROWS rows; larger steps agree within rounding, which
+ *             is that of int8 if `approximations` has it.
  * Threads.    One thread at a time may call a back end. It need not be the thread that opened it. */
 #pragma once
 
@@ -23,11 +24,17 @@ extern "C" {
 
 typedef struct rf_backend rf_backend;
 
+typedef enum {
+    RF_PRECISION_F16,
+    RF_PRECISION_AUTO, /* int8 on the GPUs and for the models that gain from it */
+    RF_PRECISION_INT8,
+} rf_precision;
+
 /* Prefill speed-ups that change the result by more than rounding. They never apply to a step of RF_EXACT_ROWS rows or
  * fewer. */
 typedef struct {
-    bool fp8;      /* large matmuls use FP8 operands */
-    double sparse; /* if above 0, attention skips blocks whose weight is below this fraction of the largest */
+    rf_precision precision; /* of the matmuls of long steps */
+    double sparse;          /* if above 0, attention skips blocks whose weight is below this fraction of the largest */
 } rf_approximations;
 
 struct rf_backend {
@@ -176,7 +183,8 @@ void rf_backend_set_cache_dir(const char *path);
 
 void *rf_backend_alloc_array(rf_backend *be, size_t n_items, size_t item_bytes, rf_error *err);
 
-/* Enables the approximations that the back end supports, appends them to its `layout`, and warns about the rest. */
+/* Enables the approximations that the back end supports, and warns about the rest. Those that a user must ask for are
+ * appended to its `layout`. RF_PRECISION_AUTO is not: it is near enough to f16 to share its saved pages. */
 void rf_backend_enable_approximations(rf_backend *be, rf_approximations wanted);
 
 rf_backend *rf_ref_open(rf_error *err);

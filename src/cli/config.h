@@ -45,6 +45,7 @@ typedef struct rf_config {
     const char *api_key_file, *cors_origins, *hf_file, *hf_token; /* see llama_flags.h */
     const char *gpu_layers, *tensor_split, *main_gpu;             /* likewise */
     bool is_offline;
+    bool prefill_fp8;
     const char *upstream_key_file;
     const char *grammar_file, *schema_file; /* their texts go into `server.defaults` */
     bool names_scorer;                      /* a scoring model or an embedding model was given */

@@ -134,6 +134,8 @@ bool rf_config_finish(rf_config *config, unsigned command, rf_error *err)
 {
     if (!rf_config_apply_llama_flags(config, err))
         return false;
+    if (config->prefill_fp8)
+        config->engine.approximations.precision = RF_PRECISION_INT8;
     config->server.api_keys = config->api_keys.items;
     config->server.n_api_keys = (int)config->api_keys.n;
     config->engine.upstream.n_client_keys = config->server.n_api_keys;

@@ -29,6 +29,8 @@ static const rf_option_choice kv_types[] = {{"auto", RF_KV_AUTO},
                                             {"tq3", RF_KV_TQ3},
                                             {"tq3_0", RF_KV_TQ3},
                                             {0}};
+static const rf_option_choice precisions[] = {
+    {"auto", RF_PRECISION_AUTO}, {"f16", RF_PRECISION_F16}, {"int8", RF_PRECISION_INT8}, {0}};
 static const rf_option_choice modes[] = {
     {"auto", RF_COMPRESS_AUTO}, {"on", RF_COMPRESS_ON}, {"always", RF_COMPRESS_ON}, {"off", RF_COMPRESS_OFF}, {0}};
 static const rf_option_choice background_modes[] = {
@@ -283,8 +285,9 @@ const rf_option rf_options[] = {
      .help = "With none, only the main GPU is used. The others all split by layers."},
     {"--prefill-skip-park", NULL, ANSWER, RF_OPT_SWITCH, AT(engine.skip_park),
      .help = "Keep the scoring model on the GPU even when memory is short."},
-    {"--prefill-fp8", NULL, LOAD | RF_BENCH, RF_OPT_SWITCH, AT(engine.approximations.fp8),
-     .help = "Prefill in FP8 on a GPU that supports it. This is faster and less exact."},
+    {"--prefill-precision", "TYPE", LOAD | RF_BENCH, RF_OPT_CHOICE, AT(engine.approximations.precision), .initial = "auto",
+     .choices = precisions, .help = "The type in which an NVIDIA GPU multiplies long prompts; auto is int8, except for small models."},
+    {"--prefill-fp8", NULL, LOAD | RF_BENCH, RF_OPT_SWITCH, AT(prefill_fp8), .help = "The same as --prefill-precision int8."},
     {"--prefill-sparse", "ALPHA", LOAD | RF_BENCH, RF_OPT_REAL, AT(engine.approximations.sparse), .initial = "0", .max = 1,
      .help = "Sparse attention for long prefills on a GPU: skip blocks whose attention weight is below this share of the "
              "largest block's."},

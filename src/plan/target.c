@@ -44,8 +44,9 @@ rf_target rf_target_of(const rf_model *model, int n_context)
 {
     rf_target target = {render, model, .n_context = n_context};
     rf_approximations approximations = model->weights.be->approximations;
-    snprintf(target.caveat, sizeof target.caveat, "%s%s%s", approximations.fp8 ? "prefill is in FP8" : "",
-             approximations.fp8 && approximations.sparse ? "; " : "",
+    bool is_int8 = approximations.precision == RF_PRECISION_INT8;
+    snprintf(target.caveat, sizeof target.caveat, "%s%s%s", is_int8 ? "prefill is in int8" : "",
+             is_int8 && approximations.sparse ? "; " : "",
              approximations.sparse ? "a long prefill has sparse attention" : "");
     return target;
 }

@@ -1,5 +1,5 @@
-/* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0] [fp8=0]
- *                [host_layers=0] [host_experts=0] [first_stage=0]
+/* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0]
+ *                [precision=f16|auto|int8] [geforce=0] [host_layers=0] [host_experts=0] [first_stage=0]
  *
  * `first_stage` is how many layers a second back end of the same device runs.
  * Each line of input is token ids. A line of output has the log probability of each after the first. */
@@ -8,6 +8,7 @@
 #include "backend/kv_codec.h"
 #include "base/buf.h"
 #include "model/tools/perplexity.h"
+#include "support/rig.h"
 
 static const char *setting(char **words, const char *prefix, const char *initial)
 {
@@ -28,6 +29,13 @@ static bool find_kv_type(rf_kv_type *type, const char *name, rf_error *err)
         if (strcmp(rf_kv_type_name(*type), name) == 0)
             return true;
     return rf_fail(err, RF_ERR_INPUT, "%s is not a type of cache", name);
+}
+
+static rf_precision precision_of(const char *name)
+{
+    if (strcmp(name, "auto") == 0)
+        return RF_PRECISION_AUTO;
+    return strcmp(name, "int8") == 0 ? RF_PRECISION_INT8 : RF_PRECISION_F16;
 }
 
 static rf_backend *open_backend(const char *name, int n_threads, rf_error *err)
@@ -85,8 +93,10 @@ int main(int argc, char **argv)
     rf_eval_options reading = {.step_tokens = number(setting(words, "step=", "512"))};
     rf_placement placement = {.quantise = number(setting(words, "quantise=", "0"))};
     rf_backend *be = open_backend(setting(words, "device=", "cpu"), number(setting(words, "threads=", "1")), &err);
-    if (be)
-        rf_backend_enable_approximations(be, (rf_approximations){.fp8 = number(setting(words, "fp8=", "0"))});
+    if (be) {
+        rf_backend_enable_approximations(be, (rf_approximations){precision_of(setting(words, "precision=", "f16")), 0});
+        rf_act_as_small_gpu(be, number(setting(words, "geforce=", "0")));
+    }
     rf_model *model = be ? rf_model_open(argv[1], &err) : NULL;
     bool ok = model && find_kv_type(&reading.k_type, setting(words, "k=", "f16"), &err) &&
               find_kv_type(&reading.v_type, setting(words, "v=", "f16"), &err) &&

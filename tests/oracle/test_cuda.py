@@ -36,8 +36,8 @@ def test_real_model(build, smol, passages, step):
     assert perplexity_change(got, want) < 0.001
 
 
-def test_fp8_prefill(build, smol, passages):
+def test_int8_prefill(build, smol, passages):
     rows, want = passages
-    got = log_probs(build, smol, rows, device="cuda", step=N_TOKENS, fp8=1)
+    got = log_probs(build, smol, rows, device="cuda", step=N_TOKENS, precision="int8")
     worst_gap(got, want)
-    assert perplexity_change(got, want) < 0.03
+    assert perplexity_change(got, want) < 0.01

@@ -86,19 +86,22 @@ static rf_values run_on(rf_backend *be, operation *run, const shape *s)
     return values;
 }
 
-/* Checks the operation with and without cuBLASLt, and that it stays within `workspace_bytes`. */
+/* Checks the operation with a consumer GPU's kernels, with and without cuBLASLt, and with this GPU's own, and that it
+ * stays within `workspace_bytes`. */
 static void check(operation *run, shape s)
 {
     rf_gpu *gpu = rf_gpu_of(cuda);
     rf_max_shapes max_shapes = {s.T, s.D, s.F, (size_t)s.D * s.F, s.n_experts, 16, .expert_size = s.F};
     rf_values want = run_on(reference, run, &s);
-    struct rf_blas *choices[] = {NULL, gpu->blas};
+    struct rf_blas *choices[] = {NULL, gpu->blas, gpu->blas};
+    const char *names[] = {"without cuBLASLt", "with cuBLASLt", "with the whole GPU"};
     bool ok = true;
     for (size_t i = 0; i < RF_COUNT(choices); i++) {
         gpu->blas = choices[i];
+        rf_act_as_small_gpu(cuda, i < 2);
         cuda->trim(cuda);
         rf_values got = run_on(cuda, run, &s);
-        ok &= rf_values_agree(&got, &want, 2e-3, i ? "with cuBLASLt" : "without cuBLASLt");
+        ok &= rf_values_agree(&got, &want, 2e-3, names[i]);
         ok &= gpu->workspace.bytes <= cuda->workspace_bytes(cuda, &max_shapes);
         free(got.items);
     }
@@ -132,6 +135,9 @@ static void test_tiled_kernel_steps(void **state)
     (void)state;
     check(linear_then_add, (shape){RF_Q4_0, 33, 32, 20001, .scale = 1e6f});
     check(feed_forward, (shape){RF_Q8_0, 127, 64, 4128, .scale = 1});
+    check(linear_then_add, (shape){RF_Q4_0, 190, 32, 90001, .scale = 1}); /* many tasks for each of Hopper's blocks */
+    for (int T = 90; T < 200; T += 32)
+        check(linear_then_add, (shape){RF_Q4_0, T, 32, 9000, .scale = 1});
 }
 
 static void test_very_wide_rows(void **state)
@@ -154,7 +160,7 @@ static void test_routing(void **state)
 static void test_a_matrix_larger_than_a_slice(void **state)
 {
     (void)state;
-    enum { N = 60008, D = 2048, T = 129 };
+    enum { N = 60008, D = 2048, T = 193 };
     rf_rig rig = rf_rig_start(cuda, 3);
     const rf_weight *weight = rf_rig_weight(&rig, RF_Q4_K, 1, N, D);
     rf_rig twin = rf_rig_start(reference, 3);
@@ -188,31 +194,6 @@ static void test_a_row_that_is_not_finite_spoils_only_itself(void **state)
             assert_int_equal(!!isfinite(got.items[i]), i >= (size_t)s.D);
         free(got.items);
     }
-}
-
-/* FP8's three mantissa bits cause a 3% error in each operand, which shows that it was used. Short steps must not use
- * it. */
-static void test_fp8(void **state)
-{
-    (void)state;
-    rf_backend_enable_approximations(cuda, (rf_approximations){.fp8 = true});
-    if (!cuda->approximations.fp8)
-        rf_skip_without_gpu();
-    static const shape shapes[] = {{RF_Q4_K, 131, 256, 768, .scale = 1},
-                                   {RF_BF16, 200, 144, 200, .scale = 1e5f},
-                                   {RF_Q8_0, 16, 256, 256, .scale = 1}};
-    for (size_t i = 0; i < RF_COUNT(shapes); i++) {
-        rf_values want = run_on(reference, feed_forward, &shapes[i]), got = run_on(cuda, feed_forward, &shapes[i]);
-        cuda->approximations.fp8 = false;
-        rf_values plain = run_on(cuda, feed_forward, &shapes[i]);
-        cuda->approximations.fp8 = true;
-        assert_true(rf_values_agree(&got, &want, 0.08, "in 8-bit floats"));
-        assert_int_equal(memcmp(got.items, plain.items, got.n * sizeof(float)) == 0, shapes[i].T <= RF_EXACT_ROWS);
-        free(want.items);
-        free(got.items);
-        free(plain.items);
-    }
-    cuda->approximations.fp8 = false;
 }
 
 /* More than the pinned buffers hold, in both directions. */
@@ -288,7 +269,6 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_routing),
         cmocka_unit_test(test_a_matrix_larger_than_a_slice),
         cmocka_unit_test(test_a_row_that_is_not_finite_spoils_only_itself),
-        cmocka_unit_test(test_fp8),
         cmocka_unit_test(test_long_transfers),
         cmocka_unit_test(test_a_full_gpu_fails_one_step),
         cmocka_unit_test(test_a_fault_loses_the_gpu),

@@ -436,6 +436,7 @@ static int use_small_gpu(void **state)
 {
     (void)state;
     rf_act_as_small_gpu(rf_backends[rf_n_backends - 1], true);
+    rf_backends[rf_n_backends - 1]->approximations.precision = RF_PRECISION_INT8; /* long steps have f16 sums */
     return 0;
 }
 
@@ -443,6 +444,7 @@ static int use_whole_gpu(void **state)
 {
     (void)state;
     rf_act_as_small_gpu(rf_backends[rf_n_backends - 1], false);
+    rf_backends[rf_n_backends - 1]->approximations.precision = RF_PRECISION_F16;
     return 0;
 }
 

@@ -140,12 +140,15 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
     job.lse = merges ? (float *)workspace : NULL;
     job.out = job.n_splits > 1 ? (float *)(workspace + splits_at) : out.data;
 
+    bool is_consumer_gpu = gpu->shared_bytes <= RF_PORTABLE_SHARED_BYTES; /* compute capability 8.6, 8.9 or 12 */
     if (sparse_bytes)
         rf_choose_pages(gpu, job, workspace + sparse_at, (float)be->approximations.sparse);
     if (decoding)
         rf_attend_decode(gpu, job);
-    else if (!rf_attend_hopper(gpu, job))
-        rf_attend_prefill(gpu, job);
+    else if (rf_gpu_has_wgmma(gpu))
+        rf_attend_hopper(gpu, job);
+    else
+        rf_attend_prefill(gpu, job, is_consumer_gpu && rf_gpu_approximates(gpu, out));
     if (merges)
         rf_launch(gpu, merge_splits, dim3(n_queries, RF_CEIL_DIV(job.kv.head_dim, MERGE_COLS)),
                   dim3(32, RF_MIN(job.n_splits, MERGE_WARPS)), 0, out.data, job);

@@ -60,8 +60,8 @@ static inline rf_attention_job rf_attention_job_of(const rf_gpu *gpu, rf_tensor 
 }
 
 void rf_attend_decode(rf_gpu *gpu, const rf_attention_job &job);
-void rf_attend_prefill(rf_gpu *gpu, const rf_attention_job &job);
-bool rf_attend_hopper(rf_gpu *gpu, const rf_attention_job &job); /* false if the GPU is unsupported */
+void rf_attend_prefill(rf_gpu *gpu, const rf_attention_job &job, bool short_sums); /* attention_products.cuh */
+void rf_attend_hopper(rf_gpu *gpu, const rf_attention_job &job);                   /* needs rf_gpu_has_wgmma */
 
 /* The scratch that rf_choose_pages needs for this job; 0 if no span is long enough to benefit. */
 size_t rf_sparse_bytes(const rf_attention_job &job);

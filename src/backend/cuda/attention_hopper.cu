@@ -241,8 +241,8 @@ template <int HEAD_DIM> __global__ void __launch_bounds__(THREADS, 1) attend(con
 namespace
 {
 
-/* A stub that is never launched. The host recognises it by its launch bound. */
-template <int HEAD_DIM> __global__ void __launch_bounds__(32) attend(const rf_attention_job)
+/* A stub that is never launched. */
+template <int HEAD_DIM> __global__ void attend(const rf_attention_job)
 {
 }
 
@@ -250,19 +250,11 @@ template <int HEAD_DIM> __global__ void __launch_bounds__(32) attend(const rf_at
 
 #endif
 
-bool rf_attend_hopper(rf_gpu *gpu, const rf_attention_job &job)
+void rf_attend_hopper(rf_gpu *gpu, const rf_attention_job &job)
 {
-    bool launched = false;
     rf_with_head_dim(job.kv, [&](auto padded_dim) {
         using sizes = config<padded_dim()>;
-        cudaFuncAttributes built;
-        if (gpu->shared_bytes < sizes::SHARED_BYTES ||
-            !rf_gpu_check(gpu, cudaFuncGetAttributes(&built, attend<padded_dim()>), "loading a kernel") ||
-            built.maxThreadsPerBlock < THREADS)
-            return;
         rf_launch(gpu, attend<padded_dim()>, rf_attention_grid(job, RF_PREFILL_QUERIES, sizes::COUNT), THREADS,
                   sizes::SHARED_BYTES, job);
-        launched = true;
     });
-    return launched;
 }

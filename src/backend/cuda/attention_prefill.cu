@@ -1,46 +1,65 @@
 /* attention_prefill.cu: attention for large steps, with mma.sync, on every GPU. */
-#include "backend/cuda/attention.cuh"
+#include "backend/cuda/attention_products.cuh"
 
 namespace
 {
 
-constexpr int THREADS = 2 * RF_PREFILL_QUERIES;
-constexpr int REGISTER_COLS = 128; /* the most columns of a query that a warp keeps in registers */
+constexpr int THREADS = RF_PREFILL_THREADS;
 
-/* With heads of 256, the accumulators leave registers for only half of a query. The other half is kept in `spilled`, as
- * ready-made fragments. */
-template <int HEAD_DIM> struct tiles {
-    static constexpr int N_IN_REGISTERS = RF_MIN(HEAD_DIM, REGISTER_COLS) / 16,
-                         N_SPILLED = HEAD_DIM / 16 - N_IN_REGISTERS;
-    static constexpr size_t BYTES = 2 * RF_TILE_ROWS * HEAD_DIM * 2 + N_SPILLED * THREADS * sizeof(uint4);
-    char keys[RF_TILE_ROWS * HEAD_DIM * 2], values[RF_TILE_ROWS * HEAD_DIM * 2];
-    uint4 spilled[RF_MAX(N_SPILLED, 1)][THREADS];
-};
-
-/* An f16 tile is complete after the next rf_copy_wait. Other types are dequantised at once, because no registers are
- * free to buffer them. */
+/* An f16 tile is complete after the next rf_copy_wait. Other types are dequantised at once, and in pieces, because no
+ * registers are free to buffer them. */
 template <int HEAD_DIM> RF_DEVICE void load_kv_tile(rf_kv_type type, char *tile, const char *kv_tile, int part = 0)
 {
-    rf_kv_reader<HEAD_DIM, THREADS> reader;
-    reader.start(type, tile, kv_tile, part);
-    if (type != RF_KV_F16)
-        reader.finish(type, tile);
+    using pieces = rf_kv_parts<HEAD_DIM, 128>;
+    constexpr int N_PIECES = pieces::COUNT / rf_kv_parts<HEAD_DIM>::COUNT;
+#pragma unroll 1
+    for (int i = 0; i < N_PIECES; i++) {
+        rf_kv_reader<HEAD_DIM, THREADS, pieces> reader;
+        reader.start(type, tile + i * pieces::BYTES, kv_tile, part * N_PIECES + i);
+        if (type != RF_KV_F16)
+            reader.finish(type, tile + i * pieces::BYTES);
+    }
 }
 
-/* The pages that at least one of a warp's sixteen queries sees. */
-struct page_range {
-    int first, end;
+/* A slice's queries and pages, which would take registers that heads of 256 cannot spare. */
+struct slice_queries {
+    rf_query queries[RF_PREFILL_QUERIES];
+    rf_attention_work work;
+    int end_page;
 
-    __device__ __forceinline__ page_range(const rf_attention_job &job, const rf_attention_work &work, int first_query)
-        : first(rf_query_at(job, work, first_query).first_visible / RF_PAGE_TOKENS),
-          end(first_query < work.n ? RF_CEIL_DIV(rf_query_at(job, work, first_query + 15).end_visible, RF_PAGE_TOKENS)
-                                   : 0)
+    __device__ __forceinline__ void fill(const rf_attention_job &job, const rf_attention_work &own)
     {
+        if (threadIdx.x < RF_PREFILL_QUERIES)
+            queries[threadIdx.x] = rf_query_at(job, own, threadIdx.x);
+        if (threadIdx.x == 0)
+            work = own, end_page = rf_end_page(job, own);
+        __syncthreads();
     }
 
-    __device__ __forceinline__ bool contains(int page) const
+    /* Past the end, it gives the last page. */
+    __device__ __forceinline__ int id_of(int page) const
     {
-        return page >= first && page < end;
+        return work.span.pages[min(page, end_page - 1)];
+    }
+
+    __device__ __forceinline__ const char *keys(const rf_attention_job &job, int page_id) const
+    {
+        return rf_kv_tile(job.kv, page_id, work.kv_head);
+    }
+
+    /* Whether at least one of a warp's sixteen queries sees the page. */
+    __device__ __forceinline__ bool sees(int warp, int page) const
+    {
+        const rf_query &first = queries[16 * warp], &last = queries[16 * warp + 15];
+        int token = page * RF_PAGE_TOKENS;
+        return first.present && token + RF_PAGE_TOKENS > first.first_visible && token < last.end_visible;
+    }
+
+    __device__ __forceinline__ rf_query_rows &refresh(rf_query_rows &rows, int warp) const
+    {
+        rows.query[0] = queries[16 * warp + threadIdx.x % 32 / 4];
+        rows.query[1] = queries[16 * warp + threadIdx.x % 32 / 4 + 8];
+        return rows;
     }
 };
 
@@ -50,103 +69,48 @@ RF_DEVICE void sync_after_copies()
     __syncthreads();
 }
 
-/* Keeps the first fragments of the warp's queries in `kept`, and the rest in `spilled`. The rest start at `later_col`.
- */
-template <int HEAD_DIM, int N_KEPT>
-RF_DEVICE void load_queries(uint32_t (&kept)[N_KEPT][4], tiles<HEAD_DIM> &shared, const rf_query_rows &rows,
-                            const rf_attention_job &job, int first_col, int later_col)
-{
-#pragma unroll
-    for (int k = 0; k < N_KEPT; k++)
-        rows.load(kept[k], job, k, first_col);
-    if constexpr (tiles<HEAD_DIM>::N_SPILLED > 0) {
-#pragma unroll
-        for (int k = 0; k < tiles<HEAD_DIM>::N_SPILLED; k++) {
-            uint32_t a[4];
-            rows.load(a, job, k, later_col);
-            shared.spilled[k][threadIdx.x] = {a[0], a[1], a[2], a[3]};
-        }
-    }
-}
-
-/* scores += Q K^T, over the 16 N columns that `keys` starts with. */
-template <int N> RF_DEVICE void add_scores(float (&scores)[8][4], const uint32_t (&queries)[N][4], const char *keys)
-{
-#pragma unroll
-    for (int k = 0; k < N; k++)
-#pragma unroll
-        for (int n = 0; n < 4; n++)
-            rf_mma_nk(scores[2 * n], scores[2 * n + 1], queries[k], keys, n, k);
-}
-
-template <int N>
-RF_DEVICE void add_spilled_scores(float (&scores)[8][4], const uint4 (&spilled)[N][THREADS], const char *keys)
-{
-#pragma unroll
-    for (int k = 0; k < N; k++) {
-        uint4 words = spilled[k][threadIdx.x];
-        uint32_t a[4] = {words.x, words.y, words.z, words.w};
-#pragma unroll
-        for (int n = 0; n < 4; n++)
-            rf_mma_nk(scores[2 * n], scores[2 * n + 1], a, keys, n, k);
-    }
-}
-
-/* sums += P V, over the 8 N columns that `values` starts with. */
-template <int N> RF_DEVICE void add_values(float (&sums)[N][4], const uint32_t (&weights)[4][4], const char *values)
-{
-#pragma unroll
-    for (int k = 0; k < 4; k++)
-#pragma unroll
-        for (int n = 0; n < N / 2; n++)
-            rf_mma_kn(sums[2 * n], sums[2 * n + 1], weights[k], values, k, n);
-}
-
 /* Bound:  the tensor cores on consumer GPUs; shared memory on an A100 or H100, because every warp reads every tile.
  * Layout: sixteen queries per warp. A page's values load during Q K^T, and the next page's keys load during P V. */
-template <int HEAD_DIM>
+template <int HEAD_DIM, bool SHORT_SUMS>
 __global__ void __launch_bounds__(THREADS, HEAD_DIM == 64 ? 2 : 1) attend(const rf_attention_job job)
 {
     extern __shared__ __align__(128) char memory[];
-    auto &shared = *(tiles<HEAD_DIM> *)memory;
-    constexpr int N_IN_REGISTERS = tiles<HEAD_DIM>::N_IN_REGISTERS;
+    __shared__ slice_queries slice;
+    auto &shared = *(rf_prefill_tiles<HEAD_DIM> *)memory;
     rf_attention_work work = rf_find_work(job, RF_PREFILL_QUERIES);
     int end_page = rf_end_page(job, work), warp = threadIdx.x / 32;
     rf_await_inputs();
     rf_use_sparse_pages(work, job, 1);
     if (work.first_page >= end_page)
         return;
-    const char *kv_tile = rf_keys_of(job, work, work.first_page);
-    load_kv_tile<HEAD_DIM>(job.kv.k_type, shared.keys, kv_tile);
+    slice.fill(job, work);
+    int page_id = slice.id_of(work.first_page);
+    load_kv_tile<HEAD_DIM>(job.kv.k_type, shared.keys, slice.keys(job, page_id));
 
     rf_query_rows rows = rf_query_rows_at(job, work, warp);
-    page_range visible(job, work, 16 * warp);
-    uint32_t queries[N_IN_REGISTERS][4];
-    load_queries(queries, shared, rows, job, 0, REGISTER_COLS);
+    rf_prefill_queries<HEAD_DIM, SHORT_SUMS> queries(shared, rows, job, 0, RF_KEPT_COLS);
 
     float sums[HEAD_DIM / 8][4] = {};
-    for (int page = work.first_page; page < end_page; page += job.n_splits) {
+    for (int page = work.first_page; page < slice.end_page; page += job.n_splits) {
         sync_after_copies();
-        load_kv_tile<HEAD_DIM>(job.kv.v_type, shared.values, kv_tile + job.kv.k_bytes);
-        kv_tile = rf_keys_of(job, work, min(page + job.n_splits, end_page - 1));
+        load_kv_tile<HEAD_DIM>(job.kv.v_type, shared.values, slice.keys(job, page_id) + job.kv.k_bytes);
+        page_id = slice.id_of(page + job.n_splits);
 
-        uint32_t weights[4][4];
-        if (visible.contains(page)) {
+        rf_prefill_weights<SHORT_SUMS> weights = {}; /* or they would hold registers from the page before */
+        if (slice.sees(warp, page)) {
             float scores[8][4] = {};
-            add_scores(scores, queries, shared.keys);
-            if (HEAD_DIM > REGISTER_COLS)
-                add_spilled_scores(scores, shared.spilled, shared.keys + rf_tile_offset(0, REGISTER_COLS));
-            rf_rescale_rows(sums, rows.online_softmax(scores, page, job.scale));
-            rf_cast_weights(weights, scores);
+            queries.add_scores(scores, shared);
+            rf_rescale_rows(sums, slice.refresh(rows, warp).online_softmax(scores, page, job.scale));
+            weights.cast(scores);
         }
 
         sync_after_copies();
-        if (page + job.n_splits < end_page)
-            load_kv_tile<HEAD_DIM>(job.kv.k_type, shared.keys, kv_tile);
-        if (visible.contains(page))
-            add_values(sums, weights, shared.values);
+        if (page + job.n_splits < slice.end_page)
+            load_kv_tile<HEAD_DIM>(job.kv.k_type, shared.keys, slice.keys(job, page_id));
+        if (slice.sees(warp, page))
+            weights.add_values(sums, shared.values);
     }
-    rows.store(sums, job);
+    slice.refresh(rows, warp).store(sums, job);
 }
 
 /* Adds the scores of the warp that has the other columns. Both warps get the same bits. `buffer` must be free. */
@@ -173,7 +137,8 @@ __global__ void __launch_bounds__(THREADS, 1) attend_wide(const rf_attention_job
 {
     constexpr int HEAD_DIM = 512, PART_COLS = rf_kv_parts<HEAD_DIM>::COLS, QUERIES = RF_PREFILL_QUERIES / 2;
     extern __shared__ __align__(128) char memory[];
-    auto &shared = *(tiles<PART_COLS> *)memory;
+    __shared__ slice_queries slice;
+    auto &shared = *(rf_prefill_tiles<PART_COLS> *)memory;
     char *first = shared.keys, *second = shared.values;
     rf_attention_work work = rf_find_work(job, RF_PREFILL_QUERIES, 2);
     work.first += blockIdx.x % 2 * QUERIES;
@@ -183,60 +148,62 @@ __global__ void __launch_bounds__(THREADS, 1) attend_wide(const rf_attention_job
     rf_use_sparse_pages(work, job, 2);
     if (work.first_page >= end_page)
         return;
-    const char *kv_tile = rf_keys_of(job, work, work.first_page);
-    load_kv_tile<HEAD_DIM>(job.kv.k_type, first, kv_tile, 0);
+    slice.fill(job, work);
+    int page_id = slice.id_of(work.first_page);
+    load_kv_tile<HEAD_DIM>(job.kv.k_type, first, slice.keys(job, page_id), 0);
 
     rf_query_rows rows = rf_query_rows_at(job, work, pair);
-    page_range visible(job, work, 16 * pair);
-    int own_col = threadIdx.x / (THREADS / 2) * REGISTER_COLS, own_offset = rf_tile_offset(0, own_col);
-    uint32_t queries[REGISTER_COLS / 16][4];
-    load_queries(queries, shared, rows, job, own_col, PART_COLS + own_col);
+    int own_col = threadIdx.x / (THREADS / 2) * RF_KEPT_COLS, own_offset = rf_tile_offset(0, own_col);
+    rf_prefill_queries<PART_COLS, false> queries(shared, rows, job, own_col, PART_COLS + own_col);
 
-    float sums[2][REGISTER_COLS / 8][4] = {};
-    for (int page = work.first_page; page < end_page; page += job.n_splits) {
+    float sums[2][RF_KEPT_COLS / 8][4] = {};
+    for (int page = work.first_page; page < slice.end_page; page += job.n_splits) {
         float scores[8][4] = {};
         sync_after_copies();
-        load_kv_tile<HEAD_DIM>(job.kv.k_type, second, kv_tile, 1);
-        if (visible.contains(page))
-            add_scores(scores, queries, first + own_offset);
+        load_kv_tile<HEAD_DIM>(job.kv.k_type, second, slice.keys(job, page_id), 1);
+        if (slice.sees(pair, page))
+            queries.add_part<true>(scores, shared, first + own_offset);
 
         sync_after_copies();
-        load_kv_tile<HEAD_DIM>(job.kv.v_type, first, kv_tile + job.kv.k_bytes, 0);
-        if (visible.contains(page))
-            add_spilled_scores(scores, shared.spilled, second + own_offset);
+        load_kv_tile<HEAD_DIM>(job.kv.v_type, first, slice.keys(job, page_id) + job.kv.k_bytes, 0);
+        if (slice.sees(pair, page))
+            queries.add_part<false>(scores, shared, second + own_offset);
         __syncthreads();
         exchange_scores(scores, second);
 
-        float2 correction = rows.online_softmax(scores, page, job.scale);
+        float2 correction = slice.refresh(rows, pair).online_softmax(scores, page, job.scale);
         rf_rescale_rows(sums[0], correction);
         rf_rescale_rows(sums[1], correction);
-        uint32_t weights[4][4];
-        rf_cast_weights(weights, scores);
+        rf_prefill_weights<false> weights;
+        weights.cast(scores);
 
         sync_after_copies();
-        load_kv_tile<HEAD_DIM>(job.kv.v_type, second, kv_tile + job.kv.k_bytes, 1);
-        kv_tile = rf_keys_of(job, work, min(page + job.n_splits, end_page - 1));
-        if (visible.contains(page))
-            add_values(sums[0], weights, first + own_offset);
+        load_kv_tile<HEAD_DIM>(job.kv.v_type, second, slice.keys(job, page_id) + job.kv.k_bytes, 1);
+        page_id = slice.id_of(page + job.n_splits);
+        if (slice.sees(pair, page))
+            weights.add_values(sums[0], first + own_offset);
 
         sync_after_copies();
-        if (page + job.n_splits < end_page)
-            load_kv_tile<HEAD_DIM>(job.kv.k_type, first, kv_tile, 0);
-        if (visible.contains(page))
-            add_values(sums[1], weights, second + own_offset);
+        if (page + job.n_splits < slice.end_page)
+            load_kv_tile<HEAD_DIM>(job.kv.k_type, first, slice.keys(job, page_id), 0);
+        if (slice.sees(pair, page))
+            weights.add_values(sums[1], second + own_offset);
     }
+    slice.refresh(rows, pair);
     rows.store(sums[0], job, own_col);
     rows.store(sums[1], job, PART_COLS + own_col);
 }
 
 } // namespace
 
-void rf_attend_prefill(rf_gpu *gpu, const rf_attention_job &job)
+void rf_attend_prefill(rf_gpu *gpu, const rf_attention_job &job, bool short_sums)
 {
     rf_with_head_dim(job.kv, [&](auto padded_dim) {
         using parts = rf_kv_parts<padded_dim()>;
-        static_assert(tiles<parts::COLS>::BYTES <= RF_PORTABLE_SHARED_BYTES);
-        rf_launch(gpu, parts::COUNT == 1 ? attend<parts::COLS> : attend_wide,
-                  rf_attention_grid(job, RF_PREFILL_QUERIES, parts::COUNT), THREADS, tiles<parts::COLS>::BYTES, job);
+        static_assert(rf_prefill_tiles<parts::COLS>::BYTES + sizeof(slice_queries) <= RF_PORTABLE_SHARED_BYTES);
+        auto narrow = short_sums ? attend<parts::COLS, true> : attend<parts::COLS, false>;
+        rf_launch(gpu, parts::COUNT == 1 ? narrow : attend_wide,
+                  rf_attention_grid(job, RF_PREFILL_QUERIES, parts::COUNT), THREADS,
+                  rf_prefill_tiles<parts::COLS>::BYTES, job);
     });
 }

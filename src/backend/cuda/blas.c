@@ -83,14 +83,12 @@ static bool describe(const rf_blas *blas, plan *p)
 {
     const rf_gemm_shape *s = &p->shape;
     cublasOperation_t transposed = CUBLAS_OP_T;
-    int8_t fast_accumulation = s->fp8; /* its error is far below that of the FP8 inputs */
-    cudaDataType in_type = s->fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16F, out_type = s->out_is_half ? CUDA_R_16F : CUDA_R_32F;
+    cudaDataType in_type = CUDA_R_16F, out_type = s->out_is_half ? CUDA_R_16F : CUDA_R_32F;
 #define SET(name, value) \
     blas->cublasLtMatmulDescSetAttribute(&p->operation, CUBLASLT_MATMUL_DESC_##name, &(value), sizeof(value))
 #define LAY_OUT(layout, ...) blas->cublasLtMatrixLayoutInit_internal(&(layout), sizeof(layout), __VA_ARGS__)
     return !blas->cublasLtMatmulDescInit_internal(&p->operation, sizeof p->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F) &&
-           !SET(TRANSA, transposed) && !SET(FAST_ACCUM, fast_accumulation) &&
-           !LAY_OUT(p->weights, in_type, s->n_inputs, s->n_outputs, s->n_inputs) &&
+           !SET(TRANSA, transposed) && !LAY_OUT(p->weights, in_type, s->n_inputs, s->n_outputs, s->n_inputs) &&
            !LAY_OUT(p->x, in_type, s->n_inputs, s->n_rows, s->n_inputs) &&
            !LAY_OUT(p->out, out_type, s->n_outputs, s->n_rows, s->out_pitch);
 #undef SET
@@ -116,7 +114,7 @@ static plan *plan_for(rf_blas *blas, const rf_gemm_shape *s)
 {
     for (plan *p = blas->plans; p < blas->plans + N_PLANS; p++)
         if (p->shape.n_rows == s->n_rows && p->shape.n_outputs == s->n_outputs && p->shape.n_inputs == s->n_inputs &&
-            p->shape.out_pitch == s->out_pitch && p->shape.out_is_half == s->out_is_half && p->shape.fp8 == s->fp8)
+            p->shape.out_pitch == s->out_pitch && p->shape.out_is_half == s->out_is_half)
             return p;
     plan *p = &blas->plans[blas->n_planned++ % N_PLANS];
     p->shape = *s;

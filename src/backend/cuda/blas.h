@@ -12,10 +12,10 @@ rf_blas *rf_blas_open(rf_error *err);
 void rf_blas_close(rf_blas *blas); /* accepts NULL */
 
 /* out [n_rows, n_outputs] = alpha x [n_rows, n_inputs] weights [n_outputs, n_inputs]^T, plus out if `accumulate` is
- * set. The inputs are dense f16 or FP8, aligned to 256 bytes; the rows of `out` are aligned to 16. */
+ * set. The inputs are dense f16, aligned to 256 bytes; the rows of `out` are aligned to 16. */
 typedef struct {
     int n_rows, n_outputs, n_inputs, out_pitch;
-    bool out_is_half, accumulate, fp8;
+    bool out_is_half, accumulate;
     float alpha;
 } rf_gemm_shape;
 

@@ -1,8 +1,7 @@
-/* cast.cu: prepares a matmul's activations (matmul.h): applies the norm or gate, scales, shuffles and casts to f16. */
+/* cast.cu: prepares a matmul's activations (matmul.h): applies the norm or gate, scales, and casts to f16 or int8. */
 #include <float.h>
 
-#include "backend/cuda/chunk.cuh"
-#include "backend/cuda/matmul.h"
+#include "backend/cuda/int8.cuh"
 
 namespace
 {
@@ -158,6 +157,37 @@ struct gated_with_biases {
     }
 };
 
+/* Rows that are already cast to f16, and rotated into their weight's basis. */
+struct rotated_halves {
+    static constexpr int N_CACHED = 5;
+    using loaded = uint4;
+
+    rf_f16_activations x;
+    float scale;
+
+    RF_METHOD void start(int row)
+    {
+        rf_await_inputs();
+        scale = x.scales[row];
+    }
+
+    RF_METHOD loaded load(int row, int chunk) const
+    {
+        const uint4 *chunks = (const uint4 *)(x.rotated + (size_t)row * x.pitch);
+        return chunk * RF_CHUNK_VALUES < x.n_cols ? chunks[rf_chunk_place(chunk)] : uint4{};
+    }
+
+    RF_METHOD rf_floats values(loaded chunk, float &) const
+    {
+        return rf_to_floats(chunk);
+    }
+
+    RF_METHOD float factor(int, float) const
+    {
+        return scale;
+    }
+};
+
 /* Block-wide sum of x and maximum of y, returned to every thread. */
 RF_DEVICE float2 sum_and_largest(float x, float y)
 {
@@ -181,10 +211,31 @@ RF_DEVICE float choose_scale(float largest, bool always_scale, bool will_rotate)
     return fmaxf(__uint_as_float(__float_as_uint(largest) & 0x7F800000) / 4, 0x1p-40f);
 }
 
+RF_DEVICE void store_halves(const rf_f16_activations &out, int row, int chunk, const rf_floats &floats, float factor)
+{
+    rf_chunk halves;
+#pragma unroll
+    for (int i = 0; i < RF_CHUNK_VALUES / 2; i++)
+        halves.pairs[i] = __floats2half2_rn(floats.values[2 * i] * factor, floats.values[2 * i + 1] * factor);
+    if (out.form == RF_FORM_WGMMA) { /* the four chunks are eight lanes apart */
+#pragma unroll
+        for (int gap = 1; gap < 4; gap *= 2)
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (!(i & gap)) {
+                    bool is_upper = threadIdx.x & 8 * gap;
+                    half2 low = halves.pairs[i], high = halves.pairs[i | gap];
+                    half2 taken = __shfl_xor_sync(RF_ALL_LANES, is_upper ? low : high, 8 * gap);
+                    halves.pairs[i] = is_upper ? taken : low, halves.pairs[i | gap] = is_upper ? high : taken;
+                }
+    }
+    ((uint4 *)(out.data + (size_t)row * out.pitch))[rf_chunk_place(chunk)] = halves.bits();
+}
+
 /* Bound:  memory in prefill and latency in decode, so a row is read once and kept in registers until its scale is
  *         known. The part of a very long row that does not fit is read twice.
  * Layout: a block for each row. The block size depends only on the row length, which fixes the order of the sums. */
-template <typename Source>
+template <bool INT8, typename Source>
 __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations out, bool always_scale, Source source)
 {
     int row = blockIdx.x, n_chunks = RF_ROUND_UP(out.n_cols, RF_TILE_COLS) / RF_CHUNK_VALUES;
@@ -196,8 +247,16 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
         loaded[i] = source.load(row, i * blockDim.x + threadIdx.x);
 
     float squares = 0, largest = 0;
-    auto measure = [&](const typename Source::loaded &chunk) {
+    auto values_of = [&](const typename Source::loaded &chunk) {
         rf_floats floats = source.values(chunk, squares);
+        if constexpr (INT8)
+            rf_hadamard_chunks(floats);
+        return floats;
+    };
+    auto measure = [&](const typename Source::loaded &chunk) {
+        rf_floats floats = values_of(chunk);
+        if (INT8 && isnan(floats.values[0])) /* int8 has no NaN, so the scale must carry it */
+            largest = INFINITY;
 #pragma unroll
         for (float value : floats.values)
             largest = fmaxf(largest, fabsf(value));
@@ -214,16 +273,20 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
 
     float2 whole = sum_and_largest(squares, largest);
     float factor = source.factor(row, whole.x), scale = choose_scale(whole.y * factor, always_scale, out.rotated);
-    factor /= scale;
+    if constexpr (INT8) {
+        largest = fmaxf(whole.y, 0x1p-100f);
+        scale = largest * (RF_INT8_UNIT / (RF_INT8_MAX * RF_HADAMARD_GAIN)) * factor;
+        factor = RF_INT8_MAX / largest;
+    } else {
+        factor /= scale;
+    }
     if (threadIdx.x == 0)
         out.scales[row] = scale;
     auto write = [&](int chunk, const rf_floats &floats) {
-        rf_chunk halves;
-#pragma unroll
-        for (int i = 0; i < RF_CHUNK_VALUES / 2; i++)
-            halves.pairs[i] = __floats2half2_rn(floats.values[2 * i] * factor, floats.values[2 * i + 1] * factor);
-        rf_store_chunk(out.data, (size_t)row * (out.pitch / RF_CHUNK_VALUES) + rf_chunk_place(chunk), halves.bits(),
-                       out.fp8 ? RF_FP8_SCALE : 0);
+        if constexpr (INT8)
+            rf_store_int8_chunk(out, row, chunk, floats, factor);
+        else
+            store_halves(out, row, chunk, floats, factor);
     };
 #pragma unroll
     for (int i = 0; i < Source::N_CACHED; i++)
@@ -231,13 +294,18 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
             write(chunk, cached[i]);
 #pragma unroll 1
     for (int chunk = first_uncached; chunk < n_chunks; chunk += blockDim.x)
-        write(chunk, source.values(source.load(row, chunk), squares));
+        write(chunk, values_of(source.load(row, chunk)));
+}
+
+int count_threads(const rf_f16_activations &out)
+{
+    return RF_MIN(32 * RF_CEIL_DIV(out.n_cols, 2 * RF_TILE_COLS), MAX_THREADS);
 }
 
 template <typename Source> void launch_cast(rf_gpu *gpu, rf_f16_activations out, bool always_scale, Source source)
 {
-    int n_threads = RF_MIN(32 * RF_CEIL_DIV(out.n_cols, 2 * RF_TILE_COLS), MAX_THREADS);
-    rf_launch(gpu, cast_rows<Source>, out.n_rows, n_threads, 0, out, always_scale, source);
+    rf_launch(gpu, out.form == RF_FORM_INT8 ? cast_rows<true, Source> : cast_rows<false, Source>, out.n_rows,
+              count_threads(out), 0, out, always_scale, source);
 }
 
 template <rf_activation ACTIVATION>
@@ -292,6 +360,11 @@ void rf_gpu_cast_gated(rf_gpu *gpu, rf_f16_activations out, bool always_scale, c
         launch_gated<RF_GELU_TANH>(gpu, out, always_scale, matmul);
     else
         launch_gated<RF_SILU>(gpu, out, always_scale, matmul);
+}
+
+void rf_gpu_cast_rotated(rf_gpu *gpu, rf_f16_activations x)
+{
+    rf_launch(gpu, cast_rows<true, rotated_halves>, x.n_rows, count_threads(x), 0, x, true, rotated_halves{x});
 }
 
 void rf_gpu_rescale(rf_gpu *gpu, const rf_f16_activations *x, const rf_matmul_output *output, bool inverse)

@@ -1,8 +1,6 @@
 /* chunk.cuh: a chunk is eight adjacent values of a row, the unit that one thread of the matmul kernels handles. */
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "backend/cuda/kernel.cuh"
 
 #define RF_METHOD __device__ __forceinline__
@@ -26,27 +24,6 @@ struct alignas(16) rf_chunk {
 RF_DEVICE int rf_chunk_place(int chunk)
 {
     return (chunk & ~31) + chunk % 8 * 4 + chunk / 8 % 4;
-}
-
-/* A chunk of halves times `scale`, as FP8 (E4M3). It is called only on GPUs that support FP8. */
-RF_DEVICE uint2 rf_fp8_of(uint4 halves, half2 scale)
-{
-    uint32_t pairs[] = {halves.x, halves.y, halves.z, halves.w};
-#if __CUDA_ARCH__ >= 890
-#pragma unroll
-    for (uint32_t &pair : pairs)
-        pair = __nv_cvt_halfraw2_to_fp8x2(__hmul2(rf_half2_from_bits(pair), scale), __NV_SATFINITE, __NV_E4M3);
-#endif
-    return {pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16};
-}
-
-/* Writes the `at`-th chunk of an array of halves, or of 8-bit floats if `fp8_scale` is not 0. */
-RF_DEVICE void rf_store_chunk(void *array, size_t at, uint4 halves, float fp8_scale)
-{
-    if (fp8_scale != 0)
-        ((uint2 *)array)[at] = rf_fp8_of(halves, __float2half2_rn(fp8_scale));
-    else
-        ((uint4 *)array)[at] = halves;
 }
 
 /* Prefetches at least 32 bytes into L2. */
@@ -107,4 +84,25 @@ RF_DEVICE rf_floats rf_to_floats(uint4 halves)
         floats.values[i] = i % 2 ? __high2float(pair) : __low2float(pair);
     }
     return floats;
+}
+
+/* The Walsh-Hadamard transform, not normalised, of the chunks of each `n_lanes` adjacent lanes. */
+RF_DEVICE void rf_butterflies(rf_floats &x, int n_lanes)
+{
+#pragma unroll
+    for (int gap = 1; gap < RF_CHUNK_VALUES; gap *= 2)
+#pragma unroll
+        for (int i = 0; i < RF_CHUNK_VALUES; i++)
+            if (!(i & gap)) {
+                float sum = x.values[i] + x.values[i + gap];
+                x.values[i + gap] = x.values[i] - x.values[i + gap];
+                x.values[i] = sum;
+            }
+#pragma unroll
+    for (int gap = 1; gap < n_lanes; gap *= 2) {
+        float sign = threadIdx.x & gap ? -1 : 1;
+#pragma unroll
+        for (float &value : x.values)
+            value = fmaf(value, sign, __shfl_xor_sync(RF_ALL_LANES, value, gap));
+    }
 }

@@ -4,21 +4,21 @@
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/linear.h"
-#include "backend/cuda/weight.h"
+#include "backend/cuda/matmul.h"
 #include "base/log.h"
 #include "base/memory.h"
 
 enum {
     OLDEST_ARCH = 80,
-    FP8_ARCH = 89,
     /* Dequantising the weights costs about as much as multiplying 250 rows by them. */
     PREFILL_ROWS = 4096,
 };
 
 static void enable_approximations(rf_backend *be, rf_approximations wanted)
 {
-    const rf_gpu *gpu = rf_gpu_of(be);
-    be->approximations = (rf_approximations){wanted.fp8 && gpu->arch >= FP8_ARCH && gpu->blas, wanted.sparse};
+    be->approximations = wanted;
+    if (wanted.precision == RF_PRECISION_AUTO && !rf_gpu_int8_is_faster(rf_gpu_of(be)))
+        be->approximations.precision = RF_PRECISION_F16;
 }
 
 static void *alloc(rf_backend *be, size_t bytes, rf_error *err)

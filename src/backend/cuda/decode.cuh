@@ -366,11 +366,13 @@ RF_DEVICE uint4 rf_load_streaming(const uint4 *from)
     return v;
 }
 
-/* A warp dequantises a tile: consume(c, even, odd) receives chunk c of the lane's two rows, as halves. */
-template <rf_type TYPE, typename Consume> RF_DEVICE void rf_decode_tile(const uint8_t *tile, int lane, Consume consume)
+/* A warp dequantises a tile: consume(c, even, odd) receives chunk c of the lane's two rows, as halves. With
+ * UNROLLED, c is a constant for every type. */
+template <rf_type TYPE, bool UNROLLED = false, typename Consume>
+RF_DEVICE void rf_decode_tile(const uint8_t *tile, int lane, Consume consume)
 {
     constexpr int N_WORDS = rf_layout_of(TYPE).n_words, N_HELD = RF_MIN(N_WORDS, 16), N_PASSES = N_WORDS / N_HELD;
-#pragma unroll 1
+#pragma unroll(UNROLLED ? N_PASSES : 1)
     for (int pass = 0; pass < N_PASSES; pass++) {
         rf_gemv_segment<TYPE, uint32_t[N_HELD]> even, odd;
 #pragma unroll

@@ -11,7 +11,7 @@ constexpr int N_WARPS = 8;
 
 /* Bound: memory, mostly the bytes written. A warp for each tile. */
 __global__ void __launch_bounds__(32 * N_WARPS)
-    dequantise(void *out, float fp8_scale, rf_gpu_weight weight, int first_tile_row, int n_tiles)
+    dequantise(uint4 *out, rf_gpu_weight weight, int first_tile_row, int n_tiles)
 {
     rf_await_inputs();
     int lane = threadIdx.x % 32, index = blockIdx.x * N_WARPS + threadIdx.x / 32;
@@ -22,23 +22,10 @@ __global__ void __launch_bounds__(32 * N_WARPS)
     size_t first = (size_t)(tile_row * RF_TILE_ROWS + lane / 4 * 2) * pitch + tile_col * 32 + lane % 4;
     rf_with_type(weight.tile_type, [&](auto tag) {
         rf_decode_tile<decltype(tag)::type>(tile, lane, [&](int c, uint4 even, uint4 odd) {
-            rf_store_chunk(out, first + 4 * c, even, fp8_scale);
-            rf_store_chunk(out, first + 4 * c + pitch, odd, fp8_scale);
+            out[first + 4 * c] = even;
+            out[first + 4 * c + pitch] = odd;
         });
     });
-}
-
-/* A warp for each row. Positive floats have the same order as their bit patterns. */
-__global__ void find_largest(unsigned *bits, const __grid_constant__ rf_gpu_weight weight)
-{
-    rf_await_inputs();
-    float largest = 0;
-    for (int chunk = threadIdx.x; chunk * RF_CHUNK_VALUES < weight.shape.n_cols; chunk += 32)
-        for (float value : rf_read_chunk(weight, blockIdx.x, chunk).values)
-            largest = fmaxf(largest, fabsf(value));
-    largest = rf_warp_max(largest);
-    if (threadIdx.x == 0)
-        atomicMax(bits, __float_as_uint(largest));
 }
 
 /* A block for each token. */
@@ -57,24 +44,11 @@ __global__ void embed(rf_tensor out, const __grid_constant__ rf_gpu_weight table
 
 } // namespace
 
-void rf_gpu_dequantise(rf_gpu *gpu, void *out, bool fp8, const rf_gpu_weight *weight, int first_tile_row,
-                       int n_tile_rows)
+void rf_gpu_dequantise(rf_gpu *gpu, void *out, const rf_gpu_weight *weight, int first_tile_row, int n_tile_rows)
 {
     int n_tiles = n_tile_rows * weight->n_tile_cols;
-    rf_launch(gpu, dequantise, RF_CEIL_DIV(n_tiles, N_WARPS), 32 * N_WARPS, 0, out, fp8 ? weight->fp8_scale : 0,
-              *weight, first_tile_row, n_tiles);
-}
-
-float rf_gpu_largest_weight(rf_gpu *gpu, const rf_gpu_weight *weight)
-{
-    float largest = 0;
-    auto bits = (unsigned *)rf_gpu_workspace(gpu, sizeof largest);
-    rf_gpu_upload(gpu, bits, &largest, sizeof largest);
-    rf_gpu_weight unscaled = *weight;
-    unscaled.first_scale = 1;
-    rf_launch(gpu, find_largest, weight->shape.n_rows, 32, 0, bits, unscaled);
-    rf_gpu_download(gpu, &largest, bits, sizeof largest);
-    return largest;
+    rf_launch(gpu, dequantise, RF_CEIL_DIV(n_tiles, N_WARPS), 32 * N_WARPS, 0, (uint4 *)out, *weight, first_tile_row,
+              n_tiles);
 }
 
 void rf_cuda_embed(rf_backend *be, rf_tensor out, const rf_weight *table, const int32_t *ids, float scale)

@@ -70,6 +70,17 @@ static inline bool rf_gpu_ok(const rf_gpu *gpu)
     return gpu->error.code == RF_OK;
 }
 
+/* Whether a step may trade precision for speed, where `x` has the model's width. Models narrower than 2048, such as
+ * scorers and encoders, lose more accuracy and save little time. */
+static inline bool rf_gpu_approximates(const rf_gpu *gpu, rf_tensor x)
+{
+    rf_precision precision = gpu->be.approximations.precision;
+    return x.n_rows > 128 && (precision == RF_PRECISION_INT8 || (precision == RF_PRECISION_AUTO && x.n_cols >= 2048));
+}
+
+/* Whether the GPU is a Hopper, and this build has code for sm_90a. */
+bool rf_gpu_has_wgmma(rf_gpu *gpu);
+
 /* Returns whether `status` is success. Otherwise sets `err` to "the GPU failed while DOING". */
 bool rf_cuda_succeeded(cudaError_t status, const char *doing, rf_error *err);
 

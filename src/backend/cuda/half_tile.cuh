@@ -40,7 +40,8 @@ template <int ROWS = RF_TILE_ROWS> RF_DEVICE void rf_tile_a(uint32_t (&a)[4], co
 }
 
 /* [left | right] += a B^T, where B is sub-tile (n, k) of a tile [N, K]. */
-RF_DEVICE void rf_mma_nk(float (&left)[4], float (&right)[4], const uint32_t (&a)[4], const char *tile, int n, int k)
+template <typename Sums>
+RF_DEVICE void rf_mma_nk(Sums &left, Sums &right, const uint32_t (&a)[4], const char *tile, int n, int k)
 {
     uint32_t b[4];
     rf_ldmatrix(b, rf_subtile_address<RF_TILE_ROWS>(tile, n, k, false));
@@ -49,7 +50,8 @@ RF_DEVICE void rf_mma_nk(float (&left)[4], float (&right)[4], const uint32_t (&a
 }
 
 /* [left | right] += a B, where B is sub-tile (k, n) of a tile [K, N]. */
-RF_DEVICE void rf_mma_kn(float (&left)[4], float (&right)[4], const uint32_t (&a)[4], const char *tile, int k, int n)
+template <typename Sums>
+RF_DEVICE void rf_mma_kn(Sums &left, Sums &right, const uint32_t (&a)[4], const char *tile, int k, int n)
 {
     uint32_t b[4];
     rf_ldmatrix_transposed(b, rf_subtile_address<RF_TILE_ROWS>(tile, k, n, true));

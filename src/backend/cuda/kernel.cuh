@@ -95,6 +95,14 @@ RF_DEVICE void rf_mma_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, ui
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+/* The same with f16 sums: c[0] has c0 and c1, and c[1] has c2 and c3. */
+RF_DEVICE void rf_mma_f16(uint32_t (&c)[2], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+        : "+r"(c[0]), "+r"(c[1])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 RF_DEVICE uint32_t rf_shared_address(const void *pointer)
 {
     return (uint32_t)__cvta_generic_to_shared(pointer);

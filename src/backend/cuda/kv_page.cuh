@@ -42,8 +42,8 @@ static inline int rf_kv_padded_dim(int head_dim)
 }
 
 /* The parts in which a KV tile is read, and the size of one as an f16 tile. */
-template <int HEAD_DIM> struct rf_kv_parts {
-    static constexpr int COLS = RF_MIN(HEAD_DIM, 256), COUNT = HEAD_DIM / COLS, BYTES = RF_TILE_ROWS * COLS * 2;
+template <int HEAD_DIM, int MAX_COLS = 256> struct rf_kv_parts {
+    static constexpr int COLS = RF_MIN(HEAD_DIM, MAX_COLS), COUNT = HEAD_DIM / COLS, BYTES = RF_TILE_ROWS * COLS * 2;
 };
 
 static inline rf_kv_pages rf_kv_pages_of(const rf_kv &kv)
@@ -176,8 +176,7 @@ template <rf_kv_type TYPE> RF_DEVICE uint4 rf_kv_dequantise(const rf_kv_codes &c
 /* Loads one part of a KV tile of any type into an f16 tile in shared memory, using the block's first THREADS threads.
  * For f16 the destination is written from `start` onwards; other types stay in registers until `finish`. The tile is
  * ready after `finish` and a barrier. */
-template <int HEAD_DIM, int THREADS> struct rf_kv_reader {
-    using parts = rf_kv_parts<HEAD_DIM>;
+template <int HEAD_DIM, int THREADS, typename parts = rf_kv_parts<HEAD_DIM>> struct rf_kv_reader {
     static constexpr int N_BLOCKS = RF_PAGE_TOKENS * parts::COLS / RF_KV_BLOCK, EACH = RF_CEIL_DIV(N_BLOCKS, THREADS);
     static constexpr int TILE_BLOCKS = N_BLOCKS * parts::COUNT;
     rf_kv_codes codes[EACH];

@@ -6,8 +6,10 @@
 
 /* Dequantising for cuBLASLt costs four bytes of traffic per weight, so short steps multiply directly from the tiles. */
 enum {
-    MAX_GEMV_ROWS = 64,   /* up to here the GEMV, 16 rows at a time */
-    MAX_TILED_ROWS = 128, /* up to here the tiled kernel, if the matrix is tall enough to fill the GPU */
+    MAX_GEMV_ROWS = 64,         /* up to here the GEMV, 16 rows at a time */
+    MAX_TILED_ROWS = 128,       /* up to here the tiled kernel, if the matrix is tall enough to fill the GPU */
+    MIN_HOPPER_INT8_ROWS = 512, /* with fewer, Hopper is as fast in f16 */
+    MAX_INT8_ASPECT = 6, /* a matrix that is taller than this, for its width, gives the logits and stays in f16 */
 };
 
 /* An operation lays out its scratch twice: first with `memory` NULL, to measure it, and then in the workspace. */
@@ -60,7 +62,7 @@ static void *alloc_blas_scratch(bump_allocator *allocator, int n_rows, size_t n_
 
 static size_t padded_values(int n_rows, int n_cols)
 {
-    return (size_t)RF_ROUND_UP(n_rows, RF_TILE_ROWS) * RF_ROUND_UP(n_cols, RF_TILE_COLS);
+    return (size_t)RF_ROUND_UP(n_rows, RF_INT8_TILE_OUTPUTS) * RF_ROUND_UP(n_cols, RF_TILE_COLS);
 }
 
 static rf_matmul_output output_of(rf_linear linear, void *out, rf_output_mode mode)
@@ -73,6 +75,31 @@ static rf_matmul_output output_of(rf_linear linear, void *out, rf_output_mode mo
         .pitch = mode == RF_STORE_F16 ? rf_f16_pitch(n_cols) : n_cols,
         .scale = rf_scale_or_one(linear.scale),
     };
+}
+
+/* Chooses the form of a dense matmul's activations, and so its kernel. */
+static void choose_form(rf_gpu *gpu, rf_gpu_matmul *matmul, bool may_be_int8)
+{
+    rf_f16_activations *x = &matmul->x;
+    for (int i = 0; i < matmul->n_outputs; i++)
+        may_be_int8 = may_be_int8 && rf_gpu_int8_supports(matmul, &matmul->outputs[i]);
+    bool is_hopper = x->n_rows > MAX_GEMV_ROWS && rf_gpu_has_wgmma(gpu);
+    bool is_forced = gpu->be.approximations.precision == RF_PRECISION_INT8;
+    if (may_be_int8 && (is_forced || !is_hopper || x->n_rows >= MIN_HOPPER_INT8_ROWS))
+        x->form = RF_FORM_INT8;
+    else if (is_hopper && x->n_rows <= RF_WGMMA_GROUP_ROWS && !x->rotated)
+        x->form = RF_FORM_WGMMA;
+    else
+        x->form = RF_FORM_F16;
+}
+
+/* The form in which a matmul's activations are first cast. Those that will be rotated begin in f16. */
+static rf_f16_activations first_form(const rf_gpu_matmul *matmul)
+{
+    rf_f16_activations x = matmul->x;
+    if (x.rotated)
+        x.form = RF_FORM_F16;
+    return x;
 }
 
 /* Points each output at the activations in its weight's basis, and rotates them if any needs that. */
@@ -90,9 +117,8 @@ static void choose_bases(rf_gpu *gpu, rf_gpu_matmul *matmul)
         rf_gpu_rotate(gpu, matmul->x, *rotation);
 }
 
-static void multiply(rf_gpu *gpu, rf_gpu_matmul *matmul, void *blas_scratch)
+static void multiply_f16(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *blas_scratch)
 {
-    choose_bases(gpu, matmul);
     int n_rows = matmul->x.n_rows;
     bool routed = matmul->routing.n_pairs;
     bool tiled = routed ? matmul->routing.groups != NULL
@@ -111,17 +137,48 @@ static void multiply(rf_gpu *gpu, rf_gpu_matmul *matmul, void *blas_scratch)
     rf_gpu_matmul_tiled(gpu, &rest);
 }
 
+/* The int8 rows replace the f16 ones, so the outputs that are not rotated, which are small, go first and in f16. */
+static void multiply_rotated_int8(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *blas_scratch)
+{
+    rf_gpu_matmul plain = *matmul, rotated = *matmul;
+    plain.n_outputs = rotated.n_outputs = 0;
+    for (int i = 0; i < matmul->n_outputs; i++) {
+        rf_gpu_matmul *part = rf_is_rotated(&matmul->outputs[i].weight.shape) ? &rotated : &plain;
+        part->outputs[part->n_outputs++] = matmul->outputs[i];
+    }
+    if (plain.n_outputs)
+        multiply_f16(gpu, &plain, blas_scratch);
+    rf_gpu_cast_rotated(gpu, matmul->x);
+    rf_gpu_matmul_int8(gpu, &rotated, blas_scratch);
+}
+
+static void multiply(rf_gpu *gpu, rf_gpu_matmul *matmul, void *blas_scratch)
+{
+    choose_bases(gpu, matmul);
+    if (matmul->x.form == RF_FORM_F16)
+        multiply_f16(gpu, matmul, blas_scratch);
+    else if (matmul->x.form == RF_FORM_WGMMA)
+        rf_gpu_matmul_tiled_hopper(gpu, matmul);
+    else if (matmul->routing.n_pairs)
+        rf_gpu_experts_int8(gpu, matmul);
+    else if (matmul->x.rotated)
+        multiply_rotated_int8(gpu, matmul, blas_scratch);
+    else
+        rf_gpu_matmul_int8(gpu, matmul, blas_scratch);
+}
+
 static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, rf_output_mode mode, rf_tensor x,
                        rf_norm norm)
 {
     rf_gpu_matmul matmul = {.mode = mode, .n_outputs = n_projections};
-    size_t max_values = 0;
-    bool is_rotated = false;
+    size_t n_values = 0;
+    bool is_rotated = false, is_int8 = rf_gpu_approximates(gpu, mode == RF_ADD ? to->out : x);
     for (int i = 0; i < n_projections; i++) {
         rf_gpu_weight weight = rf_gpu_first_rows(to[i].linear.weight, to[i].out.n_cols);
         rf_linear linear = {&weight.shape, to[i].linear.bias, to[i].linear.scale};
         matmul.outputs[i] = output_of(linear, to[i].out.data, mode);
-        max_values = RF_MAX(max_values, padded_values(to[i].out.n_cols, x.n_cols));
+        n_values += padded_values(to[i].out.n_cols, x.n_cols);
+        is_int8 = is_int8 && to[i].out.n_cols <= MAX_INT8_ASPECT * x.n_cols;
         is_rotated = is_rotated || rf_is_rotated(to[i].linear.weight);
     }
     bump_allocator allocator = {0};
@@ -129,11 +186,12 @@ static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, 
     do {
         matmul.x = alloc_activations(&allocator, x.n_rows, x.n_cols);
         alloc_rotated(&allocator, &matmul.x, is_rotated);
-        blas_scratch = alloc_blas_scratch(&allocator, x.n_rows, max_values);
+        blas_scratch = alloc_blas_scratch(&allocator, x.n_rows, n_values);
     } while (needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !x.n_rows)
         return;
-    rf_gpu_cast(gpu, matmul.x, false, x, norm, NULL);
+    choose_form(gpu, &matmul, is_int8);
+    rf_gpu_cast(gpu, first_form(&matmul), false, x, norm, NULL);
     multiply(gpu, &matmul, blas_scratch);
 }
 
@@ -188,18 +246,9 @@ static ffn_plan plan_ffn(void *out, rf_output_mode mode, rf_f16_activations h, c
 static void run_ffn(rf_gpu *gpu, ffn_plan *n)
 {
     multiply(gpu, &n->in, n->blas);
-    rf_gpu_cast_gated(gpu, n->down.x, n->down.mode == RF_STORE_F16 || n->down.x.fp8, &n->in, n->activation,
-                      n->gate_bias, n->up_bias);
+    rf_gpu_cast_gated(gpu, first_form(&n->down), n->down.mode == RF_STORE_F16, &n->in, n->activation, n->gate_bias,
+                      n->up_bias);
     multiply(gpu, &n->down, n->blas);
-}
-
-/* FP8 is used only for dense FFNs. They are most of the arithmetic, and elsewhere undoing the row scales would cost
- * half of the saving. Rotated activations stay in f16. */
-static void try_fp8(rf_gpu *gpu, rf_gpu_matmul *matmul)
-{
-    matmul->x.fp8 = gpu->be.approximations.fp8 && matmul->x.n_rows > MAX_TILED_ROWS && !matmul->x.rotated;
-    for (int i = 0; i < matmul->n_outputs; i++)
-        matmul->x.fp8 = matmul->x.fp8 && rf_blas_supports(gpu, matmul, &matmul->outputs[i]);
 }
 
 void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
@@ -217,9 +266,9 @@ void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm
     if (!allocator.memory || !x.n_rows)
         return;
     ffn_plan n = plan_ffn(x.data, ffn->overwrite ? RF_STORE : RF_ADD, normed, ffn, &s, (rf_routing){0});
-    try_fp8(gpu, &n.in);
-    try_fp8(gpu, &n.down);
-    rf_gpu_cast(gpu, n.in.x, true, h, norm, NULL);
+    choose_form(gpu, &n.in, rf_gpu_approximates(gpu, x));
+    choose_form(gpu, &n.down, rf_gpu_approximates(gpu, x));
+    rf_gpu_cast(gpu, first_form(&n.in), true, h, norm, NULL);
     run_ffn(gpu, &n);
 }
 
@@ -230,7 +279,10 @@ typedef struct {
     uint16_t *routed_out, *shared_out;
 } moe_scratch;
 
-static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *size)
+static const int group_rows[] = {
+    [RF_FORM_F16] = RF_GROUP_ROWS, [RF_FORM_WGMMA] = RF_WGMMA_GROUP_ROWS, [RF_FORM_INT8] = RF_INT8_GROUP_ROWS};
+
+static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *size, rf_form form)
 {
     int n_rows = size->n_rows, n_pairs = n_rows * size->n_experts_used;
     moe_scratch s = {.h = alloc_activations(allocator, n_rows, size->hidden_size)};
@@ -239,7 +291,8 @@ static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *siz
     s.routes.experts = bump(allocator, n_pairs, sizeof(int));
     s.routes.expert_weights = bump(allocator, n_pairs, sizeof(float));
     if (n_rows > RF_EXACT_ROWS) { /* each expert in use may have one partly filled group */
-        s.routes.n_groups = n_pairs / RF_GROUP_ROWS + RF_MIN(size->n_experts, n_pairs);
+        s.routes.group_rows = group_rows[form];
+        s.routes.n_groups = n_pairs / s.routes.group_rows + RF_MIN(size->n_experts, n_pairs);
         s.routes.order = bump(allocator, n_pairs, sizeof(int));
         s.routes.groups = bump(allocator, s.routes.n_groups, sizeof(rf_expert_group));
     }
@@ -249,7 +302,51 @@ static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *siz
         s.shared = alloc_ffn(allocator, n_rows, size->hidden_size, size->ffn_size, false);
         s.shared_out = alloc_f16_output(allocator, n_rows, size->hidden_size);
     }
+    s.h.form = s.routed.hidden.form = form;
     return s;
+}
+
+/* On Hopper, converting an expert's weights to int8 takes longer than it saves. */
+static rf_form routed_form(rf_gpu *gpu, rf_tensor x)
+{
+    if (x.n_rows > RF_EXACT_ROWS && rf_gpu_has_wgmma(gpu))
+        return RF_FORM_WGMMA;
+    return rf_gpu_approximates(gpu, x) ? RF_FORM_INT8 : RF_FORM_F16;
+}
+
+/* The router's logits from an f16 matmul, whose rounding is far below that of the int8 layers before it. */
+static void approximate_logits(rf_gpu *gpu, float *logits, rf_f16_activations x, const rf_moe *moe)
+{
+    int n_experts = moe->router->n_rows;
+    rf_gpu_matmul matmul = {.x = x, .mode = RF_STORE, .n_outputs = moe->shared_gate ? 2 : 1};
+    rf_linear linears[] = {{moe->router, moe->router_bias, moe->router_scale}, {.weight = moe->shared_gate}};
+    for (int i = 0; i < matmul.n_outputs; i++) {
+        matmul.outputs[i] = output_of(linears[i], logits + (i ? n_experts : 0), RF_STORE);
+        matmul.outputs[i].pitch = n_experts + 1;
+        matmul.outputs[i].x = x.data;
+    }
+    if (x.form == RF_FORM_WGMMA)
+        rf_gpu_matmul_tiled_hopper(gpu, &matmul);
+    else
+        rf_gpu_matmul_tiled(gpu, &matmul);
+}
+
+/* Fills in `normed` and `routes`. */
+static void cast_and_route(rf_gpu *gpu, rf_f16_activations normed, const rf_routes *routes, rf_tensor h, rf_norm norm,
+                           const rf_moe *moe)
+{
+    if (rf_gpu_approximates(gpu, h)) {
+        rf_f16_activations halves = normed;
+        halves.form = normed.form == RF_FORM_INT8 ? RF_FORM_F16 : normed.form;
+        rf_gpu_cast(gpu, halves, true, h, rf_router_norm(moe, norm), NULL);
+        approximate_logits(gpu, routes->logits, halves, moe);
+        if (halves.form != normed.form || moe->router_norm_weight)
+            rf_gpu_cast(gpu, normed, true, h, norm, NULL);
+    } else {
+        rf_gpu_cast(gpu, normed, true, h, norm, routes->inverse_rms);
+        rf_gpu_router_logits(gpu, routes, h, norm, moe);
+    }
+    rf_gpu_select_experts(gpu, routes, h.n_rows, moe);
 }
 
 void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe)
@@ -261,10 +358,11 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
                           .n_experts = moe->router->n_rows,
                           .n_experts_used = moe->n_used,
                           .expert_size = moe->routed.gate->n_rows};
+    rf_form form = routed_form(gpu, x);
     bump_allocator allocator = {0};
     moe_scratch s;
     do
-        s = alloc_moe(&allocator, &size);
+        s = alloc_moe(&allocator, &size, form);
     while (needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !x.n_rows)
         return;
@@ -279,14 +377,17 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
     ffn_plan routed = plan_ffn(s.routed_out, RF_STORE_F16, s.h, &moe->routed, &s.routed, routing);
     routed.gate_bias = moe->gate_bias;
     routed.up_bias = moe->up_bias;
-    rf_gpu_cast(gpu, s.h, true, h, norm, routes->inverse_rms);
-    rf_gpu_route(gpu, routes, h, norm, moe);
+    cast_and_route(gpu, s.h, routes, h, norm, moe);
     run_ffn(gpu, &routed);
     if (!moe->shared_gate) {
         rf_gpu_combine(gpu, x, routes, moe, &routed.down, NULL);
         return;
     }
     ffn_plan shared = plan_ffn(s.shared_out, RF_STORE_F16, s.h, &moe->shared, &s.shared, (rf_routing){0});
+    choose_form(gpu, &shared.in, rf_gpu_approximates(gpu, x));
+    choose_form(gpu, &shared.down, rf_gpu_approximates(gpu, x));
+    if (shared.in.x.form != form)
+        rf_gpu_cast(gpu, shared.in.x, true, h, norm, NULL);
     run_ffn(gpu, &shared);
     rf_gpu_combine(gpu, x, routes, moe, &routed.down, &shared.down);
 }
@@ -304,8 +405,8 @@ void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm n
     } while (needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !h.n_rows)
         return;
-    rf_gpu_cast(gpu, normed, true, h, norm, routes.inverse_rms);
-    rf_gpu_route(gpu, &routes, h, norm, moe);
+    normed.form = routed_form(gpu, h);
+    cast_and_route(gpu, normed, &routes, h, norm, moe);
 }
 
 size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes)
@@ -316,7 +417,7 @@ size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes)
     /* The padded size of the matrix is unknown here, so assume the cap. */
     alloc_blas_scratch(&projection, max_shapes->n_rows, SIZE_MAX);
     if (max_shapes->n_experts) {
-        alloc_moe(&ffn, max_shapes);
+        alloc_moe(&ffn, max_shapes, RF_FORM_F16);
     } else {
         alloc_activations(&ffn, max_shapes->n_rows, max_shapes->hidden_size);
         ffn_scratch s = alloc_ffn(&ffn, max_shapes->n_rows, max_shapes->hidden_size, max_shapes->ffn_size, false);

@@ -33,6 +33,14 @@ RF_DEVICE int rf_warp_index()
     return __shfl_sync(RF_ALL_LANES, threadIdx.x / 32, 0);
 }
 
+/* A warp prefetches a tile into L2. */
+RF_DEVICE void rf_prefetch_tile(const uint8_t *tile, int bytes, int lane)
+{
+#pragma unroll 1
+    for (int at = 64 * lane; at < bytes; at += 64 * 32)
+        rf_prefetch(tile + at);
+}
+
 /* sums[i] += the tile times the i-th group of eight activation rows. Lane 4 g + t reads row g of each group: rows[i]
  * points to the tile's columns in that row, plus t chunks. */
 template <rf_type TYPE, int N>
@@ -45,6 +53,22 @@ RF_DEVICE void rf_multiply_tile(float (&sums)[N][4], const uint8_t *tile, const 
             rf_mma_f16(sums[i], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
             rf_mma_f16(sums[i], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
         }
+    });
+}
+
+/* A whole tile as the A fragments of rf_multiply_tile, so that the code that uses them is not repeated for each type.
+ */
+RF_DEVICE void rf_load_fragments(uint32_t (&a)[2 * RF_SEGMENT_CHUNKS][4], const rf_gpu_weight &weight,
+                                 const uint8_t *tile)
+{
+    /* The empty asm stops the compiler from keeping every type's offsets in registers across the caller's loop. */
+    int lane = threadIdx.x % 32;
+    asm volatile("" : "+r"(lane));
+    rf_with_type(weight.tile_type, [&](auto tag) {
+        rf_decode_tile<decltype(tag)::type, true>(tile, lane, [&](int c, uint4 even, uint4 odd) {
+            a[2 * c][0] = even.x, a[2 * c][1] = odd.x, a[2 * c][2] = even.y, a[2 * c][3] = odd.y;
+            a[2 * c + 1][0] = even.z, a[2 * c + 1][1] = odd.z, a[2 * c + 1][2] = even.w, a[2 * c + 1][3] = odd.w;
+        });
     });
 }
 

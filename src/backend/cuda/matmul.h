@@ -1,4 +1,4 @@
-/* matmul.h: weights times activations, in f16 on the tensor cores with f32 accumulation.
+/* matmul.h: weights times activations on the tensor cores: in f16 with f32 sums, or for long steps in int8 (int8.cuh).
  *
  * f16 has more precision than bf16 but less range, so each activation row is divided by a power of two when it is cast,
  * and its results are multiplied by the same factor. */
@@ -11,9 +11,21 @@ extern "C" {
 #endif
 
 enum {
-    RF_GROUP_ROWS = 64, /* activation rows that the tiled kernel takes at a time */
-    RF_FP8_SCALE = 32,  /* takes a row cast with `always_scale` to the top of the FP8 range */
+    /* The activation rows that each form's tiled kernel takes at a time. */
+    RF_GROUP_ROWS = 64,
+    RF_WGMMA_GROUP_ROWS = 192,
+    RF_INT8_GROUP_ROWS = 160,
+
+    RF_INT8_TILE_OUTPUTS = 256, /* the dense int8 kernels pad each matrix to a multiple of this many rows */
+    RF_SLICE_BYTES = 192 << 20, /* larger matrices are converted to f16 or int8 in slices */
 };
+
+/* How activations are stored, which decides the kernel that multiplies them. */
+typedef enum {
+    RF_FORM_F16,
+    RF_FORM_WGMMA, /* the same, but each four adjacent chunks are transposed as a 4 x 4 matrix of pairs */
+    RF_FORM_INT8,  /* int8.cuh; it implies `always_scale` */
+} rf_form;
 
 /* Activations cast to f16: row r is scales[r] times its halves. Its chunks are shuffled (rf_chunk_place), and it is
  * padded with zeros to whole tiles. */
@@ -22,8 +34,8 @@ typedef struct {
     uint16_t *rotated; /* the same rows in the basis of the rotated weights; NULL if there are none */
     float *scales;
     int n_rows, n_cols;
-    int pitch; /* in values */
-    bool fp8;  /* cuBLASLt only: each value is stored as FP8, multiplied by RF_FP8_SCALE */
+    int pitch;    /* in values */
+    rf_form form; /* of `data` */
 } rf_f16_activations;
 
 typedef enum {
@@ -46,7 +58,7 @@ typedef struct {
     const uint16_t *x; /* the activations' `data` or `rotated`, whichever has the weight's basis */
 } rf_matmul_output;
 
-/* Up to RF_GROUP_ROWS row-expert pairs that have the same expert. */
+/* Row-expert pairs that have the same expert, as many as a tiled kernel takes at a time. */
 typedef struct {
     int expert, first, n_pairs;
 } rf_expert_group;
@@ -79,6 +91,9 @@ void rf_gpu_cast(rf_gpu *gpu, rf_f16_activations out, bool always_scale, rf_tens
 void rf_gpu_cast_gated(rf_gpu *gpu, rf_f16_activations out, bool always_scale, const rf_gpu_matmul *matmul,
                        rf_activation activation, const float *gate_bias, const float *up_bias);
 
+/* x.data = x.rotated in int8. It updates x.scales. */
+void rf_gpu_cast_rotated(rf_gpu *gpu, rf_f16_activations x);
+
 /* x.rotated = R x.data, and in place x = R^T x, for a rotation without P. */
 void rf_gpu_rotate(rf_gpu *gpu, rf_f16_activations x, rf_rotation rotation);
 void rf_gpu_unrotate(rf_gpu *gpu, rf_tensor x, rf_rotation rotation);
@@ -90,6 +105,16 @@ void rf_gpu_matmul_tiled(rf_gpu *gpu, const rf_gpu_matmul *matmul);
 void rf_blas_matmul(rf_gpu *gpu, const rf_gpu_matmul *matmul, const rf_matmul_output *output, void *scratch);
 bool rf_blas_supports(rf_gpu *gpu, const rf_gpu_matmul *matmul, const rf_matmul_output *output);
 size_t rf_blas_scratch_bytes(size_t n_padded_values);
+
+/* The tiled kernel for RF_FORM_WGMMA, where rf_gpu_has_wgmma. */
+void rf_gpu_matmul_tiled_hopper(rf_gpu *gpu, const rf_gpu_matmul *matmul);
+
+/* The same matmul in int8, for a step that rf_gpu_approximates. The dense one needs outputs that rf_gpu_int8_supports,
+ * and the scratch of rf_blas_matmul for the sum of their sizes. The routed one has only RF_STORE_F16. */
+void rf_gpu_matmul_int8(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *scratch);
+void rf_gpu_experts_int8(rf_gpu *gpu, const rf_gpu_matmul *matmul);
+bool rf_gpu_int8_supports(const rf_gpu_matmul *matmul, const rf_matmul_output *output);
+bool rf_gpu_int8_is_faster(const rf_gpu *gpu);
 
 /* Whether the tiled kernel would occupy most of the GPU's SMs. */
 bool rf_gpu_tiled_fills(const rf_gpu *gpu, const rf_gpu_matmul *matmul);

@@ -3,8 +3,8 @@
 #include "backend/cuda/matmul.h"
 
 enum {
-    SLICE_VALUES = 96 << 20, /* a larger matrix is dequantised in slices */
-    MIN_OUTPUTS = 128,       /* smaller matrices are not worth two launches each */
+    SLICE_VALUES = RF_SLICE_BYTES / sizeof(uint16_t),
+    MIN_OUTPUTS = 128, /* smaller matrices are not worth two launches each */
 };
 
 size_t rf_blas_scratch_bytes(size_t n_padded_values)
@@ -29,16 +29,14 @@ static rf_gemm_shape shape_of(const rf_gpu_matmul *matmul, const rf_matmul_outpu
         .out_pitch = output->pitch,
         .out_is_half = matmul->mode == RF_STORE_F16,
         .accumulate = matmul->mode == RF_ADD,
-        .fp8 = x->fp8,
-        .alpha = x->fp8 ? scale / (RF_FP8_SCALE * output->weight.fp8_scale) : scale,
+        .alpha = scale,
     };
 }
 
 bool rf_blas_supports(rf_gpu *gpu, const rf_gpu_matmul *matmul, const rf_matmul_output *output)
 {
     bool supported = gpu->blas && count_slice_rows(matmul) && output->pitch >= MIN_OUTPUTS && output->pitch % 8 == 0 &&
-                     (uintptr_t)output->out % 16 == 0 &&
-                     (!matmul->x.fp8 || (output->weight.fp8_scale > 0 && output->pitch % 16 == 0));
+                     (uintptr_t)output->out % 16 == 0;
     for (int first = 0; supported && first < output->pitch; first += count_slice_rows(matmul)) {
         rf_gemm_shape shape = shape_of(matmul, output, first);
         supported = rf_blas_accepts(gpu->blas, &shape);
@@ -55,7 +53,7 @@ void rf_blas_matmul(rf_gpu *gpu, const rf_gpu_matmul *matmul, const rf_matmul_ou
     for (int first = 0; first < output->pitch; first += count_slice_rows(matmul)) {
         rf_gemm_shape shape = shape_of(matmul, output, first);
         void *out = (char *)output->out + first * (shape.out_is_half ? sizeof(uint16_t) : sizeof(float));
-        rf_gpu_dequantise(gpu, slice, shape.fp8, &output->weight, first / RF_TILE_ROWS,
+        rf_gpu_dequantise(gpu, slice, &output->weight, first / RF_TILE_ROWS,
                           RF_CEIL_DIV(shape.n_outputs, RF_TILE_ROWS));
         rf_blas_gemm(gpu, &shape, out, output->x, slice, scratch);
     }

@@ -14,14 +14,6 @@ struct staging {
     float scales[RF_GROUP_ROWS];
 };
 
-/* A warp prefetches a tile into L2. */
-RF_DEVICE void prefetch_tile(const uint8_t *tile, int bytes, int lane)
-{
-#pragma unroll 1
-    for (int at = 64 * lane; at < bytes; at += 64 * 32)
-        rf_prefetch(tile + at);
-}
-
 /* Bound:  shared memory, all of which each warp reads for each tile; on GPUs other than Hopper, the tensor cores.
  * Layout: a block stages a group of activation rows, one tile's columns at a time. Each warp multiplies them by one row
  *         of tiles. */
@@ -57,7 +49,7 @@ __global__ void __launch_bounds__(32 * N_WARPS, 2)
 
     auto fetch = [&](int k) {
         if (has_tiles)
-            prefetch_tile(tiles + k * weight.tile_bytes, weight.tile_bytes, lane);
+            rf_prefetch_tile(tiles + k * weight.tile_bytes, weight.tile_bytes, lane);
 #pragma unroll
         for (int i = 0; i < RF_GROUP_ROWS / N_WARPS; i++) {
             int r = i * N_WARPS + warp;

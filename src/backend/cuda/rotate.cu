@@ -13,21 +13,7 @@ constexpr int MIN_THREADS = 128, WARP_VALUES = 32 * RF_CHUNK_VALUES;
 RF_DEVICE void hadamard(rf_floats &x, int block_size)
 {
     extern __shared__ float of_threads[]; /* [RF_CHUNK_VALUES][threads] */
-#pragma unroll
-    for (int gap = 1; gap < RF_CHUNK_VALUES; gap *= 2)
-#pragma unroll
-        for (int i = 0; i < RF_CHUNK_VALUES; i++)
-            if (!(i & gap)) {
-                float sum = x.values[i] + x.values[i + gap];
-                x.values[i + gap] = x.values[i] - x.values[i + gap];
-                x.values[i] = sum;
-            }
-    for (int gap = 1; gap < min(block_size, WARP_VALUES) / RF_CHUNK_VALUES; gap *= 2) {
-        float sign = threadIdx.x & gap ? -1 : 1;
-#pragma unroll
-        for (float &value : x.values)
-            value = fmaf(value, sign, __shfl_xor_sync(RF_ALL_LANES, value, gap));
-    }
+    rf_butterflies(x, min(block_size, WARP_VALUES) / RF_CHUNK_VALUES);
     if (block_size > WARP_VALUES) {
         int n_warps = block_size / WARP_VALUES, own = threadIdx.x / 32 % n_warps, first = threadIdx.x - 32 * own;
 #pragma unroll

@@ -5,7 +5,7 @@
 namespace
 {
 
-constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, MAX_SCORING_WARPS = 8, CHOSEN_ROWS = 4;
+constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, MAX_SCORING_WARPS = 8, CHOSEN_ROWS = 4, SORTING_BLOCKS = 16;
 
 /* A chunk of an expert's router row, times the norm weight. An index past the last expert reads the shared gate. */
 RF_DEVICE rf_floats read_router(const rf_gpu_weight &router, const rf_gpu_weight &gate, const float *norm_weight,
@@ -124,15 +124,16 @@ __global__ void select_experts(rf_routes routes, int n_rows, int n_experts, int 
     }
 }
 
-/* One block, with a thread for each expert, sorts the pairs by expert and divides them into groups. The order of an
- * expert's pairs is nondeterministic, but does not affect their results. */
+/* Sorts the pairs by expert and divides them into groups, with a thread for each expert. Every block counts all the
+ * pairs, and then places those of its own experts. The order of an expert's pairs is nondeterministic, but does not
+ * affect their results. */
 __global__ void __launch_bounds__(RF_MAX_EXPERTS) sort_pairs(rf_routes routes, int n_pairs, int n_experts)
 {
-    __shared__ int counts[RF_MAX_EXPERTS];
+    __shared__ int counts[RF_MAX_EXPERTS], group_counts[RF_MAX_EXPERTS];
     int expert = threadIdx.x;
     counts[expert] = 0;
     rf_await_inputs();
-    for (int i = threadIdx.x; i < routes.n_groups; i += blockDim.x)
+    for (int i = threadIdx.x; blockIdx.x == 0 && i < routes.n_groups; i += blockDim.x)
         routes.groups[i] = {};
     __syncthreads();
 #pragma unroll 8
@@ -141,16 +142,27 @@ __global__ void __launch_bounds__(RF_MAX_EXPERTS) sort_pairs(rf_routes routes, i
     __syncthreads();
 
     int first = 0, group = 0, count = counts[expert];
-    for (int e = 0; e < expert && expert < n_experts; e++)
-        first += counts[e], group += RF_CEIL_DIV(counts[e], RF_GROUP_ROWS);
-    for (int done = 0; done < count; done += RF_GROUP_ROWS)
-        routes.groups[group++] = {expert, first + done, min(count - done, RF_GROUP_ROWS)};
+    group_counts[expert] = RF_CEIL_DIV(count, routes.group_rows);
+    __syncthreads();
+#pragma unroll 8
+    for (int e = 0; e < (expert < n_experts ? expert : 0); e++)
+        first += counts[e], group += group_counts[e];
+    for (int done = 0; blockIdx.x == 0 && done < count; done += routes.group_rows)
+        routes.groups[group++] = {expert, first + done, min(count - done, routes.group_rows)};
     __syncthreads();
     counts[expert] = first;
     __syncthreads();
-#pragma unroll 8
-    for (int pair = threadIdx.x; pair < n_pairs; pair += blockDim.x)
-        routes.order[atomicAdd(&counts[routes.experts[pair]], 1)] = pair;
+#pragma unroll 1
+    for (int start = threadIdx.x; start < n_pairs; start += 8 * blockDim.x) {
+        int experts[8]; /* loaded together, ahead of the stores that would stall them */
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            experts[i] = start + i * blockDim.x < n_pairs ? routes.experts[start + i * blockDim.x] : -1;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            if (experts[i] % SORTING_BLOCKS == (int)blockIdx.x)
+                routes.order[atomicAdd(&counts[experts[i]], 1)] = start + i * blockDim.x;
+    }
 }
 
 struct f16_rows {
@@ -200,7 +212,7 @@ f16_rows results_of(const rf_gpu_matmul *matmul)
 
 } // namespace
 
-void rf_gpu_route(rf_gpu *gpu, const rf_routes *routes, rf_tensor x, rf_norm norm, const rf_moe *moe)
+void rf_gpu_router_logits(rf_gpu *gpu, const rf_routes *routes, rf_tensor x, rf_norm norm, const rf_moe *moe)
 {
     int n_experts = moe->router->n_rows, n_warps = x.n_rows <= RF_EXACT_ROWS ? MAX_SCORING_WARPS : 2;
     /* Without a shared expert, the router's first row takes the gate's place, and that logit is never read. */
@@ -210,11 +222,16 @@ void rf_gpu_route(rf_gpu *gpu, const rf_routes *routes, rf_tensor x, rf_norm nor
     rf_launch(gpu, router_logits, grid, 32 * n_warps, 0, *routes, x, rf_router_norm(moe, norm).weight,
               *rf_gpu_weight_of(moe->router), *rf_gpu_weight_of(gate), moe->router_bias,
               rf_scale_or_one(moe->router_scale));
+}
+
+void rf_gpu_select_experts(rf_gpu *gpu, const rf_routes *routes, int n_rows, const rf_moe *moe)
+{
+    int n_experts = moe->router->n_rows;
     if (!moe->given.experts)
-        rf_launch(gpu, select_experts, RF_CEIL_DIV(x.n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, x.n_rows,
+        rf_launch(gpu, select_experts, RF_CEIL_DIV(n_rows, CHOSEN_ROWS), 32 * CHOSEN_ROWS, 0, *routes, n_rows,
                   n_experts, moe->n_used, moe->unnormalised, moe->expert_scales);
     if (routes->n_groups)
-        rf_launch(gpu, sort_pairs, 1, RF_MAX_EXPERTS, 0, *routes, x.n_rows * moe->n_used, n_experts);
+        rf_launch(gpu, sort_pairs, SORTING_BLOCKS, RF_MAX_EXPERTS, 0, *routes, n_rows * moe->n_used, n_experts);
 }
 
 void rf_gpu_combine(rf_gpu *gpu, rf_tensor x, const rf_routes *routes, const rf_moe *moe, const rf_gpu_matmul *routed,

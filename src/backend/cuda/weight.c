@@ -1,7 +1,5 @@
 #include "backend/cuda/weight.h"
 
-#include <math.h>
-
 #include "base/memory.h"
 
 static rf_gpu_weight describe(const rf_matrix *matrix)
@@ -55,12 +53,6 @@ static void fill(rf_gpu *gpu, const rf_gpu_weight *weight, const char *blocks)
     }
 }
 
-/* The power of two that brings `largest` between 128 and 256. It is applied in f16, so it is clamped to that range. */
-static float choose_fp8_scale(float largest)
-{
-    return largest > 0 && isfinite(largest) ? ldexpf(1, RF_MAX(RF_MIN(7 - ilogbf(largest), 15), -14)) : 0;
-}
-
 rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error *err)
 {
     rf_gpu *gpu = rf_gpu_of(be);
@@ -85,8 +77,6 @@ rf_weight *rf_cuda_weight_load(rf_backend *be, const rf_matrix *matrix, rf_error
             rf_gpu_upload(gpu, scales, matrix->scales, scales_bytes(matrix));
             weight->scales = scales;
         }
-        if (be->approximations.fp8 && matrix->n_stack == 1)
-            weight->fp8_scale = choose_fp8_scale(rf_gpu_largest_weight(gpu, weight));
     }
     bool ok = rf_gpu_ok(gpu);
     if (!ok) {

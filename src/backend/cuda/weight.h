@@ -19,7 +19,6 @@ typedef struct {
     rf_type tile_type;            /* the type whose tile layout it has */
     int n_tile_rows, n_tile_cols; /* of each matrix in the stack */
     int tile_bytes;
-    float fp8_scale;  /* a power of two that brings its largest value near the largest 8-bit float; 0 if unknown */
     bool is_streamed; /* the tiles are in the caller's memory */
     uint8_t *tiles;
     const float *scales; /* the rf_matrix's, after the tiles, or NULL. They are applied to the sums, which are f32 */
@@ -58,13 +57,9 @@ void rf_gpu_pack(rf_gpu *gpu, const rf_gpu_weight *weight, int first_tile_row, i
 /* Fills all the tiles, from strips of the same shape that are on the GPU. */
 void rf_gpu_pack_strips(rf_gpu *gpu, const rf_gpu_weight *weight, const rf_strips *strips);
 
-/* Dequantises those rows, padding included, to f16, or to FP8 multiplied by fp8_scale. Columns are shuffled as in
+/* Dequantises those rows, padding included, to f16. Columns are shuffled as in
  * rf_f16_activations. The weight's `scales` are not applied. */
-void rf_gpu_dequantise(rf_gpu *gpu, void *out, bool fp8, const rf_gpu_weight *weight, int first_tile_row,
-                       int n_tile_rows);
-
-/* The largest magnitude in the first matrix's tiles. It synchronises with the GPU. */
-float rf_gpu_largest_weight(rf_gpu *gpu, const rf_gpu_weight *weight);
+void rf_gpu_dequantise(rf_gpu *gpu, void *out, const rf_gpu_weight *weight, int first_tile_row, int n_tile_rows);
 
 #ifdef __cplusplus
 }

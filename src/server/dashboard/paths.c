@@ -84,12 +84,25 @@ static json_t *signal_path(const char *name, rf_signal signal, const char *descr
     return path(name, "on", "%s", description);
 }
 
-static json_t *approximation_path(const char *name, const char *flag, bool wanted, bool is_active, const char *needs)
+static json_t *int8_path(rf_precision wanted, rf_precision enabled)
 {
-    if (is_active)
-        return path(name, "on", "by %s: faster, but less exact", flag);
-    return wanted ? path(name, "failed", "%s needs %s", flag, needs)
-                  : path(name, "off", "less exact, so it is off unless you pass %s", flag);
+    const char *name = "8-bit prefill";
+    if (enabled == RF_PRECISION_AUTO)
+        return path(name, "on", "for all but small models");
+    if (enabled == RF_PRECISION_INT8)
+        return path(name, "on", "for every model, by --prefill-precision int8");
+    if (wanted == RF_PRECISION_INT8)
+        return path(name, "failed", "--prefill-precision int8 needs a model on an NVIDIA GPU");
+    return path(name, "off", wanted == RF_PRECISION_F16 ? "turned off by --prefill-precision f16" : "not for this GPU");
+}
+
+static json_t *sparse_path(bool is_wanted, bool is_enabled)
+{
+    const char *name = "Sparse prefill";
+    if (is_enabled)
+        return path(name, "on", "by --prefill-sparse: faster, but less exact");
+    return is_wanted ? path(name, "failed", "--prefill-sparse needs a model on a GPU")
+                     : path(name, "off", "less exact, so it is off unless you pass --prefill-sparse");
 }
 
 json_t *rf_fast_paths_json(const rf_service *service, const rf_engine_status *status)
@@ -112,13 +125,9 @@ json_t *rf_fast_paths_json(const rf_service *service, const rf_engine_status *st
         list, signal_path("Scoring by drafter", RF_DRAFTER, "uses the scoring model's attention weights", status));
     if (generates)
         list = rf_json_push(list, speculation_path(config, status));
-    if (is_on_cuda(status) || config->approximations.fp8)
-        list = rf_json_push(list,
-                            approximation_path("FP8 prefill", "--prefill-fp8", config->approximations.fp8,
-                                               status->approximations.fp8, "a model on an Ada, Hopper or later GPU"));
+    if (is_on_cuda(status) || config->approximations.precision == RF_PRECISION_INT8)
+        list = rf_json_push(list, int8_path(config->approximations.precision, status->approximations.precision));
     if (is_on_cuda(status) || config->approximations.sparse)
-        list = rf_json_push(list,
-                            approximation_path("Sparse prefill", "--prefill-sparse", config->approximations.sparse > 0,
-                                               status->approximations.sparse > 0, "a model on a GPU"));
+        list = rf_json_push(list, sparse_path(config->approximations.sparse > 0, status->approximations.sparse > 0));
     return list;
 }

@@ -27,7 +27,7 @@ endif
 
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev \
-	libjpeg-dev libpng-dev libwebp-dev glslang-tools libvulkan-dev
+	libjpeg-dev libpng-dev libwebp-dev zlib1g-dev glslang-tools libvulkan-dev
 SERVER_TESTS = cache dashboard dialects http isolation server upstream
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 

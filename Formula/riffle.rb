@@ -21,6 +21,7 @@ class Riffle < Formula
   depends_on "xxhash"
 
   uses_from_macos "curl"
+  uses_from_macos "zlib"
 
   def install
     system "cmake", "-S", ".", "-B", "build", *std_cmake_args

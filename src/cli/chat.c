@@ -13,7 +13,7 @@
 #include "os/signals.h"
 
 static const char help[] =
-    "  /file PATH...  send files, images or folders with the next message; Tab completes their names\n"
+    "  /file PATH...  send files, images or folders with the next message" RF_COMPLETION_HINT "\n"
     "  /new           forget the conversation\n"
     "  /quit          leave, as Ctrl-D does\n"
     "  Ctrl-C         stop a reply, or clear the line\n";

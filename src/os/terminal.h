@@ -7,6 +7,12 @@
 /* libedit, or the console's own editing on Windows. The history is never written to disk. */
 typedef struct rf_line_editor rf_line_editor;
 
+#ifdef _WIN32
+#define RF_COMPLETION_HINT ""
+#else
+#define RF_COMPLETION_HINT "; Tab completes their names"
+#endif
+
 typedef enum { RF_TYPED_LINE, RF_TYPED_INTERRUPT, RF_TYPED_END, RF_TYPED_FAILURE } rf_typed;
 
 /* Standard input and standard error must be a terminal. On failure: NULL, with `err` set. */

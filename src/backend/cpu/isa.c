@@ -40,30 +40,54 @@ DECLARE_FLOATS(avx2);
 DECLARE_FLOATS(avx512);
 extern const rf_fixed_kernels rf_fixed_avx2_vnni, rf_fixed_avx512_vnni;
 
+/* CPUID is read directly, because __builtin_cpu_supports finds nothing with some compilers' runtimes for Windows. */
+typedef struct {
+    unsigned a, b, c, d;
+} cpuid_leaf;
+
+static cpuid_leaf read_cpuid(unsigned leaf, unsigned subleaf)
+{
+    cpuid_leaf found = {0};
+    __get_cpuid_count(leaf, subleaf, &found.a, &found.b, &found.c, &found.d);
+    return found;
+}
+
+static bool has_all(unsigned bits, unsigned wanted)
+{
+    return (bits & wanted) == wanted;
+}
+
+/* The registers that the system saves when it switches threads. Call it only if CPUID has OSXSAVE. */
+static unsigned saved_registers(void)
+{
+    unsigned low, high;
+    __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+    return low;
+}
+
 static bool has_avx2(void)
 {
-    unsigned a, b, c, d;
-    __builtin_cpu_init(); /* not every runtime does it at start-up */
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
-           c & bit_F16C;
+    const unsigned ymm = 0x6;
+    return has_all(read_cpuid(1, 0).c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C) && has_all(saved_registers(), ymm) &&
+           read_cpuid(7, 0).b & bit_AVX2;
 }
 
 static bool has_avx2_vnni(void)
 {
     const unsigned vnni = 1 << 4;
-    unsigned a, b, c, d;
-    return has_avx2() && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & vnni;
+    return has_avx2() && read_cpuid(7, 1).a & vnni;
 }
 
 static bool has_avx512(void)
 {
-    return has_avx2() && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512vl");
+    const unsigned zmm = 0xe0;
+    return has_avx2() && has_all(saved_registers(), zmm) &&
+           has_all(read_cpuid(7, 0).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
 
 static bool has_avx512_vnni(void)
 {
-    return has_avx512() && __builtin_cpu_supports("avx512vnni");
+    return has_avx512() && read_cpuid(7, 0).c & bit_AVX512VNNI;
 }
 
 static const rf_isa isas[] = {

@@ -1,8 +1,8 @@
 """Compiles riffle for Windows and macOS without linking it: cross_check.py [--all] JOBS
 
 The compiler, and both systems' headers, come from the `ziglang` package. The other libraries' headers are this
-machine's. src/os/ is compiled for both. The rest has no system headers, so its syntax is checked for Windows alone,
-which differs more. With --all, every file is compiled for both, with the unit tests.
+machine's. src/os/ is compiled, and the syntax of the rest is checked. With --all, every file is compiled, with the
+unit tests.
 """
 
 import subprocess
@@ -63,7 +63,7 @@ def commands_for(system: System, headers: Path, everything: bool) -> list[list[s
     rest = [file for file in ROOT.glob("src/**/*.c") if not {"os", "cuda"} & {*file.relative_to(ROOT).parts}]
     if everything:
         own += [*rest, *ROOT.glob("tests/unit/*.c"), *ROOT.glob("tests/support/*.c")]
-    groups = [("-c", own), ("-fsyntax-only", rest if system is WINDOWS and not everything else [])]
+    groups = [("-c", own), ("-fsyntax-only", [] if everything else rest)]
     commands = []
     for action, files in groups:
         # The fixed-point kernels are for x86 alone.

@@ -32,7 +32,7 @@ void rf_byte_level_decode(rf_buf *out, rf_str printed)
         if (byte >= 0)
             *to++ = (char)byte;
         else
-            to = mempcpy(to, printed.p + from, at - from);
+            to = (char *)memcpy(to, printed.p + from, at - from) + (at - from);
     }
     rf_buf_truncate(out, to - out->p);
 }

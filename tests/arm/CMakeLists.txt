@@ -17,7 +17,8 @@ find_library(utf8proc_library utf8proc REQUIRED)
 
 file(GLOB sources ${root}/src/backend/*.c ${root}/src/backend/ref/*.c)
 foreach(name base/buf base/error base/log base/memory base/size base/str base/utf8 base/wildcard format/quantise format/types
-    os/file os/folder os/linux/machine os/pool os/posix/fs os/posix/io os/posix/pages os/random os/thread)
+    os/file os/folder os/gpus os/linux/machine os/pool os/posix/fs os/posix/io os/posix/library os/posix/pages
+    os/random os/thread)
   list(APPEND sources ${root}/src/${name}.c)
 endforeach()
 add_library(core STATIC ${sources})

@@ -80,7 +80,7 @@ static bool opens_and_runs(const char *path)
 
 static void mutate(const char *name, const char *model, size_t n_header_bytes, int n_trials)
 {
-    static const char extremes[][8] = {"\0\0\0\0\0\0\0", "\1\0\0\0\0\0\0", "\0\0\0\x80\0\0\0", "99999999",
+    static const char extremes[][9] = {"\0\0\0\0\0\0\0", "\1\0\0\0\0\0\0", "\0\0\0\x80\0\0\0", "99999999",
                                        "\xFF\xFF\xFF\xFF\xFF\xFF\xFF\xFF"};
     rf_buf good = read_whole(folder, name);
     rf_random random = {n_header_bytes};

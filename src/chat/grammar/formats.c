@@ -11,7 +11,7 @@
 #define AMOUNT "\\d{1,5}"
 #define CLOCK_SPAN "T(" AMOUNT "H(" AMOUNT "M(" AMOUNT "S)?)?|" AMOUNT "M(" AMOUNT "S)?|" AMOUNT "S)"
 #define CALENDAR_SPAN "(" AMOUNT "Y(" AMOUNT "M(" AMOUNT "D)?)?|" AMOUNT "M(" AMOUNT "D)?|" AMOUNT "D)"
-#define DOMAIN "([a-z0-9]+(-[a-z0-9]+)*\\.)+[a-z]{2,24}"
+#define DOMAIN_NAME "([a-z0-9]+(-[a-z0-9]+)*\\.)+[a-z]{2,24}"
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define HEX "[0-9a-fA-F]"
 #define GROUPS(min, max) "(" HEX "{1,4}(:" HEX "{1,4}){" #min "," #max "})"
@@ -30,11 +30,11 @@ rfg_term rfg_format(rfg_regex *r, rf_str name)
         {"date-time", "^" DATE "T" TIME "$"},
         {"duration", "^P(" CALENDAR_SPAN "(" CLOCK_SPAN ")?|" CLOCK_SPAN "|" AMOUNT "W)$"},
         {"uuid", "^" HEX "{8}(-" HEX "{4}){3}-" HEX "{12}$"},
-        {"email", "^[\\w+-]+(\\.[\\w+-]+)*@" DOMAIN "$"},
-        {"hostname", "^(localhost|" DOMAIN ")$"},
+        {"email", "^[\\w+-]+(\\.[\\w+-]+)*@" DOMAIN_NAME "$"},
+        {"hostname", "^(localhost|" DOMAIN_NAME ")$"},
         {"ipv4", "^" IPV4 "$"},
         {"ipv6", "^" IPV6 "$"},
-        {"uri", "^([a-z][a-z0-9+.-]{0,15}://(localhost|" DOMAIN "|" IPV4 ")(:[1-9]\\d{0,3})?([/?]" URI_TEXT
+        {"uri", "^([a-z][a-z0-9+.-]{0,15}://(localhost|" DOMAIN_NAME "|" IPV4 ")(:[1-9]\\d{0,3})?([/?]" URI_TEXT
                 ")?|(mailto|urn|tel|data):\\w" URI_TEXT "|file:///" URI_TEXT ")(#" URI_TEXT ")?$"},
         {"uuid1", UUID(1)},
         {"uuid3", UUID(3)},

@@ -1,8 +1,9 @@
 /* gpu.c: where a GPU's time goes, at the shapes of real models with random weights.
  *
- *     bench_gpu [27b] [0.8b] [35b-a3b] [bonsai] [bonsai-2] [types] [experts]      all of them, if none is named
+ *     bench_gpu [--f16] [--geforce] [27b] [0.8b] [35b-a3b] [bonsai] [bonsai-2] [types] [experts]
  *
- * A stage's limit is the longer of its bytes at the copy bandwidth and its arithmetic at cuBLASLt's rate. Both are
+ * It runs all the parts if none is named. --f16 turns int8 prefill off, and --geforce picks a consumer GPU's kernels.
+ * A stage's limit is the longer of its bytes at the copy bandwidth and its arithmetic at cuBLASLt's f16 rate. Both are
  * measured first. A stage is timed over all layers in turn, so that its weights come from memory and not from cache. */
 #include <stdio.h>
 
@@ -537,10 +538,19 @@ static const shape *find_shape(const char *name)
     return NULL;
 }
 
+static bool take_flag(char ***words, const char *flag)
+{
+    bool is_given = **words && strcmp(**words, flag) == 0;
+    *words += is_given;
+    return is_given;
+}
+
 int main(int argc, char **argv)
 {
+    char **words = argv + (argc > 0);
+    bool is_f16 = take_flag(&words, "--f16"), is_geforce = take_flag(&words, "--geforce");
     char *all[] = {"27b", "0.8b", "35b-a3b", "bonsai", "bonsai-2", "types", "experts", NULL},
-         **names = argc > 1 ? argv + 1 : all;
+         **names = *words ? words : all;
     for (char **name = names; *name; name++)
         require(find_shape(*name) || strcmp(*name, "types") == 0 || strcmp(*name, "experts") == 0 ||
                 rf_fail(&error, RF_ERR_INPUT,
@@ -548,6 +558,9 @@ int main(int argc, char **argv)
                         *name));
     be = rf_cuda_open(&error);
     require(be);
+    if (is_geforce)
+        rf_gpu_of(be)->shared_bytes = RF_MIN(rf_gpu_of(be)->shared_bytes, (size_t)RF_CONSUMER_SHARED_BYTES);
+    rf_backend_enable_approximations(be, (rf_approximations){is_f16 ? RF_PRECISION_F16 : RF_PRECISION_AUTO, 0});
     setvbuf(stdout, NULL, _IOLBF, 0);
     measure_limits();
     for (char **name = names; *name; name++)

@@ -58,7 +58,7 @@ void rf_act_as_small_gpu(rf_backend *be, bool is_small)
         return;
     int most_bytes = 0;
     assert_int_equal(cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0), cudaSuccess);
-    rf_gpu_of(be)->shared_bytes = is_small ? RF_MIN(most_bytes, 99 * 1024) : most_bytes;
+    rf_gpu_of(be)->shared_bytes = is_small ? RF_MIN(most_bytes, RF_CONSUMER_SHARED_BYTES) : most_bytes;
 #else
     (void)be;
     (void)is_small;

@@ -206,6 +206,25 @@ static void test_uneven_inputs(void **state)
     check(linear_then_add, (shape){RF_Q4_K, 150, 512, 512, .scale = 1e-9f});
 }
 
+/* The outlier channels have small weights, so they add little to the result, and must not set its rounding. */
+static void linear_without_outliers(rf_rig *rig, rf_values *values, rf_tensor x, const shape *s)
+{
+    float *numbers = rf_rig_numbers(rig, (size_t)s->F * s->D, 0, 0.02f);
+    for (int i = 0; i < s->F * s->D; i++)
+        numbers[i] /= i % s->D % 97 ? 1 : s->outlier;
+    rf_matrix matrix = {RF_F32, 1, s->F, s->D, .data = numbers};
+    rf_projection to = {rf_rig_output(rig, s->T, s->F), {.weight = rf_rig_load(rig, &matrix)}};
+    rig->be->linear(rig->be, &to, 1, x, (rf_norm){0});
+    rf_rig_collect(rig, values, to.out);
+}
+
+/* With the rotation alone, the error is 10%. */
+static void test_outliers_with_small_weights(void **state)
+{
+    (void)state;
+    check(linear_without_outliers, (shape){RF_F32, 150, 2048, 256, .outlier = 100});
+}
+
 static void test_rotated_weights(void **state)
 {
     (void)state;
@@ -266,10 +285,15 @@ int main(int argc, char **argv)
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(test_every_type),        cmocka_unit_test(test_random_shapes),
-        cmocka_unit_test(test_large_shapes),      cmocka_unit_test(test_uneven_inputs),
-        cmocka_unit_test(test_rotated_weights),   cmocka_unit_test(test_a_row_that_is_not_finite_spoils_only_itself),
-        cmocka_unit_test(test_what_stays_in_f16), cmocka_unit_test(test_the_default_keeps_the_layout),
+        cmocka_unit_test(test_every_type),
+        cmocka_unit_test(test_random_shapes),
+        cmocka_unit_test(test_large_shapes),
+        cmocka_unit_test(test_uneven_inputs),
+        cmocka_unit_test(test_outliers_with_small_weights),
+        cmocka_unit_test(test_rotated_weights),
+        cmocka_unit_test(test_a_row_that_is_not_finite_spoils_only_itself),
+        cmocka_unit_test(test_what_stays_in_f16),
+        cmocka_unit_test(test_the_default_keeps_the_layout),
     };
     int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
     cuda->close(cuda);

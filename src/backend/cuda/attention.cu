@@ -101,6 +101,14 @@ int prefill_splits(const rf_gpu *gpu, const rf_attention_job &job)
     return RF_MAX(1, RF_MIN(gpu->n_sms / count_prefill_blocks(job), n_useful));
 }
 
+/* The error of an f16 sum grows with the score, which can be huge unless the keys have a norm. A model's heads may be
+ * twice as wide as the model. */
+bool has_short_sums(const rf_gpu *gpu, rf_tensor out, const rf_attention *attention)
+{
+    return gpu->shared_bytes <= RF_CONSUMER_SHARED_BYTES && attention->k_norm.weight &&
+           rf_gpu_approximates(gpu, {nullptr, out.n_rows, out.n_cols / 2});
+}
+
 } // namespace
 
 size_t rf_cuda_attention_workspace(const rf_gpu *gpu, const rf_max_shapes *max_shapes)
@@ -140,7 +148,6 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
     job.lse = merges ? (float *)workspace : NULL;
     job.out = job.n_splits > 1 ? (float *)(workspace + splits_at) : out.data;
 
-    bool is_consumer_gpu = gpu->shared_bytes <= RF_PORTABLE_SHARED_BYTES; /* compute capability 8.6, 8.9 or 12 */
     if (sparse_bytes)
         rf_choose_pages(gpu, job, workspace + sparse_at, (float)be->approximations.sparse);
     if (decoding)
@@ -148,7 +155,7 @@ void rf_cuda_attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attenti
     else if (rf_gpu_has_wgmma(gpu))
         rf_attend_hopper(gpu, job);
     else
-        rf_attend_prefill(gpu, job, is_consumer_gpu && rf_gpu_approximates(gpu, out));
+        rf_attend_prefill(gpu, job, has_short_sums(gpu, out, attention));
     if (merges)
         rf_launch(gpu, merge_splits, dim3(n_queries, RF_CEIL_DIV(job.kv.head_dim, MERGE_COLS)),
                   dim3(32, RF_MIN(job.n_splits, MERGE_WARPS)), 0, out.data, job);

@@ -13,9 +13,6 @@
 
 constexpr int RF_PREFILL_QUERIES = 128; /* in a slice, which has a block for each part of a KV tile */
 
-/* The most shared memory that a block can have on every GPU. */
-constexpr size_t RF_PORTABLE_SHARED_BYTES = 99 * 1024;
-
 /* The initial running maximum of the scores. It is finite, so that inf - inf cannot occur. */
 constexpr float RF_NO_SCORE = -1e30f;
 
@@ -169,7 +166,8 @@ struct rf_query_rows {
             a[i] = rf_query_pair(job, query[i % 2].index, first_col + threadIdx.x % 4 * 2, 16 * k + i / 2 * 8);
     }
 
-    __device__ __forceinline__ void mask(float (&scores)[8][4], int page) const
+    /* Calls hide(n, i) for each of a page's scores [8][4] whose token the query does not see. */
+    template <typename Hide> __device__ __forceinline__ void mask(int page, Hide hide) const
     {
         if ((page + 1) * RF_PAGE_TOKENS <= query[0].end_visible && page * RF_PAGE_TOKENS >= query[1].first_visible)
             return;
@@ -180,13 +178,13 @@ struct rf_query_rows {
             for (int i = 0; i < 4; i++)
                 if (8 * n + i % 2 < query[i / 2].first_visible - first ||
                     8 * n + i % 2 >= query[i / 2].end_visible - first)
-                    scores[n][i] = -INFINITY;
+                    hide(n, i);
     }
 
     /* Replaces a page's scores by softmax weights. Returns the correction factors for the earlier accumulators. */
     __device__ __forceinline__ float2 online_softmax(float (&scores)[8][4], int page, float scale)
     {
-        mask(scores, page);
+        mask(page, [&](int n, int i) { scores[n][i] = -INFINITY; });
         float correction[2];
 #pragma unroll
         for (int r = 0; r < 2; r++) {

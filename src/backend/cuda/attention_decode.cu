@@ -229,7 +229,7 @@ void rf_attend_decode(rf_gpu *gpu, const rf_attention_job &job)
 {
     rf_with_head_dim(job.kv, [&](auto padded_dim) {
         using shared = tiles<padded_dim()>;
-        static_assert(sizeof(shared) <= RF_PORTABLE_SHARED_BYTES);
+        static_assert(sizeof(shared) <= RF_CONSUMER_SHARED_BYTES);
         rf_launch(gpu, attend<padded_dim()>, rf_attention_grid(job, shared::QUERIES), THREADS, sizeof(shared), job);
     });
 }

@@ -98,17 +98,21 @@ __global__ void __launch_bounds__(THREADS, HEAD_DIM == 64 ? 2 : 1) attend(const 
 
         rf_prefill_weights<SHORT_SUMS> weights = {}; /* or they would hold registers from the page before */
         if (slice.sees(warp, page)) {
-            float scores[8][4] = {};
-            queries.add_scores(scores, shared);
-            rf_rescale_rows(sums, slice.refresh(rows, warp).online_softmax(scores, page, job.scale));
-            weights.cast(scores);
+            typename decltype(weights)::scores scores = {};
+            queries.template add_part<true>(scores, shared, shared.keys);
+            queries.template add_part<false>(scores, shared, shared.keys + rf_tile_offset(0, RF_KEPT_COLS));
+            rf_rescale_rows(sums, weights.softmax(slice.refresh(rows, warp), scores, page, job.scale));
         }
 
         sync_after_copies();
         if (page + job.n_splits < slice.end_page)
             load_kv_tile<HEAD_DIM>(job.kv.k_type, shared.keys, slice.keys(job, page_id));
-        if (slice.sees(warp, page))
-            weights.add_values(sums, shared.values);
+        /* A branch for each part stops the assembler from starting more short sums than there are registers for. */
+        constexpr int COLS = SHORT_SUMS ? RF_PANEL_COLS : HEAD_DIM;
+#pragma unroll
+        for (int col = 0; col < HEAD_DIM; col += COLS)
+            if (slice.sees(warp, page))
+                weights.add_values((float(&)[COLS / 8][4]) sums[col / 8], shared.values + rf_tile_offset(0, col));
     }
     slice.refresh(rows, warp).store(sums, job);
 }
@@ -171,11 +175,10 @@ __global__ void __launch_bounds__(THREADS, 1) attend_wide(const rf_attention_job
         __syncthreads();
         exchange_scores(scores, second);
 
-        float2 correction = slice.refresh(rows, pair).online_softmax(scores, page, job.scale);
+        rf_prefill_weights<false> weights;
+        float2 correction = weights.softmax(slice.refresh(rows, pair), scores, page, job.scale);
         rf_rescale_rows(sums[0], correction);
         rf_rescale_rows(sums[1], correction);
-        rf_prefill_weights<false> weights;
-        weights.cast(scores);
 
         sync_after_copies();
         load_kv_tile<HEAD_DIM>(job.kv.v_type, second, slice.keys(job, page_id) + job.kv.k_bytes, 1);
@@ -190,6 +193,7 @@ __global__ void __launch_bounds__(THREADS, 1) attend_wide(const rf_attention_job
             weights.add_values(sums[1], second + own_offset);
     }
     slice.refresh(rows, pair);
+    asm volatile("" : "+r"(own_col)); /* or the addresses below would be kept in registers through the loop */
     rows.store(sums[0], job, own_col);
     rows.store(sums[1], job, PART_COLS + own_col);
 }
@@ -200,7 +204,7 @@ void rf_attend_prefill(rf_gpu *gpu, const rf_attention_job &job, bool short_sums
 {
     rf_with_head_dim(job.kv, [&](auto padded_dim) {
         using parts = rf_kv_parts<padded_dim()>;
-        static_assert(rf_prefill_tiles<parts::COLS>::BYTES + sizeof(slice_queries) <= RF_PORTABLE_SHARED_BYTES);
+        static_assert(rf_prefill_tiles<parts::COLS>::BYTES + sizeof(slice_queries) <= RF_CONSUMER_SHARED_BYTES);
         auto narrow = short_sums ? attend<parts::COLS, true> : attend<parts::COLS, false>;
         rf_launch(gpu, parts::COUNT == 1 ? narrow : attend_wide,
                   rf_attention_grid(job, RF_PREFILL_QUERIES, parts::COUNT), THREADS,

@@ -1,197 +1,18 @@
 /* cast.cu: prepares a matmul's activations (matmul.h): applies the norm or gate, scales, and casts to f16 or int8. */
 #include <float.h>
 
+#include "backend/cuda/cast_sources.cuh"
 #include "backend/cuda/int8.cuh"
 
 namespace
 {
 
-constexpr int MAX_THREADS = 512;
-
-/* A Source has three stages: `load` reads a chunk of a row, `values` converts it and accumulates any sum of squares,
- * and `factor` gives the multiplier for the whole row. `load` is separate so that a thread's N_CACHED loads are in
- * flight together. */
-struct normed {
-    static constexpr int N_CACHED = 2;
-    struct loaded {
-        rf_floats x, norm_weight;
-    };
-
-    rf_tensor x;
-    rf_norm norm;
-    float *inverse_rms;
-
-    RF_METHOD void start(int)
-    {
-        if (norm.weight && blockIdx.x == 0)
-            for (int col = threadIdx.x * RF_CHUNK_VALUES; col < x.n_cols; col += blockDim.x * RF_CHUNK_VALUES)
-                rf_prefetch(norm.weight + col);
-        rf_await_inputs();
-    }
-
-    RF_METHOD loaded load(int row, int chunk) const
-    {
-        return {rf_load_floats(x.data + (size_t)row * x.n_cols, x.n_cols, chunk),
-                rf_load_norm_weight(norm.weight, x.n_cols, chunk)};
-    }
-
-    RF_METHOD rf_floats values(loaded chunk, float &squares) const
-    {
-#pragma unroll
-        for (int i = 0; i < RF_CHUNK_VALUES; i++) {
-            squares = fmaf(chunk.x.values[i], chunk.x.values[i], squares);
-            chunk.x.values[i] *= chunk.norm_weight.values[i];
-        }
-        return chunk.x;
-    }
-
-    RF_METHOD float factor(int row, float squares) const
-    {
-        float result = norm.weight ? rsqrtf(squares / x.n_cols + norm.eps) : 1;
-        if (inverse_rms && threadIdx.x == 0)
-            inverse_rms[row] = result;
-        return result;
-    }
-};
-
-template <rf_activation ACTIVATION> struct gated {
-    static constexpr int N_CACHED = 5;
-    struct loaded {
-        uint4 gate, up;
-    };
-
-    const uint16_t *gate, *up;
-    int n_cols, pitch;
-    const float *scales;
-    int rows_per_scale;
-    float scale;
-
-    RF_METHOD void start(int row)
-    {
-        rf_await_inputs();
-        scale = scales[row / rows_per_scale];
-    }
-
-    RF_METHOD loaded load(int row, int chunk) const
-    {
-        return {rf_load_halves(gate + (size_t)row * pitch, n_cols, chunk),
-                rf_load_halves(up + (size_t)row * pitch, n_cols, chunk)};
-    }
-
-    RF_METHOD rf_floats values(loaded chunk, float &) const
-    {
-        rf_floats g = rf_to_floats(chunk.gate), u = rf_to_floats(chunk.up);
-#pragma unroll
-        for (int i = 0; i < RF_CHUNK_VALUES; i++)
-            u.values[i] *= rf_activate<ACTIVATION>(g.values[i] * scale);
-        return u;
-    }
-
-    RF_METHOD float factor(int, float) const
-    {
-        return scale;
-    }
-};
-
-/* The general form of `gated`, for biases and for clamping. Both need the projections at their true scale. */
-struct gated_with_biases {
-    static constexpr int N_CACHED = 2;
-    struct loaded {
-        rf_floats product;
-    };
-
-    const uint16_t *gate, *up;
-    int n_cols, pitch;
-    const float *scales;
-    int rows_per_scale;
-    rf_activation activation;
-    const int *experts; /* of each row; NULL in a dense FFN */
-    const float *gate_bias, *up_bias;
-    float scale;
-    int expert;
-
-    RF_METHOD void start(int row)
-    {
-        rf_await_inputs();
-        scale = scales[row / rows_per_scale];
-        expert = experts ? experts[row] : 0;
-    }
-
-    RF_METHOD rf_floats load_bias(const float *biases, int chunk) const
-    {
-        return biases ? rf_load_floats(biases + (size_t)expert * n_cols, n_cols, chunk) : rf_floats{};
-    }
-
-    RF_METHOD float product_of(float g, float u) const
-    {
-        if (activation == RF_SILU)
-            return rf_activate<RF_SILU>(g) * u;
-        if (activation == RF_GELU_TANH)
-            return rf_activate<RF_GELU_TANH>(g) * u;
-        g = g > RF_SWIGLU_LIMIT ? RF_SWIGLU_LIMIT : g; /* unlike fminf, this keeps a NaN */
-        u = fmaxf(fminf(u, RF_SWIGLU_LIMIT), -RF_SWIGLU_LIMIT);
-        return g * rf_sigmoid(RF_SWIGLU_ALPHA * g) * (u + 1);
-    }
-
-    /* Past the end of the row the gate and its bias are 0, and so is the product. */
-    RF_METHOD loaded load(int row, int chunk) const
-    {
-        rf_floats g = rf_to_floats(rf_load_halves(gate + (size_t)row * pitch, n_cols, chunk));
-        rf_floats u = rf_to_floats(rf_load_halves(up + (size_t)row * pitch, n_cols, chunk));
-        rf_floats g_bias = load_bias(gate_bias, chunk), u_bias = load_bias(up_bias, chunk);
-#pragma unroll
-        for (int i = 0; i < RF_CHUNK_VALUES; i++)
-            u.values[i] =
-                product_of(fmaf(g.values[i], scale, g_bias.values[i]), fmaf(u.values[i], scale, u_bias.values[i]));
-        return {u};
-    }
-
-    RF_METHOD rf_floats values(loaded chunk, float &) const
-    {
-        return chunk.product;
-    }
-
-    RF_METHOD float factor(int, float) const
-    {
-        return 1;
-    }
-};
-
-/* Rows that are already cast to f16, and rotated into their weight's basis. */
-struct rotated_halves {
-    static constexpr int N_CACHED = 5;
-    using loaded = uint4;
-
-    rf_f16_activations x;
-    float scale;
-
-    RF_METHOD void start(int row)
-    {
-        rf_await_inputs();
-        scale = x.scales[row];
-    }
-
-    RF_METHOD loaded load(int row, int chunk) const
-    {
-        const uint4 *chunks = (const uint4 *)(x.rotated + (size_t)row * x.pitch);
-        return chunk * RF_CHUNK_VALUES < x.n_cols ? chunks[rf_chunk_place(chunk)] : uint4{};
-    }
-
-    RF_METHOD rf_floats values(loaded chunk, float &) const
-    {
-        return rf_to_floats(chunk);
-    }
-
-    RF_METHOD float factor(int, float) const
-    {
-        return scale;
-    }
-};
+constexpr int MAX_THREADS = 448; /* two blocks leave 72 registers for each thread */
 
 /* Block-wide sum of x and maximum of y, returned to every thread. */
 RF_DEVICE float2 sum_and_largest(float x, float y)
 {
-    __shared__ float2 of_warps[MAX_THREADS / 32];
+    __shared__ float2 of_warps[32];
     int lane = threadIdx.x % 32;
     float2 of_warp = {rf_warp_sum(x), rf_warp_max(y)};
     if (lane == 0)
@@ -247,14 +68,14 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
         loaded[i] = source.load(row, i * blockDim.x + threadIdx.x);
 
     float squares = 0, largest = 0;
-    auto values_of = [&](const typename Source::loaded &chunk) {
-        rf_floats floats = source.values(chunk, squares);
+    auto values_of = [&](int chunk, const typename Source::loaded &from) {
+        rf_floats floats = source.values(from, squares);
         if constexpr (INT8)
-            rf_hadamard_chunks(floats);
+            rf_transform_chunks(floats, out, chunk);
         return floats;
     };
-    auto measure = [&](const typename Source::loaded &chunk) {
-        rf_floats floats = values_of(chunk);
+    auto measure = [&](int chunk, const typename Source::loaded &from) {
+        rf_floats floats = values_of(chunk, from);
         if (INT8 && isnan(floats.values[0])) /* int8 has no NaN, so the scale must carry it */
             largest = INFINITY;
 #pragma unroll
@@ -265,11 +86,11 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
     rf_floats cached[Source::N_CACHED];
 #pragma unroll
     for (int i = 0; i < Source::N_CACHED; i++)
-        if (i * blockDim.x + threadIdx.x < n_chunks)
-            cached[i] = measure(loaded[i]);
+        if (int chunk = i * blockDim.x + threadIdx.x; chunk < n_chunks)
+            cached[i] = measure(chunk, loaded[i]);
 #pragma unroll 1
     for (int chunk = first_uncached; chunk < n_chunks; chunk += blockDim.x)
-        measure(source.load(row, chunk));
+        measure(chunk, source.load(row, chunk));
 
     float2 whole = sum_and_largest(squares, largest);
     float factor = source.factor(row, whole.x), scale = choose_scale(whole.y * factor, always_scale, out.rotated);
@@ -294,7 +115,50 @@ __global__ void __launch_bounds__(MAX_THREADS, 2) cast_rows(rf_f16_activations o
             write(chunk, cached[i]);
 #pragma unroll 1
     for (int chunk = first_uncached; chunk < n_chunks; chunk += blockDim.x)
-        write(chunk, values_of(source.load(row, chunk)));
+        write(chunk, values_of(chunk, source.load(row, chunk)));
+}
+
+constexpr int SAMPLING_WARPS = 32, SAMPLES_PER_WARP = 2;
+
+/* Chooses the column factors (int8.cuh) from a sample of the rows. A column's activations are divided by the square
+ * root of their size, relative to its block. Each sampled row counts equally, however large it is.
+ *
+ * Bound:  latency.
+ * Layout: a block for each 256 columns. */
+template <typename Source>
+__global__ void __launch_bounds__(32 * SAMPLING_WARPS) choose_column_factors(rf_f16_activations out, Source source)
+{
+    __shared__ rf_floats of_warps[SAMPLING_WARPS][32];
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    rf_floats samples[SAMPLES_PER_WARP], energy = {};
+#pragma unroll
+    for (int i = 0; i < SAMPLES_PER_WARP; i++) {
+        int row = (2 * (i * SAMPLING_WARPS + warp) + 1ll) * out.n_rows / (2 * SAMPLING_WARPS * SAMPLES_PER_WARP);
+        float squares = 0;
+        source.start(row);
+        samples[i] = source.values(source.load(row, 32 * blockIdx.x + lane), squares);
+    }
+#pragma unroll
+    for (const rf_floats &sample : samples) {
+        float total = 0;
+#pragma unroll
+        for (float value : sample.values)
+            total += fabsf(value);
+        float inverse = __fdividef(1, rf_warp_sum(total));
+#pragma unroll
+        for (int i = 0; i < RF_CHUNK_VALUES; i++) /* saturating turns a NaN into 0 */
+            energy.values[i] += __saturatef(sample.values[i] * inverse * (sample.values[i] * inverse));
+    }
+    of_warps[warp][lane] = energy;
+    __syncthreads();
+
+    float sum = 0;
+    for (int other = 0; other < SAMPLING_WARPS && threadIdx.x < RF_TILE_COLS; other++)
+        sum += of_warps[other][threadIdx.x / RF_CHUNK_VALUES].values[threadIdx.x % RF_CHUNK_VALUES];
+    float root = sqrtf(sqrtf(sum)), n_present = min(out.n_cols - (int)blockIdx.x * RF_TILE_COLS, RF_TILE_COLS);
+    float mean = sum_and_largest(root, 0).x / n_present;
+    if (threadIdx.x < RF_TILE_COLS)
+        rf_store_column_factors(out, blockIdx.x * RF_TILE_COLS + threadIdx.x, mean > 0 ? root / mean : 1);
 }
 
 int count_threads(const rf_f16_activations &out)
@@ -302,10 +166,18 @@ int count_threads(const rf_f16_activations &out)
     return RF_MIN(32 * RF_CEIL_DIV(out.n_cols, 2 * RF_TILE_COLS), MAX_THREADS);
 }
 
+template <typename Source> void launch_int8(rf_gpu *gpu, rf_f16_activations out, Source source)
+{
+    rf_launch(gpu, choose_column_factors<Source>, out.pitch / RF_TILE_COLS, 32 * SAMPLING_WARPS, 0, out, source);
+    rf_launch(gpu, cast_rows<true, Source>, out.n_rows, count_threads(out), 0, out, true, source);
+}
+
 template <typename Source> void launch_cast(rf_gpu *gpu, rf_f16_activations out, bool always_scale, Source source)
 {
-    rf_launch(gpu, out.form == RF_FORM_INT8 ? cast_rows<true, Source> : cast_rows<false, Source>, out.n_rows,
-              count_threads(out), 0, out, always_scale, source);
+    if (out.form == RF_FORM_INT8)
+        launch_int8(gpu, out, source);
+    else
+        rf_launch(gpu, cast_rows<false, Source>, out.n_rows, count_threads(out), 0, out, always_scale, source);
 }
 
 template <rf_activation ACTIVATION>
@@ -364,7 +236,7 @@ void rf_gpu_cast_gated(rf_gpu *gpu, rf_f16_activations out, bool always_scale, c
 
 void rf_gpu_cast_rotated(rf_gpu *gpu, rf_f16_activations x)
 {
-    rf_launch(gpu, cast_rows<true, rotated_halves>, x.n_rows, count_threads(x), 0, x, true, rotated_halves{x});
+    launch_int8(gpu, x, rotated_halves{x});
 }
 
 void rf_gpu_rescale(rf_gpu *gpu, const rf_f16_activations *x, const rf_matmul_output *output, bool inverse)

@@ -44,7 +44,9 @@ __global__ void __launch_bounds__(THREADS, 2)
     multiply_experts(const __grid_constant__ rf_gpu_matmul matmul, int n_parts)
 {
     extern __shared__ uint4 staged[][BLOCK_UNITS];
-    __shared__ uint32_t x_offsets[ROWS];
+    __shared__ uint32_t x_offsets[ROWS], pairs[ROWS];
+    __shared__ float scale; /* what the epilogue needs is here, to free registers */
+    __shared__ int tile_rows[N_WARPS];
     const rf_routing &routing = matmul.routing;
     int lane = threadIdx.x % 32, part = blockIdx.x % n_parts;
     const rf_matmul_output &output = rf_find_output(matmul, N_WARPS, part);
@@ -57,8 +59,14 @@ __global__ void __launch_bounds__(THREADS, 2)
     int tile_row = part * N_WARPS + rf_warp_index(); /* warps past the last row of tiles repeat it */
     const uint8_t *tiles = rf_tile_at(weight, group.expert, min(tile_row, weight.n_tile_rows - 1), 0);
     rf_prefetch_tile(tiles, weight.tile_bytes, lane);
-    for (int r = threadIdx.x; r < group.n_pairs; r += THREADS)
-        x_offsets[r] = rf_unit_offset(0, routing.order[group.first + r] / routing.pairs_per_row, 0);
+    for (int r = threadIdx.x; r < group.n_pairs; r += THREADS) {
+        pairs[r] = routing.order[group.first + r];
+        x_offsets[r] = rf_unit_offset(0, pairs[r] / routing.pairs_per_row, 0);
+    }
+    if (lane == 0)
+        tile_rows[threadIdx.x / 32] = tile_row;
+    if (threadIdx.x == 0)
+        scale = rf_matrix_scale(weight, group.expert) / (rf_rotated_tile::gain(weight) * RF_INT8_UNIT);
 
     int unit = threadIdx.x % BLOCK_UNITS;
     const char *panel = (const char *)matmul.x.data + rf_unit_offset(matmul.x.n_rows, 0, unit & 8);
@@ -75,7 +83,7 @@ __global__ void __launch_bounds__(THREADS, 2)
             rf_prefetch_tile(tiles + weight.tile_bytes, weight.tile_bytes, lane);
 
         rf_rotated_tile tile;
-        tile.load(weight, tiles);
+        tile.load(weight, tiles, matmul.x, k);
         tiles += weight.tile_bytes;
         half2 largest = tile.largest();
         half factors[] = {tile.factor_for(__low2half(largest)), tile.factor_for(__high2half(largest))};
@@ -93,23 +101,17 @@ __global__ void __launch_bounds__(THREADS, 2)
                 multiply_batch(sums[i], a, scales, staged + i * BATCH_ROWS, lane);
     }
 
+    tile_row = tile_rows[threadIdx.x / 32];
     if (tile_row >= weight.n_tile_rows)
         return;
-    float scale = rf_matrix_scale(weight, group.expert) / (rf_rotated_tile::gain(weight) * RF_INT8_UNIT);
     half *out = (half *)output.out + tile_row * RF_TILE_ROWS + lane / 4 * 2;
-    int pairs[N_BATCHES];
-#pragma unroll
-    for (int i = 0; i < N_BATCHES; i++)
-        pairs[i] = i * BATCH_ROWS + lane < group.n_pairs ? routing.order[group.first + i * BATCH_ROWS + lane] : -1;
 #pragma unroll
     for (int i = 0; i < N_BATCHES; i++)
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
-            int pair = __shfl_sync(RF_ALL_LANES, pairs[i], rf_row_of_sums(j, lane));
-            half2 both = __floats2half2_rn(sums[i][j / 2][j % 2] * scale, sums[i][j / 2][j % 2 + 2] * scale);
-            if (pair >= 0)
-                *(half2 *)(out + (size_t)pair * output.pitch) = both;
-        }
+        for (int j = 0; j < 8; j++)
+            if (int r = i * BATCH_ROWS + rf_row_of_sums(j, lane); r < group.n_pairs)
+                *(half2 *)(out + (size_t)pairs[r] * output.pitch) =
+                    __floats2half2_rn(sums[i][j / 2][j % 2] * scale, sums[i][j / 2][j % 2 + 2] * scale);
 }
 
 } // namespace

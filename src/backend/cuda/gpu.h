@@ -13,7 +13,8 @@ extern "C" {
 
 enum {
     RF_GPU_COUNTERS = 16384,
-    RF_GPU_GRANULARITY = 2 << 20, /* the driver's allocation granularity */
+    RF_CONSUMER_SHARED_BYTES = 99 << 10, /* for a block, at compute capability 8.6, 8.9 and 12; no GPU has less */
+    RF_GPU_GRANULARITY = 2 << 20,        /* the driver's allocation granularity */
 };
 
 /* An rf_batch_span as kernels read it. */

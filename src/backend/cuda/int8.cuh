@@ -1,9 +1,12 @@
 /* int8.cuh: the int8 form of a matmul's operands.
  *
- * A few channels of a model's activations are far larger than the rest, and would take the whole range of a scale. So
- * each block of 256 columns of both operands is first multiplied by the same orthogonal matrix, which spreads them out
- * and leaves the product as it was (QuaRot, arXiv 2404.00456). That is a Walsh-Hadamard transform after a change of
- * signs, which keeps a constant block from becoming one large value. No calibration data is needed.
+ * A few channels of a model's activations are far larger than the rest, and would take the whole range of a scale. Two
+ * steps even them out, leave the product as it was, and need no calibration data:
+ *
+ *   1. A column of the activations is multiplied by a factor, and that of the weights by its inverse (SmoothQuant,
+ * arXiv 2211.10438). The factors come from the step's own rows.
+ *   2. Each block of 256 columns of both gets a Walsh-Hadamard transform (QuaRot, arXiv 2404.00456). The factors' signs
+ *      keep a constant block from becoming one large value.
  *
  * A matrix is stored as PANELS of 128 columns, [n_cols / 128][n_rows][128], so that a panel's rows load as a plain
  * copy. Within a row, UNIT u of 16 bytes is at u ^ (row % 8), which is the swizzle that wgmma and ldmatrix need. Unit 4
@@ -17,15 +20,19 @@ constexpr int RF_PANEL_BYTES = 128;
 constexpr float RF_INT8_MAX = 127;
 constexpr float RF_INT8_UNIT = 32; /* an activation is its row's scale times its byte over this, so at most 4 scales */
 constexpr float RF_HADAMARD_GAIN = 16; /* of the transform without its normalising factor */
+constexpr float RF_MAX_DIVISOR = 16;
 
 /* The integers near this float differ from it only in their low bits. */
 constexpr float RF_INTEGER_BIAS = 0x1.8p23f;
 
-/* Whether a block's column is negated before the transform: a bent function, whose own transform is flat. */
-RF_DEVICE bool rf_is_negated(int col)
+/* Moves a factor of `divisor` from a column's activations to its weights. The weights' factors are at most 1, so that
+ * they cannot overflow. The signs are a bent function of the column, whose own transform is flat. */
+RF_DEVICE void rf_store_column_factors(const rf_f16_activations &x, int col, float divisor)
 {
-    int both = col & col >> 1;
-    return (both ^ both >> 2 ^ both >> 4 ^ both >> 6) & 1;
+    float factor = fminf(fmaxf(divisor, 0.5f), RF_MAX_DIVISOR) / RF_MAX_DIVISOR;
+    half of_weights = __float2half(__popc(col & col >> 1 & 0x55) % 2 ? -factor : factor);
+    ((half *)x.column_factors)[col] = __float2half(1 / __half2float(of_weights));
+    ((half *)x.column_factors)[x.pitch + col] = of_weights;
 }
 
 /* The byte offset of a unit, numbered along the whole row. */
@@ -34,13 +41,13 @@ RF_DEVICE size_t rf_unit_offset(int n_rows, int row, int unit)
     return ((size_t)(unit / 8) * n_rows + row) * RF_PANEL_BYTES + ((unit ^ row) & 7) * 16;
 }
 
-/* Transforms a block of which each lane has one chunk. */
-RF_DEVICE void rf_hadamard_chunks(rf_floats &x)
+/* Both steps, for a block of activations of which each lane has one chunk. */
+RF_DEVICE void rf_transform_chunks(rf_floats &x, const rf_f16_activations &out, int chunk)
 {
-    int lane = threadIdx.x % 32;
+    rf_floats factors = rf_to_floats(((const uint4 *)out.column_factors)[chunk]);
 #pragma unroll
     for (int i = 0; i < RF_CHUNK_VALUES; i++)
-        x.values[i] *= rf_is_negated(lane * RF_CHUNK_VALUES + i) ? -1.0f : 1.0f;
+        x.values[i] *= factors.values[i];
     rf_butterflies(x, 32);
 }
 

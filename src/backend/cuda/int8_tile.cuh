@@ -13,13 +13,25 @@ struct rf_rotated_tile {
      * large until the matrix's own scale is applied. */
     static RF_METHOD float gain(const rf_gpu_weight &weight)
     {
-        return weight.tile_type == RF_NVFP4 ? 1 : RF_HADAMARD_GAIN;
+        return weight.tile_type == RF_NVFP4 && weight.scales ? 1 : RF_HADAMARD_GAIN * RF_MAX_DIVISOR;
     }
 
-    RF_METHOD void load(const rf_gpu_weight &weight, const uint8_t *tile)
+    RF_METHOD void load(const rf_gpu_weight &weight, const uint8_t *tile, const rf_f16_activations &x, int tile_col)
     {
         uint32_t a[16][4];
         rf_load_fragments(a, weight, tile);
+        int first_col = tile_col * RF_TILE_COLS + threadIdx.x % 4 * RF_SEGMENT_VALUES;
+        const uint4 *factors = (const uint4 *)(x.column_factors + x.pitch + first_col);
+#pragma unroll
+        for (int c = 0; c < RF_SEGMENT_CHUNKS; c++) {
+            uint4 chunk = factors[c];
+            uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                uint32_t &pair = a[2 * c + i / 4][i % 4];
+                pair = rf_half2_bits(__hmul2_rn(rf_half2_from_bits(pair), rf_half2_from_bits(words[i / 2])));
+            }
+        }
         transform_across_lanes(a, gain(weight) / RF_HADAMARD_GAIN, threadIdx.x % 32);
         transform_registers(pairs[0]);
         transform_registers(pairs[1]);
@@ -60,10 +72,8 @@ struct rf_rotated_tile {
      * so a product with a matrix of signs does those. Its results land where their inputs were. */
     RF_METHOD void transform_across_lanes(const uint32_t (&a)[16][4], float magnitude, int lane)
     {
-        auto column = [](int k) { return k % 2 + k / 8 * 2 + k / 2 % 4 * RF_SEGMENT_VALUES; };
-        auto entry = [&](int k, int n) {
-            return rf_is_negated(column(k)) != (__popc(k & n) & 1) ? -magnitude : magnitude;
-        };
+        auto entry = [&](int k, int n) { return __popc(k & n) % 2 ? -magnitude : magnitude; };
+        asm volatile("" : "+r"(lane)); /* as in rf_load_fragments */
         uint32_t b[2][2];
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -85,10 +95,6 @@ struct rf_rotated_tile {
     /* Bits 2 to 5. */
     static RF_METHOD void transform_registers(half2 (&row)[N_PAIRS])
     {
-#pragma unroll
-        for (int i = 0; i < N_PAIRS; i++)
-            if (rf_is_negated(i / 2 * 4))
-                row[i] = __hneg2(row[i]);
 #pragma unroll
         for (int gap = 2; gap < N_PAIRS; gap *= 2)
 #pragma unroll

@@ -41,6 +41,7 @@ static rf_f16_activations alloc_activations(bump_allocator *allocator, int n_row
     rf_f16_activations halves = {.n_rows = n_rows, .n_cols = n_cols, .pitch = pitch};
     halves.data = bump(allocator, (size_t)n_rows * pitch, sizeof *halves.data);
     halves.scales = bump(allocator, n_rows, sizeof *halves.scales);
+    halves.column_factors = bump(allocator, (size_t)2 * pitch, sizeof *halves.column_factors);
     return halves;
 }
 

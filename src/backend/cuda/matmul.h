@@ -33,6 +33,7 @@ typedef struct {
     uint16_t *data;
     uint16_t *rotated; /* the same rows in the basis of the rotated weights; NULL if there are none */
     float *scales;
+    uint16_t *column_factors; /* [2, pitch], for RF_FORM_INT8: those of the activations, then those of the weights */
     int n_rows, n_cols;
     int pitch;    /* in values */
     rf_form form; /* of `data` */

@@ -25,7 +25,7 @@ RF_DEVICE int2 rf_place_tile(int index, int tile_rows, int n_rows, int n_parts)
 
 RF_DEVICE void rf_add_quad(float *to, float4 value)
 {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y), "f"(value.z),
                  "f"(value.w));
 #else

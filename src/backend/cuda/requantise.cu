@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(32 * MAX_WARPS, 2)
         if (i < last)
             rf_prefetch_tile(tiles + (tile_col + n_warps) * weight.tile_bytes, weight.tile_bytes, lane);
         rf_rotated_tile tile;
-        tile.load(weight, tiles + tile_col * weight.tile_bytes);
+        tile.load(weight, tiles + tile_col * weight.tile_bytes, matmul.x, tile_col);
         if (i <= last)
             largest = __hmax2_nan(largest, tile.largest());
         if (i == last) {

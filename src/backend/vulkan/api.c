@@ -150,24 +150,24 @@ static bool find_queue_families(const rf_vk_api *api, rf_vk_physical *device)
     return device->queue_family < n;
 }
 
-static uint32_t find_coopmat_side(const rf_vk_api *api, VkPhysicalDevice device)
+static bool has_coopmat_shape(const rf_vk_api *api, VkPhysicalDevice device)
 {
     list_coopmat_shapes list = (list_coopmat_shapes)api->vkGetInstanceProcAddr(
         api->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
     coopmat_shape shapes[128];
-    uint32_t n = RF_COUNT(shapes), side = 0;
+    uint32_t n = RF_COUNT(shapes);
     for (uint32_t i = 0; i < n; i++)
         shapes[i] = (coopmat_shape){.type = (VkStructureType)COOPMAT_PROPERTIES};
     if (!list || list(device, &n, shapes) < 0)
-        return 0;
+        return false;
     for (const coopmat_shape *s = shapes; s < shapes + n; s++) {
-        bool is_square = s->m == s->n && s->m == s->k && (s->m == 8 || s->m == 16);
+        bool is_square = s->m == 16 && s->n == 16 && s->k == 16;
         bool has_types = s->a_type == COMPONENT_F16 && s->b_type == COMPONENT_F16 && s->c_type == COMPONENT_F32 &&
                          s->result_type == COMPONENT_F32;
         if (is_square && has_types && s->scope == SCOPE_SUBGROUP && !s->saturates)
-            side = RF_MAX(side, s->m);
+            return true;
     }
-    return side;
+    return false;
 }
 
 /* The optional features are used only with Vulkan 1.3, which has integer dot products and subgroup size control. */
@@ -189,10 +189,9 @@ static void find_optional_features(const rf_vk_api *api, rf_vk_physical *device)
     device->max_allocation_bytes = RF_MIN(device->max_allocation_bytes, p13.maxBufferSize);
     bool sets_subgroup_size = f13.subgroupSizeControl && f13.computeFullSubgroups &&
                               (p13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT);
-    if (coopmat.is_supported && f12.shaderFloat16 && f12.vulkanMemoryModel && sets_subgroup_size) {
-        device->coopmat_side = find_coopmat_side(api, device->handle);
-        device->coopmat_lanes = RF_MAX(p13.minSubgroupSize, RF_MIN(p13.maxSubgroupSize, 32));
-    }
+    bool has_lanes = p13.minSubgroupSize <= RF_VK_COOPMAT_LANES && RF_VK_COOPMAT_LANES <= p13.maxSubgroupSize;
+    if (coopmat.is_supported && f12.shaderFloat16 && f12.vulkanMemoryModel && sets_subgroup_size && has_lanes)
+        device->has_coopmat = has_coopmat_shape(api, device->handle);
 }
 
 /* Returns what the device lacks, or NULL. */
@@ -265,7 +264,7 @@ int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DE
 
 bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevice *device, rf_error *err)
 {
-    VkBool32 has_coopmat = physical->coopmat_side != 0;
+    VkBool32 has_coopmat = physical->has_coopmat;
     const char *extensions[4];
     uint32_t n_extensions = 0;
     if (has_coopmat)

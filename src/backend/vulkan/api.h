@@ -81,10 +81,10 @@ typedef struct {
     size_t import_alignment; /* of host memory, or 0 if it cannot import any */
     bool has_budget, is_portability_subset;
     bool has_integer_dot, has_fast_integer_dot;
-    uint32_t coopmat_side, coopmat_lanes; /* the size of its square matrices, or 0; and the subgroup size to use */
+    bool has_coopmat; /* of 16 by 16, in subgroups of RF_VK_COOPMAT_LANES */
 } rf_vk_physical;
 
-enum { RF_VK_MAX_DEVICES = 16, RF_VK_AMD = 0x1002, RF_VK_NVIDIA = 0x10DE };
+enum { RF_VK_MAX_DEVICES = 16, RF_VK_COOPMAT_LANES = 32, RF_VK_AMD = 0x1002, RF_VK_NVIDIA = 0x10DE };
 
 /* Returns whether `result` is success. Otherwise sets `err` to "the GPU failed while DOING", with a remedy. */
 bool rf_vk_succeeded(VkResult result, const char *doing, rf_error *err);

@@ -49,7 +49,8 @@ static void run_rope(rf_vk *vk, struct rf_vk_rope_params params, rf_tensor x, rf
     params.head_stride = x.n_cols / params.n_heads;
     params.norm_weight = rf_vk_address_of(vk, norm.weight);
     params.eps = norm.eps;
-    rf_vk_kernel kernel = {&rf_vk_rope_shader, {head_dim > 128 ? HEAD_THREADS : HEAD_THREADS / 2, head_dim, type}};
+    uint32_t n_threads = vk->step.n_rows <= RF_EXACT_ROWS ? RF_MIN(RF_ROUND_UP(head_dim, 64), 256) : 64;
+    rf_vk_kernel kernel = {&rf_vk_rope_shader, {n_threads, head_dim, type}};
     rf_vk_dispatch(vk, kernel, (rf_vk_grid){params.n_heads, 1, .z = vk->step.n_rows}, &params, sizeof params);
 }
 
@@ -111,14 +112,17 @@ static rf_vk_kernel attention_kernel(const rf_vk_shader *shader, rf_kv_shape sha
 static rf_vk_kernel choose_kernel(const rf_vk *vk, rf_kv_shape shape, uint32_t group_size)
 {
     bool is_exact = vk->step.n_rows <= RF_EXACT_ROWS;
-    if (is_exact || !vk->physical.coopmat_side)
-        return attention_kernel(&rf_vk_attend_shader, shape, is_exact && group_size <= 4 ? 4 : 8);
-    /* These tiles take under 32 KB of shared memory, or 36 KB with heads of 256. */
-    bool has_room = shape.head_dim <= (vk->physical.properties.limits.maxComputeSharedMemorySize >= 40000 ? 256 : 128);
+    if (is_exact || !vk->physical.has_coopmat) {
+        rf_vk_kernel kernel = attention_kernel(&rf_vk_attend_shader, shape, is_exact && group_size <= 4 ? 4 : 8);
+        kernel.constants[5] = vk->attend_batch;
+        return kernel;
+    }
+    /* These tiles take under 32 KB of shared memory, or 40 KB with heads of 256. */
+    bool has_room =
+        shape.head_dim <= (vk->physical.properties.limits.maxComputeSharedMemorySize >= 41 << 10 ? 256 : 128);
     rf_vk_kernel kernel =
         attention_kernel(&rf_vk_attend_coopmat_shader, shape, has_room ? COOPMAT_QUERIES : COOPMAT_QUERIES / 2);
-    kernel.constants[0] = 4 * vk->physical.coopmat_lanes;
-    kernel.constants[5] = vk->physical.coopmat_side;
+    kernel.constants[0] = 4 * RF_VK_COOPMAT_LANES;
     return kernel;
 }
 
@@ -151,7 +155,10 @@ static void merge(rf_vk *vk, rf_tensor out, const struct rf_vk_attend_params *fr
         .slot_padding = from->slot_padding,
         .gate_stride = a->gated ? from->head_stride : (uint32_t)shape.head_dim,
     };
-    rf_vk_kernel kernel = {&rf_vk_attend_merge_shader, {HEAD_THREADS, shape.head_dim, shape.v_type}};
+    bool is_short = vk->step.n_rows <= RF_EXACT_ROWS;
+    uint32_t n_threads = is_short && shape.head_dim > HEAD_THREADS ? 2 * HEAD_THREADS : HEAD_THREADS;
+    uint32_t batch = is_short ? 2 * vk->attend_batch : 2;
+    rf_vk_kernel kernel = {&rf_vk_attend_merge_shader, {n_threads, shape.head_dim, shape.v_type, batch}};
     rf_vk_barrier(vk);
     rf_vk_dispatch(vk, kernel, (rf_vk_grid){a->n_heads, 1, .z = vk->step.n_rows}, &params, sizeof params);
 }

@@ -45,6 +45,8 @@ static void run(rf_vk *vk, const rf_vk_shader *shader, const rf_delta_input *in,
         kernel.constants[0] = RULE_THREADS;
         grid = (rf_vk_grid){RF_CEIL_DIV(net->value_dim, RULE_COLUMNS), net->n_value_heads, vk->step.n_spans,
                             32.0 * vk->step.n_rows * net->n_value_heads * net->key_dim * net->value_dim};
+        if (!net->speculative) /* for the history */
+            grid.y += RF_CEIL_DIV(in->mixed.n_cols, grid.x * RULE_THREADS);
     }
     rf_vk_dispatch(vk, kernel, grid, &params, sizeof params);
 }

@@ -45,6 +45,7 @@ typedef struct {
     bool was_checked; /* against the CPU, when it was opened */
 
     uint32_t gemv_rows, gemv_slices; /* the most of each in a workgroup */
+    uint32_t attend_batch;           /* see attend.comp */
     rf_vk_tile tiles[3];             /* for more and more rows */
     double submit_flop;              /* the work in one submission */
 
@@ -172,7 +173,7 @@ extern const rf_vk_shader *const rf_vk_shaders[]; /* all of them, and then NULL 
 /* A shader and its specialisation constants, of which the first is the workgroup's size. */
 typedef struct {
     const rf_vk_shader *shader;
-    uint32_t constants[10];
+    uint32_t constants[9];
 } rf_vk_kernel;
 
 typedef struct {

@@ -57,7 +57,7 @@ void rf_vk_linear_scratch(const rf_vk *vk, const rf_max_shapes *max, size_t *byt
 {
     uint32_t T = max->n_rows, n_routes = T * max->n_experts_used;
     bytes[RF_VK_INPUTS] = rf_vk_most_input_bytes(T, 1, max->hidden_size);
-    bool has_two_inputs = max->has_rotations || (vk->physical.has_integer_dot && !vk->physical.coopmat_side);
+    bool has_two_inputs = max->has_rotations || (vk->physical.has_integer_dot && !vk->physical.has_coopmat);
     bytes[RF_VK_INPUTS + 1] = rf_vk_most_input_bytes(has_two_inputs ? T : 0, 1, max->hidden_size);
     bytes[RF_VK_ROTATED] = max->has_rotations ? rf_vk_tensor_bytes(T, RF_MAX(max->hidden_size, max->ffn_size)) : 0;
     bytes[RF_VK_WIDE] =

@@ -24,7 +24,7 @@ rf_vk_source rf_vk_source_of(const rf_vk *vk, rf_tensor x, rf_norm norm)
 static uint32_t format_for(const rf_vk *vk, const rf_weight *weight, bool is_exact)
 {
     bool has_codes = rf_type_get(weight->type)->block_values > 1 && weight->type != RF_FP8;
-    if (has_codes && vk->physical.has_integer_dot && (is_exact || !vk->physical.coopmat_side))
+    if (has_codes && vk->physical.has_integer_dot && (is_exact || !vk->physical.has_coopmat))
         return RF_VK_INT8;
     return is_exact ? RF_VK_F32 : RF_VK_F16;
 }
@@ -137,12 +137,11 @@ static void run_tiled(rf_vk *vk, const rf_vk_matmul *m, struct rf_vk_matmul_para
     rf_vk_kernel kernel = rf_vk_weight_kernel(&rf_vk_matmul_shader, MATMUL_THREADS, m->linear.weight);
     if (format == RF_VK_INT8) {
         kernel.shader = &rf_vk_matmul_dot_shader;
-    } else if (vk->physical.coopmat_side) {
+    } else if (vk->physical.has_coopmat) {
         kernel.shader = &rf_vk_matmul_coopmat_shader;
-        kernel.constants[0] = tile.subgroups_m * tile.subgroups_n * vk->physical.coopmat_lanes;
+        kernel.constants[0] = tile.subgroups_m * tile.subgroups_n * RF_VK_COOPMAT_LANES;
     }
-    uint32_t constants[] = {tile.rows,        tile.outputs,    tile.step_groups, vk->physical.coopmat_side,
-                            tile.subgroups_m, tile.subgroups_n};
+    uint32_t constants[] = {tile.rows, tile.outputs, tile.step_groups, tile.subgroups_m, tile.subgroups_n};
     memcpy(&kernel.constants[4], constants, sizeof constants);
     rf_vk_grid grid = {RF_CEIL_DIV(params->n_rows, tile.rows), 1, RF_CEIL_DIV(params->n_outputs, tile.outputs), flop};
     if (m->routing) {

@@ -41,7 +41,7 @@ static bool find_file(const rf_vk *vk, rf_path *path)
     const VkPhysicalDeviceProperties *properties = &vk->physical.properties;
     uint64_t hash = XXH3_64bits_withSeed(properties->pipelineCacheUUID, VK_UUID_SIZE, properties->driverVersion);
     uint32_t device[] = {properties->vendorID, properties->deviceID, vk->physical.has_integer_dot,
-                         vk->physical.coopmat_side};
+                         vk->physical.has_coopmat};
     hash = XXH3_64bits_withSeed(device, sizeof device, hash);
     for (const rf_vk_shader *const *shader = rf_vk_shaders; *shader; shader++)
         hash = XXH3_64bits_withSeed((*shader)->words, (*shader)->n_bytes, hash);
@@ -138,7 +138,7 @@ static VkResult compile(rf_vk *vk, const rf_vk_kernel *kernel, VkPipeline *handl
         entries[i] = (VkSpecializationMapEntry){i, i * (uint32_t)sizeof(uint32_t), sizeof(uint32_t)};
     VkSpecializationInfo constants = {RF_COUNT(entries), entries, sizeof values, values};
     VkPipelineShaderStageRequiredSubgroupSizeCreateInfo lanes = {
-        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL, vk->physical.coopmat_lanes};
+        VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, NULL, RF_VK_COOPMAT_LANES};
     VkPipelineShaderStageCreateInfo stage = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                              .stage = VK_SHADER_STAGE_COMPUTE_BIT, .pName = "main",
                                              .pSpecializationInfo = &constants};

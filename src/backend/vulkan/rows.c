@@ -10,7 +10,8 @@ enum { THREADS = 256, TOP_K_SLICE = 8 * THREADS };
 
 void rf_vk_norm(rf_vk *vk, const struct rf_vk_norm_params *params, uint32_t n_rows)
 {
-    rf_vk_kernel kernel = {&rf_vk_norm_shader, {params->n_cols <= THREADS ? THREADS / 4 : THREADS}};
+    rf_vk_kernel kernel = {&rf_vk_norm_shader,
+                           {params->n_cols <= THREADS ? RF_ROUND_UP(params->n_cols, 128) / 4 : THREADS}};
     rf_vk_barrier(vk);
     rf_vk_dispatch(vk, kernel, (rf_vk_grid){1, 1, .z = n_rows}, params, sizeof *params);
 }

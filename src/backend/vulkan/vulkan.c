@@ -111,7 +111,7 @@ static void choose_features(rf_vk_physical *physical, rf_vulkan_options options)
         physical->has_integer_dot = false;
     if (options.is_plain || options.avoids_coopmat || !rf_vk_matmul_coopmat_shader.n_bytes ||
         physical->kind == RF_VK_SOFTWARE)
-        physical->coopmat_side = 0;
+        physical->has_coopmat = false;
 }
 
 /* Windows resets a GPU after a submission of 2 s. These amounts of work should take a tenth of that on a slow GPU of
@@ -120,9 +120,10 @@ void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
 {
     static const rf_vk_tile plain[] = {{32, 64, 2, 0, 0}, {64, 64, 2, 0, 0}, {128, 64, 2, 0, 0}};
     static const rf_vk_tile coopmat[] = {{32, 64, 2, 1, 4}, {64, 128, 1, 1, 4}, {128, 128, 1, 2, 2}};
-    bool has_coopmat = vk->physical.coopmat_side, is_software = kind == RF_VK_SOFTWARE;
+    bool has_coopmat = vk->physical.has_coopmat, is_software = kind == RF_VK_SOFTWARE;
     for (size_t i = 0; i < RF_COUNT(vk->tiles); i++)
         vk->tiles[i] = (has_coopmat ? coopmat : plain)[is_software ? 0 : i];
+    vk->attend_batch = is_software ? 2 : 8;
     vk->gemv_rows = is_software ? 1 : 8;
     vk->gemv_slices = is_software ? 4 : 32;
     vk->be.prefill_rows = has_coopmat ? 2048 : 512;
@@ -198,7 +199,7 @@ static rf_backend *open_device(int index, rf_vulkan_options options, rf_error *e
         if (!vk || start(vk, index, options))
             return (rf_backend *)vk;
         *err = vk->error;
-        bool has_features = vk->physical.has_integer_dot || vk->physical.coopmat_side;
+        bool has_features = vk->physical.has_integer_dot || vk->physical.has_coopmat;
         close_device(&vk->be);
         if (!has_features || err->code != RF_ERR_DEVICE)
             return NULL;
@@ -265,7 +266,7 @@ static void describe_device(rf_buf *out, const rf_vk_api *api, rf_vk_physical de
     rf_buf_printf(out, "%s free%s", rf_size_describe(rf_vk_free_bytes(api, &device, 0)).text, kinds[device.kind]);
     if (device.has_fast_integer_dot)
         rf_buf_printf(out, ", integer dot products");
-    if (device.coopmat_side)
+    if (device.has_coopmat)
         rf_buf_printf(out, ", cooperative matrices%s",
                       rf_vk_matmul_coopmat_shader.n_bytes ? "" : " that this build cannot use; see docs/install.md");
 }

@@ -10,8 +10,11 @@
 #include "common.glsl"
 #include "attention.glsl"
 
+layout(constant_id = 5) const uint MAX_BATCH = 1; /* the chunks that a thread fetches at once; a power of two */
+
 const uint OWN_SCORES = QUERIES * PAGE_TOKENS / THREADS; /* score i is of query THREAD / 64 + 4 i */
 const uint SLICES = CHUNKS <= 4 ? 64 : CHUNKS <= 8 ? 32 : CHUNKS <= 16 ? 16 : CHUNKS <= 32 ? 8 : 4;
+const uint OWN_TOKENS = PAGE_TOKENS / SLICES, BATCH = OWN_TOKENS < MAX_BATCH ? OWN_TOKENS : MAX_BATCH;
 
 shared vec4 queries[QUERIES * 2 * CHUNKS];
 shared float parts[8 * THREADS], maxima[QUERIES * 8], weights[PAGE_TOKENS * QUERIES], rescales[QUERIES];
@@ -19,25 +22,43 @@ shared float parts[8 * THREADS], maxima[QUERIES * 8], weights[PAGE_TOKENS * QUER
 Task task;
 float largest[OWN_SCORES], totals[OWN_SCORES];
 mat2x4 sums[QUERIES];
+uvec4 fetched[BATCH];
 
-/* A slot of the page that is safe to read: the nearest that the task sees. */
-uint readable(uint page, uint t)
+/* Chunks past the end of the head repeat the last, and are not used. */
+void fetch_keys(uvec2 keys, uint page, uint first)
 {
-    return clamp(page * PAGE_TOKENS + t, task.tokens.x, task.tokens.y - 1) % PAGE_TOKENS;
+    uint token = readable(task, page, THREAD / 4);
+    [[unroll]] for (uint i = 0; i < BATCH; i++)
+        fetched[i] = fetch_chunk(K_TYPE, keys, token, min(4 * (first + i) + THREAD % 4, CHUNKS - 1));
 }
 
+void fetch_values(uvec2 values, uint page, uint first)
+{
+    [[unroll]] for (uint i = 0; i < BATCH; i++) {
+        uint token = readable(task, page, (first + i) * SLICES + THREAD / CHUNKS % SLICES);
+        fetched[i] = fetch_chunk(V_TYPE, values, token, THREAD % CHUNKS);
+    }
+}
+
+/* The first batch has been fetched. */
 void score(uvec2 keys, uint page)
 {
     precise vec4 dots[QUERIES];
     [[unroll]] for (uint q = 0; q < QUERIES; q++)
         dots[q] = vec4(0);
-    for (uint i = 0; i < (CHUNKS + 3) / 4; i++) {
-        uint c = 4 * i + THREAD % 4;
-        if (CHUNKS % 4 != 0 && c >= CHUNKS)
-            break;
-        mat2x4 key = load_chunk(K_TYPE, keys, readable(page, THREAD / 4), c);
-        [[unroll]] for (uint q = 0; q < QUERIES; q++)
-            dots[q] = fma(key[0], queries[2 * q * CHUNKS + c], fma(key[1], queries[(2 * q + 1) * CHUNKS + c], dots[q]));
+    for (uint first = 0; 4 * first < CHUNKS; first += BATCH) {
+        if (first > 0)
+            fetch_keys(keys, page, first);
+        [[unroll]] for (uint i = 0; i < BATCH; i++) {
+            uint c = 4 * (first + i) + THREAD % 4;
+            if (CHUNKS % (4 * BATCH) == 0 || c < CHUNKS) {
+                mat2x4 key = decode_chunk(K_TYPE, fetched[i]);
+                [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+                    dots[q] = fma(key[0], queries[2 * q * CHUNKS + c], dots[q]);
+                    dots[q] = fma(key[1], queries[(2 * q + 1) * CHUNKS + c], dots[q]);
+                }
+            }
+        }
     }
     [[unroll]] for (uint q = 0; q < QUERIES; q++) {
         precise float total = (dots[q].x + dots[q].y) + (dots[q].z + dots[q].w);
@@ -75,19 +96,23 @@ void update_softmax(uint page)
     }
 }
 
+/* The first batch has been fetched. */
 void add_values(uvec2 values, uint page)
 {
     if (THREAD >= SLICES * CHUNKS)
         return;
     [[unroll]] for (uint q = 0; q < QUERIES; q++)
         sums[q] *= rescales[q];
-    for (uint i = 0; i < PAGE_TOKENS / SLICES; i++) {
-        uint t = i * SLICES + THREAD / CHUNKS;
-        mat2x4 value = load_chunk(V_TYPE, values, readable(page, t), THREAD % CHUNKS);
-        [[unroll]] for (uint q = 0; q < QUERIES; q++) {
-            vec4 weight = vec4(weights[t * QUERIES + q]);
-            precise vec4 low = fma(weight, value[0], sums[q][0]), high = fma(weight, value[1], sums[q][1]);
-            sums[q] = mat2x4(low, high);
+    for (uint first = 0; first < OWN_TOKENS; first += BATCH) {
+        if (first > 0)
+            fetch_values(values, page, first);
+        [[unroll]] for (uint i = 0; i < BATCH; i++) {
+            mat2x4 value = decode_chunk(V_TYPE, fetched[i]);
+            [[unroll]] for (uint q = 0; q < QUERIES; q++) {
+                vec4 weight = vec4(weights[((first + i) * SLICES + THREAD / CHUNKS) * QUERIES + q]);
+                precise vec4 low = fma(weight, value[0], sums[q][0]), high = fma(weight, value[1], sums[q][1]);
+                sums[q] = mat2x4(low, high);
+            }
         }
     }
 }
@@ -136,13 +161,15 @@ void main()
     [[unroll]] for (uint q = 0; q < QUERIES; q++)
         sums[q] = mat2x4(0);
     barrier();
-    for (uint page = task.first_page; page * PAGE_TOKENS < task.tokens.y; page += p.n_splits) {
-        uvec2 keys = keys_of_page(page);
+    for (uint page = task.first_page; has_page(task, page); page += p.n_splits) {
+        uvec2 keys = keys_of_page(page), values = advance(keys, KEY_BYTES);
+        fetch_keys(keys, page, 0);
         score(keys, page);
+        fetch_values(values, page, 0);
         barrier();
         update_softmax(page);
         barrier();
-        add_values(advance(keys, KEY_BYTES), page);
+        add_values(values, page);
     }
     write_partials();
 }

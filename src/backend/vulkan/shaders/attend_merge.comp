@@ -7,6 +7,7 @@
 #include "kv.glsl"
 
 layout(constant_id = 2) const uint V_TYPE = 0;
+layout(constant_id = 3) const uint BATCH = 1; /* the splits that a thread loads at once; a power of two */
 
 shared float values[HEAD_DIM], factors[64];
 #include "hadamard.glsl"
@@ -27,11 +28,12 @@ void main()
 
     for (uint d = THREAD; d < HEAD_DIM; d += THREADS) {
         precise float sum = 0;
-        for (uint first = 0; first < p.n_splits; first += 8) {
-            [[unroll]] for (uint i = 0; i < 8; i++) { /* so that several loads are in flight */
-                uint split_slot = slot + min(first + i, p.n_splits - 1) * p.n_slots;
-                sum = fma(factors[first + i], F32(p.partials)[split_slot * PADDED_DIM + d], sum);
-            }
+        for (uint first = 0; first < p.n_splits; first += BATCH) {
+            float parts[BATCH];
+            [[unroll]] for (uint i = 0; i < BATCH; i++)
+                parts[i] = F32(p.partials)[(slot + min(first + i, p.n_splits - 1) * p.n_slots) * PADDED_DIM + d];
+            [[unroll]] for (uint i = 0; i < BATCH; i++)
+                sum = fma(factors[first + i], parts[i], sum);
         }
         values[d] = sum / total;
     }

@@ -66,3 +66,14 @@ uint query_of(Task task, uint q)
 {
     return task.first_query + min(q, task.n_queries - 1);
 }
+
+bool has_page(Task task, uint page)
+{
+    return page * PAGE_TOKENS < task.tokens.y;
+}
+
+/* Slot t of a page, or if the task does not see it, the nearest that it does: the others may be NaN. */
+uint readable(Task task, uint page, uint t)
+{
+    return clamp(page * PAGE_TOKENS + t, task.tokens.x, task.tokens.y - 1) % PAGE_TOKENS;
+}

@@ -24,6 +24,8 @@ void store_int8(uvec2 row, uint first, vec4 x)
 
 void main()
 {
+    uint start = 4 * (GROUP_X * THREADS + THREAD), stride = 4 * THREADS * gl_NumWorkGroups.x;
+    vec4 weights = norm_weights4(start), values = source4(start); /* in flight during the norm's loads */
     float factor = norm_factor();
     if (FORMAT == RF_VK_F16) { /* the largest value becomes 256 */
         float largest = 0;
@@ -36,8 +38,10 @@ void main()
     }
     uvec2 row = advance(p.y, 16 * GROUP_Z * p.y_stride);
     uint n_padded = (p.n_cols + RF_VK_INPUT_PADDING - 1) / RF_VK_INPUT_PADDING * RF_VK_INPUT_PADDING;
-    for (uint first = 4 * (GROUP_X * THREADS + THREAD); first < n_padded; first += 4 * THREADS * gl_NumWorkGroups.x) {
-        vec4 x = source4(first) * norm_weights4(first) * factor;
+    for (uint first = start; first < n_padded; first += stride) {
+        vec4 x = values * weights * factor;
+        weights = norm_weights4(first + stride);
+        values = source4(first + stride);
         if (FORMAT == RF_VK_F32)
             F32X4(row)[first / 4] = x;
         else if (FORMAT == RF_VK_F16)

@@ -33,7 +33,7 @@ layout(buffer_reference, std430, buffer_reference_align = 8) readonly buffer Spa
 
 /* Recent lavapipe makes a load from an address that all threads share even in a branch that is not taken, where the
  * address may be 0. There, addresses are made to look as if they differed. */
-layout(constant_id = 10) const bool HIDES_UNIFORM_ADDRESSES = false;
+layout(constant_id = 9) const bool HIDES_UNIFORM_ADDRESSES = false;
 
 uvec2 per_thread(uvec2 address)
 {
@@ -106,6 +106,14 @@ uint pack_halves(vec2 v)
 {
     vec2 power = uintBitsToFloat(floatBitsToUint(v) & 0xFF800000u), raised = fma(power, vec2(1.0 / 2048), v);
     return packHalf2x16(uintBitsToFloat(floatBitsToUint(raised) & 0xFFFFE000u));
+}
+
+/* Some GPUs convert integers slowly. With 0x4B above it, an unsigned byte is a float that is 2^23 too large. */
+vec4 signed_bytes(uint bytes)
+{
+    uvec4 biased = uvec4(bytes ^ 0x80808080u) >> uvec4(0, 8, 16, 24) & 0xFF | 0x4B000000;
+    precise vec4 values = uintBitsToFloat(biased) - (8388608 + 128);
+    return values;
 }
 
 float sum_of(vec4 v)

@@ -1,7 +1,10 @@
-/* coopmat.glsl: square cooperative matrices, f16 with f32 sums. Define SIDE as their size first. */
+/* coopmat.glsl: cooperative matrices of 16 by 16, f16 with f32 sums, in subgroups of 32. */
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+
+#define SIDE 16u
+#define LANES 32u
 
 #define MatrixA coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define MatrixB coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>

@@ -7,13 +7,12 @@
 
 const uint OWN = ((PADDED_KEY > VALUE_DIM ? PADDED_KEY : VALUE_DIM) + THREADS - 1) / THREADS;
 
-void write_gates(uint head)
+void write_gates(uint head, float a, float b, float decay)
 {
-    uint index = GROUP_Z * p.n_value_heads + head, at = GROUP_Z * p.prepared_stride + GATES_AT + 2 * head;
-    float a = F32(p.a)[index] + F32(p.dt_bias)[head], e = exp(min(a, 20));
-    float softplus = a > 20 ? a : e < 0.01 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
-    F32(p.prepared)[at] = exp(F32(p.decay)[head] * softplus);
-    F32(p.prepared)[at + 1] = sigmoid(F32(p.b)[index]);
+    uint at = GROUP_Z * p.prepared_stride + GATES_AT + 2 * head;
+    float e = exp(min(a, 20)), softplus = a > 20 ? a : e < 0.01 ? e * (1 - e * (0.5 - e / 3)) : log(1 + e);
+    F32(p.prepared)[at] = exp(decay * softplus);
+    F32(p.prepared)[at + 1] = sigmoid(b);
 }
 
 void main()
@@ -25,6 +24,8 @@ void main()
     uint n_keys = min(GROUP_X, 2 * p.n_key_heads), n_values = GROUP_X - n_keys; /* the heads before this one */
     bool is_value = GROUP_X >= 2 * p.n_key_heads;
     uint first_channel = n_keys * KEY_DIM + n_values * VALUE_DIM, dim = is_value ? VALUE_DIM : KEY_DIM;
+    uint index = GROUP_Z * p.n_value_heads + n_values; /* these loads are in flight during the convolution's */
+    vec4 gates = vec4(F32(p.a)[index], F32(p.dt_bias)[n_values], F32(p.b)[index], F32(p.decay)[n_values]);
 
     float own[OWN], squares = 0;
     [[unroll]] for (uint i = 0; i < OWN; i++) {
@@ -39,7 +40,7 @@ void main()
     if (!is_value)
         factor = inversesqrt((group_sum(squares) + 1e-6) * (GROUP_X < p.n_key_heads ? float(KEY_DIM) : 1));
     else if (THREAD == 0)
-        write_gates(n_values);
+        write_gates(n_values, gates.x + gates.y, gates.z, gates.w);
     uint start = GROUP_Z * p.prepared_stride + n_keys * PADDED_KEY + n_values * VALUE_DIM;
     [[unroll]] for (uint i = 0; i < OWN; i++)
         if (i * THREADS + THREAD < (is_value ? VALUE_DIM : PADDED_KEY))

@@ -24,29 +24,37 @@ uint scales_at(const uint type, uint token)
     return PAGE_TOKENS * RF_VK_KV_CODE_WORDS(type, HEAD_DIM) + token * RF_VK_KV_SCALE_WORDS(type, HEAD_DIM);
 }
 
-/* A block of tq3 is two words of low bit pairs, then a word of high bits. */
-mat2x4 load_chunk(const uint type, uvec2 plane, uint token, uint chunk)
+/* A chunk's bits. With a scale, they are its codes, a pair of scales, and its index. Decoding is a separate step so
+ * that many loads can be in flight. A block of tq3 is two words of low bit pairs, then a word of high bits. */
+uvec4 fetch_chunk(const uint type, uvec2 plane, uint token, uint chunk)
 {
     uint index = token * CHUNKS + chunk;
-    if (type == KV_F16) {
-        uvec4 v = U32X4(plane)[index];
-        return mat2x4(unpackHalf2x16(v.x), unpackHalf2x16(v.y), unpackHalf2x16(v.z), unpackHalf2x16(v.w));
-    }
-    float scale = unpackHalf2x16(U32(plane)[scales_at(type, token) + chunk / 8] >> chunk / 4 % 2 * 16).x;
+    if (type == KV_F16)
+        return U32X4(plane)[index];
+    uint scales = U32(plane)[scales_at(type, token) + chunk / 8];
+    if (type == KV_Q8_0)
+        return uvec4(U32X2(plane)[index], scales, chunk);
+    if (type == KV_Q4_0)
+        return uvec4(U32(plane)[index], 0, scales, chunk);
+    return uvec4(U32(plane)[index / 4 * 3 + chunk / 2 % 2], U32(plane)[index / 4 * 3 + 2], scales, chunk);
+}
+
+mat2x4 decode_chunk(const uint type, uvec4 bits)
+{
+    if (type == KV_F16)
+        return mat2x4(unpackHalf2x16(bits.x), unpackHalf2x16(bits.y), unpackHalf2x16(bits.z), unpackHalf2x16(bits.w));
+    uint chunk = bits.w;
     mat2x4 levels;
     if (type == KV_Q8_0) {
-        ivec2 codes = ivec2(U32X2(plane)[index]);
         [[unroll]] for (uint h = 0; h < 2; h++)
-            levels[h] = vec4(ivec4(codes[h]) << ivec4(24, 16, 8, 0) >> 24);
+            levels[h] = signed_bytes(bits[h]);
     } else if (type == KV_Q4_0) {
-        uint codes = U32(plane)[index];
         [[unroll]] for (uint h = 0; h < 2; h++)
-            levels[h] = vec4(uvec4(codes >> 16 * h) >> uvec4(0, 4, 8, 12) & 15) - 8;
+            levels[h] = vec4(uvec4(bits.x >> 16 * h) >> uvec4(0, 4, 8, 12) & 15) - 8;
     } else {
-        uint low = U32(plane)[index / 4 * 3 + chunk / 2 % 2] >> chunk % 2 * 16;
-        uint high = U32(plane)[index / 4 * 3 + 2] >> chunk % 4 * 8;
+        uint low = bits.x >> chunk % 2 * 16, high = bits.y >> chunk % 4 * 8;
         [[unroll]] for (uint i = 0; i < 8; i++)
             levels[i / 4][i % 4] = tq3_level(low >> 2 * i & 3 | (high >> i & 1) << 2);
     }
-    return scale * levels;
+    return unpackHalf2x16(bits.z >> chunk / 4 % 2 * 16).x * levels;
 }

@@ -53,11 +53,10 @@ void emit(uint m, uint n, vec4 sums)
 }
 
 #ifdef COOPMAT
-layout(constant_id = 7) const uint SIDE = 16;
-layout(constant_id = 8) const uint SUBGROUPS_M = 2;
-layout(constant_id = 9) const uint SUBGROUPS_N = 2;
+layout(constant_id = 7) const uint SUBGROUPS_M = 2;
+layout(constant_id = 8) const uint SUBGROUPS_N = 2;
 
-const uint N_SUBGROUPS = SUBGROUPS_M * SUBGROUPS_N, LANES = THREADS / N_SUBGROUPS;
+const uint N_SUBGROUPS = SUBGROUPS_M * SUBGROUPS_N;
 const uint OWN_M = TILE_M / SUBGROUPS_M / SIDE, OWN_N = TILE_N / SUBGROUPS_N / SIDE, SIDE_VECTORS = SIDE * SIDE / 4;
 
 shared vec4 staged[N_SUBGROUPS * SIDE_VECTORS];

@@ -4,16 +4,30 @@
 #define PARAMS rf_vk_experts_params
 #include "common.glsl"
 
+const uint BATCH = 8; /* loads in flight */
+
 void main()
 {
     uint first = 4 * (GROUP_X * THREADS + THREAD), start = GROUP_Z * p.n_cols;
     vec4 sum = p.accumulates != 0 ? load4(p.y, start, first, p.n_cols) : vec4(0);
-    if (is_set(p.shared_out))
-        sum += sigmoid(F32(p.shared_logits)[GROUP_Z]) * load4(p.shared_out, start, first, p.n_cols);
-    for (uint route = GROUP_Z * p.n_used; route < (GROUP_Z + 1) * p.n_used; route++) {
-        float share = F32(p.shares)[route];
-        vec4 routed = load4(p.routed, route * p.n_cols, first, p.n_cols);
-        sum += share != 0 ? share * routed : vec4(0); /* such a route may not have been computed */
+    vec4 shared_out = vec4(0);
+    float shared_logit = 0;
+    if (is_set(p.shared_out)) {
+        shared_out = load4(p.shared_out, start, first, p.n_cols);
+        shared_logit = F32(p.shared_logits)[GROUP_Z];
     }
+    for (uint done = 0; done < p.n_used; done += BATCH) {
+        vec4 routed[BATCH];
+        float shares[BATCH];
+        [[unroll]] for (uint i = 0; i < BATCH; i++) {
+            uint route = GROUP_Z * p.n_used + min(done + i, p.n_used - 1);
+            routed[i] = load4(p.routed, route * p.n_cols, first, p.n_cols);
+            shares[i] = F32(p.shares)[route];
+        }
+        [[unroll]] for (uint i = 0; i < BATCH; i++) /* a route whose share is 0 may not have been computed */
+            if (done + i < p.n_used && shares[i] != 0)
+                sum += shares[i] * routed[i];
+    }
+    sum += sigmoid(shared_logit) * shared_out;
     store4(p.y, start, first, p.n_cols, sum);
 }

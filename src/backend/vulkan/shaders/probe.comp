@@ -23,7 +23,7 @@ float score(uint token)
     uvec2 keys = keys_of_page(token / PAGE_TOKENS);
     vec4 dots = vec4(0);
     for (uint c = 0; c < CHUNKS; c++) {
-        mat2x4 key = load_chunk(K_TYPE, keys, token % PAGE_TOKENS, c);
+        mat2x4 key = decode_chunk(K_TYPE, fetch_chunk(K_TYPE, keys, token % PAGE_TOKENS, c));
         dots = fma(key[0], query[2 * c], fma(key[1], query[2 * c + 1], dots));
     }
     return sum_of(dots);

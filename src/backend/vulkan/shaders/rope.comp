@@ -100,6 +100,7 @@ void main()
         return;
     rf_vk_span span = Spans(p.spans).at[span_index];
     uint position = span.position + GROUP_Z - span.first_row, start = (GROUP_Z * p.n_heads + GROUP_X) * p.head_stride;
+    uint page_id = p.is_stored != 0 ? U32(span.pages)[position / PAGE_TOKENS] : 0;
 
     float squares = 0;
     for (uint d = THREAD; d < PADDED_DIM; d += THREADS) {
@@ -118,7 +119,7 @@ void main()
     hadamard(HEAD_DIM, TYPE == KV_F16 ? 1 : ROTATION_SIZE);
 
     if (p.is_stored != 0) {
-        uvec2 page = item_address(p.pages, U32(span.pages)[position / PAGE_TOKENS]);
+        uvec2 page = item_address(p.pages, page_id);
         store(advance(page, p.page_offset + GROUP_X * p.pair_bytes), position % PAGE_TOKENS);
     } else {
         for (uint d = THREAD; d < HEAD_DIM; d += THREADS)

@@ -1,5 +1,6 @@
 /* source.glsl: the values that a matmul's input is made from; see rf_vk_cast_params. */
 const uint SILU = 0, GELU_TANH = 1; /* rf_activation */
+const uint BATCH = 5;               /* loads in flight */
 
 /* Four values of this workgroup's row, before the norm. */
 vec4 source4(uint first)
@@ -27,11 +28,12 @@ float norm_factor()
     if (!is_set(p.norm_weight))
         return 1;
     vec4 squares = vec4(0);
-    for (uint first = 4 * THREAD; first < p.n_cols; first += 16 * THREADS) {
-        [[unroll]] for (uint i = 0; i < 4; i++) { /* so that several loads are in flight */
-            vec4 x = load4(p.x, GROUP_Z * p.n_cols, first + 4 * i * THREADS, p.n_cols);
-            squares = fma(x, x, squares);
-        }
+    for (uint first = 4 * THREAD; first < p.n_cols; first += 4 * BATCH * THREADS) {
+        vec4 x[BATCH];
+        [[unroll]] for (uint i = 0; i < BATCH; i++)
+            x[i] = load4(p.x, GROUP_Z * p.n_cols, first + 4 * i * THREADS, p.n_cols);
+        [[unroll]] for (uint i = 0; i < BATCH; i++)
+            squares = fma(x[i], x[i], squares);
     }
     return rms_factor(sum_of(squares), p.n_cols, p.eps);
 }

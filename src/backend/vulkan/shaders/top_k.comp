@@ -40,10 +40,13 @@ uvec2 entry_at(uint i)
 uvec2 next_own(uvec2 previous)
 {
     uvec2 best = NO_ENTRY;
-    for (uint i = first + THREAD; i < end; i += THREADS) {
-        uvec2 entry = entry_at(i);
-        if (precedes(previous, entry) && precedes(entry, best))
-            best = entry;
+    for (uint at = first + THREAD; at < end; at += 8 * THREADS) {
+        uvec2 entries[8]; /* so that several loads are in flight */
+        [[unroll]] for (uint i = 0; i < 8; i++)
+            entries[i] = entry_at(at + i * THREADS < end ? at + i * THREADS : at);
+        [[unroll]] for (uint i = 0; i < 8; i++)
+            if (precedes(previous, entries[i]) && precedes(entries[i], best))
+                best = entries[i];
     }
     return best;
 }

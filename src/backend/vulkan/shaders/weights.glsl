@@ -270,11 +270,6 @@ void decode_half(uint j, const uint h, out uvec4 codes, out float scale, out flo
 
 /* Every type */
 
-vec4 signed_bytes(uint bytes)
-{
-    return vec4(ivec4(bytes) << ivec4(24, 16, 8, 0) >> 24);
-}
-
 const uint GROUP_VECTORS = TYPE == T_F32 ? 8 : TYPE == F16 || TYPE == BF16 ? 4 : 2;
 
 /* If the type has codes, value i of half h is scale[h] * (signed byte i of codes[h]) + offset[h]. Otherwise `codes` has

@@ -1,6 +1,7 @@
 #include "os/pool.h"
 
 #include <sched.h>
+#include <string.h>
 
 #include "base/macros.h"
 #include "base/memory.h"
@@ -174,4 +175,28 @@ void rf_pool_free(rf_pool *pool)
 int rf_pool_threads(const rf_pool *pool)
 {
     return pool->n_threads;
+}
+
+enum { COPY_ITEM_BYTES = 256 << 10, SINGLE_THREAD_BYTES = 1 << 20 };
+
+typedef struct {
+    char *to;
+    const char *from;
+    size_t bytes;
+} copy_job;
+
+static void copy_item(void *context, int item, int thread)
+{
+    (void)thread;
+    const copy_job *job = context;
+    size_t at = (size_t)item * COPY_ITEM_BYTES;
+    memcpy(job->to + at, job->from + at, RF_MIN(job->bytes - at, COPY_ITEM_BYTES));
+}
+
+void rf_pool_copy(rf_pool *pool, void *to, const void *from, size_t bytes)
+{
+    if (bytes <= SINGLE_THREAD_BYTES)
+        memcpy(to, from, bytes);
+    else
+        rf_pool_run(pool, (int)RF_CEIL_DIV(bytes, COPY_ITEM_BYTES), copy_item, &(copy_job){to, from, bytes});
 }

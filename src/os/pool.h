@@ -5,6 +5,8 @@
  */
 #pragma once
 
+#include <stddef.h>
+
 #include "base/error.h"
 
 enum { RF_MAX_THREADS = 256 };
@@ -23,3 +25,6 @@ int rf_pool_threads(const rf_pool *pool);
 /* Calls `task` once for each item in [0, n_items), starting them in order, and returns when all are done.
  * A task must not run a loop on the same pool. */
 void rf_pool_run(rf_pool *pool, int n_items, rf_pool_task *task, void *context);
+
+/* memcpy, on the pool's threads if it is large. */
+void rf_pool_copy(rf_pool *pool, void *to, const void *from, size_t bytes);

@@ -1,19 +1,11 @@
 /* staging.c: host-device copies through two pinned buffers. One is filled while the other is transferred.
  * Prefetches come straight from the caller's memory, on a second stream. */
-#include <string.h>
-
 #include "backend/cuda/gpu.h"
 #include "base/memory.h"
 #include "os/machine.h"
 #include "os/pool.h"
 
-enum {
-    BUFFER_BYTES = 32 << 20,
-    ITEM_BYTES = 256 << 10,
-    SINGLE_THREAD_BYTES = 1 << 20,
-    PART_BYTES = 8 << 20,
-    MAX_THREADS = 8
-};
+enum { BUFFER_BYTES = 32 << 20, PART_BYTES = 8 << 20, MAX_THREADS = 8 };
 
 struct rf_staging {
     char *buffers; /* [2][BUFFER_BYTES] */
@@ -76,34 +68,12 @@ static char *reserve_pinned(rf_gpu *gpu, size_t bytes)
     return pinned;
 }
 
-typedef struct {
-    char *to;
-    const char *from;
-    size_t bytes;
-} host_copy;
-
-static void copy_item(void *context, int item, int thread)
-{
-    (void)thread;
-    const host_copy *copy = context;
-    size_t at = (size_t)item * ITEM_BYTES;
-    memcpy(copy->to + at, copy->from + at, RF_MIN(copy->bytes - at, ITEM_BYTES));
-}
-
-static void copy_on_host(const struct rf_staging *staging, host_copy copy)
-{
-    if (copy.bytes <= SINGLE_THREAD_BYTES)
-        memcpy(copy.to, copy.from, copy.bytes);
-    else
-        rf_pool_run(staging->pool, RF_CEIL_DIV(copy.bytes, ITEM_BYTES), copy_item, &copy);
-}
-
 void rf_gpu_upload(rf_gpu *gpu, void *to, const void *host, size_t bytes)
 {
     for (size_t done = 0; done < bytes && rf_gpu_ok(gpu); done += PART_BYTES) {
         size_t n = RF_MIN(bytes - done, PART_BYTES);
         char *pinned = reserve_pinned(gpu, n);
-        copy_on_host(gpu->staging, (host_copy){pinned, (const char *)host + done, n});
+        rf_pool_copy(gpu->staging->pool, pinned, (const char *)host + done, n);
         rf_gpu_check(gpu, cudaMemcpyAsync((char *)to + done, pinned, n, cudaMemcpyHostToDevice, gpu->stream),
                      "moving data");
     }
@@ -112,19 +82,25 @@ void rf_gpu_upload(rf_gpu *gpu, void *to, const void *host, size_t bytes)
 /* Each part is transferred while the previous one is copied out of pinned memory. */
 void rf_gpu_download(rf_gpu *gpu, void *host, const void *from, size_t bytes)
 {
-    host_copy arrived = {0};
+    struct {
+        char *to;
+        const char *from;
+        size_t bytes;
+    } arrived = {0};
     for (size_t done = 0; done < bytes && rf_gpu_ok(gpu); done += PART_BYTES) {
         size_t n = RF_MIN(bytes - done, PART_BYTES);
         char *pinned = reserve_pinned(gpu, n);
         rf_gpu_check(gpu, cudaMemcpyAsync(pinned, (const char *)from + done, n, cudaMemcpyDeviceToHost, gpu->stream),
                      "running a step");
         if (done)
-            copy_on_host(gpu->staging, arrived);
-        arrived = (host_copy){(char *)host + done, pinned, n};
+            rf_pool_copy(gpu->staging->pool, arrived.to, arrived.from, arrived.bytes);
+        arrived.to = (char *)host + done;
+        arrived.from = pinned;
+        arrived.bytes = n;
         rf_gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "running a step");
     }
     if (bytes && rf_gpu_ok(gpu))
-        copy_on_host(gpu->staging, arrived);
+        rf_pool_copy(gpu->staging->pool, arrived.to, arrived.from, arrived.bytes);
 }
 
 void rf_cuda_prefetch(rf_backend *be, void *to, const void *host, size_t bytes)

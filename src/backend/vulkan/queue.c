@@ -4,7 +4,6 @@
  * so the GPU starts while the rest of a step is being recorded, and no submission runs long enough for a display's
  * watchdog to reset the GPU. */
 #include <assert.h>
-#include <string.h>
 
 #include "backend/vulkan/device.h"
 #include "os/clock.h"
@@ -15,7 +14,6 @@ enum {
     FIRST_COMMANDS = 24, /* the most in a batch when the GPU is idle; each later batch may have twice as many */
     MOST_COMMANDS = 384,
     SPIN_MS = 20, /* a sleeping thread wakes too late for decoding */
-    COPY_ITEM_BYTES = 256 << 10,
 };
 
 typedef struct {
@@ -194,30 +192,6 @@ void *rf_vk_stage(rf_vk *vk, void *to, size_t bytes)
     return copy_staged(vk, to, bytes, true);
 }
 
-typedef struct {
-    char *to;
-    const char *from;
-    size_t bytes;
-} host_copy;
-
-static void copy_item(void *context, int item, int thread)
-{
-    (void)thread;
-    const host_copy *job = context;
-    size_t at = (size_t)item * COPY_ITEM_BYTES;
-    memcpy(job->to + at, job->from + at, RF_MIN(job->bytes - at, COPY_ITEM_BYTES));
-}
-
-static void copy_on_host(const rf_vk *vk, host_copy job)
-{
-    if (!rf_vk_ok(vk))
-        return;
-    if (job.bytes <= 4 * COPY_ITEM_BYTES)
-        memcpy(job.to, job.from, job.bytes);
-    else
-        rf_pool_run(vk->pool, RF_CEIL_DIV(job.bytes, COPY_ITEM_BYTES), copy_item, &job);
-}
-
 static void upload(rf_backend *be, void *to, const void *host, size_t bytes)
 {
     rf_vk *vk = rf_vk_of(be);
@@ -225,7 +199,7 @@ static void upload(rf_backend *be, void *to, const void *host, size_t bytes)
         size_t n = RF_MIN(bytes - done, RF_VK_STAGING_BYTES);
         char *staged = rf_vk_stage(vk, (char *)to + done, n);
         if (staged)
-            copy_on_host(vk, (host_copy){staged, (const char *)host + done, n});
+            rf_pool_copy(vk->pool, staged, (const char *)host + done, n);
     }
 }
 
@@ -236,8 +210,8 @@ static void download(rf_backend *be, void *host, const void *from, size_t bytes)
         size_t n = RF_MIN(bytes - done, RF_VK_STAGING_BYTES);
         const char *staged = copy_staged(vk, (const char *)from + done, n, false);
         rf_vk_wait(vk);
-        if (staged)
-            copy_on_host(vk, (host_copy){(char *)host + done, staged, n});
+        if (rf_vk_ok(vk))
+            rf_pool_copy(vk->pool, (char *)host + done, staged, n);
     }
 }
 

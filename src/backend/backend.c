@@ -148,7 +148,7 @@ void rf_backend_enable_approximations(rf_backend *be, rf_approximations wanted)
         be->enable_approximations(be, wanted);
     bool is_int8 = be->approximations.precision == RF_PRECISION_INT8;
     if (wanted.precision == RF_PRECISION_INT8 && !is_int8)
-        rf_warn("8-bit prefill needs an NVIDIA GPU; going on without it");
+        rf_warn("8-bit prefill needs CUDA; going on without it");
     if (wanted.sparse && !be->approximations.sparse)
         rf_warn("--prefill-sparse needs CUDA; going on with dense attention");
     size_t used = strlen(be->layout);

@@ -323,10 +323,13 @@ int main(void)
             texts[i][t] = rf_random_below(&random, N_VOCAB);
     if (!(reference = rf_ref_open(&err)) || !(backends[n_backends++] = rf_cpu_open(2, NULL, &err)))
         return 1;
-    if ((backends[n_backends] = rf_backend_open(RF_DEVICE_CUDA, 0, &err)))
-        n_backends++;
-    else
-        printf("CUDA is not tested: %s\n", err.message);
+    rf_backend *best = rf_backend_open(RF_DEVICE_AUTO, 1, &err);
+    if (best && best->on_gpu) {
+        backends[n_backends++] = best;
+    } else if (best) {
+        puts("no GPU is tested");
+        best->close(best);
+    }
 
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_every_back_end_agrees_with_the_reference),

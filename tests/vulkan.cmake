@@ -18,8 +18,8 @@ endfunction()
 
 add_vulkan_tests(test_vulkan vulkan *)
 add_vulkan_tests(test_ops_rows vulkan embed feed_forward add activate encoder_ops norm_into convolve_add top_k)
-add_vulkan_tests(test_ops_rows vulkan-plain expert_options rotations)
+add_vulkan_tests(test_ops_rows vulkan-plain output_scales expert_options rotations)
 add_vulkan_tests(test_ops_attention vulkan quantised_kv bidirectional_attention_and_probe optional_operands
-  prefill_in_a_window)
+  multimodal_rope prefill_in_a_window)
 add_vulkan_tests(test_ops_delta_net vulkan delta_net rejected_draft_tokens_leave_no_trace_in_a_delta_net)
 add_vulkan_tests(test_ops_placement vulkan streamed_and_rewritten_experts given_routing)

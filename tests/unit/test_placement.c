@@ -266,6 +266,8 @@ static void extra_slots_come_out_of_the_pages(void **state)
 {
     (void)state;
     enum { N_USERS = 4, N_STEPS = 7, STEP_ROWS = RF_EXACT_ROWS };
+    if (gpus[0]->alloc_array) /* its pages need not be adjacent, so they cannot hold a state */
+        skip();
     trial t = start(open_model(&(pairing){"qwen35", NULL}), (rf_placement){0});
     size_t n_vocab = t.model->config.n_vocab;
     rf_seq *seqs[N_USERS] = {rf_seq_new(t.kv_pool, &err)};

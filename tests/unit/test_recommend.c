@@ -174,6 +174,14 @@ static void gpus_are_found_among_pci_devices(void **state)
     assert_true(rf_gpu_hardware_at(home).has_nvidia);
     assert_string_equal(rf_gpu_hardware_at(home).other_vendor, "AMD");
 
+    size_t vram_bytes;
+    put("bus/pci/devices/0000:03:00.0", "device", "0x1586\n");
+    assert_false(rf_amd_free_vram_at(home, 0x1586, &vram_bytes));
+    put("bus/pci/devices/0000:03:00.0", "mem_info_vram_total", "103079215104\n");
+    put("bus/pci/devices/0000:03:00.0", "mem_info_vram_used", "1073741824\n");
+    assert_false(rf_amd_free_vram_at(home, 0x744c, &vram_bytes));
+    assert_true(rf_amd_free_vram_at(home, 0x1586, &vram_bytes) && vram_bytes == (size_t)95 << 30);
+
     assert_true(rf_may_have_gpu_at(home)); /* nothing says that it is Linux */
     put("../proc", "self", "");
     assert_false(rf_may_have_gpu_at(home));

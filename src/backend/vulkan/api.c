@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "base/memory.h"
+#include "os/gpus.h"
 #include "os/library.h"
 #include "os/machine.h"
 
@@ -85,9 +86,10 @@ bool rf_vk_api_open(rf_vk_api *api, rf_error *err)
 {
     *api = (rf_vk_api){.vkGetInstanceProcAddr = open_loader()};
     if (!api->vkGetInstanceProcAddr)
-        return rf_fail(err, RF_ERR_UNSUPPORTED,
-                       "there is no Vulkan loader on this machine; install it (libvulkan1 on Debian and Ubuntu) and "
-                       "the GPU's driver, or use --device cpu");
+        return rf_fail(
+            err, RF_ERR_UNSUPPORTED,
+            "there is no Vulkan loader on this machine; install it and the GPU's driver, as docs/install.md says, "
+            "or use --device cpu");
     VkResult result = create_instance(api);
     if (result != VK_SUCCESS)
         api->instance = NULL;
@@ -327,8 +329,8 @@ uint32_t rf_vk_memory_types(const rf_vk_api *api, const rf_vk_physical *physical
     return main_heap;
 }
 
-/* An integrated GPU uses every heap. They are host memory, so the host's free memory bounds them too, except that AMD's
- * firmware may set most of the RAM aside for the main heap. */
+/* An integrated GPU uses every heap. They are host memory, so the host's free memory bounds them too, with what AMD's
+ * firmware has set aside. That may be most of the RAM. Where the system does not tell, it is the main heap. */
 size_t rf_vk_free_bytes(const rf_vk_api *api, const rf_vk_physical *physical, size_t held_bytes)
 {
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
@@ -352,6 +354,10 @@ size_t rf_vk_free_bytes(const rf_vk_api *api, const rf_vk_physical *physical, si
     }
     if (physical->kind == RF_VK_SEPARATE)
         return main_bytes;
-    size_t host_bytes = rf_machine_free_bytes(), shared_bytes = RF_MIN(all_bytes, host_bytes);
-    return physical->properties.vendorID == RF_VK_AMD ? RF_MAX(shared_bytes, main_bytes) : shared_bytes;
+    size_t reserved_bytes = 0;
+    if (physical->properties.vendorID == RF_VK_AMD &&
+        !rf_amd_free_vram_at("", physical->properties.deviceID, &reserved_bytes))
+        reserved_bytes = main_bytes;
+    size_t host_bytes = rf_machine_free_bytes();
+    return RF_MIN(all_bytes, host_bytes + reserved_bytes);
 }

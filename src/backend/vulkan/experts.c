@@ -146,6 +146,8 @@ static void experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, cons
     rf_vk_barrier(vk);
     rf_vk_grid grid = {RF_CEIL_DIV(x.n_cols, 4 * MIX_THREADS), 1, .z = x.n_rows};
     rf_vk_dispatch(vk, (rf_vk_kernel){&rf_vk_mix_experts_shader, {MIX_THREADS}}, grid, p, sizeof *p);
+    if (moe->given.experts) /* the CPU now computes its share, and the GPU should not wait for that */
+        rf_vk_flush(vk);
 }
 
 void rf_vk_experts_scratch(const rf_vk *vk, const rf_max_shapes *max, size_t *bytes)

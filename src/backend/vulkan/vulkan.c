@@ -222,7 +222,7 @@ static int rank_devices(const rf_vk_api *api, bool allows_software, int *order, 
     int n_devices = rf_vk_find_devices(api, devices), n = 0;
     rf_error_set(err, RF_ERR_UNSUPPORTED,
                  "Vulkan finds no GPU; install the GPU's driver (mesa-vulkan-drivers for AMD and Intel on Debian and "
-                 "Ubuntu), or use --device cpu");
+                 "Ubuntu), on Linux join the group render, or use --device cpu");
     for (int i = 0; i < n_devices; i++) {
         if (devices[i].kind == RF_VK_SOFTWARE && (!allows_software || n > 0))
             continue;
@@ -284,5 +284,6 @@ bool rf_vulkan_list(rf_buf *out, rf_error *err)
         rf_buf_printf(out, ")\n");
     }
     rf_vk_api_close(&api);
-    return n_devices || rf_fail(err, RF_ERR_UNSUPPORTED, "Vulkan finds no device; install the GPU's driver");
+    return n_devices || rf_fail(err, RF_ERR_UNSUPPORTED,
+                                "Vulkan finds no device; install the GPU's driver, and on Linux join the group render");
 }

@@ -4,7 +4,7 @@
 
 #include "base/log.h"
 #include "base/utf8.h"
-#include "os/fs.h"
+#include "os/file.h"
 
 static bool exists(const char *path)
 {
@@ -30,7 +30,7 @@ static bool has_extension(const char *word)
 
 static bool looks_like_path(const char *word)
 {
-    return has_extension(word) || (strchr(word, '/') && !has_space(word));
+    return has_extension(word) || (rf_path_name(word) != word && !has_space(word));
 }
 
 /* Chinese and Japanese questions have no spaces, so only an ASCII word can be told from a whole question. */

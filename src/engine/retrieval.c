@@ -111,10 +111,12 @@ rf_str rf_retrieval_model_name(const char *named)
     rf_str name = rf_cstr(named);
     if (!rf_is_file(named) && !rf_is_folder(named))
         return name;
-    while (rf_str_ends(name, "/"))
+    while (name.n && rf_is_path_separator(name.p[name.n - 1]))
         name.n--;
     if (rf_str_ends(name, ".gguf"))
         name.n -= strlen(".gguf");
-    const char *slash = memrchr(name.p, '/', name.n);
-    return slash ? rf_str_from(name, slash + 1 - name.p) : name;
+    size_t start = name.n;
+    while (start && !rf_is_path_separator(name.p[start - 1]))
+        start--;
+    return rf_str_from(name, start);
 }

@@ -88,7 +88,7 @@ static bool add_shards(rf_tensor_file *tensor_file, const char *folder, const ch
     json_object_foreach(json_object_get(index, "weight_map"), tensor, shard)
     {
         const char *name = json_string_value(shard);
-        if (ok && (!name || strchr(name, '/')))
+        if (ok && (!name || rf_path_name(name) != name))
             ok = rf_fail(err, RF_ERR_INPUT, "%s names no file of this folder for %.200s; " RF_DOWNLOAD_AGAIN,
                          rf_path_name(index_path), tensor);
         if (ok && !json_object_get(seen, name))

@@ -1,8 +1,8 @@
 /* preflight.h: checks that riffle can load a model, before its weights are downloaded.
  *
- * It fetches the small files, and the header of each weight file by range requests. Each header goes into an in-memory
+ * It fetches the small files, and the header of each weight file by range requests. Each header goes into a sparse
  * file of the true size, whose tensors read as zeros and take no space. The ordinary loaders then open a temporary
- * folder of links to all these, so they refuse exactly what they would refuse after the download. */
+ * folder of all these, so they refuse exactly what they would refuse after the download. */
 #pragma once
 
 #include "hub/download.h"

@@ -39,7 +39,7 @@ static bool read_endpoint(rf_peer *hub, rf_error *err)
 
 bool rf_path_from_home(rf_path *path, const char *text, rf_error *err)
 {
-    bool in_home = text[0] == '~' && (text[1] == '/' || !text[1]);
+    bool in_home = text[0] == '~' && (!text[1] || rf_is_path_separator(text[1]));
     const char *home = in_home ? rf_home_folder() : "";
     if (!home)
         return rf_fail(err, RF_ERR_INPUT, "HOME is not set; set it, or set HF_HOME to a folder for downloads");

@@ -58,7 +58,7 @@ bool rf_path_format(rf_path *path, rf_error *err, const char *format, ...)
     return true;
 }
 
-static bool is_separator(char c)
+bool rf_is_path_separator(char c)
 {
     return c && strchr(SEPARATORS, c);
 }
@@ -66,14 +66,14 @@ static bool is_separator(char c)
 const char *rf_path_name(const char *path)
 {
     const char *name = path + strlen(path);
-    while (name > path && !is_separator(name[-1]))
+    while (name > path && !rf_is_path_separator(name[-1]))
         name--;
     return name;
 }
 
 bool rf_path_is_absolute(const char *path)
 {
-    return is_separator(path[0]) || (HAS_DRIVES && path[0] && path[1] == ':');
+    return rf_is_path_separator(path[0]) || (HAS_DRIVES && path[0] && path[1] == ':');
 }
 
 bool rf_path_exists(const char *path)

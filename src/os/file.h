@@ -5,7 +5,8 @@
 #include "os/fs.h"
 
 bool rf_path_format(rf_path *path, rf_error *err, const char *format, ...) RF_PRINTF(3, 4);
-const char *rf_path_name(const char *path); /* the part after the last slash, or backslash on Windows */
+bool rf_is_path_separator(char c);          /* a slash, or on Windows a backslash too */
+const char *rf_path_name(const char *path); /* the part after the last separator */
 bool rf_path_is_absolute(const char *path);
 
 bool rf_path_exists(const char *path); /* a link must lead somewhere */

@@ -202,7 +202,7 @@ static rf_lease lease = {"model", .config = &config, .defaults = &no_defaults, .
 static void open_service(void)
 {
     rf_error err;
-    rf_runtime_init(&runtime, rf_backend_open(RF_DEVICE_CPU, 1, &err));
+    rf_runtime_init(&runtime, rf_backend_open(RF_DEVICE_CPU, 1, &err), &config, &err);
     rf_runtime_open_scorer(&runtime, &config, &err);
     service.activity = rf_activity_new(&err);
     assert(runtime.scorer && service.activity);

@@ -85,7 +85,7 @@ static bool expand_word(rf_names *words, const char *word)
 {
     rf_path path, folder;
     rf_error ignored;
-    bool in_home = word[0] == '~' && (!word[1] || word[1] == '/' || word[1] == '\\') && rf_home_folder();
+    bool in_home = word[0] == '~' && (!word[1] || rf_is_path_separator(word[1])) && rf_home_folder();
     if (!rf_path_format(&path, &ignored, "%s%s", in_home ? rf_home_folder() : "", word + in_home))
         return false;
     const char *name = rf_path_name(path.text);

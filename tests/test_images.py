@@ -4,6 +4,7 @@ import io
 import json
 import random
 import resource
+import shutil
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -413,6 +414,30 @@ def test_a_bad_image_does_not_end_a_conversation(server):
         assert "could not be read" in server.chat(messages, max_tokens=1, **fields)["__verbose"]["prompt"]
 
 
+def test_nor_do_damaged_pixels(server):
+    whole = file_of(Image.open(io.BytesIO(png(256, 256))), "JPEG")
+    file = whole[: len(whole) // 2] + b"\xff\xd9"
+    assert "cannot be read" in error_of(server, file)
+    bad = message("user", file, "What?")
+    server.chat([bad, message("assistant", "No."), message("user", "Go on.")], max_tokens=1)
+    server.chat([bad], max_tokens=1, tools=TOOLS)
+    assert "blank picture" in server.log
+
+
+def test_each_model_can_have_an_encoder(build, model_gguf, mmproj, tmp_path):
+    for name in "beside", "named":
+        (tmp_path / "models" / name).mkdir(parents=True)
+        shutil.copy(model_gguf, tmp_path / "models" / name / f"{name}.gguf")
+    shutil.copy(mmproj, tmp_path / "models/beside/mmproj-F16.gguf")
+    (tmp_path / "riffle.conf").write_text(f"[named]\nmmproj = {mmproj}\n")
+    flags = "--drafter", "none", "--reranker", "none", "--cache-disk", 0, "--threads", 1, "--context", 512
+    with serve(
+        build, None, "--models-dir", tmp_path / "models", "--config", tmp_path / "riffle.conf", *flags
+    ) as server:
+        for name in "beside", "named":
+            assert work(server.chat([message("user", png(64, 64))], model=name, max_tokens=1))[0] == 1
+
+
 def test_the_commands_read_images(riffle, tiny, model, tmp_path):
     for name, content in {
         "a.png": png(640, 480, 1),
@@ -547,7 +572,8 @@ def test_a_compressed_chat_is_prefilled_whole_in_the_background(build, model, se
 
 def test_images_that_cannot_fit_are_refused_and_not_dropped(build, model):
     with serve(build, model, "--context", 512, *EAGER) as server:
-        assert "images" in error_of(server, png(800, 800), document(1), FIRST)
+        error = error_of(server, png(800, 800), document(1), FIRST)
+        assert "images alone" in error and "--image-max-tokens" in error
 
 
 def test_a_text_that_is_read_in_pieces_keeps_its_images(build, model):

@@ -3,6 +3,7 @@
 #include "base/macros.h"
 
 #define UNPACK "unpack it, and give the text that it contains"
+#define CONVERT_GIF "convert this GIF to PNG for a model that can see, or extract its text with an OCR program"
 #define USE_OCR "give a model that can see a PNG, JPEG or WebP file, or extract its text with an OCR program"
 
 static const struct {
@@ -24,8 +25,8 @@ static const struct {
     {"Rar!\x1A", "a compressed file", UNPACK, "", 0},
     {"\x89PNG", "an image", USE_OCR, "", 0},
     {"\xFF\xD8\xFF", "an image", USE_OCR, "", 0},
-    {"GIF87a", "an image", USE_OCR, "", 0},
-    {"GIF89a", "an image", USE_OCR, "", 0},
+    {"GIF87a", "an image", CONVERT_GIF, "", 0},
+    {"GIF89a", "an image", CONVERT_GIF, "", 0},
     {"WEBPVP8", "an image", USE_OCR, "RIFF", 8},
     {"\177ELF", "a compiled program", "give its source code", "", 0},
     {"!<arch>\n", "a library or a package", UNPACK, "", 0},

@@ -37,6 +37,7 @@ typedef struct {
     rf_token_grid grid;
     int first_token;
     unsigned char key[RF_IMAGE_HASH_BYTES];
+    bool may_be_blank; /* if its pixels turn out to be damaged; otherwise the request is refused */
 } rf_prompt_image;
 
 /* The image is resized to this many tokens, which keep its aspect ratio as far as they can. */

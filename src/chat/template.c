@@ -278,14 +278,21 @@ static const rf_message_image *peek_image(image_cursor *at)
     return NULL;
 }
 
-static bool add_image(rf_prompt *prompt, const rf_message_image *image, rf_error *err)
+/* A client resends its history, so only an image that the user has just sent may have the request refused. */
+static bool add_image(rf_prompt *prompt, image_cursor *at, rf_error *err)
 {
+    const rf_message_image *image = peek_image(at);
     if (prompt->tokens.n >= token_limit(prompt)) {
         prompt->n_estimated += rf_grid_tokens(rf_image_grid(image));
         return true;
     }
     rf_prompt_image placed;
-    return rf_image_tokenize(image, &prompt->tokens, &placed, err) && rf_array_push(&prompt->images, placed, err);
+    if (!rf_image_tokenize(image, &prompt->tokens, &placed, err))
+        return false;
+    const rf_chat *chat = at->chat;
+    placed.may_be_blank = at->message + 1 < chat->n_messages || chat->messages[at->message].role != RF_USER ||
+                          json_array_size(chat->tools);
+    return rf_array_push(&prompt->images, placed, err);
 }
 
 /* Tokenises the rendered text, and records where its turns start. */
@@ -313,7 +320,7 @@ static bool tokenize(const rf_template *tpl, const rf_chat *chat, rfj_text text,
         }
         const rf_message_image *image = peek_image(&images);
         bool is_image = image && token == image->spec->pad;
-        if (is_image ? !add_image(prompt, image, err) : !rf_array_push(&prompt->tokens, token, err))
+        if (is_image ? !add_image(prompt, &images, err) : !rf_array_push(&prompt->tokens, token, err))
             return false;
         images.index += is_image;
         follows_query |= is_image && images.message == query;

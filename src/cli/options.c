@@ -120,7 +120,7 @@ const rf_option rf_options[] = {
     {"--image-min-tokens", "N", LOAD, RF_OPT_INT, AT(engine.vision.min_tokens), .min = 1, .max = 16384,
      .help = "A smaller image is scaled up to this many. The default is the model's own, or 64."},
     {"--file -f", "PATH...", TALK | RF_COMPRESS | RF_TUNE, RF_OPT_LIST, AT(files),
-     .help = "Text files, PDFs, images or folders to read; may be repeated. With none, a pipe is read. In a folder, binary, hidden and "
+     .help = "Text files, PDFs or folders to read, or images for ask and chat; may be repeated. With none, a pipe is read. In a folder, binary, hidden and "
              "ignored files are skipped."},
     {"--encoding", "NAME", TALK | RF_COMPRESS | RF_TUNE, RF_OPT_TEXT, AT(encoding),
      .help = "The encoding of the files or the pipe, such as windows-1250 or gbk. Unless given, it is detected."},

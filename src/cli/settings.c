@@ -33,6 +33,7 @@ static const field model_fields[] = {
     FIELD(engine.plan),
     FIELD(engine.background_prefill),
     FIELD(engine.speculation),
+    FIELD(engine.vision),
     FIELD(server.alias),
     FIELD(server.tags),
     FIELD(server.defaults),

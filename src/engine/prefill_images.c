@@ -1,5 +1,6 @@
 #include "engine/prefill_images.h"
 
+#include "base/log.h"
 #include "base/macros.h"
 
 /* M-RoPE. Text counts up on all three axes together. An image that starts at p has (p, p + row, p + column), and the
@@ -52,8 +53,17 @@ static bool decode(rf_prefill_images *images, int i, const rf_image_spec *spec, 
     const rf_prompt_image *image = &images->items[i];
     if (!image->image.codec)
         return rf_fail(err, RF_ERR_CANCELLED, "the encoding of one of its images is no longer kept");
-    return rf_image_read(&image->image, image->grid.n_cols * spec->token_pixels,
-                         image->grid.n_rows * spec->token_pixels, &images->pixels[i], err);
+    int width = image->grid.n_cols * spec->token_pixels, height = image->grid.n_rows * spec->token_pixels;
+    rf_error problem;
+    if (rf_image_read(&image->image, width, height, &images->pixels[i], &problem))
+        return true;
+    if (problem.code != RF_ERR_INPUT || !image->may_be_blank) {
+        *err = problem;
+        return false;
+    }
+    rf_warn("the model sees a blank picture, since %s", problem.message);
+    images->pixels[i] = (rf_pixels){rf_alloc((size_t)width * height, 3, err), width, height};
+    return images->pixels[i].rgb != NULL;
 }
 
 /* The index of the first image that ends after `position`, or else `n`. */

@@ -5,6 +5,7 @@
 #include "hub/settings.h"
 #include "model/load/checkpoint.h"
 #include "model/vision/vision.h"
+#include "os/folder.h"
 #include "os/thread.h"
 
 enum { DEFAULT_MAX_TOKENS = 2048 };
@@ -19,19 +20,36 @@ static void open_found(rf_vision *vision, const char *path)
         rf_warn("going on without images: %s: %s", path, vision->problem.message);
 }
 
+/* This is the layout of llama-server and LM Studio. Several files might be for several models, so none is taken. */
+static bool open_neighbour(rf_vision *vision, const char *model_path, rf_error *err)
+{
+    rf_names found = {0};
+    rf_path folder;
+    int n_folder_bytes = (int)(rf_path_name(model_path) - model_path);
+    bool ok = rf_path_format(&folder, err, "%.*s.", n_folder_bytes, model_path) &&
+              rf_folder_glob(&found, folder.text, "mmproj*.gguf", err);
+    if (ok && found.n == 1)
+        open_found(vision, found.items[0]);
+    rf_names_free(&found);
+    return ok;
+}
+
 static bool find_own(rf_vision *vision, rf_error *err)
 {
     const char *model_path = vision->model->checkpoint->path.text;
     rf_path mmproj;
+    bool ok = true;
     if (rf_is_folder(model_path))
         open_found(vision, model_path);
     else if (!rf_hub_find_mmproj(model_path, false, &mmproj, err))
-        return false;
+        ok = false;
     else if (*mmproj.text)
         open_found(vision, mmproj.text);
     else if (rf_hub_is_cached_file(model_path) && !rf_hub_offline())
         vision->state = RF_VISION_REMOTE;
-    return vision->problem.code != RF_ERR_MEMORY || rf_fail_memory(err);
+    else
+        ok = open_neighbour(vision, model_path, err);
+    return ok && (vision->problem.code != RF_ERR_MEMORY || rf_fail_memory(err));
 }
 
 bool rf_vision_attach(rf_model *model, const rf_vision_options *options, rf_error *err)

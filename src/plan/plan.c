@@ -59,8 +59,9 @@ static bool fail_overflow(const rf_planning *p, const char *why, rf_error *err)
     int n_tokens = rf_prompt_length(p->sent), n_context = p->target->n_context;
     rf_error_set(err, RF_ERR_OVERFLOW,
                  "the prompt has %d tokens, but the context of %d has room for %d and a reply, and %s; "
-                 "shorten it or raise --context",
-                 n_tokens, n_context, p->max_prompt, why);
+                 "shorten it or raise --context%s",
+                 n_tokens, n_context, p->max_prompt, why,
+                 rf_chat_image_tokens(p->chat) ? ", or send fewer images or lower --image-max-tokens" : "");
     err->n_tokens = n_tokens;
     err->max_tokens = n_tokens > n_context ? n_context : p->max_prompt;
     return false;
@@ -71,6 +72,8 @@ static bool fail_overflow(const rf_planning *p, const char *why, rf_error *err)
 /* For a prompt that is too long as it was sent. */
 static bool check_can_fit(const rf_planning *p, rf_error *err)
 {
+    if (rf_chat_image_tokens(p->chat) > p->max_prompt)
+        return fail_overflow(p, "its images alone take more than that", err);
     rf_decision decision = rf_policy_decide(p, NULL, false);
     /* A summary of a part would pass for one of the whole, so such a task is read in pieces or else refused. */
     bool lacks_text = decision.outcome == RF_OUTCOME_NEEDS_ALL_TEXT && !rf_split_applies(p, &decision);

@@ -34,7 +34,8 @@ bool rf_image_part_open(rf_image *image, rf_field part, rf_field data, rf_arena 
     int n_bytes = bytes ? rf_base64_decode(bytes, base64, part.err) : -1;
     if (n_bytes >= 0)
         return rf_image_open(image, (rf_str){bytes, n_bytes}, rf_field_label_of(part).text, part.err);
-    rf_field_fail(part, RF_ERR_INPUT, "is an image that is not in base64; send the file's bytes so, not its name");
+    rf_field_fail(part, RF_ERR_INPUT,
+                  "is an image that is not in base64 with padding; send the file's bytes so, not its name");
     return false;
 }
 

@@ -44,7 +44,7 @@ rf_scorer *rf_scorer_open(const rf_scorer_config *config, rf_backend *be, rf_err
     rf_scorer *scorer = rf_alloc(1, sizeof *scorer, err);
     if (!scorer)
         return NULL;
-    *scorer = (rf_scorer){be, .signals = RF_SIGNAL(RF_WORDS)};
+    *scorer = (rf_scorer){be, config->host, .signals = RF_SIGNAL(RF_WORDS)};
     scorer->cache_dir = config->cache_dir ? strdup(config->cache_dir) : NULL;
     if (config->cache_dir && !scorer->cache_dir) {
         free(scorer);
@@ -93,15 +93,48 @@ rf_signals rf_scorer_signals(const rf_scorer *scorer)
     return scorer->signals | (scorer->remote ? RF_SIGNAL(RF_DRAFTER) : 0);
 }
 
-size_t rf_scorer_bytes(const rf_scorer *scorer)
+/* Every model's size includes at least this much workspace, but a back end has only one. */
+static size_t least_workspace_bytes(const rf_scorer *scorer)
 {
-    size_t bytes = rf_signals_have(scorer->signals, RF_RERANKER) ? rf_reranker_bytes(scorer->reranker) : 0;
+    enum { FEW_ROWS = 128 };
+    return scorer->be->workspace_bytes(scorer->be, &(rf_max_shapes){.n_rows = FEW_ROWS,
+                                                                    .hidden_size = 1,
+                                                                    .n_heads = 1,
+                                                                    .n_kv_heads = 1,
+                                                                    .head_dim = 2,
+                                                                    .n_context = 1,
+                                                                    .gqa_group = 1});
+}
+
+static size_t bytes_beyond_workspace(const rf_scorer *scorer, rf_backend *host)
+{
+    size_t n_bytes = 0, shared_bytes = least_workspace_bytes(scorer);
+    if (rf_signals_have(scorer->signals, RF_RERANKER))
+        n_bytes += rf_reranker_bytes(scorer->reranker, shared_bytes);
     const rf_model *drafter = rf_scorer_drafter(scorer);
     if (!drafter)
-        return bytes;
+        return n_bytes;
     int n_layers = rf_probe_layers(rf_scorer_heads(scorer));
-    return bytes + rf_scoring_model_bytes(scorer->drafter, n_layers ? n_layers : rf_heads_depth(&drafter->config),
-                                          RF_MAX_HEADS);
+    n_layers = n_layers ? n_layers : rf_heads_depth(&drafter->config);
+    return n_bytes + rf_scoring_model_bytes(scorer->drafter, host, n_layers, RF_MAX_HEADS) - shared_bytes;
+}
+
+size_t rf_scorer_bytes(const rf_scorer *scorer)
+{
+    size_t n_bytes = bytes_beyond_workspace(scorer, NULL);
+    return n_bytes ? n_bytes + least_workspace_bytes(scorer) : 0;
+}
+
+size_t rf_scorer_swapped_bytes(const rf_scorer *scorer)
+{
+    return bytes_beyond_workspace(scorer, scorer->host);
+}
+
+static void set_memory(rf_scorer *scorer, rf_scorer_memory memory)
+{
+    scorer->memory = memory;
+    if (scorer->drafter)
+        rf_scoring_model_use_host(scorer->drafter, memory.is_swapped ? scorer->host : NULL);
 }
 
 bool rf_scorer_place(rf_scorer *scorer, rf_signal signal, int n_layers, rf_error *err)
@@ -226,7 +259,7 @@ rf_scorer_memory rf_scorer_memory_alone(rf_backend *be)
 void rf_scorer_start(rf_scorer *scorer, rf_scorer_memory memory)
 {
     const rf_model *drafter = rf_scorer_drafter(scorer);
-    scorer->memory = memory;
+    set_memory(scorer, memory);
     if (drafter && !scorer->profile.heads.n_heads)
         calibrate(scorer, drafter);
     if (rf_scorer_drafter(scorer) && rf_heads_trust(&scorer->profile.heads) < 0.5f)
@@ -249,7 +282,7 @@ rf_scorer_memory rf_scorer_move(rf_scorer *scorer, rf_scorer_memory memory)
 {
     int n_layers = rf_probe_layers(rf_scorer_heads(scorer));
     park_all(scorer);
-    scorer->memory = memory;
+    set_memory(scorer, memory);
     for (rf_signal signal = 0; signal < RF_N_SIGNALS && !scorer->memory.is_swapped; signal++) {
         rf_error problem;
         if (!rf_signals_have(scorer->signals, signal) || rf_scorer_place(scorer, signal, n_layers, &problem)) {
@@ -258,7 +291,7 @@ rf_scorer_memory rf_scorer_move(rf_scorer *scorer, rf_scorer_memory memory)
         }
         rf_warn("the %s will be loaded only while it scores: %s", rf_signal_name(signal), problem.message);
         park_all(scorer);
-        scorer->memory = (rf_scorer_memory){.is_swapped = true};
+        set_memory(scorer, (rf_scorer_memory){.is_swapped = true});
     }
     return scorer->memory;
 }

@@ -22,6 +22,7 @@ typedef struct {
     const char *drafter, *reranker;    /* local paths, or NULL; the drafter may be the URL of another riffle */
     const char *cache_dir;             /* where calibrations are kept */
     const char *multilingual_reranker; /* a local path, or NULL */
+    rf_backend *host; /* optional: the CPU beside a GPU, where a swapped scoring model keeps its weights */
 } rf_scorer_config;
 
 typedef struct rf_scorer rf_scorer;
@@ -32,6 +33,9 @@ void rf_scorer_close(rf_scorer *scorer); /* accepts NULL */
 
 /* Its peak memory on the back end, not counting the window cache. */
 size_t rf_scorer_bytes(const rf_scorer *scorer);
+
+/* The same if it is swapped, beyond the workspace that another model on the back end has anyway. */
+size_t rf_scorer_swapped_bytes(const rf_scorer *scorer);
 
 typedef struct {
     bool is_swapped;     /* the models are loaded for each scoring, and unloaded after it */

@@ -13,7 +13,7 @@ typedef struct {
 } rf_signal_cost;
 
 struct rf_scorer {
-    rf_backend *be;
+    rf_backend *be, *host;
     char *cache_dir;
     rf_scoring_model *drafter;
     rf_remote *remote; /* if set, it replaces the drafter, and supplies all the signals */

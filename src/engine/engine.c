@@ -39,10 +39,11 @@ static const char *locate(const char *name, rf_hub_options options, rf_path *pat
     return NULL;
 }
 
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_error *missing, rf_error *err)
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
+                                 rf_error *err)
 {
     rf_path drafter, reranker, multilingual;
-    rf_scorer_config models = {.cache_dir = config->cache_dir};
+    rf_scorer_config models = {.cache_dir = config->cache_dir, .host = host};
     models.drafter =
         locate(config->drafter, (rf_hub_options){RF_ROLE_SCORING_MODEL, .is_optional = !config->plan.chosen}, &drafter,
                &missing[RF_DRAFTER]);

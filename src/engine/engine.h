@@ -98,7 +98,8 @@ rf_scores *rf_engine_score(rf_engine *engine, rf_score_job job, bool (*wanted)(v
 
 /* The scorer that `config` names, not yet started. If a model cannot be fetched, the reason is stored in
  * missing[RF_N_SIGNALS]. On failure: NULL, with `err` set. */
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_error *missing, rf_error *err);
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
+                                 rf_error *err);
 
 typedef struct {
     const rf_model *model; /* NULL unless it runs here; its config, tokenizer and template are for any thread */

@@ -154,6 +154,7 @@ bool rf_instance_plan(rf_instance *instance, rf_error *err)
         .config = instance->config,
         .model = instance->model,
         .scorer_bytes = runtime->scorer_bytes,
+        .swapped_scorer_bytes = rf_scorer_swapped_bytes(runtime->scorer),
         .embedder_bytes = runtime->embedder ? rf_embedder_bytes(runtime->embedder) : 0,
     };
     measure_free_memory(runtime, &estimate);

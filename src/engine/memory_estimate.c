@@ -66,6 +66,7 @@ static rf_memory_needs fixed_needs(const rf_memory_estimate *e, const rf_load_ch
         .cap_bytes = config->vram_bytes,
         .cache_bytes = rf_engine_cache_ram_bytes(config),
         .scorer_bytes = e->devices->n == 1 ? e->scorer_bytes : 0,
+        .swapped_scorer_bytes = e->swapped_scorer_bytes,
         .draft_bytes = is_last ? e->draft_bytes : 0,
         .encoder_bytes = is_last && rf_model_sees(e->model) ? rf_vision_bytes_on(e->model->vision, be).pass_bytes : 0,
         .scratch_bytes = scratch_bytes,

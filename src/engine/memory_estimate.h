@@ -11,7 +11,7 @@ typedef struct {
     const rf_model *model; /* only its config and those of its draft heads are used, so it needs no weights */
     const rf_weight_sizes *on_device, *on_host; /* the second only if the devices have a host */
     size_t embedder_bytes;                      /* already taken from the free memory, but it counts toward --vram */
-    size_t scorer_bytes, draft_bytes;
+    size_t scorer_bytes, swapped_scorer_bytes, draft_bytes; /* as in rf_memory_needs */
     size_t free_bytes[RF_MAX_GPUS], host_free_bytes;
 } rf_memory_estimate;
 

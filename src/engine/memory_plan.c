@@ -94,12 +94,12 @@ static int count_pages(const rf_memory_needs *needs, const memory_level *level, 
 static rf_memory_plan make_plan(const rf_memory_needs *needs, const memory_level *level, int n_context)
 {
     int n_spare_tokens = RF_MIN(level->spare_tokens, n_context / 4) / RF_PAGE_TOKENS * RF_PAGE_TOKENS;
-    int n_running_slots = needs->has_extra_slots ? 1 : needs->n_parallel;
+    int n_slots = needs->has_extra_slots ? RF_MAX(level->n_snapshots, 2) : needs->n_parallel + level->n_snapshots;
     rf_memory_plan plan = {
         .n_context = n_context,
         .prefill_rows = RF_MIN(RF_MIN(needs->prefill_rows, level->max_rows), n_context),
         .n_spare_pages = rf_count_pages(needs->sliding, n_spare_tokens, 1),
-        .n_slots = needs->state_bytes ? n_running_slots + level->n_snapshots : 0,
+        .n_slots = needs->state_bytes ? n_slots : 0,
         .is_roomy = level == levels,
         .is_tight = level == tightest,
         .swaps_scorer = level->swaps_scorer && needs->scorer_bytes && !needs->skip_park,
@@ -114,8 +114,9 @@ static rf_memory_plan make_plan(const rf_memory_needs *needs, const memory_level
     size_t kept = needs->scratch_bytes(needs->context, RF_MIN(plan.prefill_rows, RF_SWAP_ROWS), n_context);
     if (needs->encoder_bytes)
         plan.scratch_bytes = RF_MAX(plan.scratch_bytes, needs->encoder_bytes + kept);
+    size_t swapped_bytes = needs->swapped_scorer_bytes ? needs->swapped_scorer_bytes : needs->scorer_bytes;
     if (plan.swaps_scorer)
-        plan.scorer_bytes = subtract_or_zero(needs->scorer_bytes + kept, plan.scratch_bytes);
+        plan.scorer_bytes = subtract_or_zero(swapped_bytes + kept, plan.scratch_bytes);
     update_totals(&plan, needs);
     return plan;
 }
@@ -175,7 +176,7 @@ static void spend_remainder(rf_memory_plan *plan, const rf_memory_needs *needs)
 {
     size_t rest = remainder_of(plan, needs);
     if (needs->has_extra_slots) { /* with slots of their own, users leave the pages to the cache */
-        size_t n_own = RF_MIN(rest / 2 / needs->state_bytes, (size_t)needs->n_parallel - 1);
+        size_t n_own = RF_MIN(rest / 2 / needs->state_bytes, (size_t)needs->n_parallel);
         plan->n_slots += n_own;
         rest -= n_own * needs->state_bytes;
     }

@@ -14,7 +14,8 @@ typedef struct {
     size_t cache_bytes; /* on the CPU: what the caches may use beyond one full context */
 
     size_t weight_bytes, scorer_bytes, draft_bytes;
-    size_t encoder_bytes; /* while the vision encoder runs */
+    size_t encoder_bytes;        /* while the vision encoder runs */
+    size_t swapped_scorer_bytes; /* 0 if it is the same */
     size_t page_bytes, state_bytes;
     bool has_extra_slots; /* the KV pool can make slots out of pages */
     rf_sliding_groups sliding;

@@ -270,11 +270,13 @@ bool rf_placement_plan(rf_load_plan *plan, const rf_memory_estimate *estimate, r
     return follow_flags(&s) ? plan_as_told(&s, err) : plan_freely(&s, err);
 }
 
-/* A draft head saves most when weights are on the host, but a draft model is not worth the layers that it displaces. */
+/* A draft head saves most when weights are on the host. A draft model is not worth the layers that it displaces, nor,
+ * beside a head, any of the wanted context. */
 static bool is_worth_its_proposers(const rf_load_plan *plan, const rf_proposers *proposers)
 {
     int n_least = RF_MIN(rf_proposers_min_context(proposers), proposers->target->config.n_context);
-    if (rf_has_host_matrices(&plan->placement))
+    bool has_head = proposers->target->draft_heads[RF_HEAD_MTP] || proposers->target->draft_heads[RF_HEAD_DFLASH];
+    if (rf_has_host_matrices(&plan->placement) || (has_head && proposers->draft_model && !plan->has_wanted_context))
         return !proposers->draft_model || n_least <= 0;
     return proposers->config->n_context || rf_main_plan(plan)->n_context >= n_least;
 }

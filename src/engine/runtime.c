@@ -20,7 +20,7 @@ bool rf_runtime_open_scorer(rf_runtime *runtime, const rf_engine_config *config,
     rf_backend *be = runtime->devices.all[rf_scorer_device(&runtime->devices)];
     if (be != runtime->be)
         rf_log("the scoring models are on %s %d (%s)", be->name, be->gpu_index, be->device);
-    runtime->scorer = rf_engine_open_scorer(config, be, runtime->missing, err);
+    runtime->scorer = rf_engine_open_scorer(config, be, runtime->devices.host, runtime->missing, err);
     runtime->scorer_bytes = runtime->scorer ? rf_scorer_bytes(runtime->scorer) : 0;
     return runtime->scorer != NULL;
 }

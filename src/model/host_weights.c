@@ -98,15 +98,6 @@ static void pin_blocks(const rf_weights *w)
     }
 }
 
-static rf_stream_sizes measure_streams(const rf_model *model)
-{
-    const rf_weights *w = &model->weights;
-    rf_weight_sizes on_gpu, on_host;
-    rf_model_weight_sizes(&on_gpu, model, w->be, w->placement);
-    rf_model_weight_sizes(&on_host, model, w->placement.host, w->placement);
-    return rf_stream_sizes_of(&on_gpu, &on_host, &model->config, &w->placement);
-}
-
 bool rf_host_weights_load(rf_model *model, float *vectors, rf_error *err)
 {
     rf_weights *w = &model->weights;
@@ -116,8 +107,8 @@ bool rf_host_weights_load(rf_model *model, float *vectors, rf_error *err)
         free(vectors);
         return false;
     }
-    *w->host =
-        (rf_host_weights){w->placement.host, vectors, model->checkpoint->signs, .stream_sizes = measure_streams(model)};
+    *w->host = (rf_host_weights){w->placement.host, vectors, model->checkpoint->signs,
+                                 .stream_sizes = rf_model_stream_sizes(model, w->be, w->placement)};
     w->host->blocks = rf_alloc((size_t)w->n_layers * RF_N_HOST_KINDS, sizeof *w->host->blocks, err);
     if (!w->host->blocks)
         return false;

@@ -114,6 +114,8 @@ void rf_model_weight_sizes(rf_weight_sizes *sizes, const rf_model *model, rf_bac
 /* How much of the back end's memory rf_model_place would allocate. */
 size_t rf_model_bytes(const rf_model *model, rf_backend *be, rf_placement placement);
 
+rf_stream_sizes rf_model_stream_sizes(const rf_model *model, rf_backend *be, rf_placement placement);
+
 /* Borrows `be` and the placement's back ends until the model is parked or closed. A failure leaves it parked. */
 bool rf_model_place(rf_model *model, rf_backend *be, rf_placement placement, rf_error *err);
 

@@ -70,20 +70,20 @@ static bool plan_from_file(rf_recommendation *fit, rf_memory_estimate s)
     return true;
 }
 
-/* The scorer's memory, from its files if the scoring model is downloaded. */
-static size_t weigh_scorer(const rf_pin *scoring_model, const char *path, const rf_memory_estimate *s)
+/* Fills in the scorer's memory, from its files if the scoring model is downloaded. */
+static void weigh_scorer(rf_memory_estimate *s, const rf_pin *scoring_model, const char *path)
 {
     rf_error ignored;
     rf_path reranker;
-    rf_scorer_config models = {.drafter = path, .cache_dir = s->config->cache_dir};
+    rf_scorer_config models = {.drafter = path, .cache_dir = s->config->cache_dir, .host = s->devices->host};
     const char *name = s->config->reranker;
     if (path && name &&
         rf_hub_resolve_with(name, (rf_hub_options){RF_ROLE_RERANKER, .stays_local = true}, &reranker, &ignored))
         models.reranker = reranker.text;
     rf_scorer *scorer = path ? rf_scorer_open(&models, s->devices->all[0], &ignored) : NULL;
-    size_t n_bytes = scorer ? rf_scorer_bytes(scorer) : scoring_model->n_bytes + SCORING_SCRATCH_BYTES;
+    s->swapped_scorer_bytes = scorer ? rf_scorer_swapped_bytes(scorer) : 0;
+    s->scorer_bytes = scorer ? rf_scorer_bytes(scorer) : scoring_model->n_bytes + SCORING_SCRATCH_BYTES;
     rf_scorer_close(scorer);
-    return n_bytes;
 }
 
 /* Inspects the cache, and adds what the pin lacks to `fit->n_missing_bytes`. */
@@ -119,7 +119,7 @@ bool rf_recommendation_assess(rf_recommendation *fit, const rf_catalog_model *en
     if (scoring_model == &entry->target)
         scorer_path = fit->file.path.text;
     rf_memory_estimate s = {devices, .config = &own};
-    s.scorer_bytes = weigh_scorer(scoring_model, fit->file.copy.is_here ? scorer_path : NULL, &s);
+    weigh_scorer(&s, scoring_model, fit->file.copy.is_here ? scorer_path : NULL);
     rf_memory_estimate_measure(&s);
     bool was_read = fit->file.copy.is_here && plan_from_file(fit, s);
     if (!was_read)

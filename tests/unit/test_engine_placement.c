@@ -138,7 +138,10 @@ static void the_scorer_has_another_gpu_or_the_scratch(void **state)
         start_on(n_gpus, 1024 * RF_GIB);
         assert_int_equal(rf_engine_status_get(engine).memory->swaps_scorer, n_gpus == 1);
         assert_int_equal(rf_pretend[1].used_bytes > 0, n_gpus == 2);
+        int n_streamed = rf_pretend[0].n_streamed;
         reply got = good_reply(submit(new_notes_chat(RF_COMPRESS_ON)));
+        assert_true(rf_pretend[0].n_streamed > n_streamed && !rf_pretend[1].n_streamed);
+        assert_true(rf_pretend[0].peak_bytes <= rf_engine_status_get(engine).memory->total_bytes);
         assert_true(got.report.signals & RF_SIGNAL(RF_DRAFTER));
     }
 }

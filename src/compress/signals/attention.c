@@ -22,7 +22,7 @@ typedef struct {
 } frame;
 
 struct rf_scoring_model {
-    rf_backend *be;
+    rf_backend *be, *host;
     rf_model *model;
     frame frame;
     int step_rows;
@@ -134,9 +134,29 @@ const rf_model *rf_scoring_model_get(const rf_scoring_model *drafter)
     return drafter->model;
 }
 
-static rf_placement placement_of(const rf_scoring_model *drafter, int n_layers)
+static bool can_stream(const rf_scoring_model *drafter)
 {
-    return (rf_placement){.n_layers = n_layers, .quantise = !drafter->be->on_gpu};
+    rf_weight_sizes sizes;
+    rf_model_weight_sizes(&sizes, drafter->model, drafter->be, (rf_placement){0});
+    return sizes.can_stream && !drafter->be->shares_host_memory && !drafter->model->config.n_experts;
+}
+
+static rf_placement placement_of(const rf_scoring_model *drafter, rf_backend *host, int n_layers)
+{
+    rf_placement placement = {.n_layers = n_layers, .quantise = !drafter->be->on_gpu};
+    if (host && can_stream(drafter)) {
+        placement.host = host;
+        placement.n_host_layers = drafter->model->config.n_layers;
+        placement.head_on_host = true;
+    }
+    return placement;
+}
+
+void rf_scoring_model_use_host(rf_scoring_model *drafter, rf_backend *host)
+{
+    rf_scoring_model_park(drafter);
+    rf_model_park(drafter->model);
+    drafter->host = host;
 }
 
 /* Each window may end in a part-filled page, which it copies before the question is added. */
@@ -146,12 +166,15 @@ static int group_pages(const rf_scoring_model *drafter)
     return RF_CEIL_DIV(drafter->group_rows, RF_PAGE_TOKENS) + drafter->group_windows * each;
 }
 
-size_t rf_scoring_model_bytes(const rf_scoring_model *drafter, int n_layers, int n_heads)
+size_t rf_scoring_model_bytes(const rf_scoring_model *drafter, rf_backend *host, int n_layers, int n_heads)
 {
     rf_kv_pool_layout layout = {0};
     rf_kv_pool_layout_get(&layout, drafter->be, drafter->model, n_layers, RF_KV_F16, RF_KV_F16, &(rf_error){0});
     int longest_chat = longest_window(&drafter->frame) + longest_question(&drafter->frame);
-    return rf_model_bytes(drafter->model, drafter->be, placement_of(drafter, n_layers)) +
+    rf_placement placement = placement_of(drafter, host, n_layers);
+    rf_stream_sizes streams = rf_model_stream_sizes(drafter->model, drafter->be, placement);
+    return rf_model_bytes(drafter->model, drafter->be, placement) +
+           rf_runner_streaming_bytes(&drafter->model->config, &streams, drafter->step_rows) +
            rf_runner_bytes(drafter->model, drafter->be, drafter->step_rows, longest_chat) +
            group_pages(drafter) * layout.page_bytes +
            drafter->group_windows * (layout.state_bytes + (size_t)n_heads * longest_chat * sizeof(float));
@@ -174,7 +197,8 @@ static bool make_kv_pool(rf_scoring_model *drafter, int n_layers, size_t window_
 bool rf_scoring_model_place(rf_scoring_model *drafter, int n_layers, size_t window_bytes, rf_error *err)
 {
     rf_scoring_model_park(drafter);
-    if (rf_model_place(drafter->model, drafter->be, placement_of(drafter, n_layers), err))
+    bool is_placed = drafter->model->weights.be && drafter->model->weights.placement.n_layers == n_layers;
+    if (is_placed || rf_model_place(drafter->model, drafter->be, placement_of(drafter, drafter->host, n_layers), err))
         drafter->runner = rf_runner_new(drafter->model, err);
     bool ok = drafter->runner && make_kv_pool(drafter, n_layers, window_bytes, err);
     if (!ok && drafter->runner && window_bytes)
@@ -191,7 +215,7 @@ void rf_scoring_model_park(rf_scoring_model *drafter)
     rf_runner_free(drafter->runner);
     drafter->kv_pool = NULL;
     drafter->runner = NULL;
-    if (drafter->model)
+    if (drafter->model && !drafter->model->weights.host)
         rf_model_park(drafter->model);
 }
 

@@ -58,11 +58,11 @@ void rf_reranker_close(rf_reranker *reranker)
     free(reranker);
 }
 
-size_t rf_reranker_bytes(const rf_reranker *reranker)
+size_t rf_reranker_bytes(const rf_reranker *reranker, size_t shared_bytes)
 {
-    size_t n_bytes = rf_encoder_bytes(reranker->main, reranker->quantise);
+    size_t n_bytes = rf_encoder_bytes(reranker->main, reranker->quantise) - shared_bytes;
     if (reranker->multilingual)
-        n_bytes += rf_encoder_bytes(reranker->multilingual, reranker->quantise);
+        n_bytes += rf_encoder_bytes(reranker->multilingual, reranker->quantise) - shared_bytes;
     return n_bytes;
 }
 

@@ -22,7 +22,7 @@ void rf_reranker_close(rf_reranker *reranker); /* accepts NULL */
 bool rf_reranker_wants_multilingual(const char *folder);
 
 /* The most memory that both models take on the back end. */
-size_t rf_reranker_bytes(const rf_reranker *reranker);
+size_t rf_reranker_bytes(const rf_reranker *reranker, size_t shared_bytes); /* less that part of each workspace */
 
 /* A hash of the main model's work for each token. */
 uint64_t rf_reranker_signature(const rf_reranker *reranker);

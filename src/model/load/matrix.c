@@ -190,3 +190,13 @@ size_t rf_model_bytes(const rf_model *model, rf_backend *be, rf_placement placem
     rf_model_weight_sizes(&sizes, model, be, placement);
     return rf_stage_weight_bytes(&sizes, &model->config, &placement, placement.n_stages - 1);
 }
+
+rf_stream_sizes rf_model_stream_sizes(const rf_model *model, rf_backend *be, rf_placement placement)
+{
+    if (!placement.host)
+        return (rf_stream_sizes){0};
+    rf_weight_sizes on_gpu, on_host;
+    rf_model_weight_sizes(&on_gpu, model, be, placement);
+    rf_model_weight_sizes(&on_host, model, placement.host, placement);
+    return rf_stream_sizes_of(&on_gpu, &on_host, &model->config, &placement);
+}

@@ -147,13 +147,23 @@ static bool find_wanted_context(search *s)
     return false;
 }
 
-/* The amounts from 1 up move one more expert of each layer, and then one more layer. */
+/* How many of a layer's experts, or parts of its FFN, can go to the host. */
+static int count_shares(const search *s)
+{
+    if (s->model->n_experts)
+        return s->model->n_experts - 1;
+    return s->estimate->on_device->has_rotations ? 0 : RF_FFN_PARTS - 1;
+}
+
+/* The amounts from 1 up move one more of those in each layer, and then one more layer. */
 static void move_to_host(search *s, int amount)
 {
     rf_placement *placement = &s->choice.placement;
+    int n_shares = RF_MIN(amount, count_shares(s));
     placement->host = s->estimate->devices->host;
-    placement->n_host_experts = RF_MIN(amount, RF_MAX(s->model->n_experts - 1, 0));
-    placement->n_host_layers = amount - placement->n_host_experts;
+    placement->n_host_experts = s->model->n_experts ? n_shares : 0;
+    placement->n_host_ffn_parts = s->model->n_experts ? 0 : n_shares;
+    placement->n_host_layers = amount - n_shares;
 }
 
 static bool find_least_amount(search *s, int most)
@@ -188,15 +198,15 @@ static void halve_step_and_context(search *s, int n_halvings)
 /* A shorter step and context come before whole layers of a mixture of experts, and after those of a dense model. */
 static bool find_with_host(search *s, rf_error *err)
 {
-    int n_experts = RF_MAX(s->model->n_experts - 1, 0);
-    for (int n_halvings = 0; n_halvings <= MAX_HALVINGS_FOR_EXPERTS; n_halvings++) {
+    int n_shares = count_shares(s), n_early_halvings = s->model->n_experts ? MAX_HALVINGS_FOR_EXPERTS : 0;
+    for (int n_halvings = 0; n_halvings <= n_early_halvings; n_halvings++) {
         halve_step_and_context(s, n_halvings);
-        if (find_least_amount(s, n_experts) && check_host_memory(s->plan, s->estimate, err))
+        if (find_least_amount(s, n_shares) && check_host_memory(s->plan, s->estimate, err))
             return true;
     }
-    for (int n_halvings = n_experts ? MAX_HALVINGS_FOR_EXPERTS : 0; n_halvings <= MAX_HALVINGS; n_halvings++) {
+    for (int n_halvings = n_early_halvings; n_halvings <= MAX_HALVINGS; n_halvings++) {
         halve_step_and_context(s, n_halvings);
-        if (find_least_amount(s, n_experts + s->model->n_layers) && check_host_memory(s->plan, s->estimate, err))
+        if (find_least_amount(s, n_shares + s->model->n_layers) && check_host_memory(s->plan, s->estimate, err))
             return true;
     }
     return fits(s, err);
@@ -305,6 +315,8 @@ static void log_host(const rf_load_plan *plan, const rf_model_config *config)
         rf_buf_printf(&parts, "the experts of %d layers, ", placement->n_host_moe_layers);
     if (placement->n_host_experts)
         rf_buf_printf(&parts, "%d of each layer's %d experts, ", placement->n_host_experts, config->n_experts);
+    if (placement->n_host_ffn_parts)
+        rf_buf_printf(&parts, "%d%% of each FFN, ", 100 * placement->n_host_ffn_parts / RF_FFN_PARTS);
     if (placement->head_on_host)
         rf_buf_puts(&parts, "the output head, ");
     rf_log("in host memory (%s): %sthe embedding = %s", placement->host->device, rf_buf_str(&parts).p,

@@ -2,7 +2,8 @@
  *
  * 1. Whole on the GPUs, with the wanted context: in f16 before q8_0, and on one GPU before several.
  * 2. Whole on them, with a shorter context that is still enough to work in.
- * 3. With as little as possible on the host: routed experts first, and then whole layers. */
+ * 3. With as little as possible on the host: routed experts or a share of each dense FFN first, and then whole layers.
+ */
 #pragma once
 
 #include "engine/memory_estimate.h"

@@ -65,9 +65,7 @@ static const float *host_biases(const rf_stage_pass *pass, const float *biases, 
 static rf_moe host_share(const rf_stage_pass *pass, const rf_layer *layer, rf_expert_choices chosen)
 {
     const rf_host_block *block = layer->host_blocks[RF_HOST_EXPERTS];
-    rf_layer copy = *layer;
-    for (int i = 0; i < block->n_matrices; i++)
-        *rf_host_block_field(block, i, &copy) = block->matrices[i].weight;
+    rf_layer copy = rf_layer_with_block(layer, RF_HOST_EXPERTS);
     const rf_moe *moe = &copy.moe;
     return (rf_moe){
         .routed = moe->routed,

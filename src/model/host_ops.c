@@ -106,8 +106,51 @@ void rf_stage_linear_add(const rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf
     upload(pass, x, sum);
 }
 
-void rf_stage_feed_forward(const rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
+/* Both shares read h, which the first changes if it is x, so the second reads a copy. */
+static void run_streamed_neurons(rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_layer *layer)
 {
+    rf_backend *be = pass->be;
+    const rf_host_block *block = layer->host_blocks[RF_HOST_NEURONS];
+    rf_tensor copy = {pass->exchange, h.n_rows, h.n_cols};
+    rf_layer streamed = *layer;
+    streamed.ffn.overwrite = false;
+    if (!rf_stream_block(pass, block, &streamed))
+        return;
+    be->copy(be, copy.data, h.data, rf_bytes_of(h));
+    be->feed_forward(be, x, h, norm, &layer->ffn);
+    be->feed_forward(be, x, copy, norm, &streamed.ffn);
+    rf_release_streamed(pass, block, &streamed);
+}
+
+/* The GPU's share is only queued, so it runs while the CPU computes its own. */
+static void run_split_neurons(const rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_layer *layer)
+{
+    rf_backend *be = pass->be;
+    rf_host_weights *host = pass->weights->host;
+    float *memory = rf_host_rows(host, count_floats(x) + count_floats(h));
+    if (!memory)
+        return;
+    rf_tensor in = download(pass, &memory, h), out = take_like(&memory, x);
+    be->feed_forward(be, x, h, norm, &layer->ffn);
+
+    rf_layer on_host = rf_layer_with_block(layer, RF_HOST_NEURONS);
+    rf_tensor uploaded = {pass->exchange, x.n_rows, x.n_cols};
+    on_host.ffn.overwrite = true;
+    host->cpu->feed_forward(host->cpu, out, in, host_norm(pass, norm), &on_host.ffn);
+    upload(pass, uploaded, out);
+    be->add(be, x, uploaded, (rf_norm){0}, NULL);
+}
+
+void rf_stage_feed_forward(rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_layer *layer)
+{
+    const rf_ffn *ffn = &layer->ffn;
+    if (layer->host_blocks[RF_HOST_NEURONS]) {
+        if (pass->streams[RF_HOST_NEURONS])
+            run_streamed_neurons(pass, x, h, norm, layer);
+        else
+            run_split_neurons(pass, x, h, norm, layer);
+        return;
+    }
     if (!ffn->down->on_host) {
         pass->be->feed_forward(pass->be, x, h, norm, ffn);
         return;

@@ -16,14 +16,28 @@ enum {
 
 static bool belongs_to(const rf_host_block *block, const rf_model_tensor *tensor, const rf_placement *placement)
 {
-    rf_weight_part part = block->kind == RF_HOST_EXPERTS ? RF_PART_EXPERTS : RF_PART_MATRIX;
-    return tensor->layer == block->layer && rf_weight_part_of(tensor, placement) == part;
+    if (tensor->layer != block->layer)
+        return false;
+    if (block->kind == RF_HOST_NEURONS)
+        return rf_is_dense_ffn(tensor);
+    return rf_weight_part_of(tensor, placement) == (block->kind == RF_HOST_EXPERTS ? RF_PART_EXPERTS : RF_PART_MATRIX);
 }
 
-static rf_matrix host_part(const rf_host_block *block, int matrix, const rf_placement *placement)
+/* The host's share of one of the block's tensors. */
+typedef struct {
+    rf_neuron_view view;
+    const rf_model_tensor *tensor;
+    rf_matrix matrix;
+} share;
+
+static void find_share(share *s, const rf_weights *w, const rf_host_block *block, int matrix)
 {
-    const rf_model_tensor *tensor = block->matrices[matrix].tensor;
-    return rf_matrix_of(tensor, block->n_resident, tensor->n_stack - block->n_resident, placement->quantise);
+    s->tensor = block->matrices[matrix].tensor;
+    int first_neuron = w->layers[block->layer].spec.ffn_size - block->n_neurons;
+    if (block->n_neurons)
+        s->tensor = rf_view_neurons(&s->view, s->tensor, first_neuron, block->n_neurons);
+    s->matrix =
+        rf_matrix_of(s->tensor, block->n_resident, s->tensor->n_stack - block->n_resident, w->placement.quantise);
 }
 
 const rf_weight **rf_host_block_field(const rf_host_block *block, int matrix, rf_layer *layer)
@@ -31,29 +45,39 @@ const rf_weight **rf_host_block_field(const rf_host_block *block, int matrix, rf
     return (const rf_weight **)((char *)layer + block->matrices[matrix].tensor->offset);
 }
 
+rf_layer rf_layer_with_block(const rf_layer *layer, rf_host_block_kind kind)
+{
+    const rf_host_block *block = layer->host_blocks[kind];
+    rf_layer copy = *layer;
+    for (int i = 0; i < block->n_matrices; i++)
+        *rf_host_block_field(block, i, &copy) = block->matrices[i].weight;
+    return copy;
+}
+
 static bool load_block(rf_model *model, rf_host_block *block, rf_error *err)
 {
     rf_weights *w = &model->weights;
     rf_backend *cpu = w->host->cpu;
+    share s;
     size_t offsets[RF_MAX_BLOCK_MATRICES] = {0};
     const rf_model_tensors *tensors = &model->checkpoint->tensors;
     for (const rf_model_tensor *tensor = tensors->items; tensor < RF_END(tensors); tensor++)
         if (belongs_to(block, tensor, &w->placement)) {
             int i = block->n_matrices++;
             block->matrices[i].tensor = tensor;
-            rf_matrix matrix = host_part(block, i, &w->placement);
+            find_share(&s, w, block, i);
             offsets[i] = block->n_bytes;
-            block->n_bytes += RF_ROUND_UP(cpu->weight_bytes(cpu, &matrix), ALIGNMENT);
+            block->n_bytes += RF_ROUND_UP(cpu->weight_bytes(cpu, &s.matrix), ALIGNMENT);
         }
     block->memory = cpu->alloc(cpu, block->n_bytes, err);
     if (!block->memory)
         return false;
     for (int i = 0; i < block->n_matrices; i++) {
-        rf_matrix matrix = host_part(block, i, &w->placement);
-        if (!rf_matrix_read(&matrix, block->matrices[i].tensor, block->n_resident, err))
+        find_share(&s, w, block, i);
+        if (!rf_matrix_read(&s.matrix, s.tensor, block->n_resident, err))
             return false;
-        rf_weight *weight = rf_cpu_weight_load_at(cpu, block->memory + offsets[i], &matrix, err);
-        rf_matrix_release(&matrix, block->matrices[i].tensor, block->n_resident);
+        rf_weight *weight = rf_cpu_weight_load_at(cpu, block->memory + offsets[i], &s.matrix, err);
+        rf_matrix_release(&s.matrix, s.tensor, block->n_resident);
         if (!weight)
             return false;
         weight->on_host = true;
@@ -71,6 +95,7 @@ static bool add_block(rf_model *model, int layer, rf_host_block_kind kind, int n
     block->kind = kind;
     block->layer = layer;
     block->n_resident = n_resident;
+    block->n_neurons = kind == RF_HOST_NEURONS ? rf_count_host_neurons(&w->placement, &model->config, layer) : 0;
     for (int expert = 0; expert < model->config.n_experts; expert++)
         block->positions[expert] = expert;
     w->layers[layer].host_blocks[kind] = block;
@@ -115,6 +140,8 @@ bool rf_host_weights_load(rf_model *model, float *vectors, rf_error *err)
     for (int layer = 0; layer < w->n_layers; layer++) {
         int n_resident = rf_count_resident_experts(&w->placement, config, layer);
         if (rf_is_host_layer(&w->placement, config, layer) && !add_block(model, layer, RF_HOST_MATRICES, 0, err))
+            return false;
+        if (rf_count_host_neurons(&w->placement, config, layer) && !add_block(model, layer, RF_HOST_NEURONS, 0, err))
             return false;
         bool splits_experts = w->layers[layer].moe.router && n_resident < config->n_experts;
         if (splits_experts && !add_block(model, layer, RF_HOST_EXPERTS, n_resident, err))
@@ -176,7 +203,9 @@ void rf_stage_pass_lay_out(rf_stage_pass *pass, rf_bump *from, const rf_stream_s
     pass->arrived = bump_bytes(from, arrived);
     pass->unpacked = bump_bytes(from, unpacked);
     pass->exchange = rf_bump_rest(from);
-    if (sizes->splits_experts) {
+    if (sizes->is_used[RF_HOST_NEURONS])
+        rf_bump_alloc(from, n_rows, config->hidden_size);
+    if (sizes->is_used[RF_HOST_EXPERTS]) {
         rf_bump_alloc(from, n_rows, 2 * config->n_experts_used);
         rf_bump_alloc(from, n_rows, pass->streams[RF_HOST_EXPERTS] ? 0 : config->hidden_size);
     }

@@ -4,8 +4,9 @@
  * bus. In a long step they are streamed to the GPU from pinned memory, a block at a time, each while the previous one
  * is in use.
  *
- * A layer's routed experts are split. They are numbered by position: the resident ones first, and then the host's. The
- * GPU routes, and in a short step the two sides then compute their shares at the same time. */
+ * A layer's routed experts, or the neurons of its dense FFN, may be split, and in a short step the two sides then
+ * compute their shares at the same time. Experts are numbered by position: the resident ones first, and then the
+ * host's. */
 #pragma once
 
 #include "base/memory.h"
@@ -25,6 +26,8 @@ typedef struct rf_host_block {
         const struct rf_model_tensor *tensor;
         rf_weight *weight;
     } matrices[RF_MAX_BLOCK_MATRICES];
+
+    int n_neurons; /* only for those: it has the FFN's last */
 
     /* Only for experts. */
     int n_resident;
@@ -54,6 +57,9 @@ float *rf_host_vector(const rf_weights *weights, int stage, const float *vector)
 /* The field of a layer that points to one of a block's matrices. */
 const rf_weight **rf_host_block_field(const rf_host_block *block, int matrix, rf_layer *layer);
 
+/* A copy of a layer that points to the weights of one of its blocks. */
+rf_layer rf_layer_with_block(const rf_layer *layer, rf_host_block_kind kind);
+
 /* Exchanges the most used of the host's experts for the least used resident ones, where the difference is more than
  * chance. It stops after about `max_bytes`, and returns whether it has more to do. Call it between steps. Results then
  * change within rounding, since the two sides round differently. */
@@ -69,7 +75,7 @@ typedef struct {
     bool streams[RF_N_HOST_KINDS];
     char *arrived, *unpacked;        /* the stage's memory for streaming */
     const rf_host_block *prefetched; /* what `arrived` has, or will have */
-    float *exchange;                 /* the stage's memory for the routing and the rows of split experts */
+    float *exchange;                 /* the stage's memory for the rows and any routing of what is split */
 } rf_stage_pass;
 
 rf_stage_pass rf_stage_pass_start(const rf_weights *weights, int stage);
@@ -82,7 +88,7 @@ void rf_stage_pass_lay_out(rf_stage_pass *pass, rf_bump *from, const rf_stream_s
 void rf_stage_embed(const rf_stage_pass *pass, rf_tensor out, const rf_weight *table, const int32_t *ids, float scale);
 void rf_stage_linear(const rf_stage_pass *pass, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm);
 void rf_stage_linear_add(const rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_linear linear);
-void rf_stage_feed_forward(const rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
+void rf_stage_feed_forward(rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_layer *layer);
 void rf_stage_experts(rf_stage_pass *pass, rf_tensor x, rf_tensor h, rf_norm norm, const rf_layer *layer);
 
 /* The stage's `finish`, which also reports a failure on the host. */

@@ -227,13 +227,13 @@ static void run_ffn(rf_layer_pass *p, const rf_layer *w, const layer_scratch *s,
     rf_backend *be = p->stage.be;
     switch (w->spec.ffn) {
     case RF_FFN_DENSE:
-        rf_stage_feed_forward(&p->stage, ffn.out, ffn.in, ffn.norm, &w->ffn);
+        rf_stage_feed_forward(&p->stage, ffn.out, ffn.in, ffn.norm, w);
         break;
     case RF_FFN_EXPERTS:
         rf_stage_experts(&p->stage, ffn.out, ffn.in, ffn.norm, w);
         break;
     case RF_FFN_DENSE_AND_EXPERTS:
-        rf_stage_feed_forward(&p->stage, s->branch, ffn.in, ffn.norm, &w->ffn);
+        rf_stage_feed_forward(&p->stage, s->branch, ffn.in, ffn.norm, w);
         be->norm_into(be, ffn.out, 0, s->branch, w->dense_post_norm);
         rf_stage_experts(&p->stage, s->branch, ffn.in, w->moe_norm, w);
         be->add(be, ffn.out, s->branch, w->moe_post_norm, NULL);

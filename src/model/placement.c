@@ -5,6 +5,8 @@
 
 #include "base/macros.h"
 
+enum { LARGEST_BLOCK = 256 }; /* values, in a quantisation block or a row of a GPU's tile */
+
 rf_placement rf_placement_on(rf_placement placement, rf_backend *be, const rf_model_config *config)
 {
     if (!placement.n_stages) {
@@ -36,6 +38,21 @@ int rf_count_resident_experts(const rf_placement *placement, const rf_model_conf
 {
     bool keeps_one = layer < placement->n_host_moe_layers || rf_is_host_layer(placement, config, layer);
     return keeps_one ? RF_MIN(config->n_experts, 1) : config->n_experts - placement->n_host_experts;
+}
+
+/* The split falls between quantisation blocks, whose size is a power of two that divides the FFN's. */
+int rf_count_host_neurons(const rf_placement *placement, const rf_model_config *config, int layer)
+{
+    if (!placement->n_host_ffn_parts || rf_is_host_layer(placement, config, layer))
+        return 0;
+    int n_neurons = rf_layer_spec_of(config, layer).ffn_size, unit = RF_MIN(n_neurons & -n_neurons, LARGEST_BLOCK);
+    int n_resident = (int)((int64_t)n_neurons * (RF_FFN_PARTS - placement->n_host_ffn_parts) / RF_FFN_PARTS);
+    return n_neurons - RF_MAX(n_resident / unit * unit, unit);
+}
+
+static size_t neuron_bytes(const rf_weight_sizes *sizes, const rf_model_config *config, int layer, int n_neurons)
+{
+    return n_neurons ? sizes->layers[layer].ffn * n_neurons / rf_layer_spec_of(config, layer).ffn_size : 0;
 }
 
 static size_t count_matrix_values(const rf_model_config *c, const rf_layer_spec *spec)
@@ -70,6 +87,7 @@ void rf_weight_sizes_estimate(rf_weight_sizes *sizes, const rf_model_config *c, 
     for (int layer = 0; layer < c->n_layers; layer++) {
         sizes->layers[layer].matrices = (size_t)(value_bytes * (double)sizes->layers[layer].matrices);
         sizes->layers[layer].rest = (size_t)(value_bytes * (double)sizes->layers[layer].rest);
+        sizes->layers[layer].ffn = c->n_experts ? 0 : (size_t)(value_bytes * 3 * (double)D * c->ffn_size);
         sizes->layers[layer].expert = (size_t)(value_bytes * (double)expert);
     }
 }
@@ -79,7 +97,10 @@ size_t rf_layer_weight_bytes(const rf_weight_sizes *sizes, const rf_model_config
 {
     size_t n_bytes = sizes->layers[layer].rest;
     n_bytes += sizes->layers[layer].expert * rf_count_resident_experts(placement, config, layer);
-    return n_bytes + (rf_is_host_layer(placement, config, layer) ? 0 : sizes->layers[layer].matrices);
+    if (rf_is_host_layer(placement, config, layer))
+        return n_bytes;
+    size_t on_host = neuron_bytes(sizes, config, layer, rf_count_host_neurons(placement, config, layer));
+    return n_bytes + sizes->layers[layer].matrices - on_host;
 }
 
 static size_t head_bytes(const rf_weight_sizes *sizes)
@@ -106,6 +127,8 @@ static size_t block_bytes(const rf_weight_sizes *sizes, const rf_model_config *c
 {
     if (kind == RF_HOST_EXPERTS)
         return sizes->layers[layer].expert * (config->n_experts - rf_count_resident_experts(placement, config, layer));
+    if (kind == RF_HOST_NEURONS)
+        return neuron_bytes(sizes, config, layer, rf_count_host_neurons(placement, config, layer));
     return rf_is_host_layer(placement, config, layer) ? sizes->layers[layer].matrices : 0;
 }
 
@@ -128,8 +151,9 @@ rf_token_traffic rf_token_traffic_of(const rf_weight_sizes *sizes, const rf_mode
     for (int layer = 0; layer < config->n_layers; layer++) {
         all += (double)(sizes->layers[layer].matrices + sizes->layers[layer].rest +
                         sizes->layers[layer].expert * config->n_experts_used);
-        on_host += (double)block_bytes(sizes, config, placement, layer, RF_HOST_MATRICES) +
-                   (double)block_bytes(sizes, config, placement, layer, RF_HOST_EXPERTS) * used_share;
+        for (rf_host_block_kind kind = 0; kind < RF_N_HOST_KINDS; kind++)
+            on_host +=
+                (double)block_bytes(sizes, config, placement, layer, kind) * (kind == RF_HOST_EXPERTS ? used_share : 1);
     }
     return (rf_token_traffic){all - on_host, on_host};
 }
@@ -142,11 +166,17 @@ rf_stream_sizes rf_stream_sizes_of(const rf_weight_sizes *on_gpu, const rf_weigh
     for (int layer = 0; layer < config->n_layers; layer++)
         for (rf_host_block_kind kind = 0; kind < RF_N_HOST_KINDS; kind++) {
             size_t arrived = block_bytes(on_host, config, placement, layer, kind);
-            size_t unpacked = kind == RF_HOST_EXPERTS ? on_gpu->layers[layer].expert * config->n_experts
-                                                      : on_gpu->layers[layer].matrices;
-            most.splits_experts |= arrived && kind == RF_HOST_EXPERTS;
+            most.is_used[kind] |= arrived > 0;
             if (!arrived || !on_gpu->can_stream)
                 continue;
+            size_t unpacked = on_gpu->layers[layer].matrices;
+            if (kind == RF_HOST_EXPERTS)
+                unpacked = on_gpu->layers[layer].expert * config->n_experts;
+            if (kind == RF_HOST_NEURONS) { /* each side pads its share */
+                int n_padded = rf_count_host_neurons(placement, config, layer) + LARGEST_BLOCK;
+                arrived = neuron_bytes(on_host, config, layer, n_padded);
+                unpacked = neuron_bytes(on_gpu, config, layer, n_padded);
+            }
             most.arrived[kind] = RF_MAX(most.arrived[kind], arrived + PADDING_BYTES);
             most.unpacked[kind] = RF_MAX(most.unpacked[kind], unpacked + PADDING_BYTES);
         }

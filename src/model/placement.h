@@ -7,7 +7,7 @@
 #include "backend/backend.h"
 #include "model/config.h"
 
-enum { RF_MAX_GPUS = 8 };
+enum { RF_MAX_GPUS = 8, RF_FFN_PARTS = 64 };
 
 typedef struct {
     rf_backend *be;
@@ -25,8 +25,9 @@ typedef struct {
 
     rf_backend *host; /* a CPU back end, or NULL. With one, the embedding tables stay there; several stages need it. */
     int n_host_experts;    /* of each layer's routed experts */
+    int n_host_ffn_parts;  /* of each layer's neurons, out of RF_FFN_PARTS; only without experts or rotations */
     int n_host_moe_layers; /* the first layers, which keep one routed expert resident */
-    int n_host_layers;     /* so do these, whose other matrices are on the host too; they are evenly spaced */
+    int n_host_layers;     /* so do these, whose other matrices are whole on the host; they are evenly spaced */
     bool head_on_host;
 } rf_placement;
 
@@ -37,10 +38,13 @@ int rf_stage_of_layer(const rf_placement *placement, int layer);
 bool rf_is_host_layer(const rf_placement *placement, const rf_model_config *config, int layer);
 int rf_count_resident_experts(const rf_placement *placement, const rf_model_config *config, int layer);
 
+/* The last neurons of a layer's dense FFN, if that is split. */
+int rf_count_host_neurons(const rf_placement *placement, const rf_model_config *config, int layer);
+
 static inline bool rf_has_host_matrices(const rf_placement *placement)
 {
-    return placement->n_host_experts || placement->n_host_moe_layers || placement->n_host_layers ||
-           placement->head_on_host;
+    return placement->n_host_experts || placement->n_host_ffn_parts || placement->n_host_moe_layers ||
+           placement->n_host_layers || placement->head_on_host;
 }
 
 /* The bytes of a model's weights on one kind of back end. */
@@ -51,8 +55,10 @@ typedef struct {
     size_t first, last; /* what else the first and the last stage have; the second includes the draft heads */
     size_t vectors;     /* every stage has them all */
     bool can_stream;    /* the layers' matrices can be streamed to this back end */
+    bool has_rotations;
     struct {
         size_t matrices; /* those that a host layer has on the host */
+        size_t ffn;      /* the part of that which is the dense FFN */
         size_t expert;   /* one routed expert */
         size_t rest;
     } layers[RF_MAX_LAYERS];
@@ -76,13 +82,13 @@ typedef struct {
 rf_token_traffic rf_token_traffic_of(const rf_weight_sizes *sizes, const rf_model_config *config,
                                      const rf_placement *placement);
 
-/* Host weights are streamed in blocks: a layer's matrices, or its experts. */
-typedef enum { RF_HOST_MATRICES, RF_HOST_EXPERTS, RF_N_HOST_KINDS } rf_host_block_kind;
+/* Host weights are streamed in blocks: a layer's matrices, or the host's share of its experts or its FFN. */
+typedef enum { RF_HOST_MATRICES, RF_HOST_EXPERTS, RF_HOST_NEURONS, RF_N_HOST_KINDS } rf_host_block_kind;
 
 /* The largest block of each kind, as the host has it and as the GPU unpacks it; 0 if none is streamed. */
 typedef struct {
     size_t arrived[RF_N_HOST_KINDS], unpacked[RF_N_HOST_KINDS];
-    bool splits_experts;
+    bool is_used[RF_N_HOST_KINDS]; /* streamed or not */
 } rf_stream_sizes;
 
 rf_stream_sizes rf_stream_sizes_of(const rf_weight_sizes *on_gpu, const rf_weight_sizes *on_host,

@@ -1,5 +1,5 @@
 /* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0]
- *                [precision=f16|auto|int8] [geforce=0] [host_layers=0] [host_experts=0] [first_stage=0]
+ *                [precision=f16|auto|int8] [geforce=0] [host_layers=0] [host_experts=0] [host_ffn=0] [first_stage=0]
  *
  * `first_stage` is how many layers a second back end of the same device runs.
  * Each line of input is token ids. A line of output has the log probability of each after the first. */
@@ -71,6 +71,7 @@ static bool split_model(rf_placement *placement, rf_backend *be, const rf_model 
     int n_threads = number(setting(words, "threads=", "1")), n_first = number(setting(words, "first_stage=", "0"));
     placement->n_host_layers = number(setting(words, "host_layers=", "0"));
     placement->n_host_experts = number(setting(words, "host_experts=", "0"));
+    placement->n_host_ffn_parts = number(setting(words, "host_ffn=", "0"));
     if (n_first) {
         placement->stages[0] = (rf_stage){open_backend(setting(words, "device=", "cpu"), n_threads, err), n_first};
         placement->stages[1] = (rf_stage){be, model->config.n_layers};

@@ -31,12 +31,12 @@ static size_t whole_weight_bytes(void)
     return rf_engine_status_get(engine).memory->weight_bytes;
 }
 
-/* The experts' shares are summed in another order when they are split, so only the tokens are compared. */
+/* What is split is summed in another order, so then only the tokens are compared. */
 static void expect_reply(const reply *want, rf_request *request)
 {
     reply got = good_reply(submit(request));
     assert_string_equal(got.text, want->text);
-    assert_true(rf_engine_status_get(engine).model->config.n_experts || got.hash == want->hash);
+    assert_true(placement().n_host_experts || placement().n_host_ffn_parts || got.hash == want->hash);
 }
 
 static void any_cap_is_kept_and_gives_the_same_replies(void **state)
@@ -233,7 +233,7 @@ static void real_shapes_get_the_context_that_is_promised(void **state)
     size_t host_bytes = SIZE_MAX;
     for (int gib = 8; gib <= 16; gib += 4) {
         rf_expect_ok(plan_entry(&plan, "qwen3.8-27b", gib, 64), &err);
-        assert_true(rf_main_plan(&plan)->n_context == 32768 && plan.placement.n_host_layers);
+        assert_true(rf_main_plan(&plan)->n_context == 32768 && plan.placement.n_host_ffn_parts);
         rf_expect_ok(plan_entry(&plan, "qwen3.6-35b-a3b", gib, 64), &err);
         assert_true(rf_main_plan(&plan)->n_context >= 32768 && rf_main_plan(&plan)->prefill_rows >= 4096);
         assert_true(plan.placement.n_host_experts && !plan.placement.n_host_layers && plan.host_bytes < host_bytes);

@@ -33,6 +33,7 @@ static const pairing pairings[] = {
 
 static rf_backend *gpus[RF_N_PRETEND_GPUS], *host;
 static bool is_real;
+static int n_split_ffns; /* an FFN of one quantisation block cannot be split */
 static rf_token text[N_TEXT];
 static rf_error err;
 
@@ -145,7 +146,7 @@ static void expect_agreement(const trial *t, const rf_values *want, const char *
 {
     size_t n_vocab = t->model->config.n_vocab, n_rows = want->n / n_vocab, n_differing = 0;
     double tolerance = 0;
-    if (is_real || t->model->config.n_experts)
+    if (is_real || t->model->config.n_experts || t->model->weights.placement.n_host_ffn_parts)
         tolerance = is_real ? 0.03 : 2e-3;
     assert_int_equal(t->results.n, want->n);
     for (size_t row = 0; row < n_rows; row++) {
@@ -167,7 +168,8 @@ static void check_placement(rf_model *model, rf_placement placement, const rf_va
     trial t = start(model, placement);
     converse(&t);
     expect_agreement(&t, want, what);
-    bool must_stream = placement.n_host_layers || placement.n_host_experts || placement.n_host_moe_layers;
+    bool must_stream = model->weights.host->n_blocks > 0;
+    n_split_ffns += model->weights.layers[0].host_blocks[RF_HOST_NEURONS] != NULL;
     assert_true(is_real || must_stream == (rf_pretend[0].n_streamed + rf_pretend[1].n_streamed > 0));
 
     rf_values alone = read_in_steps(&t, 1), together = read_in_steps(&t, RF_EXACT_ROWS);
@@ -207,12 +209,16 @@ static void every_placement_agrees_with_the_whole_model(void **state)
         rf_placement mixed = split(model, 2);
         mixed.n_host_layers = 1;
         mixed.n_host_experts = n_experts / 2;
+        mixed.n_host_ffn_parts = n_experts ? 0 : RF_FFN_PARTS - 1;
         check_placement(model, mixed, &want, "two stages and the host");
         if (n_experts)
             check_placement(model, (rf_placement){.n_host_moe_layers = 1}, &want, "a layer's experts on the host");
+        else
+            check_placement(model, (rf_placement){.n_host_ffn_parts = 20}, &want, "a share of each FFN on the host");
         free(want.items);
         rf_model_close(model);
     }
+    assert_true(n_split_ffns >= 4);
 }
 
 /* The share of the counted choices that went to the experts that are resident now. */

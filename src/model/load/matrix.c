@@ -43,6 +43,26 @@ rf_weight_part rf_weight_part_of(const rf_model_tensor *tensor, const rf_placeme
     return tensor->offset == offsetof(rf_weights, input_table) ? RF_PART_TABLE : RF_PART_TOP;
 }
 
+bool rf_is_dense_ffn(const rf_model_tensor *tensor)
+{
+    size_t at = tensor->offset;
+    return tensor->layer >= 0 && (at == AT(ffn.gate) || at == AT(ffn.up) || at == AT(ffn.down));
+}
+
+const rf_model_tensor *rf_view_neurons(rf_neuron_view *view, const rf_model_tensor *tensor, int first, int n_neurons)
+{
+    bool are_columns = tensor->offset == AT(ffn.down);
+    size_t first_value = first * (are_columns ? tensor->col_step : tensor->row_step);
+    *view = (rf_neuron_view){*tensor, .origin = tensor->origins[0]};
+    view->origin.first_value += first_value;
+    if (!rf_model_tensor_is_scaled(tensor))
+        view->slice = tensor->slices[0] + rf_type_bytes(tensor->type, first_value);
+    view->tensor.slices = &view->slice;
+    view->tensor.origins = &view->origin;
+    *(are_columns ? &view->tensor.n_cols : &view->tensor.n_rows) = n_neurons;
+    return &view->tensor;
+}
+
 rf_matrix rf_matrix_of(const rf_model_tensor *tensor, int first, int n_stack, bool quantise)
 {
     quantise = quantise && !(tensor->flags & (VOCAB_MATRIX | RF_TENSOR_EXACT)) &&
@@ -165,6 +185,7 @@ void rf_model_weight_sizes(rf_weight_sizes *sizes, const rf_model *model, rf_bac
     placement = rf_placement_on((rf_placement){placement.n_layers, .quantise = placement.quantise}, be, &model->config);
     memset(sizes, 0, sizeof *sizes);
     sizes->vectors = rf_all_vector_bytes(model, &placement) + model->checkpoint->n_sign_words * sizeof(uint32_t);
+    sizes->has_rotations = model->checkpoint->n_sign_words > 0;
     sizes->can_stream = be->weight_stream != NULL;
     const rf_model_tensors *tensors = &model->checkpoint->tensors;
     for (const rf_model_tensor *tensor = tensors->items; tensor < RF_END(tensors); tensor++) {
@@ -175,6 +196,8 @@ void rf_model_weight_sizes(rf_weight_sizes *sizes, const rf_model *model, rf_bac
         size_t n_bytes = be->weight_bytes(be, &matrix);
         *size_of_part(sizes, part, tensor->layer) +=
             part == RF_PART_EXPERTS ? RF_CEIL_DIV(n_bytes, matrix.n_stack) : n_bytes;
+        if (rf_is_dense_ffn(tensor))
+            sizes->layers[tensor->layer].ffn += n_bytes;
         if (part == RF_PART_MATRIX || part == RF_PART_EXPERTS)
             sizes->can_stream &= rf_cpu_has_strips(matrix.type);
     }

@@ -18,6 +18,17 @@ typedef enum {
 bool rf_tensor_is_placed(const rf_model_tensor *tensor, const rf_placement *placement);
 rf_weight_part rf_weight_part_of(const rf_model_tensor *tensor, const rf_placement *placement);
 
+bool rf_is_dense_ffn(const rf_model_tensor *tensor);
+
+/* Some neurons of one of a dense FFN's matrices, as a tensor of their own. It points into itself. */
+typedef struct {
+    rf_model_tensor tensor;
+    const unsigned char *slice;
+    rf_slice_origin origin;
+} rf_neuron_view;
+
+const rf_model_tensor *rf_view_neurons(rf_neuron_view *view, const rf_model_tensor *tensor, int first, int n_neurons);
+
 /* Matrices [first, first + n_stack) of a tensor. The data is NULL if it must first be converted or gathered. */
 rf_matrix rf_matrix_of(const rf_model_tensor *tensor, int first, int n_stack, bool quantise);
 

@@ -83,6 +83,10 @@ static bool place_matrix(rf_model *model, const rf_model_tensor *tensor, rf_erro
     int n_stack = tensor->n_stack;
     if (part == RF_PART_EXPERTS)
         n_stack = rf_count_resident_experts(&w->placement, &model->config, tensor->layer);
+    rf_neuron_view view;
+    int n_on_host = rf_is_dense_ffn(tensor) ? rf_count_host_neurons(&w->placement, &model->config, tensor->layer) : 0;
+    if (n_on_host)
+        tensor = rf_view_neurons(&view, tensor, 0, w->layers[tensor->layer].spec.ffn_size - n_on_host);
     const rf_weight **field = field_of(w, tensor);
     *field = load_matrix(model, tensor, n_stack, on_host ? HOST : stage_of(w, tensor), err);
     return *field != NULL;

@@ -35,12 +35,14 @@ def has_gpu(build):
     return subprocess.run(command, input=b"", capture_output=True).returncode == 0
 
 
-def assert_twins(build, model, twin):
+def assert_twins(build, model, twin, host_ffn=32):
     """The scalar back end is exact. The others round activations, to 8 bits on the CPU."""
     want = log_probs(build, twin, [TOKENS], device="ref")[0]
     assert log_probs(build, model, [TOKENS], device="ref")[0] == pytest.approx(want, abs=5e-3)
     for device in ["cpu", "cuda"] if has_gpu(build) else ["cpu"]:
         assert np.median(np.abs(log_probs(build, model, [TOKENS], device=device)[0] - want)) < 0.08
+        split = {"first_stage": 1, "host_layers": 1, "host_ffn": host_ffn}
+        assert np.median(np.abs(log_probs(build, model, [TOKENS], device=device, **split)[0] - want)) < 0.08
 
 
 @pytest.fixture(scope="module")
@@ -234,7 +236,7 @@ def test_gguf_with_a_scale_for_each_matrix(build, riffle, as_gguf, tmp_path, kin
     [("qwen35", 32, None, True), ("llama", 32, None, False), ("qwen3", 128, PTQ1_0, True), ("qwen3", 256, Q2_0, True)],
 )
 def test_rotated_gguf(build, as_gguf, tmp_path, name, block_size, kind, signed):
-    assert_twins(build, *write_rotated(as_gguf(name), tmp_path, block_size, kind, signed))
+    assert_twins(build, *write_rotated(as_gguf(name), tmp_path, block_size, kind, signed), host_ffn=0)
 
 
 @pytest.mark.parametrize("head", [None, "qwen35-dflash"])

@@ -178,6 +178,8 @@ static bool make_scheduler(rf_instance *instance, rf_error *err)
         .disk_bytes = rf_engine_disk(config).budget_bytes,
         .cache_dir = config->cache_dir,
     };
+    if (rf_has_host_matrices(&instance->plan.placement)) /* they may have left little */
+        offload.host_bytes = RF_MIN(offload.host_bytes, rf_machine_free_bytes() / 2);
     rf_scheduler *scheduler = &instance->scheduler;
     scheduler->model = instance->model;
     scheduler->queue = &instance->runtime->queue;

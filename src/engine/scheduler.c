@@ -308,7 +308,10 @@ static bool retry_in_shorter_steps(rf_scheduler *scheduler, const prefill_batch 
 
 bool rf_scheduler_rebalance(rf_scheduler *scheduler)
 {
-    return !rf_scheduler_is_decoding(scheduler) && rf_rebalance_experts(scheduler->model, REBALANCE_BYTES);
+    for (const rf_job *job = scheduler->jobs; job; job = job->next)
+        if (job->plan.report.reply_tokens)
+            return false;
+    return rf_rebalance_experts(scheduler->model, REBALANCE_BYTES);
 }
 
 static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batch)

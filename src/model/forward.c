@@ -3,12 +3,10 @@
 
 #include <assert.h>
 
+#include "model/activations.h"
 #include "model/draft/passes.h"
 #include "model/layer.h"
-#include "model/load/checkpoint.h"
 #include "model/vision/vision.h"
-
-enum { HEAD_ROWS = 32 }; /* logits are computed this many rows at a time, since one row can be a megabyte */
 
 typedef struct {
     rf_backend *be; /* the back end that allocated `memory` */
@@ -29,55 +27,6 @@ struct rf_runner {
     bool is_paused[RF_N_HEAD_KINDS];
 };
 
-typedef struct {
-    int n_rows, n_logits;
-    int n_probe_heads;
-    int n_attended; /* the sum of the sequences' lengths after the step */
-    bool speculative, wants_hidden;
-} step_size;
-
-typedef struct {
-    rf_tensor x;             /* [T, D], the residual stream */
-    rf_tensor layer_inputs;  /* [T, L P], in a model with per-layer inputs */
-    rf_tensor head_input;    /* [HEAD_ROWS, D], the rows whose logits are wanted */
-    rf_tensor probe_weights; /* [the probe's heads, n_attended] */
-    rf_tensor taps;          /* [T, taps D]: x after each layer that a DFlash head reads */
-    size_t n_carried;        /* the floats of all those, which go from one stage to the next */
-    float *records;          /* in a speculative step: the delta nets' inputs, kept until the commit */
-
-    /* The layers, then the draft heads, and then the logits use the same memory. */
-    float *scratch;
-    rf_tensor logits; /* [HEAD_ROWS, vocabulary] */
-    rf_tensor hidden; /* [T, D], if it is wanted */
-} activations;
-
-/* Lays a stage's activations out in `memory`, which may be NULL, and returns how many floats they take. */
-static size_t lay_out(activations *a, rf_stage_pass *stage, float *memory, const rf_model *model, step_size size)
-{
-    const rf_model_config *c = &model->config;
-    const rf_model *dflash = model->draft_heads[RF_HEAD_DFLASH];
-    int T = size.n_rows, n_logits = RF_MIN(size.n_logits, HEAD_ROWS);
-    rf_bump from = {memory, 0};
-    a->x = rf_bump_alloc(&from, T, c->hidden_size);
-    a->layer_inputs = rf_bump_alloc(&from, T, rf_all_layer_inputs(c));
-    a->head_input = rf_bump_alloc(&from, n_logits, c->hidden_size);
-    a->probe_weights = rf_bump_alloc(&from, size.n_probe_heads, size.n_attended);
-    a->taps = rf_bump_alloc(&from, T, dflash ? dflash->config.head.n_inputs * c->hidden_size : 0);
-    a->n_carried = from.n_floats;
-    a->records = rf_bump_rest(&from);
-    if (size.speculative)
-        from.n_floats += rf_delta_record_floats(c, T);
-    if (stage && model->weights.host)
-        rf_stage_pass_lay_out(stage, &from, &model->weights.host->stream_sizes, c, T);
-
-    a->scratch = rf_bump_rest(&from);
-    size_t layers_end = from.n_floats + rf_layer_scratch_floats(c, T);
-    size_t draft_heads_end = from.n_floats + rf_draft_update_floats(model, T);
-    a->logits = rf_bump_alloc(&from, n_logits, c->n_vocab);
-    a->hidden = rf_bump_alloc(&from, size.wants_hidden ? T : 0, c->hidden_size);
-    return RF_MAX(from.n_floats, RF_MAX(layers_end, draft_heads_end));
-}
-
 /* One call of rf_forward. */
 typedef struct {
     rf_runner *runner;
@@ -85,12 +34,12 @@ typedef struct {
     const rf_batch_item *items;
     const rf_kv_pool *kv_pool;
     const rf_probe *probe;
-    step_size size;
+    rf_step_size size;
 
     /* Those of the stage that is running. */
     rf_backend *be;
     rf_layer_pass pass;
-    activations a;
+    rf_activations a;
 } step;
 
 static bool updates_head(const step *s, rf_draft_head_kind kind)
@@ -137,7 +86,7 @@ static void begin_stage(step *s, int stage)
 {
     rf_runner *runner = s->runner;
     rf_stage_pass on_stage = rf_stage_pass_start(&s->model->weights, stage);
-    lay_out(&s->a, &on_stage, runner->stages[stage].memory, s->model, s->size);
+    rf_activations_lay_out(&s->a, &on_stage, runner->stages[stage].memory, s->model, s->size);
     s->be = on_stage.be;
     s->pass = rf_layer_pass_start(s->model, s->kv_pool, s->a.x, s->a.scratch);
     s->pass.stage = on_stage;
@@ -210,20 +159,20 @@ static void run_head(const step *s, const logit_rows *groups, int n_groups, int 
 /* Gathers the wanted rows of x into `head_input`, and runs the head whenever that is full. */
 static void compute_logits(const step *s, const rf_batch_item *items, int n_items)
 {
-    logit_rows groups[HEAD_ROWS];
+    logit_rows groups[RF_HEAD_ROWS];
     int n_groups = 0, n_gathered = 0;
     for (int i = 0; i < n_items; i++) {
         const rf_batch_span *span = &s->runner->spans.items[i];
         int first_wanted = span->first_row + span->n_rows - items[i].n_logits;
         for (int n_done = 0; n_done < items[i].n_logits;) {
-            int n_rows = RF_MIN(items[i].n_logits - n_done, HEAD_ROWS - n_gathered);
+            int n_rows = RF_MIN(items[i].n_logits - n_done, RF_HEAD_ROWS - n_gathered);
             rf_tensor wanted = rf_rows_of(s->a.x, first_wanted + n_done, n_rows);
             s->be->copy(s->be, rf_rows_of(s->a.head_input, n_gathered, n_rows).data, wanted.data, rf_bytes_of(wanted));
             float *logits = items[i].logits + (size_t)n_done * s->model->config.n_vocab;
             groups[n_groups++] = (logit_rows){n_gathered, n_rows, logits};
             n_done += n_rows;
             n_gathered += n_rows;
-            if (n_gathered == HEAD_ROWS) {
+            if (n_gathered == RF_HEAD_ROWS) {
                 run_head(s, groups, n_groups, n_gathered);
                 n_groups = n_gathered = 0;
             }
@@ -335,7 +284,7 @@ float *rf_runner_scratch(rf_runner *runner, size_t n_floats, rf_error *err)
 static bool allocate_activations(step *s, rf_error *err)
 {
     int n_stages = s->model->weights.placement.n_stages;
-    size_t n_floats = lay_out(&s->a, &(rf_stage_pass){0}, NULL, s->model, s->size);
+    size_t n_floats = rf_activations_lay_out(&s->a, &(rf_stage_pass){0}, NULL, s->model, s->size);
     for (int stage = 0; stage < n_stages; stage++)
         if (!reserve_activations(s->runner, stage, n_floats, err))
             return false;
@@ -467,63 +416,4 @@ void rf_runner_free(rf_runner *runner)
 const rf_model *rf_runner_model(const rf_runner *runner)
 {
     return runner->model;
-}
-
-static size_t workspace_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context)
-{
-    const rf_model_config *c = &model->config;
-    int fused_size = c->head.n_inputs * rf_target_size(c); /* the input of a draft head's fusion matrix */
-    rf_max_shapes most = {
-        .n_rows = n_rows,
-        .hidden_size = RF_MAX(RF_MAX(c->hidden_size, fused_size), c->n_value_heads * c->value_dim),
-        .n_experts = c->n_experts,
-        .n_experts_used = c->n_experts_used,
-        .expert_size = c->expert_size,
-        .n_context = n_context,
-        .delta_channels = rf_delta_channels(c),
-        .n_value_heads = c->n_value_heads,
-        .key_dim = c->key_dim,
-        .value_dim = c->value_dim,
-        .has_rotations = model->checkpoint && model->checkpoint->signs, /* a model from the catalog has only a config */
-    };
-    int longest_side = RF_MAX(fused_size, RF_MAX(rf_delta_channels(c), c->n_experts * c->expert_size));
-    most.hidden_size = RF_MAX(most.hidden_size, c->layer_input_size);
-    longest_side = RF_MAX(longest_side, rf_all_layer_inputs(c));
-    for (int layer = 0; layer < c->n_layers; layer++) {
-        rf_layer_spec spec = rf_layer_spec_of(c, layer);
-        most.hidden_size = RF_MAX(most.hidden_size, spec.n_heads * spec.head_dim);
-        most.ffn_size = RF_MAX(most.ffn_size, spec.ffn_size);
-        most.n_heads = RF_MAX(most.n_heads, spec.n_heads);
-        most.n_kv_heads = RF_MAX(most.n_kv_heads, spec.n_kv_heads);
-        most.head_dim = RF_MAX(most.head_dim, spec.head_dim);
-        most.gqa_group = RF_MAX(most.gqa_group, spec.n_kv_heads ? spec.n_heads / spec.n_kv_heads : 0);
-        longest_side = RF_MAX(longest_side, RF_MAX(rf_query_size(&spec), spec.ffn_size));
-    }
-    most.matrix_values = (size_t)longest_side * c->hidden_size;
-    return be->workspace_bytes(be, &most);
-}
-
-size_t rf_runner_bytes(const rf_model *model, rf_backend *be, int n_rows, int n_context)
-{
-    activations unused;
-    step_size speculative = {.n_rows = RF_EXACT_ROWS, .n_logits = RF_EXACT_ROWS, .speculative = true};
-    step_size prefill = {.n_rows = n_rows, .n_logits = HEAD_ROWS};
-    size_t n_floats =
-        RF_MAX(lay_out(&unused, NULL, NULL, model, speculative), lay_out(&unused, NULL, NULL, model, prefill));
-    size_t workspace = workspace_bytes(model, be, n_rows, n_context);
-    for (int kind = 0; kind < RF_N_HEAD_KINDS; kind++) {
-        const rf_model *head = model->draft_heads[kind];
-        if (head) {
-            n_floats = RF_MAX(n_floats, rf_draft_propose_floats(head));
-            workspace = RF_MAX(workspace, workspace_bytes(head, be, n_rows, n_context));
-        }
-    }
-    return n_floats * sizeof(float) + workspace;
-}
-
-size_t rf_runner_streaming_bytes(const rf_model_config *config, const rf_stream_sizes *sizes, int n_rows)
-{
-    rf_bump counter = {0};
-    rf_stage_pass_lay_out(&(rf_stage_pass){0}, &counter, sizes, config, n_rows);
-    return counter.n_floats * sizeof(float);
 }

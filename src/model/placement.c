@@ -43,7 +43,7 @@ int rf_count_resident_experts(const rf_placement *placement, const rf_model_conf
 /* The split falls between quantisation blocks, whose size is a power of two that divides the FFN's. */
 int rf_count_host_neurons(const rf_placement *placement, const rf_model_config *config, int layer)
 {
-    if (!placement->n_host_ffn_parts || rf_is_host_layer(placement, config, layer))
+    if (!placement->n_host_ffn_parts || config->n_experts || rf_is_host_layer(placement, config, layer))
         return 0;
     int n_neurons = rf_layer_spec_of(config, layer).ffn_size, unit = RF_MIN(n_neurons & -n_neurons, LARGEST_BLOCK);
     int n_resident = (int)((int64_t)n_neurons * (RF_FFN_PARTS - placement->n_host_ffn_parts) / RF_FFN_PARTS);

@@ -23,6 +23,10 @@ bool rf_tuning_path(rf_path *path, const rf_scheduler *scheduler, const char *ca
     char setting[512];
     snprintf(setting, sizeof setting, "%016" PRIx64 " %s %s %s %s %s", scheduler->model->fingerprint, be->layout,
              be->device, rf_machine_processor().text, rf_kv_type_name(kv->k_type), rf_kv_type_name(kv->v_type));
+    const rf_placement *p = &scheduler->model->weights.placement;
+    if (rf_has_host_matrices(p) || p->n_stages > 1) /* the rates then depend on the placement too */
+        snprintf(setting + strlen(setting), sizeof setting - strlen(setting), " %d %d %d %d %d", p->n_stages,
+                 p->n_host_layers, p->n_host_moe_layers, p->n_host_experts / 8, p->n_host_ffn_parts / 2);
     return rf_path_format(path, err, "%s/tuning/%016" PRIx64 "-%0*" PRIx64 ".json", cache_dir,
                           rf_checkpoint_fingerprint(scheduler->model->checkpoint), SETTING_DIGITS,
                           XXH3_64bits(setting, strlen(setting)));

@@ -41,3 +41,11 @@ def test_int8_prefill(build, smol, passages):
     got = log_probs(build, smol, rows, device="cuda", step=N_TOKENS, precision="int8")
     worst_gap(got, want)
     assert perplexity_change(got, want) < 0.01
+
+
+@pytest.mark.parametrize("step", [16, 2048])
+def test_split_model(build, smol, passages, step):
+    """Two stages on one GPU, with some layers and half of the other FFNs on the host."""
+    rows, want = passages
+    got = log_probs(build, smol, rows, device="cuda", step=step, first_stage=10, host_layers=5, host_ffn=32)
+    assert perplexity_change(got, want) < 0.005

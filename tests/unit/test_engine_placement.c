@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "base/macros.h"
+#include "engine/local.h"
 #include "engine/placement_plan.h"
 #include "hub/catalog.h"
 #include "support/engine_fixture.h"
@@ -146,6 +147,41 @@ static void the_scorer_has_another_gpu_or_the_scratch(void **state)
     }
 }
 
+static bool skip_calibration(rf_instance *instance, const rf_engine_config *settings, rf_error *error)
+{
+    (void)instance, (void)settings, (void)error;
+    return true;
+}
+
+static void models_take_turns_on_gpus_that_are_too_small(void **state)
+{
+    (void)state;
+    config.vram_bytes = whole_weight_bytes() / 10 * 4 + 600 * RF_MIB;
+    reply want = good_reply(submit(new_request(1, 100, 8)));
+    rf_engine_close(engine);
+    rf_pretend_reset(2, 1024 * RF_GIB, WEIGHT_FACTOR);
+    rf_shared_engine *shared = rf_shared_engine_open(rf_pretend_gpu_open(0, &err), &config, &err);
+    rf_model *models[] = {rf_model_open(config.model, &err), rf_model_open(config.model, &err)};
+    rf_expect_ok(shared && models[0] && models[1], &err);
+    engine = NULL;
+    for (int turn = 0; turn < 3; turn++) {
+        rf_local_engine *next = rf_local_engine_plan(shared, models[turn % 2], &config, &err);
+        rf_expect_ok(next, &err);
+        assert_int_equal(rf_instance_fits(&next->instance), turn == 0);
+        rf_engine_close(engine);
+        assert_int_equal(rf_pretend[0].used_bytes + rf_pretend[1].used_bytes, 0);
+        rf_expect_ok(rf_local_engine_load(next, skip_calibration, &err), &err);
+        engine = &next->engine;
+        rf_placement chosen = placement();
+        assert_true(chosen.n_stages == 2 && rf_has_host_matrices(&chosen));
+        expect_reply(&want, new_request(1, 100, 8));
+    }
+    rf_engine_close(engine);
+    engine = &shared->engine;
+    rf_model_close(models[0]);
+    rf_model_close(models[1]);
+}
+
 static void a_step_that_runs_out_of_memory_is_shortened(void **state)
 {
     (void)state;
@@ -251,6 +287,7 @@ int main(void)
         TEST_ON(the_flags_are_followed, "qwen35moe"),
         TEST_ON_BOTH(stored_prompts_outlive_a_change_of_placement),
         TEST_ON(the_scorer_has_another_gpu_or_the_scratch, "llama"),
+        TEST_ON(models_take_turns_on_gpus_that_are_too_small, "qwen35"),
         TEST_ON(a_step_that_runs_out_of_memory_is_shortened, "qwen35"),
         TEST_ON(users_get_states_as_they_arrive, "qwen35"),
         cmocka_unit_test(real_shapes_get_the_context_that_is_promised),

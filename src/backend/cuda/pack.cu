@@ -42,7 +42,7 @@ template <typename Block> __device__ int k_high_bit(const Block &block, int e)
 }
 
 /* The code of value i of a segment of a 4-bit float type. */
-__device__ int fp4_code(const source &s, int i)
+RF_DEVICE int fp4_code(const source &s, int i)
 {
     if (s.type == RF_MXFP4)
         return nibble(s.as<rf_block_mxfp4>(i / RF_BLOCK).qs, i % RF_BLOCK);
@@ -122,10 +122,12 @@ template <int UNROLL> RF_DEVICE void put_codes(uint32_t *words, const source &s,
     }
 }
 
-__device__ void put_fp4(uint32_t *words, const source &s)
+template <int UNROLL> RF_DEVICE void put_fp4(uint32_t *words, const source &s)
 {
-#pragma unroll 1
-    for (int i = 0; i < s.n_values; i++) {
+#pragma unroll UNROLL
+    for (int i = 0; i < RF_SEGMENT_VALUES; i++) {
+        if (i % RF_BLOCK == 0 && i >= s.n_values)
+            break;
         uint32_t code = fp4_code(s, i);
         words[i / 8] |= (code & 7) << i % 8 * 4 | code >> 3 << rf_fp4_sign_place(i % 8);
     }
@@ -183,7 +185,7 @@ __device__ void fill_words(uint32_t *words, const source &s, rf_tile_layout layo
     switch (s.type) {
     case RF_MXFP4:
     case RF_NVFP4:
-        return put_fp4(words, s);
+        return put_fp4<1>(words, s);
     case RF_Q1_0:
         return put_signs(words, s);
     case RF_TQ1_0:
@@ -309,15 +311,17 @@ RF_DEVICE void write_header(uint32_t *out, const source &s, rf_tile_layout layou
     }
 }
 
-/* Packs the segment of this thread, one of a tile's 64. IS_UNROLLED is for a type of integer codes that is known when
- * compiling; the words then stay in registers. */
+/* Packs the segment of this thread, one of a tile's 64. IS_UNROLLED is for MXFP4 or a type of integer codes that is
+ * known when compiling; the words then stay in registers. */
 template <bool IS_UNROLLED>
 RF_DEVICE void pack_segment(uint32_t *tile, int row, const source &s, rf_tile_layout layout, int block_bytes)
 {
     uint32_t words[RF_SEGMENT_VALUES];
     for (int i = 0; i < layout.n_words; i++)
         words[i] = 0;
-    if constexpr (IS_UNROLLED)
+    if (IS_UNROLLED && s.type == RF_MXFP4)
+        put_fp4<RF_SEGMENT_VALUES>(words, s);
+    else if (IS_UNROLLED)
         put_codes<RF_SEGMENT_VALUES>(words, s, layout);
     else if (s.n_values)
         fill_words(words, s, layout, block_bytes);
@@ -416,6 +420,10 @@ auto strip_packer(rf_type type)
         return pack_strips<RF_Q5_K>;
     case RF_Q6_K:
         return pack_strips<RF_Q6_K>;
+    case RF_IQ4_XS:
+        return pack_strips<RF_IQ4_XS>;
+    case RF_MXFP4:
+        return pack_strips<RF_MXFP4>;
     default:
         return pack_strips<ANY_TYPE>;
     }

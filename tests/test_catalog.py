@@ -184,6 +184,20 @@ def test_models_shows_both_where_file_and_catalog_disagree(riffle, hub, env, hea
     assert f"the file {headless.stat().st_size}\n" in table and not hub.requests
 
 
+def test_models_gives_the_context_that_serve_gets(build, riffle, env, headless, with_mtp):
+    plant(env, "qwen3.6-27b", with_mtp), plant(env, "qwen3.5-0.8b", headless)
+    flags = "--device", "cpu", "--threads", 1, "--vram"
+    low_kib, high_kib = 0, 1 << 16
+    for _ in range(12):  # looks for a limit that shortens the context
+        kib = (low_kib + high_kib) // 2
+        context = listing(riffle, env, *flags, f"{kib}KiB")["qwen3.6-27b"]["context"]
+        if 0 < context < 8192:
+            break
+        low_kib, high_kib = (low_kib, kib) if context else (kib, high_kib)
+    with serve(build, None, "--model", "qwen3.6-27b", *flags, f"{kib}KiB", env=env) as server:
+        assert context < 8192 and f"for a context of {context} tokens" in server.log
+
+
 def test_an_mtp_head_in_the_file_is_seen(riffle, env, with_mtp):
     plant(env, "qwen3.6-27b", with_mtp), plant(env, "qwen3.5-9b", with_mtp)
     rows = listing(riffle, env)

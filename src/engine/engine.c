@@ -39,23 +39,36 @@ static const char *locate(const char *name, rf_hub_options options, rf_path *pat
     return NULL;
 }
 
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
-                                 rf_error *err)
+static rf_scorer *open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, bool stays_local,
+                              rf_error *missing, rf_error *err)
 {
     rf_path drafter, reranker, multilingual;
     rf_scorer_config models = {.cache_dir = config->cache_dir, .host = host};
     models.drafter =
-        locate(config->drafter, (rf_hub_options){RF_ROLE_SCORING_MODEL, .is_optional = !config->plan.chosen}, &drafter,
-               &missing[RF_DRAFTER]);
-    rf_hub_options as_reranker = {RF_ROLE_RERANKER, .is_optional = true};
+        locate(config->drafter,
+               (rf_hub_options){RF_ROLE_SCORING_MODEL, .is_optional = !config->plan.chosen, .stays_local = stays_local},
+               &drafter, &missing[RF_DRAFTER]);
+    rf_hub_options as_reranker = {RF_ROLE_RERANKER, .is_optional = true, .stays_local = stays_local};
     models.reranker = locate(config->reranker, as_reranker, &reranker, &missing[RF_RERANKER]);
     if (models.reranker && rf_reranker_wants_multilingual(models.reranker)) {
         rf_error problem = {0};
         models.multilingual_reranker = locate(config->multilingual_reranker, as_reranker, &multilingual, &problem);
-        if (problem.code)
+        if (problem.code && !stays_local)
             rf_warn("going on without the multilingual reranker: %s", problem.message);
     }
     return rf_scorer_open(&models, be, err);
+}
+
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
+                                 rf_error *err)
+{
+    return open_scorer(config, be, host, false, missing, err);
+}
+
+rf_scorer *rf_engine_open_downloaded_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host,
+                                            rf_error *err)
+{
+    return open_scorer(config, be, host, true, (rf_error[RF_N_SIGNALS]){0}, err);
 }
 
 void rf_engine_count_end(rf_engine_status *status, const rf_request *request, const rf_report *report,

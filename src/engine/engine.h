@@ -101,6 +101,10 @@ rf_scores *rf_engine_score(rf_engine *engine, rf_score_job job, bool (*wanted)(v
 rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
                                  rf_error *err);
 
+/* The same with only the models that are downloaded. */
+rf_scorer *rf_engine_open_downloaded_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host,
+                                            rf_error *err);
+
 typedef struct {
     const rf_model *model; /* NULL unless it runs here; its config, tokenizer and template are for any thread */
     const char *name;

@@ -70,17 +70,13 @@ static bool plan_from_file(rf_recommendation *fit, rf_memory_estimate s)
     return true;
 }
 
-/* Fills in the scorer's memory, from its files if the scoring model is downloaded. */
-static void weigh_scorer(rf_memory_estimate *s, const rf_pin *scoring_model, const char *path)
+/* Fills in the scorer's memory, from its files if they are downloaded. */
+static void weigh_scorer(rf_memory_estimate *s, const rf_pin *scoring_model, bool is_downloaded)
 {
-    rf_error ignored;
-    rf_path reranker;
-    rf_scorer_config models = {.drafter = path, .cache_dir = s->config->cache_dir, .host = s->devices->host};
-    const char *name = s->config->reranker;
-    if (path && name &&
-        rf_hub_resolve_with(name, (rf_hub_options){RF_ROLE_RERANKER, .stays_local = true}, &reranker, &ignored))
-        models.reranker = reranker.text;
-    rf_scorer *scorer = path ? rf_scorer_open(&models, s->devices->all[0], &ignored) : NULL;
+    const rf_devices *devices = s->devices;
+    rf_scorer *scorer = NULL;
+    if (is_downloaded)
+        scorer = rf_engine_open_downloaded_scorer(s->config, devices->all[0], devices->host, &(rf_error){0});
     s->swapped_scorer_bytes = scorer ? rf_scorer_swapped_bytes(scorer) : 0;
     s->scorer_bytes = scorer ? rf_scorer_bytes(scorer) : scoring_model->n_bytes + SCORING_SCRATCH_BYTES;
     rf_scorer_close(scorer);
@@ -115,11 +111,8 @@ bool rf_recommendation_assess(rf_recommendation *fit, const rf_catalog_model *en
     rf_engine_config own = *config;
     own.model = entry->target.name;
     rf_recommendation_complete(&own);
-    const char *scorer_path = scoring.is_here ? scoring_path.text : NULL;
-    if (scoring_model == &entry->target)
-        scorer_path = fit->file.path.text;
     rf_memory_estimate s = {devices, .config = &own};
-    weigh_scorer(&s, scoring_model, fit->file.copy.is_here ? scorer_path : NULL);
+    weigh_scorer(&s, scoring_model, fit->file.copy.is_here && (scoring.is_here || scoring_model == &entry->target));
     rf_memory_estimate_measure(&s);
     bool was_read = fit->file.copy.is_here && plan_from_file(fit, s);
     if (!was_read)

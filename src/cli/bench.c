@@ -1,5 +1,6 @@
 /* bench.c: `riffle bench` times the plain path: no cache, no compression, no sampling. With --speculate it then
  * times greedy speculative decoding from the same prompt. */
+#include <math.h>
 #include <stdio.h>
 
 #include "base/macros.h"
@@ -166,7 +167,7 @@ static bool run_once(bench *b, int n_prompt, int n_generate, double *figures, rf
               time_steps(b, seq, n_generate, 1, &figures[DECODE], err);
     rf_seq_free(seq);
     if (ok) /* as an idle server does */
-        rf_rebalance_experts(b->model, SIZE_MAX);
+        rf_rebalance_experts(b->model, INFINITY);
     if (ok && b->speculates && n_generate)
         ok = time_speculation(b, n_prompt, n_generate, figures, err);
     return ok;

@@ -2,8 +2,9 @@
 
 #include "base/log.h"
 #include "base/macros.h"
+#include "engine/memory_plan.h"
 
-#define MIN_FREE_BYTES (2 * RF_GIB) /* a further GPU with less has no room for the scorer */
+#define MIN_FREE_BYTES (2 * RF_GIB) /* a further GPU with less is not worth using */
 
 static rf_backend *open_sibling(const rf_backend *be, int index, rf_error *err)
 {
@@ -79,6 +80,31 @@ void rf_devices_close(rf_devices *devices)
     if (devices->host)
         devices->host->close(devices->host);
     *devices = (rf_devices){0};
+}
+
+bool rf_has_shares(const rf_placement_config *config)
+{
+    for (int i = 0; i < RF_MAX_GPUS; i++)
+        if (config->shares[i] > 0)
+            return true;
+    return false;
+}
+
+bool rf_may_use_gpu(const rf_placement_config *config, const rf_backend *be)
+{
+    return !rf_has_shares(config) || (be->gpu_index < RF_MAX_GPUS && config->shares[be->gpu_index] > 0);
+}
+
+int rf_choose_scorer_device(const rf_devices *devices, const rf_engine_config *config, size_t scorer_bytes)
+{
+    for (int i = devices->n - 1; i > 0; i--) {
+        rf_backend *be = devices->all[i];
+        rf_memory_needs needs = {true, be->drives_display, be->available_bytes(be), .cap_bytes = config->vram_bytes};
+        size_t n_bytes = scorer_bytes + RF_REMOTE_WINDOW_BYTES + RF_DRIVER_BYTES;
+        if (rf_may_use_gpu(&config->placement, be) && n_bytes <= rf_memory_limit(&needs))
+            return i;
+    }
+    return 0;
 }
 
 int rf_devices_find(const rf_devices *devices, const rf_backend *be)

@@ -17,11 +17,15 @@ bool rf_devices_open(rf_devices *devices, rf_backend *be, const rf_engine_config
 bool rf_devices_open_configured(rf_devices *devices, const rf_engine_config *config, rf_error *err);
 void rf_devices_close(rf_devices *devices); /* accepts {0} */
 
-/* The scorer has the GPU that a model is least likely to need. */
-static inline int rf_scorer_device(const rf_devices *devices)
-{
-    return devices->n - 1;
-}
+/* Whether --tensor-split was given, and whether it leaves this GPU in use. */
+bool rf_has_shares(const rf_placement_config *config);
+bool rf_may_use_gpu(const rf_placement_config *config, const rf_backend *be);
+
+#define RF_REMOTE_WINDOW_BYTES (512 * RF_MIB) /* the window cache of a scorer that is not on the main device */
+
+/* The scorer's device: of the further GPUs that have room for it now, the one that a model is least likely to need;
+ * or else 0. */
+int rf_choose_scorer_device(const rf_devices *devices, const rf_engine_config *config, size_t scorer_bytes);
 
 /* The index of one of `all`. */
 int rf_devices_find(const rf_devices *devices, const rf_backend *be);

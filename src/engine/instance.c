@@ -87,7 +87,7 @@ static void measure_free_memory(rf_runtime *runtime, rf_memory_estimate *estimat
     estimate->host_free_bytes += loaded_host_bytes(runtime);
     for (int i = 0; i < runtime->devices.n; i++) {
         size_t held_bytes = loaded_bytes(runtime, i);
-        if (i == rf_scorer_device(&runtime->devices))
+        if (i == runtime->scorer_device)
             held_bytes += runtime->scorer_bytes + runtime->scorer_memory.window_bytes;
         runtime->free_bytes[i] =
             rf_memory_free_when_empty(runtime->free_bytes[i], estimate->free_bytes[i], held_bytes, runtime->be->on_gpu);
@@ -95,10 +95,10 @@ static void measure_free_memory(rf_runtime *runtime, rf_memory_estimate *estimat
     }
 }
 
-/* With several GPUs, the scorer is no part of any plan: its memory is set aside on its own GPU. */
+/* A scorer on a further GPU is no part of any plan: its memory is set aside there. */
 static bool plans_scorer(const rf_runtime *runtime)
 {
-    return runtime->devices.n == 1;
+    return runtime->scorer_device == 0;
 }
 
 static rf_memory_plan with_loaded_scorer(const rf_runtime *runtime, rf_memory_plan plan)
@@ -124,7 +124,7 @@ bool rf_instance_fits(const rf_instance *instance)
     for (int i = 0; i < runtime->devices.n; i++) {
         if (!plan_on(instance, i))
             continue;
-        rf_memory_plan plan = with_loaded_scorer(runtime, *plan_on(instance, i));
+        rf_memory_plan plan = i == 0 ? with_loaded_scorer(runtime, *plan_on(instance, i)) : *plan_on(instance, i);
         if (plan.total_bytes + loaded_bytes(runtime, i) > plan.limit_bytes)
             return false;
     }
@@ -155,6 +155,7 @@ bool rf_instance_plan(rf_instance *instance, rf_error *err)
         .model = instance->model,
         .scorer_bytes = runtime->scorer_bytes,
         .swapped_scorer_bytes = rf_scorer_swapped_bytes(runtime->scorer),
+        .scorer_device = runtime->scorer_device,
         .embedder_bytes = runtime->embedder ? rf_embedder_bytes(runtime->embedder) : 0,
     };
     measure_free_memory(runtime, &estimate);
@@ -222,7 +223,7 @@ bool rf_instance_load(rf_instance *instance, rf_error *err)
     rf_runtime *runtime = instance->runtime;
     settle_scorer_memory(instance);
     instance->plan.stages[instance->plan.placement.n_stages - 1] = instance->memory;
-    rf_load_plan_log(&instance->plan, instance->model);
+    rf_load_plan_log(&instance->plan, instance->model, config);
     if (!rf_model_place(instance->model, rf_main_backend(&instance->plan), instance->plan.placement, err))
         return false;
     /* The self-test runs first, while the KV pool's memory is still free. */

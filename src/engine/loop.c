@@ -10,6 +10,7 @@ enum {
     SAVE_REST = 20,       /* while requests run, saving rests this many times as long as it works */
     SAVE_DELAY_MS = 1000, /* and this much longer while a request waits for its first token */
     DISK_WAIT_MS = 5,
+    REBALANCE_MS = 10,       /* how long a new request may wait for experts that are being moved */
     BACKGROUND_WAIT_MS = 50, /* between checks of whether a paused background prefill may go on */
 };
 
@@ -173,7 +174,7 @@ static double work_while_idle(loop *l)
     double sleep_ms = save_caches(l);
     rf_instance *model = l->runtime->instances;
     for (; model && sleep_ms != 0 && !check_loss(l->runtime); model = model->next)
-        if (rf_scheduler_rebalance(&model->scheduler))
+        if (rf_scheduler_rebalance(&model->scheduler, REBALANCE_MS))
             return 0;
     model = l->runtime->instances;
     while (model && !model->scheduler.background.n_prompts)

@@ -65,7 +65,7 @@ static rf_memory_needs fixed_needs(const rf_memory_estimate *e, const rf_load_ch
         .free_bytes = e->free_bytes[device],
         .cap_bytes = config->vram_bytes,
         .cache_bytes = rf_engine_cache_ram_bytes(config),
-        .scorer_bytes = e->devices->n == 1 ? e->scorer_bytes : 0,
+        .scorer_bytes = device == 0 && e->scorer_device == 0 ? e->scorer_bytes : 0,
         .swapped_scorer_bytes = e->swapped_scorer_bytes,
         .draft_bytes = is_last ? e->draft_bytes : 0,
         .encoder_bytes = is_last && rf_model_sees(e->model) ? rf_vision_bytes_on(e->model->vision, be).pass_bytes : 0,
@@ -84,7 +84,7 @@ static rf_memory_needs fixed_needs(const rf_memory_estimate *e, const rf_load_ch
         needs.prefill_rows = streams ? choice->streaming_rows : e->devices->host->prefill_rows;
     if (device == 0)
         set_aside(&needs, 0, e->embedder_bytes);
-    else if (device == rf_scorer_device(e->devices) && e->scorer_bytes)
+    else if (device == e->scorer_device && e->scorer_bytes)
         set_aside(&needs, e->scorer_bytes + RF_REMOTE_WINDOW_BYTES, e->scorer_bytes + RF_REMOTE_WINDOW_BYTES);
     return needs;
 }

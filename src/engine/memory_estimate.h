@@ -12,6 +12,7 @@ typedef struct {
     const rf_weight_sizes *on_device, *on_host; /* the second only if the devices have a host */
     size_t embedder_bytes;                      /* already taken from the free memory, but it counts toward --vram */
     size_t scorer_bytes, swapped_scorer_bytes, draft_bytes; /* as in rf_memory_needs */
+    int scorer_device;
     size_t free_bytes[RF_MAX_GPUS], host_free_bytes;
 } rf_memory_estimate;
 
@@ -20,9 +21,6 @@ void rf_memory_estimate_weigh(rf_memory_estimate *estimate, rf_weight_sizes stor
 
 /* Fills in its free memory with what is free now. */
 void rf_memory_estimate_measure(rf_memory_estimate *estimate);
-
-/* How the scorer is loaded on a GPU other than the main one. */
-#define RF_REMOTE_WINDOW_BYTES (512 * RF_MIB)
 
 int rf_count_most_stages(const rf_model *model);
 

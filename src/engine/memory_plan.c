@@ -3,9 +3,9 @@
 #include "backend/ops.h"
 #include "base/macros.h"
 
-#define DRIVER_BYTES (600 * RF_MIB)        /* the GPU driver's context and libraries, which --vram includes */
-#define DRIVER_GROWTH_BYTES (256 * RF_MIB) /* the part of that which is allocated after free memory is measured */
-#define DISPLAY_BYTES RF_GIB               /* left free in place of that on a GPU that drives a display */
+#define DRIVER_GROWTH_BYTES \
+    (256 * RF_MIB)           /* the part of RF_DRIVER_BYTES that is allocated after free memory is measured */
+#define DISPLAY_BYTES RF_GIB /* left free in place of that on a GPU that drives a display */
 #define MAX_WINDOW_BYTES (8 * RF_GIB)
 
 enum { CONTEXT_STEP = 256, MIN_CONTEXT = 2048, SHARED_CONTEXT = 65536, MAX_SPARE_SLOTS = 32 };
@@ -45,7 +45,7 @@ static size_t subtract_or_zero(size_t bytes, size_t taken)
 size_t rf_memory_limit(const rf_memory_needs *needs)
 {
     size_t left_free = needs->drives_display ? DISPLAY_BYTES : DRIVER_GROWTH_BYTES;
-    size_t limit = needs->on_gpu ? subtract_or_zero(needs->free_bytes + DRIVER_BYTES, left_free)
+    size_t limit = needs->on_gpu ? subtract_or_zero(needs->free_bytes + RF_DRIVER_BYTES, left_free)
                                  : needs->free_bytes - needs->free_bytes / 20;
     return needs->cap_bytes ? RF_MIN(limit, needs->cap_bytes) : limit;
 }
@@ -103,7 +103,7 @@ static rf_memory_plan make_plan(const rf_memory_needs *needs, const memory_level
         .is_roomy = level == levels,
         .is_tight = level == tightest,
         .swaps_scorer = level->swaps_scorer && needs->scorer_bytes && !needs->skip_park,
-        .runtime_bytes = needs->on_gpu ? DRIVER_BYTES : 0,
+        .runtime_bytes = needs->on_gpu ? RF_DRIVER_BYTES : 0,
         .weight_bytes = needs->weight_bytes,
         .scorer_bytes = needs->scorer_bytes,
         .draft_bytes = needs->draft_bytes,

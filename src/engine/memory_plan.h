@@ -5,6 +5,8 @@
 #include "base/size.h"
 #include "model/sequence.h"
 
+#define RF_DRIVER_BYTES (600 * RF_MIB) /* the driver's context and libraries, which --vram includes */
+
 enum { RF_SWAP_ROWS = 128 }; /* the model's largest step while a swapped-in scorer has the rest of its scratch */
 
 typedef struct {

@@ -26,14 +26,22 @@ typedef struct {
     int n_kv_types;
 } search;
 
+/* Pinned memory cannot be swapped out, so the rest of the system is left a margin. */
 static bool check_host_memory(const rf_load_plan *plan, const rf_memory_estimate *e, rf_error *err)
 {
-    if (plan->host_bytes <= e->host_free_bytes - e->host_free_bytes / 20)
+    size_t n_bytes = plan->host_bytes, margin_bytes = e->host_free_bytes / 20;
+    if (rf_has_host_matrices(&plan->placement)) {
+        margin_bytes = RF_MAX(2 * RF_GIB, e->host_free_bytes / 10);
+        if (rf_main_plan(plan)->swaps_scorer && e->swapped_scorer_bytes) /* the difference is about its weights */
+            n_bytes += e->scorer_bytes - RF_MIN(e->swapped_scorer_bytes, e->scorer_bytes);
+    }
+    if (n_bytes + margin_bytes <= e->host_free_bytes)
         return true;
-    return rf_fail(err, RF_ERR_MEMORY,
-                   "the model does not fit: %s of its weights must stay in host memory, which has %s free. To fit: "
-                   "close other programs, or lower --context, or use a smaller model or quantisation",
-                   rf_size_describe(plan->host_bytes).text, rf_size_describe(e->host_free_bytes).text);
+    return rf_fail(
+        err, RF_ERR_MEMORY,
+        "the model does not fit: %s of weights must stay in host memory, which has %s free and must keep %s. "
+        "To fit: close other programs, or lower --context, or use a smaller model or quantisation",
+        rf_size_describe(n_bytes).text, rf_size_describe(e->host_free_bytes).text, rf_size_describe(margin_bytes).text);
 }
 
 static bool fits_devices(search *s, rf_error *err)
@@ -46,20 +54,9 @@ static bool fits(search *s, rf_error *err)
     return fits_devices(s, err) && check_host_memory(s->plan, s->estimate, err ? err : &(rf_error){0});
 }
 
-static bool has_shares(const rf_placement_config *config)
-{
-    for (int i = 0; i < RF_MAX_GPUS; i++)
-        if (config->shares[i] > 0)
-            return true;
-    return false;
-}
-
 static bool may_use(const search *s, const rf_backend *be)
 {
-    const rf_placement_config *config = &s->estimate->config->placement;
-    if (s->estimate->devices->n == 1 || !has_shares(config))
-        return true;
-    return be->gpu_index < RF_MAX_GPUS && config->shares[be->gpu_index] > 0;
+    return s->estimate->devices->n == 1 || rf_may_use_gpu(&s->estimate->config->placement, be);
 }
 
 /* The first device is the last stage. */
@@ -100,9 +97,9 @@ static bool begin_search(search *s, rf_error *err)
         s->n_most_gpus += may_use(s, devices->all[i]);
     if (!s->n_most_gpus)
         return rf_fail(err, RF_ERR_INPUT, "--tensor-split gives no share to a GPU that riffle can use; leave it out");
-    if (!has_shares(&config->placement))
+    if (!rf_has_shares(&config->placement))
         s->n_most_gpus = RF_MIN(s->n_most_gpus, rf_count_most_stages(s->estimate->model));
-    s->n_least_gpus = has_shares(&config->placement) ? s->n_most_gpus : 1;
+    s->n_least_gpus = rf_has_shares(&config->placement) ? s->n_most_gpus : 1;
     return true;
 }
 
@@ -324,7 +321,7 @@ static void log_host(const rf_load_plan *plan, const rf_model_config *config)
     rf_buf_free(&parts);
 }
 
-void rf_load_plan_log(const rf_load_plan *plan, const rf_model *model)
+void rf_load_plan_log(const rf_load_plan *plan, const rf_model *model, const rf_engine_config *config)
 {
     const rf_placement *placement = &plan->placement;
     for (int stage = 0, first_layer = 0; stage < placement->n_stages; stage++) {
@@ -343,9 +340,9 @@ void rf_load_plan_log(const rf_load_plan *plan, const rf_model *model)
     }
     if (placement->host)
         log_host(plan, &model->config);
-    if (plan->layout.k_type != RF_KV_F16 || plan->layout.v_type != RF_KV_F16)
-        rf_log("the KV cache has keys in %s and values in %s", rf_kv_type_name(plan->layout.k_type),
-               rf_kv_type_name(plan->layout.v_type));
+    if (config->k_type == RF_KV_AUTO && plan->layout.k_type != RF_KV_F16)
+        rf_log("the KV cache is q8_0, to leave more memory for the context and the weights; -ctk f16 keeps it in f16, "
+               "which prompts that were stored in f16 need");
 }
 
 bool rf_place_alone(rf_load_plan *plan, rf_model *model, const rf_devices *devices, const rf_engine_config *config,
@@ -361,6 +358,6 @@ bool rf_place_alone(rf_load_plan *plan, rf_model *model, const rf_devices *devic
     if (!rf_placement_plan(plan, &estimate, err))
         return false;
     if (plan->placement.host || plan->layout.k_type != RF_KV_F16)
-        rf_load_plan_log(plan, model);
+        rf_load_plan_log(plan, model, config);
     return rf_model_place(model, rf_main_backend(plan), plan->placement, err);
 }

@@ -17,7 +17,7 @@ bool rf_placement_plan(rf_load_plan *plan, const rf_memory_estimate *estimate, r
 bool rf_plan_with_proposers(rf_load_plan *plan, rf_memory_estimate estimate, rf_proposers *proposers, rf_error *err);
 
 /* Logs where the model is, and each device's memory. */
-void rf_load_plan_log(const rf_load_plan *plan, const rf_model *model);
+void rf_load_plan_log(const rf_load_plan *plan, const rf_model *model, const rf_engine_config *config);
 
 /* Plans and places a model that is alone on the devices, for one sequence of `n_tokens`. It logs the plan unless the
  * model is whole on one device. */

@@ -11,6 +11,7 @@ typedef struct rf_runtime {
     rf_embedder *embedder;          /* or NULL */
     rf_error missing[RF_N_SIGNALS]; /* why a signal's model could not be fetched */
     size_t scorer_bytes;            /* rf_scorer_bytes, for any thread */
+    int scorer_device;
     bool has_loaded_scorer;
     rf_scorer_memory scorer_memory; /* a swapped scorer is loaded only while it scores, in the models' scratch */
     size_t free_bytes[RF_MAX_GPUS]; /* each device's, without the scorer or any model; 0 until a model is planned */

@@ -12,8 +12,8 @@
 
 enum {
     RESERVED_REPLY_TOKENS = 512,
-    MAX_OVERTAKES = 7,           /* after so many chunks in a row for shorter prompts, the oldest prompt gets one */
-    REBALANCE_BYTES = 128 << 20, /* the experts that are moved at a time, in some tens of milliseconds */
+    MAX_OVERTAKES = 7,      /* after so many chunks in a row for shorter prompts, the oldest prompt gets one */
+    REBALANCE_DIVISOR = 20, /* moving experts may delay a prompt by this fraction of a step, as they may be on disk */
     MIN_RETRIED_ROWS = 64,
 };
 
@@ -306,12 +306,12 @@ static bool retry_in_shorter_steps(rf_scheduler *scheduler, const prefill_batch 
     return true;
 }
 
-bool rf_scheduler_rebalance(rf_scheduler *scheduler)
+bool rf_scheduler_rebalance(rf_scheduler *scheduler, double max_ms)
 {
     for (const rf_job *job = scheduler->jobs; job; job = job->next)
         if (job->plan.report.reply_tokens)
             return false;
-    return rf_rebalance_experts(scheduler->model, REBALANCE_BYTES);
+    return rf_rebalance_experts(scheduler->model, max_ms);
 }
 
 static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batch)
@@ -321,10 +321,10 @@ static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batc
     bool ok = batch->n_jobs && rf_forward(scheduler->runner, batch->items, batch->n_jobs, NULL, &err);
     if (!ok && batch->n_jobs && retry_in_shorter_steps(scheduler, batch, &err))
         return;
-    if (ok && batch->n_rows > RF_EXACT_ROWS)
-        rf_scheduler_rebalance(scheduler);
     if (ok && batch->n_logits <= 1)
         rf_prefill_rate_note(&scheduler->prefill_rate, batch->n_rows, rf_now_ms() - start_ms);
+    if (ok && batch->n_rows > RF_EXACT_ROWS)
+        rf_scheduler_rebalance(scheduler, (rf_now_ms() - start_ms) / REBALANCE_DIVISOR);
     for (int i = 0; i < batch->n_jobs; i++) {
         if (ok)
             note_prefill(scheduler, batch->jobs[i], start_ms);

@@ -68,8 +68,8 @@ bool rf_scheduler_only_decodes(const rf_scheduler *scheduler); /* no prompt is b
 /* Prefills one chunk of up to `max_rows` tokens. False if no job needs prefill. */
 bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows);
 
-/* Moves some experts between the GPU and the host, unless a reply is under way. Returns whether more should move. */
-bool rf_scheduler_rebalance(rf_scheduler *scheduler);
+/* rf_rebalance_experts, unless a reply is under way. */
+bool rf_scheduler_rebalance(rf_scheduler *scheduler, double max_ms);
 
 /* Runs one decode step for every reply. False if no job is decoding. */
 bool rf_scheduler_decode(rf_scheduler *scheduler);

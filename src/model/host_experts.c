@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "model/host_weights.h"
 #include "model/load/matrix.h"
+#include "os/clock.h"
 
 enum {
     COUNTED_ROWS = 256,     /* of a step, its last: a reply resembles the end of its prompt more than the rest */
@@ -230,7 +231,7 @@ static void forget_old_uses(rf_host_block *block, const rf_model_config *config)
         block->uses[expert] /= 2;
 }
 
-bool rf_rebalance_experts(const rf_model *model, size_t max_bytes)
+bool rf_rebalance_experts(const rf_model *model, double max_ms)
 {
     const rf_weights *w = &model->weights;
     const rf_model_config *config = &model->config;
@@ -240,22 +241,22 @@ bool rf_rebalance_experts(const rf_model *model, size_t max_bytes)
     for (rf_host_block *block = w->host->blocks; block < end; block++)
         forget_old_uses(block, config);
 
-    /* A round gives each layer its best swap. */
-    for (size_t n_bytes = 0; n_bytes < max_bytes;) {
-        size_t n_before = n_bytes;
-        for (rf_host_block *block = w->host->blocks; block < end; block++) {
-            expert_swap swap = {0};
-            rf_error why;
-            if (block->kind != RF_HOST_EXPERTS || !find_swap(block, config->n_experts, &swap))
-                continue;
-            if (!swap_experts(w, block, swap, &why)) {
-                rf_warn("the resident experts stay as they are for now: %s", why.message);
-                return false;
-            }
-            n_bytes += block->n_bytes / (config->n_experts - block->n_resident);
-        }
-        if (n_bytes == n_before)
+    /* The layers take turns, each with its best swap, until a whole round has none. */
+    double end_ms = rf_now_ms() + max_ms;
+    for (int n_without = 0; n_without < w->host->n_blocks; n_without++) {
+        rf_host_block *block = &w->host->blocks[w->host->next_to_rebalance];
+        w->host->next_to_rebalance = (w->host->next_to_rebalance + 1) % w->host->n_blocks;
+        expert_swap swap = {0};
+        rf_error why;
+        if (block->kind != RF_HOST_EXPERTS || !find_swap(block, config->n_experts, &swap))
+            continue;
+        if (!swap_experts(w, block, swap, &why)) {
+            rf_warn("the resident experts stay as they are for now: %s", why.message);
             return false;
+        }
+        if (rf_now_ms() >= end_ms)
+            return true;
+        n_without = -1;
     }
-    return true;
+    return false;
 }

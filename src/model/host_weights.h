@@ -40,7 +40,7 @@ typedef struct rf_host_weights {
     float *vectors;        /* a copy of each stage's */
     const uint32_t *signs; /* likewise; the checkpoint's */
     rf_host_block *blocks; /* in the order of their use */
-    int n_blocks;
+    int n_blocks, next_to_rebalance;
     rf_stream_sizes stream_sizes;
     RF_ARRAY(float) rows; /* the CPU's activations */
     rf_error error;       /* the first failure since rf_stage_finish */
@@ -61,9 +61,9 @@ const rf_weight **rf_host_block_field(const rf_host_block *block, int matrix, rf
 rf_layer rf_layer_with_block(const rf_layer *layer, rf_host_block_kind kind);
 
 /* Exchanges the most used of the host's experts for the least used resident ones, where the difference is more than
- * chance. It stops after about `max_bytes`, and returns whether it has more to do. Call it between steps. Results then
- * change within rounding, since the two sides round differently. */
-bool rf_rebalance_experts(const rf_model *model, size_t max_bytes);
+ * chance. It stops at the first exchange that ends after `max_ms`, and then returns true. Call it between steps.
+ * Results then change within rounding, since the two sides round differently. */
+bool rf_rebalance_experts(const rf_model *model, double max_ms);
 
 /* One stage's part of a step. */
 typedef struct {

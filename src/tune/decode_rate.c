@@ -5,7 +5,7 @@
 #include "base/macros.h"
 #include "os/clock.h"
 
-enum { N_COLS = 4096, GPU_ROWS = 1 << 17, CPU_ROWS = 1 << 15, N_RUNS = 4 }; /* 300 and 75 MB, to outgrow the caches */
+enum { N_COLS = 4096, GPU_ROWS = 1 << 17, CPU_ROWS = 1 << 16, N_RUNS = 4 }; /* 300 and 150 MB, to outgrow the caches */
 
 /* What a GPU spends on a layer's small kernels, and on a round trip to the host. */
 static const double DENSE_LAYER_S = 25e-6, EXPERTS_LAYER_S = 50e-6, ROUND_TRIP_S = 40e-6;

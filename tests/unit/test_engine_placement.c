@@ -145,6 +145,18 @@ static void the_scorer_has_another_gpu_or_the_scratch(void **state)
         assert_true(rf_pretend[0].peak_bytes <= rf_engine_status_get(engine).memory->total_bytes);
         assert_true(got.report.signals & RF_SIGNAL(RF_DRAFTER));
     }
+
+    /* A second GPU that has no share, or no room, is left alone. */
+    for (int has_room = 0; has_room < 2; has_room++) {
+        rf_engine_close(engine);
+        rf_pretend_reset(2, 1024 * RF_GIB, 4 * WEIGHT_FACTOR);
+        config.placement.shares[0] = (float)has_room;
+        if (!has_room)
+            rf_pretend[1].capacity_bytes = 2 * RF_GIB;
+        rf_expect_ok(engine = rf_engine_open_on(rf_pretend_gpu_open(0, &err), &config, &err), &err);
+        assert_true(good_reply(submit(new_notes_chat(RF_COMPRESS_ON))).report.signals & RF_SIGNAL(RF_DRAFTER));
+        assert_int_equal(rf_pretend[1].peak_bytes, 0);
+    }
 }
 
 static bool skip_calibration(rf_instance *instance, const rf_engine_config *settings, rf_error *error)

@@ -254,8 +254,8 @@ static void the_most_used_experts_become_resident(void **state)
             t.results.n = 0;
         }
         double before = resident_share(model);
-        assert_true(rf_rebalance_experts(model, 1));
-        assert_false(rf_rebalance_experts(model, SIZE_MAX));
+        assert_true(rf_rebalance_experts(model, 0));
+        assert_false(rf_rebalance_experts(model, INFINITY));
         printf("%s: the resident experts' share went from %.2f to %.2f\n", p->model, before, resident_share(model));
         assert_true(resident_share(model) > before + 0.1);
 

@@ -38,11 +38,26 @@ struct rf_delta_gates {
     float log_decay, beta;
 };
 
-RF_DEVICE rf_delta_gates rf_delta_gates_at(const rf_delta_job &job, int row, int value_head)
+/* A value head's constants. */
+struct rf_delta_head {
+    float decay, dt_bias;
+};
+
+RF_DEVICE rf_delta_head rf_delta_head_at(const rf_delta_net &net, int value_head)
+{
+    return {__ldg(net.decay + value_head), __ldg(net.dt_bias + value_head)};
+}
+
+RF_DEVICE float2 rf_delta_load_ab(const rf_delta_job &job, int row, int value_head)
 {
     size_t at = (size_t)row * job.net.n_value_heads + value_head;
-    float a = job.in.a.data[at] + job.net.dt_bias[value_head], b = job.in.b.data[at];
-    return {job.net.decay[value_head] * (a > 20 ? a : log1pf(expf(a))), rf_sigmoid(b)};
+    return {job.in.a.data[at], job.in.b.data[at]};
+}
+
+RF_DEVICE rf_delta_gates rf_delta_gates_of(float2 ab, rf_delta_head head)
+{
+    float a = ab.x + head.dt_bias;
+    return {head.decay * (a > 20 ? a : log1pf(expf(a))), rf_sigmoid(ab.y)};
 }
 
 /* The factor that L2-normalises a query or key, given its sum of squares. A query is also divided by sqrt(key_dim). */
@@ -54,7 +69,7 @@ RF_DEVICE float rf_delta_l2_factor(float squares, bool is_query, int key_dim)
 /* The RMSNorm factor of the output, without the norm weight. */
 RF_DEVICE float rf_delta_norm_factor(float squares, const rf_delta_net &net)
 {
-    return net.norm.weight ? rsqrtf(squares / net.value_dim + net.norm.eps) : 1;
+    return net.norm.weight ? rsqrtf(__fdividef(squares, net.value_dim) + net.norm.eps) : 1;
 }
 
 RF_DEVICE float rf_delta_norm_weight(const rf_delta_net &net, int col)

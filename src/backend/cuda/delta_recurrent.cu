@@ -8,94 +8,126 @@ namespace
 
 constexpr int THREADS = 512, WARPS = THREADS / 32;
 constexpr int BATCH = RF_EXACT_ROWS; /* tokens between a load of S and its store */
-constexpr int PAST = RF_MAX_CONV_KERNEL - 1;
+constexpr int IN_FLIGHT = 4;         /* tokens whose inputs a thread loads at once */
 
-static_assert(BATCH == WARPS && BATCH > PAST, "a warp for each token; only the first batch reads the state's rows");
+static_assert(BATCH == WARPS, "a warp for each token");
 
-template <int KEYS> struct batch {
-    float q[BATCH][KEYS], k[BATCH][KEYS];
-    float v[BATCH][RF_MAX_DELTA_DIM], out[BATCH][RF_MAX_DELTA_DIM];
-    float gate[BATCH][RF_MAX_DELTA_DIM]; /* norm weight * silu(z) */
+/* The shape of all known models, as constants. Each instruction saved shortens the kernel. */
+struct usual_shape {
+    static constexpr int DIM = 128, TAPS = 4, key_dim = DIM, value_dim = DIM, conv_kernel = TAPS;
+
+    __device__ usual_shape(const rf_delta_net &)
+    {
+    }
+};
+
+/* Any other shape, padded with zeros to the largest. */
+struct any_shape {
+    static constexpr int DIM = RF_MAX_DELTA_DIM, TAPS = RF_MAX_CONV_KERNEL;
+    int key_dim, value_dim, conv_kernel;
+
+    __device__ any_shape(const rf_delta_net &net)
+        : key_dim(net.key_dim), value_dim(net.value_dim), conv_kernel(net.conv_kernel)
+    {
+    }
+};
+
+bool is_usual(const rf_delta_net &net)
+{
+    return net.key_dim == usual_shape::DIM && net.value_dim == usual_shape::DIM && net.conv_kernel == usual_shape::TAPS;
+}
+
+/* A head's inputs. GATE is norm weight * silu(z). */
+enum { QUERY, KEY, VALUE, GATE, N_INPUTS };
+
+template <int DIM> struct batch {
+    float in[BATCH][N_INPUTS][DIM], out[BATCH][DIM];
+    alignas(16) float squares[BATCH][2][DIM / 32]; /* of each warp's part of the query and the key */
     float decay[BATCH], beta[BATCH];
     bool last_reader;
 };
 
-/* The i-th of the channels [v | q | k] that a value head reads. */
-RF_DEVICE int channel_at(const rf_delta_net &net, int head, int i)
-{
-    int dk = net.key_dim, dv = net.value_dim, all_keys = net.n_key_heads * dk;
-    if (i < dv)
-        return 2 * all_keys + head * dv + i;
-    return rf_delta_key_head(net, head) * dk + (i < dv + dk ? i - dv : all_keys + i - dv - dk);
-}
+/* One value of a head's inputs, which one thread follows through the span. z passes through the same code, with a
+ * convolution that changes nothing. A short kernel is padded with zeros in front. */
+template <typename Shape> struct channel {
+    static constexpr int TAPS = Shape::TAPS;
+    int input, col;
+    bool present;
+    const float *rows; /* its value in the span's first row */
+    float *history;
+    int pitch;
+    float taps[TAPS], past[TAPS - 1], weight;
 
-/* out[t stride] = silu(conv) for the n tokens from `first` on. A short kernel is padded with zeros in front. */
-RF_DEVICE void convolve(float *out, int stride, const rf_delta_job &job, const rf_gpu_span &span, int channel,
-                        int first, int n)
-{
-    int n_padding = RF_MAX_CONV_KERNEL - job.net.conv_kernel;
-    float taps[RF_MAX_CONV_KERNEL], x[PAST + BATCH];
+    /* Reads nothing that a kernel of this step writes. */
+    __device__ __forceinline__ void start(const rf_delta_job &job, const rf_gpu_span &span, int index, bool has_output)
+    {
+        const rf_delta_net &net = job.net;
+        Shape shape(net);
+        input = index / Shape::DIM;
+        col = index % Shape::DIM;
+        present = col < (input < VALUE ? shape.key_dim : shape.value_dim) && (has_output || input != GATE);
+        int at = blockIdx.x * shape.value_dim + col;
+        if (input == VALUE)
+            at += 2 * net.n_key_heads * shape.key_dim;
+        else if (input != GATE)
+            at = (input * net.n_key_heads + rf_delta_key_head(net, blockIdx.x)) * shape.key_dim + col;
+        pitch = input == GATE ? job.in.z.n_cols : job.in.mixed.n_cols;
+        rows = (input == GATE ? job.in.z.data : job.in.mixed.data) + (size_t)span.first_row * pitch + at;
+        history = rf_delta_state(net, span, net.n_value_heads) + at;
+        weight = input == GATE && present ? rf_delta_norm_weight(net, col) : 1;
 #pragma unroll
-    for (int j = 0; j < RF_MAX_CONV_KERNEL; j++)
-        taps[j] = j >= n_padding ? __ldg(job.net.conv + channel * job.net.conv_kernel + j - n_padding) : 0;
-#pragma unroll
-    for (int j = 0; j < PAST; j++)
-        x[j] = j >= n_padding ? rf_delta_mixed(job, span, first + j - PAST)[channel] : 0;
-    const float *mixed = rf_delta_mixed(job, span, first) + channel;
-#pragma unroll
-    for (int t = 0; t < BATCH; t++)
-        x[PAST + t] = t < n ? mixed[(size_t)t * job.in.mixed.n_cols] : 0;
-#pragma unroll
-    for (int t = 0; t < BATCH; t++) {
-        if (t == n)
-            break;
-        float sum = 0;
-#pragma unroll
-        for (int j = 0; j < RF_MAX_CONV_KERNEL; j++)
-            sum = fmaf(taps[j], x[t + j], sum);
-        out[t * stride] = rf_silu(sum);
+        for (int j = 0; j < TAPS; j++) {
+            int tap = j - (TAPS - shape.conv_kernel);
+            bool is_used = present && input != GATE && tap >= 0;
+            taps[j] = is_used ? __ldg(net.conv + at * shape.conv_kernel + tap) : j == TAPS - 1;
+            if (j < TAPS - 1)
+                past[j] = is_used ? history[tap * pitch] : 0;
+        }
     }
-}
 
-RF_DEVICE void prefetch_channel(const rf_delta_job &job, const rf_gpu_span &span, int channel)
-{
-    rf_prefetch(job.net.conv + channel * job.net.conv_kernel);
-    for (int age = 1; age < job.net.conv_kernel; age++)
-        rf_prefetch(rf_delta_mixed(job, span, -age) + channel);
-}
-
-/* Stores the span's last rows in the state, as the conv history. */
-RF_DEVICE void store_conv_history(const rf_delta_job &job, const rf_gpu_span &span, int channel)
-{
-    float x[PAST];
+    __device__ __forceinline__ float convolve(float x)
+    {
+        float sum = taps[TAPS - 1] * x;
 #pragma unroll
-    for (int age = 1; age <= PAST; age++)
-        if (age < job.net.conv_kernel)
-            x[age - 1] = rf_delta_mixed(job, span, span.n_rows - age)[channel];
-#pragma unroll
-    for (int age = 1; age <= PAST; age++)
-        if (age < job.net.conv_kernel)
-            rf_delta_mixed(job, span, -age)[channel] = x[age - 1];
-}
-
-/* One warp L2-normalises a head and pads it with zeros. */
-template <int KEYS> RF_DEVICE void l2_normalise(float *head, bool is_query, int key_dim)
-{
-    float x[KEYS / 32], squares = 0;
-#pragma unroll
-    for (int i = 0, at = threadIdx.x % 32; i < KEYS / 32; i++, at += 32) {
-        x[i] = at < key_dim ? head[at] : 0;
-        squares = fmaf(x[i], x[i], squares);
+        for (int j = 0; j < TAPS - 1; j++) {
+            sum = fmaf(taps[j], past[j], sum);
+            past[j] = j + 1 < TAPS - 1 ? past[j + 1] : x;
+        }
+        return weight * rf_silu(sum);
     }
-    float factor = rf_delta_l2_factor(rf_warp_sum(squares), is_query, key_dim);
+
+    /* Stores its values for `n` tokens, from `first` on. */
+    __device__ __forceinline__ void advance(batch<Shape::DIM> &shared, int first, int n)
+    {
+#pragma unroll 1
+        for (int done = 0; done < n; done += IN_FLIGHT) {
+            float x[IN_FLIGHT];
 #pragma unroll
-    for (int i = 0, at = threadIdx.x % 32; i < KEYS / 32; i++, at += 32)
-        head[at] = x[i] * factor;
-}
+            for (int i = 0; i < IN_FLIGHT; i++)
+                x[i] = present && done + i < n ? rows[(size_t)(first + done + i) * pitch] : 0;
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                if (done + i == n)
+                    break;
+                float value = shared.in[done + i][input][col] = convolve(x[i]);
+                if (input < VALUE)
+                    shared.squares[done + i][input][col / 32] = rf_warp_sum(__fmul_rn(value, value));
+            }
+        }
+    }
+
+    __device__ __forceinline__ void store_history(Shape shape) const
+    {
+#pragma unroll
+        for (int j = 0; j < TAPS - 1; j++)
+            if (int tap = j - (TAPS - shape.conv_kernel); present && tap >= 0)
+                history[tap * pitch] = past[j];
+    }
+};
 
 /* Two independent columns of S. LANES lanes share them, and each lane has four float4s along the key dimension. */
-template <int KEYS> struct column_pair {
-    static constexpr int LANES = KEYS / 16, PER_BLOCK = 2 * THREADS / LANES;
+template <typename Shape> struct column_pair {
+    static constexpr int DIM = Shape::DIM, LANES = DIM / 16, PER_BLOCK = 2 * THREADS / LANES;
     float s[2][16];
 
     RF_DEVICE int key_at(int quad)
@@ -103,39 +135,45 @@ template <int KEYS> struct column_pair {
         return 4 * (quad * LANES + threadIdx.x % LANES);
     }
 
-    template <bool STORE> __device__ __forceinline__ void move(float *state, int first_col, const rf_delta_net &net)
+    template <bool STORE> __device__ __forceinline__ void move(float *state, int first_col, Shape shape)
     {
 #pragma unroll
         for (int c = 0; c < 2; c++)
 #pragma unroll
             for (int quad = 0; quad < 4; quad++) {
-                float *at = state + (first_col + c) * net.key_dim + key_at(quad), *x = s[c] + 4 * quad;
-                int n = first_col + c < net.value_dim ? net.key_dim - key_at(quad) : 0;
-                if (n > 0 && net.key_dim % 4 == 0) {
+                float *at = state + (first_col + c) * shape.key_dim + key_at(quad), *x = s[c] + 4 * quad;
+                int n = first_col + c < shape.value_dim ? shape.key_dim - key_at(quad) : 0;
+                if (DIM == usual_shape::DIM || (n > 0 && shape.key_dim % 4 == 0)) {
                     if (STORE) {
                         *(float4 *)at = {x[0], x[1], x[2], x[3]};
                     } else {
                         float4 all = *(float4 *)at;
                         x[0] = all.x, x[1] = all.y, x[2] = all.z, x[3] = all.w;
                     }
-                    continue;
-                }
+                } else {
 #pragma unroll
-                for (int i = 0; i < 4; i++)
-                    if (!STORE)
-                        x[i] = i < n ? at[i] : 0;
-                    else if (i < n)
-                        at[i] = x[i];
+                    for (int i = 0; i < 4; i++)
+                        if (!STORE)
+                            x[i] = i < n ? at[i] : 0;
+                        else if (i < n)
+                            at[i] = x[i];
+                }
             }
     }
 
-    RF_DEVICE void gather(float (&x)[16], const float *head)
+    /* Reads this lane's part of a token's query or key. Returns the factor that normalises it. */
+    RF_DEVICE float gather(float (&x)[16], const batch<DIM> &shared, int t, int input, Shape shape)
     {
 #pragma unroll
         for (int quad = 0; quad < 4; quad++) {
-            float4 all = *(const float4 *)(head + key_at(quad));
+            float4 all = *(const float4 *)(shared.in[t][input] + key_at(quad));
             x[4 * quad] = all.x, x[4 * quad + 1] = all.y, x[4 * quad + 2] = all.z, x[4 * quad + 3] = all.w;
         }
+        float squares = 0;
+#pragma unroll
+        for (float part : shared.squares[t][input])
+            squares += part;
+        return rf_delta_l2_factor(squares, input == QUERY, shape.key_dim);
     }
 
     RF_DEVICE float dot(const float (&a)[16], const float (&b)[16])
@@ -150,125 +188,116 @@ template <int KEYS> struct column_pair {
         return sum;
     }
 
-    __device__ __forceinline__ void advance(batch<KEYS> &shared, int t, int first_col, int value_dim)
+    template <bool HAS_OUTPUT>
+    __device__ __forceinline__ void advance(batch<DIM> &shared, int t, int first_col, Shape shape)
     {
-        float k[16], q[16], decay = shared.decay[t];
-        gather(k, shared.k[t]);
-        gather(q, shared.q[t]);
+        float k[16], q[16], decay = shared.decay[t], k_factor = gather(k, shared, t, KEY, shape);
 #pragma unroll
         for (int c = 0; c < 2; c++) {
-            float v = first_col + c < value_dim ? shared.v[t][first_col + c] : 0;
-            float delta = shared.beta[t] * fmaf(-decay, dot(s[c], k), v);
+            float error = fmaf(-decay * k_factor, dot(s[c], k), shared.in[t][VALUE][first_col + c]);
+            float delta = shared.beta[t] * k_factor * error;
 #pragma unroll
             for (int i = 0; i < 16; i++)
                 s[c][i] = fmaf(k[i], delta, decay * s[c][i]);
         }
-        float2 out = {dot(s[0], q), dot(s[1], q)};
+        if (!HAS_OUTPUT)
+            return;
+        float q_factor = gather(q, shared, t, QUERY, shape);
+        float2 out = {q_factor * dot(s[0], q), q_factor * dot(s[1], q)};
         if (threadIdx.x % LANES == 0)
             *(float2 *)&shared.out[t][first_col] = out;
     }
 };
 
-/* Computes one column of the batch's output gates. */
-RF_DEVICE void compute_gates(float *gate, const float *z, size_t n_cols, float norm_weight, int n)
+/* One warp normalises, gates and stores one head of token t. */
+template <typename Shape>
+RF_DEVICE void store_output(float *out, const batch<Shape::DIM> &shared, int t, const rf_delta_net &net)
 {
-    float x[BATCH];
+    int lane = threadIdx.x % 32, value_dim = Shape(net).value_dim;
+    float x[Shape::DIM / 32], squares = 0;
 #pragma unroll
-    for (int t = 0; t < BATCH; t++)
-        x[t] = t < n ? z[t * n_cols] : 0;
-#pragma unroll
-    for (int t = 0; t < BATCH; t++)
-        if (t < n)
-            gate[t * RF_MAX_DELTA_DIM] = norm_weight * rf_silu(x[t]);
-}
-
-/* One warp normalises, gates and stores one head of one row. */
-RF_DEVICE void store_output(float *out, const float *x, const float *gate, const rf_delta_net &net)
-{
-    float squares = 0;
-    for (int col = threadIdx.x % 32; col < net.value_dim; col += 32)
-        squares = fmaf(x[col], x[col], squares);
+    for (int i = 0; i < Shape::DIM / 32; i++) {
+        x[i] = 32 * i + lane < value_dim ? shared.out[t][32 * i + lane] : 0;
+        squares = fmaf(x[i], x[i], squares);
+    }
     float factor = rf_delta_norm_factor(rf_warp_sum(squares), net);
-    for (int col = threadIdx.x % 32; col < net.value_dim; col += 32)
-        out[col] = x[col] * factor * gate[col];
+#pragma unroll
+    for (int i = 0; i < Shape::DIM / 32; i++)
+        if (int col = 32 * i + lane; col < value_dim)
+            out[col] = x[i] * factor * shared.in[t][GATE][col];
 }
 
 /* Bound:  latency. S is read and written once, 128 KB a head, and a token costs four operations on each element.
  * Layout: a block for each value head and span, with S in registers; a head that does not fit takes several passes. All
  *         blocks of one key head read its conv history, so the last block to read it writes the new one. */
-template <int KEYS, bool HAS_OUTPUT> RF_DEVICE void advance_head(const rf_delta_job &job, unsigned *counters)
+template <typename Shape, bool HAS_OUTPUT> RF_DEVICE void advance_head(const rf_delta_job &job, unsigned *counters)
 {
+    using columns = column_pair<Shape>;
+    constexpr int N_OWN = N_INPUTS * Shape::DIM / THREADS;
     extern __shared__ __align__(128) char memory[];
-    auto &shared = *(batch<KEYS> *)memory;
-    using columns = column_pair<KEYS>;
+    auto &shared = *(batch<Shape::DIM> *)memory;
     const rf_delta_net &net = job.net;
+    Shape shape(net);
     rf_gpu_span span = job.step.spans[blockIdx.y];
-    int head = blockIdx.x, dk = net.key_dim, dv = net.value_dim, warp = threadIdx.x / 32;
-    int own_col = threadIdx.x / columns::LANES * 2;
+    int head = blockIdx.x, warp = threadIdx.x / 32, own_col = threadIdx.x / columns::LANES * 2;
+    int t = THREADS - 1 - threadIdx.x; /* the last threads also compute each token's gates */
+    unsigned *counter = counters + blockIdx.y * net.n_key_heads + rf_delta_key_head(net, head);
     unsigned n_other_readers = net.n_value_heads / net.n_key_heads - 1, n_earlier_readers = 0;
+    rf_delta_head constants = rf_delta_head_at(net, head);
+    channel<Shape> channels[N_OWN];
+#pragma unroll
+    for (int i = 0; i < N_OWN; i++)
+        channels[i].start(job, span, i * THREADS + threadIdx.x, HAS_OUTPUT);
     float *state = rf_delta_state(net, span, head);
     columns S;
-    S.template move<false>(state, own_col, net); /* no kernel of this step has written it */
-    if (threadIdx.x < dv + 2 * dk)
-        prefetch_channel(job, span, channel_at(net, head, threadIdx.x));
+    S.template move<false>(state, own_col, shape); /* no kernel of this step has written it */
     rf_await_inputs();
 
+#pragma unroll 1
     for (int first = 0; first < span.n_rows; first += BATCH) {
-        int n = min(BATCH, span.n_rows - first), t = THREADS - 1 - threadIdx.x;
-        size_t at = ((size_t)(span.first_row + first) * net.n_value_heads + head) * dv;
+        int n = min(BATCH, span.n_rows - first), row = span.first_row + first;
+        float2 ab = t < n ? rf_delta_load_ab(job, row + t, head) : float2{};
+#pragma unroll
+        for (auto &own : channels)
+            own.advance(shared, first, n);
         if (t < n) {
-            rf_delta_gates gates = rf_delta_gates_at(job, span.first_row + first + t, head);
+            rf_delta_gates gates = rf_delta_gates_of(ab, constants);
             shared.decay[t] = expf(gates.log_decay);
             shared.beta[t] = gates.beta;
         }
-        if (HAS_OUTPUT && t < dv)
-            compute_gates(shared.gate[0] + t, job.in.z.data + at + t, job.in.z.n_cols, rf_delta_norm_weight(net, t), n);
-        for (int i = threadIdx.x; i < dv + 2 * dk; i += THREADS) {
-            float *to;
-            if (i < dv)
-                to = shared.v[0] + i;
-            else if (i < dv + dk)
-                to = shared.q[0] + i - dv;
-            else
-                to = shared.k[0] + i - dv - dk;
-            convolve(to, i < dv ? RF_MAX_DELTA_DIM : KEYS, job, span, channel_at(net, head, i), first, n);
-        }
         __syncthreads();
         if (first == 0 && t == 0)
-            n_earlier_readers =
-                atomicInc(counters + blockIdx.y * net.n_key_heads + rf_delta_key_head(net, head), n_other_readers);
-        for (int i = warp; i < 2 * n; i += WARPS)
-            l2_normalise<KEYS>(i % 2 ? shared.q[i / 2] : shared.k[i / 2], i % 2, dk);
-        __syncthreads();
+            n_earlier_readers = atomicInc(counter, n_other_readers);
 
-        for (int pass = 0; pass < dv; pass += columns::PER_BLOCK) {
-            if (dv > columns::PER_BLOCK && (pass || first))
-                S.template move<false>(state, pass + own_col, net);
+#pragma unroll 1
+        for (int pass = 0; pass < shape.value_dim; pass += columns::PER_BLOCK) {
+            if (shape.value_dim > columns::PER_BLOCK && (pass || first))
+                S.template move<false>(state, pass + own_col, shape);
 #pragma unroll 1
             for (int token = 0; token < n; token++)
-                S.advance(shared, token, pass + own_col, dv);
+                S.template advance<HAS_OUTPUT>(shared, token, pass + own_col, shape);
             if (!net.speculative)
-                S.template move<true>(state, pass + own_col, net);
+                S.template move<true>(state, pass + own_col, shape);
         }
         if (first == 0 && t == 0)
             shared.last_reader = n_earlier_readers == n_other_readers;
         __syncthreads();
         if (HAS_OUTPUT && warp < n)
-            store_output(job.out + at + warp * job.in.z.n_cols, shared.out[warp], shared.gate[warp], net);
+            store_output<Shape>(job.out + (size_t)(row + warp) * job.in.z.n_cols + head * shape.value_dim, shared, warp,
+                                net);
         if (first + BATCH < span.n_rows)
             __syncthreads();
     }
-    if (net.speculative)
-        return;
-    /* The last threads do this, because the first warps may still be storing their rows. */
-    for (int i = THREADS - 1 - threadIdx.x; span.n_rows && i < dv + (shared.last_reader ? 2 * dk : 0); i += THREADS)
-        store_conv_history(job, span, channel_at(net, head, i));
+#pragma unroll
+    for (auto &own : channels)
+        if (!net.speculative && span.n_rows && (own.input == VALUE || (own.input < VALUE && shared.last_reader)))
+            own.store_history(shape);
 }
 
-template <int KEYS>
+template <typename Shape>
 __global__ void __launch_bounds__(THREADS) recurrent_step(const rf_delta_job job, unsigned *counters)
 {
-    advance_head<KEYS, true>(job, counters);
+    advance_head<Shape, true>(job, counters);
 }
 
 /* As many layers' jobs as fit in a kernel's parameters. */
@@ -278,13 +307,13 @@ struct layer_jobs {
 };
 
 /* One layer has too few heads to fill a GPU, so blockIdx.z ranges over layers. */
-template <int KEYS>
+template <typename Shape>
 __global__ void __launch_bounds__(THREADS) replay(const __grid_constant__ layer_jobs jobs, unsigned *counters)
 {
-    advance_head<KEYS, false>(jobs.of[blockIdx.z], counters + blockIdx.z * gridDim.y * jobs.of[0].net.n_key_heads);
+    advance_head<Shape, false>(jobs.of[blockIdx.z], counters + blockIdx.z * gridDim.y * jobs.of[0].net.n_key_heads);
 }
 
-template <int KEYS> void launch_replay(rf_gpu *gpu, const rf_delta_record *layers, int n_layers)
+template <typename Shape> void launch_replay(rf_gpu *gpu, const rf_delta_record *layers, int n_layers)
 {
     const rf_delta_net &net = layers->net;
     int n_spans = gpu->step.n_spans,
@@ -295,17 +324,17 @@ template <int KEYS> void launch_replay(rf_gpu *gpu, const rf_delta_record *layer
         layer_jobs jobs = {};
         for (int i = 0; i < n; i++)
             jobs.of[i] = {gpu->step, layers[first + i].net, layers[first + i].in, nullptr};
-        rf_launch(gpu, replay<KEYS>, dim3(net.n_value_heads, n_spans, n), THREADS, sizeof(batch<KEYS>), jobs,
+        rf_launch(gpu, replay<Shape>, dim3(net.n_value_heads, n_spans, n), THREADS, sizeof(batch<Shape::DIM>), jobs,
                   gpu->counters);
     }
 }
 
-template <int KEYS> void launch(rf_gpu *gpu, rf_delta_job job)
+template <typename Shape> void launch(rf_gpu *gpu, rf_delta_job job)
 {
     int max_spans = RF_MAX(1, RF_GPU_COUNTERS / job.net.n_key_heads);
     for (int n_left = job.step.n_spans; n_left > 0; n_left -= max_spans, job.step.spans += max_spans)
-        rf_launch(gpu, recurrent_step<KEYS>, dim3(job.net.n_value_heads, RF_MIN(n_left, max_spans)), THREADS,
-                  sizeof(batch<KEYS>), job, gpu->counters);
+        rf_launch(gpu, recurrent_step<Shape>, dim3(job.net.n_value_heads, RF_MIN(n_left, max_spans)), THREADS,
+                  sizeof(batch<Shape::DIM>), job, gpu->counters);
 }
 
 } // namespace
@@ -316,16 +345,16 @@ void rf_cuda_delta_net(rf_backend *be, rf_tensor out, const rf_delta_input *in, 
     rf_delta_job job = {gpu->step, *net, *in, out.data};
     if (rf_delta_chunked(gpu, job))
         return;
-    if (net->key_dim <= 128)
-        launch<128>(gpu, job);
+    if (is_usual(*net))
+        launch<usual_shape>(gpu, job);
     else
-        launch<256>(gpu, job);
+        launch<any_shape>(gpu, job);
 }
 
 void rf_cuda_delta_replay(rf_backend *be, const rf_delta_record *layers, int n_layers)
 {
-    if (layers->net.key_dim <= 128)
-        launch_replay<128>(rf_gpu_of(be), layers, n_layers);
+    if (is_usual(layers->net))
+        launch_replay<usual_shape>(rf_gpu_of(be), layers, n_layers);
     else
-        launch_replay<256>(rf_gpu_of(be), layers, n_layers);
+        launch_replay<any_shape>(rf_gpu_of(be), layers, n_layers);
 }

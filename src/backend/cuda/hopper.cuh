@@ -33,6 +33,15 @@ template <bool ADD> RF_DEVICE void rf_wgmma_nk(float (&c)[8][4], uint64_t a, uin
                  : "l"(a), "l"(b), "n"((int)ADD));
 }
 
+/* The same with `a` in registers, and always adding. */
+RF_DEVICE void rf_wgmma_nk(float (&c)[8][4], const uint32_t (&a)[4], uint64_t b)
+{
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" RF_FIRST_30
+                 ",%30,%31}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+                 : RF_SUMS_32(c, 0)
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
 /* c [64, N] += a [64, 16] b, for b [16, N] in a tile, where N is 64, 128 or 256. */
 
 RF_DEVICE void rf_wgmma_kn(float (&c)[8][4], const uint32_t (&a)[4], uint64_t b)

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "backend/pinned.h"
 #include "base/macros.h"
 #include "base/random.h"
 #include "cli/commands.h"
@@ -24,7 +25,7 @@ typedef struct {
     rf_kv_pool *kv_pool;
     rf_runner *runner;
     rf_token *tokens;
-    float *logits;
+    rf_pinned logits;
 
     bool speculates;
     rf_engine_config config; /* of the proposers */
@@ -73,8 +74,8 @@ static bool allocate_buffers(bench *b, int n_tokens, rf_error *err)
     int n_vocab = b->model->config.n_vocab;
     b->tokens = rf_alloc(n_tokens, sizeof *b->tokens, err);
     b->text = rf_alloc(n_tokens, sizeof *b->text, err);
-    b->logits = rf_alloc((size_t)RF_EXACT_ROWS * n_vocab, sizeof *b->logits, err);
-    return b->tokens && b->text && b->logits && rf_logits_init(&b->row, n_vocab, err);
+    return b->tokens && b->text && rf_logits_init(&b->row, n_vocab, err) &&
+           rf_pinned_alloc(&b->logits, b->be, sizeof(float) * RF_EXACT_ROWS * n_vocab, err);
 }
 
 /* Places the model as a server would for one user and this context, without a scorer. */
@@ -118,7 +119,8 @@ static bool time_steps(bench *b, rf_seq *seq, int n_tokens, int step_rows, doubl
     double start_ms = rf_now_ms();
     for (int left = n_tokens, n; left > 0; left -= n) {
         n = RF_MIN(left, step_rows);
-        rf_batch_item item = {seq, b->tokens + seq->n_tokens, n, .n_logits = n == left || n == 1, .logits = b->logits};
+        rf_batch_item item = {seq, b->tokens + seq->n_tokens, n, .n_logits = n == left || n == 1,
+                              .logits = b->logits.data};
         if (!rf_forward(b->runner, &item, 1, NULL, err))
             return false;
     }
@@ -138,7 +140,7 @@ static bool sample_greedily(void *context, int i, float *logits, rf_token *token
 /* Times speculative decoding. The last step is not shortened, so that every step drafts the same number of tokens. */
 static bool time_speculation(bench *b, int n_prompt, int n_generate, double *figures, rf_error *err)
 {
-    rf_decode_context decoder = {&b->proposers.controller, b->runner,       b->logits,
+    rf_decode_context decoder = {&b->proposers.controller, b->runner,       b->logits.data,
                                  b->model->config.n_vocab, sample_greedily, b};
     b->speculation = (rf_speculation){0};
     b->n_text = n_prompt + 1;
@@ -246,7 +248,7 @@ bool rf_command_bench(const rf_config *config, rf_error *err)
     rf_proposers_close(&b.proposers);
     rf_logits_free(&b.row);
     free(b.text);
-    free(b.logits);
+    rf_pinned_free(&b.logits);
     free(b.tokens);
     rf_runner_free(b.runner);
     rf_kv_pool_free(b.kv_pool);

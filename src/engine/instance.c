@@ -198,8 +198,11 @@ static bool make_scheduler(rf_instance *instance, rf_error *err)
     scheduler->runner = rf_runner_new(instance->model, err);
     scheduler->image_encoder =
         (rf_image_encoder){instance->model->vision, &scheduler->queue->tasks, scheduler->runner, .memory = memory};
-    scheduler->logits = rf_alloc((size_t)RF_LOGIT_ROWS * instance->model->config.n_vocab, sizeof(float), err);
-    return scheduler->runner && scheduler->logits;
+    size_t logits_bytes = sizeof(float) * RF_LOGIT_ROWS * instance->model->config.n_vocab;
+    if (!scheduler->runner || !rf_pinned_alloc(&instance->logits, be, logits_bytes, err))
+        return false;
+    scheduler->logits = instance->logits.data;
+    return true;
 }
 
 static bool make_planner(rf_instance *instance, rf_error *err)
@@ -266,7 +269,7 @@ void rf_instance_close(rf_instance *instance)
     rf_cache_free(scheduler->cache);
     rf_runner_free(scheduler->runner);
     rf_kv_pool_free(scheduler->kv_pool);
-    free(scheduler->logits);
+    rf_pinned_free(&instance->logits);
     rf_scheduler_destroy(scheduler);
     rf_generator_free(instance->generator);
     rf_model_park(instance->model);

@@ -1,6 +1,7 @@
 /* instance.h: one loaded model, with its KV pool, prefix cache, proposers, planner and scheduler. */
 #pragma once
 
+#include "backend/pinned.h"
 #include "engine/memory_estimate.h"
 #include "engine/runtime.h"
 #include "engine/scheduler.h"
@@ -17,6 +18,7 @@ typedef struct rf_instance {
     rf_proposers proposers;
     rf_planner *planner;
     rf_scheduler scheduler;   /* it borrows the KV pool, the cache and the runner, which the instance owns */
+    rf_pinned logits;         /* the scheduler's */
     struct rf_instance *next; /* in the runtime's list */
 } rf_instance;
 

@@ -1,6 +1,7 @@
 /* The operations that treat each row independently: matmuls, FFNs, norms and top-k. */
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/macros.h"
 #include "support/scenario.h"
@@ -430,6 +431,63 @@ static void test_rotations(void **state)
     rf_assert_checks_passed();
 }
 
+/* A GPU's GEMV gives each block several rows of tiles, and casts an input in each block only if it is small. */
+static void test_large_shapes_on_a_gpu(void **state)
+{
+    (void)state;
+    static const row_shape shapes[] = {
+        {LINEAR, RF_Q4_K, RF_Q6_K, 17, 3584, .F = 2300},
+        {LINEAR_ADD, RF_Q4_0, RF_Q4_0, 3, 25600, .F = 40},
+        {FEED_FORWARD, RF_IQ4_XS, RF_Q8_0, 17, 256, .F = 6432},
+        {EXPERTS, RF_Q8_0, RF_Q8_0, 17, 320, 32, 300, .n_used = 9},
+        {EXPERTS, RF_Q4_0, RF_Q4_0, 3, 64, 1600, 17, .n_used = RF_MAX_EXPERTS_USED, .options = BIASES},
+    };
+    rf_gpu_or_skip();
+    for (size_t i = 0; i < RF_COUNT(shapes); i++)
+        check_rows(shapes[i]);
+    rf_assert_checks_passed();
+}
+
+typedef struct {
+    rf_type type;
+    size_t n_bytes;
+    uint16_t scales[2][2]; /* of most blocks, and of every third */
+} block_scales;
+
+/* Multiplies a matrix, each of whose blocks starts with the given f16 scales, by one row. */
+static rf_values run_block_scales(rf_rig *rig, const void *shape, rf_batching batching)
+{
+    (void)batching;
+    const block_scales *s = shape;
+    const rf_type_info *info = rf_type_get(s->type);
+    rf_matrix matrix = rf_rig_matrix(rig, s->type, 1, 20, 512);
+    for (int i = 0; i < matrix.n_rows * matrix.n_cols / info->block_values; i++)
+        memcpy((char *)matrix.data + (size_t)i * info->block_bytes, s->scales[i % 3 == 0], s->n_bytes);
+    rf_tensor x = rf_rig_input(rig, 1, matrix.n_cols), y = rf_rig_output(rig, 1, matrix.n_rows);
+    rig->be->linear(rig->be, &(rf_projection){y, {.weight = rf_rig_load(rig, &matrix)}}, 1, x, (rf_norm){0});
+    rf_rig_finish(rig);
+    rf_values values = {0};
+    rf_rig_collect(rig, &values, y);
+    return values;
+}
+
+/* Scales of 0, as in a block of equal values, and very large and very small ones. */
+static void test_extreme_block_scales(void **state)
+{
+    (void)state;
+    static const block_scales cases[] = {
+        {RF_Q4_K, 4, {{0, 0x1400}, {0, 0}}},      {RF_Q5_K, 4, {{0x0001, 0x3C00}, {0x8400, 0}}},
+        {RF_Q4_K, 4, {{0x7000, 0x7000}, {0, 0}}}, {RF_Q4_K, 4, {{0x0003, 0x0011}, {0x0001, 0}}},
+        {RF_Q4_0, 2, {{0x7800}, {0x8001}}},       {RF_Q4_0, 2, {{0}, {0x8200}}},
+        {RF_Q8_0, 2, {{0x0040}, {0x0100}}},       {RF_IQ4_XS, 2, {{0x6000}, {0}}},
+        {RF_IQ3_S, 2, {{0x0002}, {0x8005}}},
+    };
+    for (size_t i = 0; i < RF_COUNT(cases); i++)
+        rf_check_batchings(run_block_scales, &cases[i], 1.25e-2, rf_type_get(cases[i].type)->name,
+                           &(rf_batching){1, true}, 1);
+    rf_assert_checks_passed();
+}
+
 static void test_encoder_ops(void **state)
 {
     (void)state;
@@ -544,6 +602,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_experts_of_small_types),
         cmocka_unit_test(test_matrix_scales),
         cmocka_unit_test(test_rotations),
+        cmocka_unit_test(test_large_shapes_on_a_gpu),
+        cmocka_unit_test(test_extreme_block_scales),
         cmocka_unit_test(test_encoder_ops),
         cmocka_unit_test(test_norm_into),
         cmocka_unit_test(test_convolve_add),

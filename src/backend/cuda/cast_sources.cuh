@@ -121,17 +121,6 @@ struct gated_with_biases {
         return biases ? rf_load_floats(biases + (size_t)expert * n_cols, n_cols, chunk) : rf_floats{};
     }
 
-    RF_METHOD float product_of(float g, float u) const
-    {
-        if (activation == RF_SILU)
-            return rf_activate<RF_SILU>(g) * u;
-        if (activation == RF_GELU_TANH)
-            return rf_activate<RF_GELU_TANH>(g) * u;
-        g = g > RF_SWIGLU_LIMIT ? RF_SWIGLU_LIMIT : g; /* unlike fminf, this keeps a NaN */
-        u = fmaxf(fminf(u, RF_SWIGLU_LIMIT), -RF_SWIGLU_LIMIT);
-        return g * rf_sigmoid(RF_SWIGLU_ALPHA * g) * (u + 1);
-    }
-
     /* Past the end of the row the gate and its bias are 0, and so is the product. */
     RF_METHOD loaded load(int row, int chunk) const
     {
@@ -140,8 +129,8 @@ struct gated_with_biases {
         rf_floats g_bias = load_bias(gate_bias, chunk), u_bias = load_bias(up_bias, chunk);
 #pragma unroll
         for (int i = 0; i < RF_CHUNK_VALUES; i++)
-            u.values[i] =
-                product_of(fmaf(g.values[i], scale, g_bias.values[i]), fmaf(u.values[i], scale, u_bias.values[i]));
+            u.values[i] = rf_gated(activation, fmaf(g.values[i], scale, g_bias.values[i]),
+                                   fmaf(u.values[i], scale, u_bias.values[i]));
         return {u};
     }
 

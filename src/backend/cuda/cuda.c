@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backend/cuda/blas.h"
+#include "backend/cuda/gemv.h"
 #include "backend/cuda/linear.h"
 #include "backend/cuda/matmul.h"
 #include "base/log.h"
@@ -72,7 +73,8 @@ static size_t workspace_bytes(rf_backend *be, const rf_max_shapes *max_shapes)
     size_t most = RF_LOAD_SLICE_BYTES;
     for (size_t i = 0; i < RF_COUNT(needs); i++)
         most = RF_MAX(most, needs[i]);
-    return RF_ROUND_UP(most, RF_GPU_GRANULARITY) + RF_GPU_GRANULARITY; /* and the step's tables */
+    size_t tables_bytes = RF_GPU_GRANULARITY;
+    return RF_ROUND_UP(most, RF_GPU_GRANULARITY) + tables_bytes + rf_gemv_input_bytes(max_shapes);
 }
 
 static void trim(rf_backend *be)
@@ -150,6 +152,7 @@ static void close_gpu(rf_backend *be)
     rf_gpu_close_staging(gpu);
     cudaFree(gpu->workspace.data);
     cudaFree(gpu->tables.data);
+    cudaFree(gpu->gemv_input.data);
     cudaFree(gpu->counters);
     if (gpu->stream)
         cudaStreamDestroy(gpu->stream);

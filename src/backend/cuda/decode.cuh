@@ -1,146 +1,8 @@
 /* decode.cuh: dequantises the segments of a weight tile (tiles.cuh), to halves for the tensor cores or to exact floats.
- *
- * An integer n becomes a half without a conversion instruction: placed in the low bits of 1024.0 it gives 1024 + n, and
- * four bits higher in 64.0 it gives 64 + n. One subtraction then centres two codes, and one multiply-add scales
- * them. */
+ */
 #pragma once
 
-#include "backend/cuda/chunk.cuh"
-#include "backend/cuda/tiles.cuh"
-#include "format/codebooks.h"
-
-/* The codebooks, with a byte for each value. */
-template <int N_ENTRIES, int N_WORDS> struct alignas(8) rf_grid {
-    uint32_t entries[N_ENTRIES][N_WORDS];
-};
-
-template <int N_WORDS, int N_ENTRIES, int N_LEVELS>
-static constexpr rf_grid<N_ENTRIES, N_WORDS> rf_build_grid(const int (&picks)[N_ENTRIES], const int (&levels)[N_LEVELS])
-{
-    rf_grid<N_ENTRIES, N_WORDS> grid = {};
-    int n_bits = 4 / N_WORDS;
-    for (int entry = 0; entry < N_ENTRIES; entry++)
-        for (int i = 0; i < 4 * N_WORDS; i++)
-            grid.entries[entry][i / 4] |= levels[picks[entry] >> i * n_bits & ((1 << n_bits) - 1)] << i % 4 * 8;
-    return grid;
-}
-
-static __device__ const rf_grid<2048, 2> rf_iq1_grid = rf_build_grid<2>(RF_IQ1_GRID, {0, 8, 16});
-static __device__ const rf_grid<256, 2> rf_iq2_xxs_grid = rf_build_grid<2>(RF_IQ2_XXS_GRID, RF_IQ2_LEVELS);
-static __device__ const rf_grid<512, 2> rf_iq2_xs_grid = rf_build_grid<2>(RF_IQ2_XS_GRID, RF_IQ2_LEVELS);
-static __device__ const rf_grid<1024, 2> rf_iq2_s_grid = rf_build_grid<2>(RF_IQ2_S_GRID, RF_IQ2_LEVELS);
-static __device__ const rf_grid<256, 1> rf_iq3_xxs_grid = rf_build_grid<1>(RF_IQ3_XXS_GRID, RF_IQ3_XXS_LEVELS);
-static __device__ const rf_grid<512, 1> rf_iq3_s_grid = rf_build_grid<1>(RF_IQ3_S_GRID, RF_IQ3_S_LEVELS);
-
-/* (bits & mask) | rest, in one instruction. */
-RF_DEVICE uint32_t rf_mask_into(uint32_t bits, uint32_t mask, uint32_t rest)
-{
-    uint32_t result;
-    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(rest));
-    return result;
-}
-
-RF_DEVICE half2 rf_subtract(uint32_t pair, int amount)
-{
-    return __hsub2(rf_half2_from_bits(pair), __float2half2_rn((float)amount));
-}
-
-/* Converts eight unsigned bytes to halves and subtracts `centre`. */
-RF_DEVICE rf_chunk rf_chunk_of_bytes(uint32_t first, uint32_t second, int centre)
-{
-    rf_chunk chunk;
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        chunk.pairs[i] =
-            rf_subtract(__byte_perm(i < 2 ? first : second, 0x64646464, i % 2 ? 0x4342 : 0x4140), 1024 + centre);
-    return chunk;
-}
-
-/* Eight magnitudes, negated where `signs` has a bit set. The multiplication moves bit 2 i to 15 and bit 2 i + 1 to
- * 31. */
-RF_DEVICE rf_chunk rf_chunk_of_magnitudes(uint32_t first, uint32_t second, uint32_t signs)
-{
-    rf_chunk chunk = rf_chunk_of_bytes(first, second, 0);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        chunk.pairs[i] =
-            rf_half2_from_bits(rf_half2_bits(chunk.pairs[i]) ^ (signs * (0x40008000u >> 2 * i) & 0x80008000));
-    return chunk;
-}
-
-template <typename Grid> RF_DEVICE rf_chunk rf_chunk_of_iq2(const Grid &grid, int entry, uint32_t signs)
-{
-    uint2 magnitudes = __ldg((const uint2 *)grid.entries[entry]);
-    return rf_chunk_of_magnitudes(magnitudes.x, magnitudes.y, signs);
-}
-
-template <typename Grid> RF_DEVICE rf_chunk rf_chunk_of_iq3(const Grid &grid, int first, int second, uint32_t signs)
-{
-    return rf_chunk_of_magnitudes(__ldg(grid.entries[first]), __ldg(grid.entries[second]), signs);
-}
-
-/* The IQ4 levels, plus 128, that the low four nibbles select. */
-RF_DEVICE uint32_t rf_iq4_bytes(uint32_t nibbles)
-{
-    constexpr int levels[16] = RF_IQ4_LEVELS;
-    uint32_t table[4] = {};
-#pragma unroll
-    for (int i = 0; i < 16; i++)
-        table[i / 4] |= (uint32_t)(levels[i] + 128) << i % 4 * 8;
-    uint32_t low = __byte_perm(table[0], table[1], nibbles), high = __byte_perm(table[2], table[3], nibbles);
-    return __byte_perm(low, high, rf_mask_into(nibbles >> 1, 0x4444, 0x3210));
-}
-
-/* Eight times an IQ1 entry's values, shifted by 1 or -1. */
-RF_DEVICE rf_chunk rf_chunk_of_iq1(int low, int high)
-{
-    uint2 levels = __ldg((const uint2 *)rf_iq1_grid.entries[low | (high & 7) << 8]);
-    uint32_t shift = high & 8 ? 0 : 0x02020202;
-    return rf_chunk_of_bytes(levels.x + shift, levels.y + shift, 9);
-}
-
-/* Bytes 2 i and 2 i + 1 as the high bytes of two halves. */
-RF_DEVICE uint32_t rf_high_bytes(uint32_t bytes, int i)
-{
-    return __byte_perm(bytes, 0, i ? 0x3424 : 0x1404);
-}
-
-/* As halves, the 4-bit floats differ only in their high byte, so one byte permutation looks up four magnitudes. */
-RF_DEVICE rf_chunk rf_chunk_of_fp4(uint32_t word)
-{
-    rf_chunk chunk;
-#pragma unroll
-    for (int quad = 0; quad < 2; quad++) {
-        uint32_t magnitudes = __byte_perm(0x3E3C3800, 0x46444240, word >> 16 * quad);
-        uint32_t bytes = rf_mask_into(word << (7 - rf_fp4_sign_place(4 * quad)), 0x80808080, magnitudes);
-        chunk.pairs[2 * quad] = rf_half2_from_bits(rf_high_bytes(bytes, 0));
-        chunk.pairs[2 * quad + 1] = rf_half2_from_bits(rf_high_bytes(bytes, 1));
-    }
-    return chunk;
-}
-
-/* E4M3 values over 256: the exponent moves down one bit, which keeps subnormals right too. */
-RF_DEVICE rf_chunk rf_chunk_of_fp8(uint32_t first, uint32_t second)
-{
-    rf_chunk chunk;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        uint32_t pair = rf_high_bytes(i < 2 ? first : second, i % 2);
-        chunk.pairs[i] = rf_half2_from_bits(rf_mask_into(pair >> 1, 0x3F803F80, pair & 0x80008000));
-    }
-    return chunk;
-}
-
-/* A digit, minus 1, of the base-3 fractions in bytes 0 and 2. Each multiplication by 3 carries the next digit out of
- * the byte, into the bits that count 1 and 2 in the half 4.0. */
-RF_DEVICE half2 rf_trit_pair(uint32_t fractions, int digit)
-{
-#pragma unroll
-    for (int i = 0; i < RF_TRITS_PER_BYTE; i++)
-        if (i <= digit)
-            fractions = (fractions & 0x00FF00FF) * 3;
-    return rf_subtract(rf_mask_into(fractions, 0x03000300, 0x44004400), 5);
-}
+#include "backend/cuda/codes.cuh"
 
 /* `Words` is any type that gives the segment's words by index: an array of registers, or a view of the tile. */
 template <rf_type TYPE, typename Words> struct rf_gemv_segment {
@@ -150,20 +12,27 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
 
     Words words;
     uint32_t base, extra;
+    uint32_t extra_end; /* the word in which `extra` ends, until align_header */
 
-    RF_METHOD void read_header(const uint8_t *tile, int row, int t)
+    /* Only loads, so that a caller need not wait for them here. */
+    RF_METHOD void load_header(const uint8_t *tile, unsigned first_row, int row, unsigned t)
     {
         constexpr int N_WORDS = layout.header_words(), START = layout.codes_bytes();
-        const uint32_t *header = (const uint32_t *)(tile + START) + row * N_WORDS;
-        int bit = layout.base_bits + t * layout.extra_bits;
-        base = layout.base_bits ? __ldg(header) : 0;
-        extra = layout.extra_bits ? __ldg(header + bit / 32) : 0;
+        const uint32_t *header = (const uint32_t *)(tile + START) + first_row * N_WORDS;
+        unsigned bit = layout.base_bits + t * layout.extra_bits;
+        base = layout.base_bits ? __ldg(header + row * N_WORDS) : 0;
+        extra = layout.extra_bits ? __ldg(header + bit / 32 + row * N_WORDS) : 0;
+        extra_end = layout.extra_bits % 8 || layout.extra_bits == 24
+                        ? __ldg(header + (bit + layout.extra_bits - 1) / 32 + row * N_WORDS)
+                        : 0;
+    }
+
+    RF_METHOD void align_header(unsigned t)
+    {
         if constexpr (layout.has_two_bases)
             base >>= t / 2 * 16;
-        if constexpr (layout.extra_bits == 8 || layout.extra_bits == 16)
-            extra >>= bit % 32;
-        else if constexpr (layout.extra_bits % 32 != 0)
-            extra = __funnelshift_r(extra, __ldg(header + (bit + layout.extra_bits - 1) / 32), bit);
+        if constexpr (layout.extra_bits % 32 != 0)
+            extra = __funnelshift_r(extra, extra_end, layout.base_bits + t * layout.extra_bits);
     }
 
     /* The index-th field of `n_bits`, counting from word `first`. */
@@ -180,17 +49,17 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
         return from > to ? word >> (from - to) : word << (to - from);
     }
 
-    RF_METHOD rf_chunk plane_codes(int c) const
+    template <bool RAW> RF_METHOD rf_chunk plane_codes(int c) const
     {
         rf_chunk chunk;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             int quad = 2 * c + i / 2, lift = i % 2 * 4;
-            uint32_t ones = 0x10001u << lift, pair = lift ? 0x54005400 : 0x64006400;
+            uint32_t ones = 0x10001u << lift, pair = RAW ? 0 : lift ? 0x54005400 : 0x64006400;
             pair = rf_mask_into(plane(0, LOW, quad, 0), ones * ((1 << LOW) - 1), pair);
             if constexpr (HIGH > 0)
                 pair = rf_mask_into(plane(2 * LOW, HIGH, quad, LOW), ones * ((1 << HIGH) - 1) << LOW, pair);
-            chunk.pairs[i] = rf_subtract(pair, (1024 >> lift) + CENTRE);
+            chunk.pairs[i] = RAW ? rf_half2_from_bits(pair) : rf_subtract(pair, (1024 >> lift) + CENTRE);
         }
         return chunk;
     }
@@ -220,10 +89,10 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
     }
 
     /* Chunk c before scaling. The values have few bits, so they are exact. */
-    RF_METHOD rf_chunk codes(int c) const
+    template <bool RAW = false> RF_METHOD rf_chunk codes(int c) const
     {
         if constexpr (LOW > 0)
-            return plane_codes(c);
+            return plane_codes<RAW>(c);
         else if constexpr (TYPE == RF_Q1_0)
             return signed_copies(c, __float2half2_rn(1));
         else if constexpr (TYPE == RF_PTQ1_0)
@@ -235,26 +104,62 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
         else if constexpr (TYPE == RF_IQ1_M)
             return rf_chunk_of_iq1(field(0, c, 8), field(2, c, 4));
         else if constexpr (TYPE == RF_Q8_0)
-            return rf_chunk_of_bytes(words[2 * c], words[2 * c + 1], 128);
+            return rf_chunk_of_bytes<RAW>(words[2 * c], words[2 * c + 1], 128);
         else if constexpr (TYPE == RF_IQ4_NL || TYPE == RF_IQ4_XS)
-            return rf_chunk_of_bytes(rf_iq4_bytes(words[c]), rf_iq4_bytes(words[c] >> 16), 128);
-        else if constexpr (TYPE == RF_IQ2_XXS)
-            return rf_chunk_of_iq2(rf_iq2_xxs_grid, field(c / 4 * 2, c % 4, 8), even_signs(words[c / 4 * 2 + 1], c));
-        else if constexpr (TYPE == RF_IQ2_XS)
-            return rf_chunk_of_iq2(rf_iq2_xs_grid, field(0, c, 16) & 511, even_signs(field(0, c, 16) >> 9, 0));
-        else if constexpr (TYPE == RF_IQ2_S)
-            return rf_chunk_of_iq2(rf_iq2_s_grid, index(c, 2), field(2, c, 8));
-        else if constexpr (TYPE == RF_IQ3_XXS)
-            return rf_chunk_of_iq3(rf_iq3_xxs_grid, index(2 * c, 0), index(2 * c + 1, 0),
-                                   even_signs(words[4 + c / 4], c));
+            return rf_chunk_of_iq4<RAW>(words[c]);
         else
-            return rf_chunk_of_iq3(rf_iq3_s_grid, index(2 * c, 1), index(2 * c + 1, 1), field(4, c, 8));
+            return rf_chunk_of_magnitudes<RAW>(magnitudes(c), signs(c));
     }
 
-    /* The i-th codebook index: a low byte, with `n_high_bits` from the header above it. */
-    RF_METHOD int index(int i, int n_high_bits) const
+    /* The three parts of chunk c in the IQ2 and IQ3 types: its codebook entries, its signs, and its scale's index. */
+    RF_METHOD uint2 magnitudes(int c) const
     {
-        return field(0, i, 8) | rf_bit_field(extra, i, n_high_bits) << 8;
+        if constexpr (TYPE == RF_IQ2_XXS)
+            return rf_iq2_entry(rf_iq2_xxs_grid, byte(c / 4 * 2, c % 4));
+        else if constexpr (TYPE == RF_IQ2_XS)
+            return rf_iq2_entry(rf_iq2_xs_grid, field(0, c, 16) & 511);
+        else if constexpr (TYPE == RF_IQ2_S)
+            return rf_iq2_entry(rf_iq2_s_grid, byte(0, c) | rf_bit_field(extra, c, 2) << 8);
+        else if constexpr (TYPE == RF_IQ3_XXS)
+            return rf_iq3_entries(rf_iq3_xxs_grid, byte(0, 2 * c), byte(0, 2 * c + 1));
+        else
+            return rf_iq3_entries(rf_iq3_s_grid, nine_bits(2 * c), nine_bits(2 * c + 1));
+    }
+
+    RF_METHOD uint32_t signs(int c) const
+    {
+        if constexpr (TYPE == RF_IQ2_XXS)
+            return even_signs(words[c / 4 * 2 + 1], c);
+        else if constexpr (TYPE == RF_IQ2_XS)
+            return even_signs(field(0, c, 16) >> 9, 0);
+        else if constexpr (TYPE == RF_IQ3_XXS)
+            return even_signs(words[4 + c / 4], c);
+        else
+            return field(TYPE == RF_IQ2_S ? 2 : 4, c, 8);
+    }
+
+    RF_METHOD int scale_index(int c) const
+    {
+        if constexpr (TYPE == RF_IQ2_XXS)
+            return field(c / 4 * 2 + 1, 7, 4);
+        else if constexpr (TYPE == RF_IQ3_XXS)
+            return field(4 + c / 4, 7, 4);
+        else
+            return rf_bit_field(extra, TYPE == RF_IQ2_XS ? c / 2 : TYPE == RF_IQ2_S ? 4 + c / 2 : 4 + c / 4, 4);
+    }
+
+    /* What the base is multiplied by, besides 1 + 2 scale_index. */
+    static constexpr float CODEBOOK_FACTOR = TYPE == RF_IQ3_S ? 1 : TYPE == RF_IQ3_XXS ? 0.25f : 0.125f;
+
+    RF_METHOD uint32_t byte(int first, int i) const
+    {
+        return __byte_perm(words[first + i / 4], 0, 0x4440 + i % 4);
+    }
+
+    /* Byte i, with bit i of the header above it. */
+    RF_METHOD uint32_t nine_bits(int i) const
+    {
+        return rf_permute(words[i / 4], rf_spread(extra, i / 4, 0), 0xCC40 + 0x11 * (i % 4));
     }
 
     static RF_METHOD uint32_t even_signs(uint32_t sevens, int c)
@@ -295,16 +200,8 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
             return {d.x * (part(k, 8) - 128)};
         else if constexpr (TYPE == RF_IQ4_XS)
             return {d.x * (part(j, 6) - 32)};
-        else if constexpr (TYPE == RF_IQ2_XXS)
-            return {d.x / 8 * (1 + 2 * field(2 * j + 1, 7, 4))};
-        else if constexpr (TYPE == RF_IQ2_XS)
-            return {d.x / 8 * (1 + 2 * part(k, 4))};
-        else if constexpr (TYPE == RF_IQ2_S)
-            return {d.x / 8 * (1 + 2 * part(4 + k, 4))};
-        else if constexpr (TYPE == RF_IQ3_XXS)
-            return {d.x / 4 * (1 + 2 * field(4 + j, 7, 4))};
         else
-            return {d.x * (1 + 2 * part(4 + j, 4))};
+            return {d.x * CODEBOOK_FACTOR * (1 + 2 * scale_index(c))};
     }
 
     /* Values 2 i and 2 i + 1 of a type that is not quantised. */
@@ -360,35 +257,54 @@ template <rf_type TYPE, typename Words> struct rf_gemv_segment {
 RF_DEVICE uint4 rf_load_streaming(const uint4 *from)
 {
     uint4 v;
-    asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-        : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-        : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from));
     return v;
 }
 
-/* A warp dequantises a tile: consume(c, even, odd) receives chunk c of the lane's two rows, as halves. With
- * UNROLLED, c is a constant for every type. */
-template <rf_type TYPE, bool UNROLLED = false, typename Consume>
-RF_DEVICE void rf_decode_tile(const uint8_t *tile, int lane, Consume consume)
-{
-    constexpr int N_WORDS = rf_layout_of(TYPE).n_words, N_HELD = RF_MIN(N_WORDS, 16), N_PASSES = N_WORDS / N_HELD;
-#pragma unroll(UNROLLED ? N_PASSES : 1)
-    for (int pass = 0; pass < N_PASSES; pass++) {
-        rf_gemv_segment<TYPE, uint32_t[N_HELD]> even, odd;
+/* A lane's share of a tile, in registers. The types that are not quantised take several passes. */
+template <rf_type TYPE> struct rf_held_tile {
+    static constexpr int N_WORDS = rf_layout_of(TYPE).n_words, N_HELD = RF_MIN(N_WORDS, 16);
+    static constexpr int N_PASSES = N_WORDS / N_HELD, N_CHUNKS = RF_SEGMENT_CHUNKS / N_PASSES;
+    rf_gemv_segment<TYPE, uint32_t[N_HELD]> even, odd;
+
+    RF_METHOD void load(const uint8_t *tile, unsigned lane, int pass = 0)
+    {
+        const uint4 *own = (const uint4 *)tile + (lane + pass * N_HELD * 16);
 #pragma unroll
         for (int i = 0; i + 1 < N_HELD; i += 2) {
-            uint4 v = rf_load_streaming((const uint4 *)tile + (pass * N_HELD + i) * 16 + lane);
+            uint4 v = rf_load_streaming(own + i * 16);
             even.words[i] = v.x, even.words[i + 1] = v.y, odd.words[i] = v.z, odd.words[i + 1] = v.w;
         }
         if constexpr (N_WORDS % 2) {
             uint2 v = __ldg((const uint2 *)tile + (N_WORDS - 1) * 32 + lane);
             even.words[N_WORDS - 1] = v.x, odd.words[N_WORDS - 1] = v.y;
         }
-        even.read_header(tile, lane / 4 * 2, lane % 4);
-        odd.read_header(tile, lane / 4 * 2 + 1, lane % 4);
+        even.load_header(tile, lane / 4 * 2, 0, lane % 4);
+        odd.load_header(tile, lane / 4 * 2, 1, lane % 4);
+    }
+
+    RF_METHOD void align_headers(unsigned lane)
+    {
+        even.align_header(lane % 4);
+        odd.align_header(lane % 4);
+    }
+};
+
+/* A warp dequantises a tile: consume(c, even, odd) receives chunk c of the lane's two rows, as halves. With
+ * UNROLLED, c is a constant for every type. */
+template <rf_type TYPE, bool UNROLLED = false, typename Consume>
+RF_DEVICE void rf_decode_tile(const uint8_t *tile, int lane, Consume consume)
+{
+#pragma unroll(UNROLLED ? rf_held_tile <TYPE>::N_PASSES : 1)
+    for (int pass = 0; pass < rf_held_tile<TYPE>::N_PASSES; pass++) {
+        rf_held_tile<TYPE> held;
+        held.load(tile, lane, pass);
+        held.align_headers(lane);
 #pragma unroll
-        for (int c = 0; c < RF_SEGMENT_CHUNKS / N_PASSES; c++)
-            consume(pass * (RF_SEGMENT_CHUNKS / N_PASSES) + c, even.halves(c).bits(), odd.halves(c).bits());
+        for (int c = 0; c < held.N_CHUNKS; c++)
+            consume(pass * held.N_CHUNKS + c, held.even.halves(c).bits(), held.odd.halves(c).bits());
     }
 }
 
@@ -411,7 +327,8 @@ static __device__ __noinline__ __attribute__((unused)) rf_floats rf_read_chunk(c
     rf_with_type(weight.tile_type, [&](auto tag) {
         words.n_words = rf_layout_of(decltype(tag)::type).n_words;
         rf_gemv_segment<decltype(tag)::type, stored_words> segment = {words};
-        segment.read_header(tile, words.row, words.t);
+        segment.load_header(tile, words.row, 0, words.t);
+        segment.align_header(words.t);
         exact = segment.floats(chunk % RF_SEGMENT_CHUNKS);
     });
 #pragma unroll

@@ -58,7 +58,7 @@ typedef struct {
 
     bool overlaps; /* programmatic dependent launch: a kernel may start before the previous one ends */
     bool has_pool; /* stream-ordered allocation works */
-    rf_gpu_buffer workspace, tables;
+    rf_gpu_buffer workspace, tables, gemv_input;
     struct rf_staging *staging;
     struct rf_blas *blas; /* NULL without cuBLASLt */
 } rf_gpu;

@@ -71,6 +71,18 @@ template <rf_activation ACTIVATION> RF_DEVICE float rf_activate(float x)
         return rf_silu(x);
 }
 
+/* An FFN's hidden value, from its gate and up projections. */
+RF_DEVICE float rf_gated(rf_activation activation, float g, float u)
+{
+    if (activation == RF_SILU)
+        return rf_activate<RF_SILU>(g) * u;
+    if (activation == RF_GELU_TANH)
+        return rf_activate<RF_GELU_TANH>(g) * u;
+    g = g > RF_SWIGLU_LIMIT ? RF_SWIGLU_LIMIT : g; /* unlike fminf, this keeps a NaN */
+    u = fmaxf(fminf(u, RF_SWIGLU_LIMIT), -RF_SWIGLU_LIMIT);
+    return g * rf_sigmoid(RF_SWIGLU_ALPHA * g) * (u + 1);
+}
+
 /* Two halves in one register, and back. */
 RF_DEVICE uint32_t rf_half2_bits(half2 pair)
 {

@@ -2,11 +2,11 @@
  * workspace. */
 #include "backend/cuda/linear.h"
 
+#include "backend/cuda/gemv.h"
 #include "backend/cuda/route.h"
 
 /* Dequantising for cuBLASLt costs four bytes of traffic per weight, so short steps multiply directly from the tiles. */
 enum {
-    MAX_GEMV_ROWS = 64,         /* up to here the GEMV, 16 rows at a time */
     MAX_TILED_ROWS = 128,       /* up to here the tiled kernel, if the matrix is tall enough to fill the GPU */
     MIN_HOPPER_INT8_ROWS = 512, /* with fewer, Hopper is as fast in f16 */
     MAX_INT8_ASPECT = 6, /* a matrix that is taller than this, for its width, gives the logits and stays in f16 */
@@ -36,8 +36,7 @@ static bool needs_second_pass(rf_gpu *gpu, bump_allocator *allocator)
 
 static rf_f16_activations alloc_activations(bump_allocator *allocator, int n_rows, int n_cols)
 {
-    /* The GEMV reads two rows at a time through L1; half a cache line of padding puts them in different banks. */
-    int pitch = RF_ROUND_UP(n_cols, RF_TILE_COLS) + (n_rows <= MAX_GEMV_ROWS ? 32 : 0);
+    int pitch = RF_ROUND_UP(n_cols, RF_TILE_COLS);
     rf_f16_activations halves = {.n_rows = n_rows, .n_cols = n_cols, .pitch = pitch};
     halves.data = bump(allocator, (size_t)n_rows * pitch, sizeof *halves.data);
     halves.scales = bump(allocator, n_rows, sizeof *halves.scales);
@@ -58,7 +57,7 @@ static uint16_t *alloc_f16_output(bump_allocator *allocator, int n_rows, int n_c
 
 static void *alloc_blas_scratch(bump_allocator *allocator, int n_rows, size_t n_padded_values)
 {
-    return bump(allocator, n_rows > MAX_GEMV_ROWS, rf_blas_scratch_bytes(n_padded_values));
+    return bump(allocator, n_rows > RF_MAX_GEMV_ROWS, rf_blas_scratch_bytes(n_padded_values));
 }
 
 static size_t padded_values(int n_rows, int n_cols)
@@ -84,7 +83,7 @@ static void choose_form(rf_gpu *gpu, rf_gpu_matmul *matmul, bool may_be_int8)
     rf_f16_activations *x = &matmul->x;
     for (int i = 0; i < matmul->n_outputs; i++)
         may_be_int8 = may_be_int8 && rf_gpu_int8_supports(matmul, &matmul->outputs[i]);
-    bool is_hopper = x->n_rows > MAX_GEMV_ROWS && rf_gpu_has_wgmma(gpu);
+    bool is_hopper = x->n_rows > RF_MAX_GEMV_ROWS && rf_gpu_has_wgmma(gpu);
     bool is_forced = gpu->be.approximations.precision == RF_PRECISION_INT8;
     if (may_be_int8 && (is_forced || !is_hopper || x->n_rows >= MIN_HOPPER_INT8_ROWS))
         x->form = RF_FORM_INT8;
@@ -122,9 +121,8 @@ static void multiply_f16(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *blas_sc
 {
     int n_rows = matmul->x.n_rows;
     bool routed = matmul->routing.n_pairs;
-    bool tiled = routed ? matmul->routing.groups != NULL
-                        : n_rows > RF_GROUP_ROWS / 2 && n_rows <= MAX_TILED_ROWS && rf_gpu_tiled_fills(gpu, matmul);
-    if (!tiled && (routed || n_rows <= MAX_GEMV_ROWS)) {
+    bool tiled = routed || (n_rows > RF_GROUP_ROWS / 2 && n_rows <= MAX_TILED_ROWS && rf_gpu_tiled_fills(gpu, matmul));
+    if (!tiled && n_rows <= RF_MAX_GEMV_ROWS) {
         rf_gpu_gemv(gpu, matmul);
         return;
     }
@@ -171,6 +169,10 @@ static void multiply(rf_gpu *gpu, rf_gpu_matmul *matmul, void *blas_scratch)
 static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, rf_output_mode mode, rf_tensor x,
                        rf_norm norm)
 {
+    if (x.n_rows <= RF_EXACT_ROWS) {
+        rf_short_linear(gpu, to, n_projections, mode == RF_ADD, x, norm);
+        return;
+    }
     rf_gpu_matmul matmul = {.mode = mode, .n_outputs = n_projections};
     size_t n_values = 0;
     bool is_rotated = false, is_int8 = rf_gpu_approximates(gpu, mode == RF_ADD ? to->out : x);
@@ -255,6 +257,10 @@ static void run_ffn(rf_gpu *gpu, ffn_plan *n)
 void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
 {
     rf_gpu *gpu = rf_gpu_of(be);
+    if (x.n_rows <= RF_EXACT_ROWS) {
+        rf_short_feed_forward(gpu, x, h, norm, ffn);
+        return;
+    }
     bump_allocator allocator = {0};
     rf_f16_activations normed;
     ffn_scratch s;
@@ -291,12 +297,11 @@ static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *siz
     s.routes.logits = bump(allocator, (size_t)n_rows * (size->n_experts + 1), sizeof(float));
     s.routes.experts = bump(allocator, n_pairs, sizeof(int));
     s.routes.expert_weights = bump(allocator, n_pairs, sizeof(float));
-    if (n_rows > RF_EXACT_ROWS) { /* each expert in use may have one partly filled group */
-        s.routes.group_rows = group_rows[form];
-        s.routes.n_groups = n_pairs / s.routes.group_rows + RF_MIN(size->n_experts, n_pairs);
-        s.routes.order = bump(allocator, n_pairs, sizeof(int));
-        s.routes.groups = bump(allocator, s.routes.n_groups, sizeof(rf_expert_group));
-    }
+    s.routes.group_rows = group_rows[form];
+    /* Each expert in use may have one partly filled group. */
+    s.routes.n_groups = n_pairs / s.routes.group_rows + RF_MIN(size->n_experts, n_pairs);
+    s.routes.order = bump(allocator, n_pairs, sizeof(int));
+    s.routes.groups = bump(allocator, s.routes.n_groups, sizeof(rf_expert_group));
     s.routed = alloc_ffn(allocator, n_pairs, size->hidden_size, size->expert_size, true);
     s.routed_out = alloc_f16_output(allocator, n_pairs, size->hidden_size);
     if (size->ffn_size) {
@@ -336,7 +341,9 @@ static void approximate_logits(rf_gpu *gpu, float *logits, rf_f16_activations x,
 static void cast_and_route(rf_gpu *gpu, rf_f16_activations normed, const rf_routes *routes, rf_tensor h, rf_norm norm,
                            const rf_moe *moe)
 {
-    if (rf_gpu_approximates(gpu, h)) {
+    if (h.n_rows <= RF_EXACT_ROWS) { /* only from rf_cuda_route, which has no use for `normed` */
+        rf_gpu_short_router(gpu, routes->logits, h, norm, moe);
+    } else if (rf_gpu_approximates(gpu, h)) {
         rf_f16_activations halves = normed;
         halves.form = normed.form == RF_FORM_INT8 ? RF_FORM_F16 : normed.form;
         rf_gpu_cast(gpu, halves, true, h, rf_router_norm(moe, norm), NULL);
@@ -353,6 +360,10 @@ static void cast_and_route(rf_gpu *gpu, rf_f16_activations normed, const rf_rout
 void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe)
 {
     rf_gpu *gpu = rf_gpu_of(be);
+    if (x.n_rows <= RF_EXACT_ROWS) {
+        rf_short_experts(gpu, x, h, norm, moe);
+        return;
+    }
     rf_max_shapes size = {.n_rows = x.n_rows,
                           .hidden_size = x.n_cols,
                           .ffn_size = moe->shared_gate ? moe->shared.gate->n_rows : 0,
@@ -425,5 +436,5 @@ size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes)
         alloc_rotated(&ffn, &x, max_shapes->has_rotations);
         alloc_rotated(&ffn, &s.hidden, max_shapes->has_rotations);
     }
-    return RF_MAX(projection.bytes, ffn.bytes);
+    return RF_MAX(RF_MAX(projection.bytes, ffn.bytes), rf_short_step_workspace(max_shapes));
 }

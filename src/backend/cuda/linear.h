@@ -16,6 +16,12 @@ void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm n
 /* The peak rf_gpu_workspace request of those operations. */
 size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes);
 
+/* The same for steps of up to RF_EXACT_ROWS rows. */
+void rf_short_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, bool adds, rf_tensor x, rf_norm norm);
+void rf_short_feed_forward(rf_gpu *gpu, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn);
+void rf_short_experts(rf_gpu *gpu, rf_tensor x, rf_tensor h, rf_norm norm, const rf_moe *moe);
+size_t rf_short_step_workspace(const rf_max_shapes *max_shapes);
+
 void rf_cuda_add(rf_backend *be, rf_tensor x, rf_tensor y, rf_norm norm, const float *scale);
 void rf_cuda_layer_norm(rf_backend *be, rf_tensor x, rf_norm norm, const float *bias);
 void rf_cuda_activate(rf_backend *be, rf_tensor x, const rf_elementwise *f);

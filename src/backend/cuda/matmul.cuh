@@ -41,19 +41,26 @@ RF_DEVICE void rf_prefetch_tile(const uint8_t *tile, int bytes, int lane)
         rf_prefetch(tile + at);
 }
 
-/* sums[i] += the tile times the i-th group of eight activation rows. Lane 4 g + t reads row g of each group: rows[i]
- * points to the tile's columns in that row, plus t chunks. */
-template <rf_type TYPE, int N>
-RF_DEVICE void rf_multiply_tile(float (&sums)[N][4], const uint8_t *tile, const uint4 *const (&rows)[N], int lane)
+/* sums[i] += chunk c of a tile times the i-th group of eight activation rows. Lane 4 g + t reads row g of each group:
+ * rows[i] points to the tile's columns in that row, plus t chunks. Its next chunk is `stride` later. */
+template <int N>
+RF_DEVICE void rf_multiply_chunk(float (&sums)[N][4], const uint4 *const (&rows)[N], int stride, int c, uint4 even,
+                                 uint4 odd)
 {
-    rf_decode_tile<TYPE>(tile, lane, [&](int c, uint4 even, uint4 odd) {
 #pragma unroll
-        for (int i = 0; i < N; i++) {
-            uint4 x = rows[i][4 * c];
-            rf_mma_f16(sums[i], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
-            rf_mma_f16(sums[i], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
-        }
-    });
+    for (int i = 0; i < N; i++) {
+        uint4 x = rows[i][stride * c];
+        rf_mma_f16(sums[i], {even.x, odd.x, even.y, odd.y}, x.x, x.y);
+        rf_mma_f16(sums[i], {even.z, odd.z, even.w, odd.w}, x.z, x.w);
+    }
+}
+
+template <rf_type TYPE, int N>
+RF_DEVICE void rf_multiply_tile(float (&sums)[N][4], const uint8_t *tile, const uint4 *const (&rows)[N], int lane,
+                                int stride = 4)
+{
+    rf_decode_tile<TYPE>(tile, lane,
+                         [&](int c, uint4 even, uint4 odd) { rf_multiply_chunk(sums, rows, stride, c, even, odd); });
 }
 
 /* A whole tile as the A fragments of rf_multiply_tile, so that the code that uses them is not repeated for each type.

@@ -69,7 +69,7 @@ typedef struct {
     int n_pairs, pairs_per_row;    /* n_pairs is 0 for a dense matmul */
     const int *experts;            /* [n_pairs] */
     const int *order;              /* [n_pairs], the pairs sorted by expert; groups are ranges of it */
-    const rf_expert_group *groups; /* [n_groups], trailing ones may be empty; NULL for a short step */
+    const rf_expert_group *groups; /* [n_groups], trailing ones may be empty */
     int n_groups;
 } rf_routing;
 
@@ -99,7 +99,7 @@ void rf_gpu_cast_rotated(rf_gpu *gpu, rf_f16_activations x);
 void rf_gpu_rotate(rf_gpu *gpu, rf_f16_activations x, rf_rotation rotation);
 void rf_gpu_unrotate(rf_gpu *gpu, rf_tensor x, rf_rotation rotation);
 
-/* Three implementations of the same matmul: a batch-invariant GEMV for a few rows, a tiled kernel for any number, and
+/* Three implementations of the same matmul: the GEMV for a few rows of a dense one, a tiled kernel for any number, and
  * cuBLASLt for one output that rf_blas_supports. `scratch` has rf_blas_scratch_bytes. */
 void rf_gpu_gemv(rf_gpu *gpu, const rf_gpu_matmul *matmul);
 void rf_gpu_matmul_tiled(rf_gpu *gpu, const rf_gpu_matmul *matmul);

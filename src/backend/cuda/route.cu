@@ -1,11 +1,12 @@
 #include "backend/cuda/route.h"
 
 #include "backend/cuda/decode.cuh"
+#include "backend/cuda/top_experts.cuh"
 
 namespace
 {
 
-constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, MAX_SCORING_WARPS = 8, CHOSEN_ROWS = 4, SORTING_BLOCKS = 16;
+constexpr int SCORED_EXPERTS = 4, SCORED_ROWS = 8, SCORING_WARPS = 2, CHOSEN_ROWS = 4, SORTING_BLOCKS = 16;
 
 /* A chunk of an expert's router row, times the norm weight. An index past the last expert reads the shared gate. */
 RF_DEVICE rf_floats read_router(const rf_gpu_weight &router, const rf_gpu_weight &gate, const float *norm_weight,
@@ -36,11 +37,11 @@ RF_DEVICE float sum_across(float (&values)[32], int lane)
 }
 
 /* logits = [router; gate] norm(x). A block takes a few rows and a few experts, and its threads split the columns. */
-__global__ void __launch_bounds__(32 * MAX_SCORING_WARPS)
+__global__ void __launch_bounds__(32 * SCORING_WARPS)
     router_logits(rf_routes routes, rf_tensor x, const float *norm_weight, const __grid_constant__ rf_gpu_weight router,
                   const __grid_constant__ rf_gpu_weight gate, const float *bias, float scale)
 {
-    __shared__ float of_warps[MAX_SCORING_WARPS][32];
+    __shared__ float of_warps[SCORING_WARPS][32];
     rf_await_inputs();
     int first_row = blockIdx.x * SCORED_ROWS, first_expert = blockIdx.y * SCORED_EXPERTS;
     float sums[SCORED_ROWS * SCORED_EXPERTS] = {};
@@ -75,52 +76,20 @@ __global__ void __launch_bounds__(32 * MAX_SCORING_WARPS)
     routes.logits[(size_t)row * (router.shape.n_rows + 1) + expert] = logit;
 }
 
-/* A positive key with the same order as the floats. A NaN also gets a key, so only real experts are ever chosen. */
-RF_DEVICE uint32_t sort_key(float logit)
-{
-    uint32_t bits = __float_as_uint(logit + 0.0f);
-    return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
-}
-
-/* A warp for each row selects its top-k experts in descending order, and lane i keeps the i-th. */
+/* A warp for each row. */
 __global__ void select_experts(rf_routes routes, int n_rows, int n_experts, int n_used, bool unnormalised,
                                const float *expert_scales)
 {
-    __shared__ uint32_t all_keys[CHOSEN_ROWS][RF_MAX_EXPERTS];
     rf_await_inputs();
-    int lane = threadIdx.x % 32, row = blockIdx.x * CHOSEN_ROWS + threadIdx.x / 32, kept = 0;
+    int lane = threadIdx.x % 32, row = blockIdx.x * CHOSEN_ROWS + threadIdx.x / 32;
     if (row >= n_rows)
         return;
-    uint32_t *keys = all_keys[threadIdx.x / 32]; /* a lane touches only its own */
     const float *logits = routes.logits + (size_t)row * (n_experts + 1);
-#pragma unroll 8
-    for (int e = lane; e < n_experts; e += 32)
-        keys[e] = sort_key(logits[e]);
-    for (int i = 0; i < n_used; i++) {
-        uint32_t best = 0, expert = 0;
-#pragma unroll 8
-        for (int e = lane; e < n_experts; e += 32)
-            if (keys[e] > best)
-                best = keys[e], expert = e;
-        expert = __reduce_min_sync(RF_ALL_LANES, best == __reduce_max_sync(RF_ALL_LANES, best) ? expert : ~0u);
-        if (lane == expert % 32)
-            keys[expert] = 0;
-        if (lane == i)
-            kept = expert;
-    }
-    float logit = logits[kept], largest = __shfl_sync(RF_ALL_LANES, logit, 0);
-    float weight = lane < n_used ? expf(logit - largest) : 0, total = rf_warp_sum(weight);
-    if (unnormalised) {
-        total = 0;
-        for (int e = lane; e < n_experts; e += 32)
-            total += expf(logits[e] - largest);
-        total = rf_warp_sum(total);
-    }
-    if (expert_scales)
-        weight *= expert_scales[kept];
+    int expert = rf_top_experts(logits, n_experts, n_used);
+    float weight = rf_expert_weight(logits, expert, n_experts, n_used, unnormalised, expert_scales);
     if (lane < n_used) {
-        routes.experts[row * n_used + lane] = kept;
-        routes.expert_weights[row * n_used + lane] = weight / total;
+        routes.experts[row * n_used + lane] = expert;
+        routes.expert_weights[row * n_used + lane] = weight;
     }
 }
 
@@ -214,12 +183,12 @@ f16_rows results_of(const rf_gpu_matmul *matmul)
 
 void rf_gpu_router_logits(rf_gpu *gpu, const rf_routes *routes, rf_tensor x, rf_norm norm, const rf_moe *moe)
 {
-    int n_experts = moe->router->n_rows, n_warps = x.n_rows <= RF_EXACT_ROWS ? MAX_SCORING_WARPS : 2;
+    int n_experts = moe->router->n_rows;
     /* Without a shared expert, the router's first row takes the gate's place, and that logit is never read. */
     const rf_weight *gate = moe->shared_gate ? moe->shared_gate : moe->router;
     int n_logits = moe->shared_gate ? n_experts + 1 : n_experts;
     dim3 grid(RF_CEIL_DIV(x.n_rows, SCORED_ROWS), RF_CEIL_DIV(n_logits, SCORED_EXPERTS));
-    rf_launch(gpu, router_logits, grid, 32 * n_warps, 0, *routes, x, rf_router_norm(moe, norm).weight,
+    rf_launch(gpu, router_logits, grid, 32 * SCORING_WARPS, 0, *routes, x, rf_router_norm(moe, norm).weight,
               *rf_gpu_weight_of(moe->router), *rf_gpu_weight_of(gate), moe->router_bias,
               rf_scale_or_one(moe->router_scale));
 }

@@ -79,9 +79,20 @@ void rf_gpu_upload(rf_gpu *gpu, void *to, const void *host, size_t bytes)
     }
 }
 
-/* Each part is transferred while the previous one is copied out of pinned memory. */
+static bool is_pinned(const void *host)
+{
+    struct cudaPointerAttributes found;
+    return cudaPointerGetAttributes(&found, host) == cudaSuccess && found.type == cudaMemoryTypeHost;
+}
+
+/* Unless `host` is itself pinned, each part is transferred while the previous one is copied out of pinned memory. */
 void rf_gpu_download(rf_gpu *gpu, void *host, const void *from, size_t bytes)
 {
+    if (bytes && rf_gpu_ok(gpu) && is_pinned(host)) {
+        rf_gpu_check(gpu, cudaMemcpyAsync(host, from, bytes, cudaMemcpyDeviceToHost, gpu->stream), "running a step");
+        rf_gpu_check(gpu, cudaStreamSynchronize(gpu->stream), "running a step");
+        return;
+    }
     struct {
         char *to;
         const char *from;

@@ -12,7 +12,7 @@
 
 RF_VK_SHADER(matmul_coopmat);
 
-enum { MAX_HOST_THREADS = 8 };
+enum { MAX_HOST_THREADS = 8, LARGE_TILE_BYTES = 42 << 10 };
 
 /* Steps */
 
@@ -119,10 +119,12 @@ static void choose_features(rf_vk_physical *physical, rf_vulkan_options options)
 void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
 {
     static const rf_vk_tile plain[] = {{32, 64, 2, 0, 0}, {64, 64, 2, 0, 0}, {128, 64, 2, 0, 0}};
-    static const rf_vk_tile coopmat[] = {{32, 64, 2, 1, 4}, {64, 128, 1, 1, 4}, {128, 128, 1, 2, 2}};
+    static const rf_vk_tile coopmat[] = {{32, 64, 2, 1, 4}, {64, 128, 1, 1, 4}, {128, 128, 2, 2, 2}};
     bool has_coopmat = vk->physical.has_coopmat, is_software = kind == RF_VK_SOFTWARE;
     for (size_t i = 0; i < RF_COUNT(vk->tiles); i++)
         vk->tiles[i] = (has_coopmat ? coopmat : plain)[is_software ? 0 : i];
+    if (has_coopmat && vk->physical.properties.limits.maxComputeSharedMemorySize < LARGE_TILE_BYTES)
+        vk->tiles[RF_COUNT(vk->tiles) - 1].step_groups = 1;
     vk->attend_batch = is_software ? 2 : 8;
     vk->gemv_rows = is_software ? 1 : 8;
     vk->gemv_slices = is_software ? 4 : 32;

@@ -3,168 +3,10 @@
 #include "backend/cuda/linear.h"
 
 #include "backend/cuda/gemv.h"
+#include "backend/cuda/matmul_plan.h"
 #include "backend/cuda/route.h"
 
-/* Dequantising for cuBLASLt costs four bytes of traffic per weight, so short steps multiply directly from the tiles. */
-enum {
-    MAX_TILED_ROWS = 128,       /* up to here the tiled kernel, if the matrix is tall enough to fill the GPU */
-    MIN_HOPPER_INT8_ROWS = 512, /* with fewer, Hopper is as fast in f16 */
-    MAX_INT8_ASPECT = 6, /* a matrix that is taller than this, for its width, gives the logits and stays in f16 */
-};
-
-/* An operation lays out its scratch twice: first with `memory` NULL, to measure it, and then in the workspace. */
-typedef struct {
-    char *memory;
-    size_t bytes;
-} bump_allocator;
-
-static void *bump(bump_allocator *allocator, size_t count, size_t item_bytes)
-{
-    size_t offset = rf_gpu_bump(&allocator->bytes, count * item_bytes);
-    return allocator->memory ? allocator->memory + offset : NULL;
-}
-
-/* After the measuring pass, reserves the workspace and returns true. Returns false after the second pass, or on
- * failure. */
-static bool needs_second_pass(rf_gpu *gpu, bump_allocator *allocator)
-{
-    if (allocator->memory)
-        return false;
-    *allocator = (bump_allocator){rf_gpu_workspace(gpu, allocator->bytes), 0};
-    return allocator->memory;
-}
-
-static rf_f16_activations alloc_activations(bump_allocator *allocator, int n_rows, int n_cols)
-{
-    int pitch = RF_ROUND_UP(n_cols, RF_TILE_COLS);
-    rf_f16_activations halves = {.n_rows = n_rows, .n_cols = n_cols, .pitch = pitch};
-    halves.data = bump(allocator, (size_t)n_rows * pitch, sizeof *halves.data);
-    halves.scales = bump(allocator, n_rows, sizeof *halves.scales);
-    halves.column_factors = bump(allocator, (size_t)2 * pitch, sizeof *halves.column_factors);
-    return halves;
-}
-
-static void alloc_rotated(bump_allocator *allocator, rf_f16_activations *x, bool is_needed)
-{
-    if (is_needed)
-        x->rotated = bump(allocator, (size_t)x->n_rows * x->pitch, sizeof *x->rotated);
-}
-
-static uint16_t *alloc_f16_output(bump_allocator *allocator, int n_rows, int n_cols)
-{
-    return bump(allocator, (size_t)n_rows * rf_f16_pitch(n_cols), sizeof(uint16_t));
-}
-
-static void *alloc_blas_scratch(bump_allocator *allocator, int n_rows, size_t n_padded_values)
-{
-    return bump(allocator, n_rows > RF_MAX_GEMV_ROWS, rf_blas_scratch_bytes(n_padded_values));
-}
-
-static size_t padded_values(int n_rows, int n_cols)
-{
-    return (size_t)RF_ROUND_UP(n_rows, RF_INT8_TILE_OUTPUTS) * RF_ROUND_UP(n_cols, RF_TILE_COLS);
-}
-
-static rf_matmul_output output_of(rf_linear linear, void *out, rf_output_mode mode)
-{
-    int n_cols = linear.weight->n_rows;
-    return (rf_matmul_output){
-        .weight = *rf_gpu_weight_of(linear.weight),
-        .bias = linear.bias,
-        .out = out,
-        .pitch = mode == RF_STORE_F16 ? rf_f16_pitch(n_cols) : n_cols,
-        .scale = rf_scale_or_one(linear.scale),
-    };
-}
-
-/* Chooses the form of a dense matmul's activations, and so its kernel. */
-static void choose_form(rf_gpu *gpu, rf_gpu_matmul *matmul, bool may_be_int8)
-{
-    rf_f16_activations *x = &matmul->x;
-    for (int i = 0; i < matmul->n_outputs; i++)
-        may_be_int8 = may_be_int8 && rf_gpu_int8_supports(matmul, &matmul->outputs[i]);
-    bool is_hopper = x->n_rows > RF_MAX_GEMV_ROWS && rf_gpu_has_wgmma(gpu);
-    bool is_forced = gpu->be.approximations.precision == RF_PRECISION_INT8;
-    if (may_be_int8 && (is_forced || !is_hopper || x->n_rows >= MIN_HOPPER_INT8_ROWS))
-        x->form = RF_FORM_INT8;
-    else if (is_hopper && x->n_rows <= RF_WGMMA_GROUP_ROWS && !x->rotated)
-        x->form = RF_FORM_WGMMA;
-    else
-        x->form = RF_FORM_F16;
-}
-
-/* The form in which a matmul's activations are first cast. Those that will be rotated begin in f16. */
-static rf_f16_activations first_form(const rf_gpu_matmul *matmul)
-{
-    rf_f16_activations x = matmul->x;
-    if (x.rotated)
-        x.form = RF_FORM_F16;
-    return x;
-}
-
-/* Points each output at the activations in its weight's basis, and rotates them if any needs that. */
-static void choose_bases(rf_gpu *gpu, rf_gpu_matmul *matmul)
-{
-    const rf_rotation *rotation = NULL;
-    for (rf_matmul_output *output = matmul->outputs; output < matmul->outputs + matmul->n_outputs; output++) {
-        output->x = matmul->x.data;
-        if (rf_is_rotated(&output->weight.shape)) {
-            output->x = matmul->x.rotated;
-            rotation = &output->weight.shape.rotation;
-        }
-    }
-    if (rotation)
-        rf_gpu_rotate(gpu, matmul->x, *rotation);
-}
-
-static void multiply_f16(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *blas_scratch)
-{
-    int n_rows = matmul->x.n_rows;
-    bool routed = matmul->routing.n_pairs;
-    bool tiled = routed || (n_rows > RF_GROUP_ROWS / 2 && n_rows <= MAX_TILED_ROWS && rf_gpu_tiled_fills(gpu, matmul));
-    if (!tiled && n_rows <= RF_MAX_GEMV_ROWS) {
-        rf_gpu_gemv(gpu, matmul);
-        return;
-    }
-    rf_gpu_matmul rest = *matmul;
-    rest.n_outputs = 0;
-    for (int i = 0; i < matmul->n_outputs; i++)
-        if (!tiled && rf_blas_supports(gpu, matmul, &matmul->outputs[i]))
-            rf_blas_matmul(gpu, matmul, &matmul->outputs[i], blas_scratch);
-        else
-            rest.outputs[rest.n_outputs++] = matmul->outputs[i];
-    rf_gpu_matmul_tiled(gpu, &rest);
-}
-
-/* The int8 rows replace the f16 ones, so the outputs that are not rotated, which are small, go first and in f16. */
-static void multiply_rotated_int8(rf_gpu *gpu, const rf_gpu_matmul *matmul, void *blas_scratch)
-{
-    rf_gpu_matmul plain = *matmul, rotated = *matmul;
-    plain.n_outputs = rotated.n_outputs = 0;
-    for (int i = 0; i < matmul->n_outputs; i++) {
-        rf_gpu_matmul *part = rf_is_rotated(&matmul->outputs[i].weight.shape) ? &rotated : &plain;
-        part->outputs[part->n_outputs++] = matmul->outputs[i];
-    }
-    if (plain.n_outputs)
-        multiply_f16(gpu, &plain, blas_scratch);
-    rf_gpu_cast_rotated(gpu, matmul->x);
-    rf_gpu_matmul_int8(gpu, &rotated, blas_scratch);
-}
-
-static void multiply(rf_gpu *gpu, rf_gpu_matmul *matmul, void *blas_scratch)
-{
-    choose_bases(gpu, matmul);
-    if (matmul->x.form == RF_FORM_F16)
-        multiply_f16(gpu, matmul, blas_scratch);
-    else if (matmul->x.form == RF_FORM_WGMMA)
-        rf_gpu_matmul_tiled_hopper(gpu, matmul);
-    else if (matmul->routing.n_pairs)
-        rf_gpu_experts_int8(gpu, matmul);
-    else if (matmul->x.rotated)
-        multiply_rotated_int8(gpu, matmul, blas_scratch);
-    else
-        rf_gpu_matmul_int8(gpu, matmul, blas_scratch);
-}
+enum { MAX_INT8_ASPECT = 6 }; /* a matrix that is taller than this, for its width, gives the logits and stays in f16 */
 
 static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, rf_output_mode mode, rf_tensor x,
                        rf_norm norm)
@@ -179,23 +21,23 @@ static void run_linear(rf_gpu *gpu, const rf_projection *to, int n_projections, 
     for (int i = 0; i < n_projections; i++) {
         rf_gpu_weight weight = rf_gpu_first_rows(to[i].linear.weight, to[i].out.n_cols);
         rf_linear linear = {&weight.shape, to[i].linear.bias, to[i].linear.scale};
-        matmul.outputs[i] = output_of(linear, to[i].out.data, mode);
-        n_values += padded_values(to[i].out.n_cols, x.n_cols);
+        matmul.outputs[i] = rf_output_of(linear, to[i].out.data, mode);
+        n_values += rf_padded_values(to[i].out.n_cols, x.n_cols);
         is_int8 = is_int8 && to[i].out.n_cols <= MAX_INT8_ASPECT * x.n_cols;
         is_rotated = is_rotated || rf_is_rotated(to[i].linear.weight);
     }
-    bump_allocator allocator = {0};
+    rf_bump_allocator allocator = {0};
     void *blas_scratch;
     do {
-        matmul.x = alloc_activations(&allocator, x.n_rows, x.n_cols);
-        alloc_rotated(&allocator, &matmul.x, is_rotated);
-        blas_scratch = alloc_blas_scratch(&allocator, x.n_rows, n_values);
-    } while (needs_second_pass(gpu, &allocator));
+        matmul.x = rf_bump_activations(&allocator, x.n_rows, x.n_cols);
+        rf_bump_rotated(&allocator, &matmul.x, is_rotated);
+        blas_scratch = rf_bump_blas_scratch(&allocator, x.n_rows, n_values);
+    } while (rf_needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !x.n_rows)
         return;
-    choose_form(gpu, &matmul, is_int8);
-    rf_gpu_cast(gpu, first_form(&matmul), false, x, norm, NULL);
-    multiply(gpu, &matmul, blas_scratch);
+    rf_choose_form(gpu, &matmul, is_int8);
+    rf_gpu_cast(gpu, rf_first_form(&matmul), false, x, norm, NULL);
+    rf_multiply(gpu, &matmul, blas_scratch);
 }
 
 void rf_cuda_linear(rf_backend *be, const rf_projection *to, int n_projections, rf_tensor x, rf_norm norm)
@@ -208,6 +50,11 @@ void rf_cuda_linear_add(rf_backend *be, rf_tensor x, rf_tensor h, rf_linear line
     run_linear(rf_gpu_of(be), &(rf_projection){x, linear}, 1, RF_ADD, h, (rf_norm){0});
 }
 
+static uint16_t *alloc_f16_output(rf_bump_allocator *allocator, int n_rows, int n_cols)
+{
+    return rf_bump_array(allocator, (size_t)n_rows * rf_f16_pitch(n_cols), sizeof(uint16_t));
+}
+
 /* The intermediate activations of an FFN. */
 typedef struct {
     uint16_t *gate, *up;
@@ -215,14 +62,15 @@ typedef struct {
     void *blas;
 } ffn_scratch;
 
-static ffn_scratch alloc_ffn(bump_allocator *allocator, int n_rows, int hidden_size, int ffn_size, bool routed)
+static ffn_scratch alloc_ffn(rf_bump_allocator *allocator, int n_rows, int hidden_size, int ffn_size, bool routed)
 {
     ffn_scratch s;
     s.gate = alloc_f16_output(allocator, n_rows, ffn_size);
     s.up = alloc_f16_output(allocator, n_rows, ffn_size);
-    s.hidden = alloc_activations(allocator, n_rows, ffn_size);
-    s.blas = alloc_blas_scratch(allocator, routed ? 0 : n_rows,
-                                RF_MAX(padded_values(ffn_size, hidden_size), padded_values(hidden_size, ffn_size)));
+    s.hidden = rf_bump_activations(allocator, n_rows, ffn_size);
+    s.blas =
+        rf_bump_blas_scratch(allocator, routed ? 0 : n_rows,
+                             RF_MAX(rf_padded_values(ffn_size, hidden_size), rf_padded_values(hidden_size, ffn_size)));
     return s;
 }
 
@@ -239,19 +87,22 @@ static ffn_plan plan_ffn(void *out, rf_output_mode mode, rf_f16_activations h, c
 {
     ffn_plan n = {.blas = s->blas, .activation = ffn->activation};
     rf_linear gate = {.weight = ffn->gate}, up = {.weight = ffn->up}, down = {.weight = ffn->down, .scale = ffn->scale};
-    n.in = (rf_gpu_matmul){
-        h, RF_STORE_F16, 2, {output_of(gate, s->gate, RF_STORE_F16), output_of(up, s->up, RF_STORE_F16)}, routing};
-    n.down = (rf_gpu_matmul){s->hidden, mode, 1, {output_of(down, out, mode)}, routing};
+    n.in = (rf_gpu_matmul){h,
+                           RF_STORE_F16,
+                           2,
+                           {rf_output_of(gate, s->gate, RF_STORE_F16), rf_output_of(up, s->up, RF_STORE_F16)},
+                           routing};
+    n.down = (rf_gpu_matmul){s->hidden, mode, 1, {rf_output_of(down, out, mode)}, routing};
     n.down.routing.pairs_per_row = 1;
     return n;
 }
 
 static void run_ffn(rf_gpu *gpu, ffn_plan *n)
 {
-    multiply(gpu, &n->in, n->blas);
-    rf_gpu_cast_gated(gpu, first_form(&n->down), n->down.mode == RF_STORE_F16, &n->in, n->activation, n->gate_bias,
+    rf_multiply(gpu, &n->in, n->blas);
+    rf_gpu_cast_gated(gpu, rf_first_form(&n->down), n->down.mode == RF_STORE_F16, &n->in, n->activation, n->gate_bias,
                       n->up_bias);
-    multiply(gpu, &n->down, n->blas);
+    rf_multiply(gpu, &n->down, n->blas);
 }
 
 void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, const rf_ffn *ffn)
@@ -261,21 +112,21 @@ void rf_cuda_feed_forward(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm
         rf_short_feed_forward(gpu, x, h, norm, ffn);
         return;
     }
-    bump_allocator allocator = {0};
+    rf_bump_allocator allocator = {0};
     rf_f16_activations normed;
     ffn_scratch s;
     do {
-        normed = alloc_activations(&allocator, x.n_rows, x.n_cols);
+        normed = rf_bump_activations(&allocator, x.n_rows, x.n_cols);
         s = alloc_ffn(&allocator, x.n_rows, x.n_cols, ffn->gate->n_rows, false);
-        alloc_rotated(&allocator, &normed, rf_is_rotated(ffn->up));
-        alloc_rotated(&allocator, &s.hidden, rf_is_rotated(ffn->down));
-    } while (needs_second_pass(gpu, &allocator));
+        rf_bump_rotated(&allocator, &normed, rf_is_rotated(ffn->up));
+        rf_bump_rotated(&allocator, &s.hidden, rf_is_rotated(ffn->down));
+    } while (rf_needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !x.n_rows)
         return;
     ffn_plan n = plan_ffn(x.data, ffn->overwrite ? RF_STORE : RF_ADD, normed, ffn, &s, (rf_routing){0});
-    choose_form(gpu, &n.in, rf_gpu_approximates(gpu, x));
-    choose_form(gpu, &n.down, rf_gpu_approximates(gpu, x));
-    rf_gpu_cast(gpu, first_form(&n.in), true, h, norm, NULL);
+    rf_choose_form(gpu, &n.in, rf_gpu_approximates(gpu, x));
+    rf_choose_form(gpu, &n.down, rf_gpu_approximates(gpu, x));
+    rf_gpu_cast(gpu, rf_first_form(&n.in), true, h, norm, NULL);
     run_ffn(gpu, &n);
 }
 
@@ -289,19 +140,19 @@ typedef struct {
 static const int group_rows[] = {
     [RF_FORM_F16] = RF_GROUP_ROWS, [RF_FORM_WGMMA] = RF_WGMMA_GROUP_ROWS, [RF_FORM_INT8] = RF_INT8_GROUP_ROWS};
 
-static moe_scratch alloc_moe(bump_allocator *allocator, const rf_max_shapes *size, rf_form form)
+static moe_scratch alloc_moe(rf_bump_allocator *allocator, const rf_max_shapes *size, rf_form form)
 {
     int n_rows = size->n_rows, n_pairs = n_rows * size->n_experts_used;
-    moe_scratch s = {.h = alloc_activations(allocator, n_rows, size->hidden_size)};
-    s.routes.inverse_rms = bump(allocator, n_rows, sizeof(float));
-    s.routes.logits = bump(allocator, (size_t)n_rows * (size->n_experts + 1), sizeof(float));
-    s.routes.experts = bump(allocator, n_pairs, sizeof(int));
-    s.routes.expert_weights = bump(allocator, n_pairs, sizeof(float));
+    moe_scratch s = {.h = rf_bump_activations(allocator, n_rows, size->hidden_size)};
+    s.routes.inverse_rms = rf_bump_array(allocator, n_rows, sizeof(float));
+    s.routes.logits = rf_bump_array(allocator, (size_t)n_rows * (size->n_experts + 1), sizeof(float));
+    s.routes.experts = rf_bump_array(allocator, n_pairs, sizeof(int));
+    s.routes.expert_weights = rf_bump_array(allocator, n_pairs, sizeof(float));
     s.routes.group_rows = group_rows[form];
     /* Each expert in use may have one partly filled group. */
     s.routes.n_groups = n_pairs / s.routes.group_rows + RF_MIN(size->n_experts, n_pairs);
-    s.routes.order = bump(allocator, n_pairs, sizeof(int));
-    s.routes.groups = bump(allocator, s.routes.n_groups, sizeof(rf_expert_group));
+    s.routes.order = rf_bump_array(allocator, n_pairs, sizeof(int));
+    s.routes.groups = rf_bump_array(allocator, s.routes.n_groups, sizeof(rf_expert_group));
     s.routed = alloc_ffn(allocator, n_pairs, size->hidden_size, size->expert_size, true);
     s.routed_out = alloc_f16_output(allocator, n_pairs, size->hidden_size);
     if (size->ffn_size) {
@@ -327,7 +178,7 @@ static void approximate_logits(rf_gpu *gpu, float *logits, rf_f16_activations x,
     rf_gpu_matmul matmul = {.x = x, .mode = RF_STORE, .n_outputs = moe->shared_gate ? 2 : 1};
     rf_linear linears[] = {{moe->router, moe->router_bias, moe->router_scale}, {.weight = moe->shared_gate}};
     for (int i = 0; i < matmul.n_outputs; i++) {
-        matmul.outputs[i] = output_of(linears[i], logits + (i ? n_experts : 0), RF_STORE);
+        matmul.outputs[i] = rf_output_of(linears[i], logits + (i ? n_experts : 0), RF_STORE);
         matmul.outputs[i].pitch = n_experts + 1;
         matmul.outputs[i].x = x.data;
     }
@@ -371,11 +222,11 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
                           .n_experts_used = moe->n_used,
                           .expert_size = moe->routed.gate->n_rows};
     rf_form form = routed_form(gpu, x);
-    bump_allocator allocator = {0};
+    rf_bump_allocator allocator = {0};
     moe_scratch s;
     do
         s = alloc_moe(&allocator, &size, form);
-    while (needs_second_pass(gpu, &allocator));
+    while (rf_needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !x.n_rows)
         return;
 
@@ -396,8 +247,8 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
         return;
     }
     ffn_plan shared = plan_ffn(s.shared_out, RF_STORE_F16, s.h, &moe->shared, &s.shared, (rf_routing){0});
-    choose_form(gpu, &shared.in, rf_gpu_approximates(gpu, x));
-    choose_form(gpu, &shared.down, rf_gpu_approximates(gpu, x));
+    rf_choose_form(gpu, &shared.in, rf_gpu_approximates(gpu, x));
+    rf_choose_form(gpu, &shared.down, rf_gpu_approximates(gpu, x));
     if (shared.in.x.form != form)
         rf_gpu_cast(gpu, shared.in.x, true, h, norm, NULL);
     run_ffn(gpu, &shared);
@@ -407,14 +258,14 @@ void rf_cuda_experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, con
 void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm norm, const rf_moe *moe)
 {
     rf_gpu *gpu = rf_gpu_of(be);
-    bump_allocator allocator = {0};
+    rf_bump_allocator allocator = {0};
     rf_routes routes = {.experts = out.experts, .expert_weights = out.factors};
     rf_f16_activations normed;
     do {
-        normed = alloc_activations(&allocator, h.n_rows, h.n_cols);
-        routes.inverse_rms = bump(&allocator, h.n_rows, sizeof(float));
-        routes.logits = bump(&allocator, (size_t)h.n_rows * (moe->router->n_rows + 1), sizeof(float));
-    } while (needs_second_pass(gpu, &allocator));
+        normed = rf_bump_activations(&allocator, h.n_rows, h.n_cols);
+        routes.inverse_rms = rf_bump_array(&allocator, h.n_rows, sizeof(float));
+        routes.logits = rf_bump_array(&allocator, (size_t)h.n_rows * (moe->router->n_rows + 1), sizeof(float));
+    } while (rf_needs_second_pass(gpu, &allocator));
     if (!allocator.memory || !h.n_rows)
         return;
     normed.form = routed_form(gpu, h);
@@ -423,18 +274,18 @@ void rf_cuda_route(rf_backend *be, rf_expert_choices out, rf_tensor h, rf_norm n
 
 size_t rf_cuda_linear_workspace(const rf_max_shapes *max_shapes)
 {
-    bump_allocator projection = {0}, ffn = {0};
-    rf_f16_activations x = alloc_activations(&projection, max_shapes->n_rows, max_shapes->hidden_size);
-    alloc_rotated(&projection, &x, max_shapes->has_rotations);
+    rf_bump_allocator projection = {0}, ffn = {0};
+    rf_f16_activations x = rf_bump_activations(&projection, max_shapes->n_rows, max_shapes->hidden_size);
+    rf_bump_rotated(&projection, &x, max_shapes->has_rotations);
     /* The padded size of the matrix is unknown here, so assume the cap. */
-    alloc_blas_scratch(&projection, max_shapes->n_rows, SIZE_MAX);
+    rf_bump_blas_scratch(&projection, max_shapes->n_rows, SIZE_MAX);
     if (max_shapes->n_experts) {
         alloc_moe(&ffn, max_shapes, RF_FORM_F16);
     } else {
-        alloc_activations(&ffn, max_shapes->n_rows, max_shapes->hidden_size);
+        rf_bump_activations(&ffn, max_shapes->n_rows, max_shapes->hidden_size);
         ffn_scratch s = alloc_ffn(&ffn, max_shapes->n_rows, max_shapes->hidden_size, max_shapes->ffn_size, false);
-        alloc_rotated(&ffn, &x, max_shapes->has_rotations);
-        alloc_rotated(&ffn, &s.hidden, max_shapes->has_rotations);
+        rf_bump_rotated(&ffn, &x, max_shapes->has_rotations);
+        rf_bump_rotated(&ffn, &s.hidden, max_shapes->has_rotations);
     }
     return RF_MAX(RF_MAX(projection.bytes, ffn.bytes), rf_short_step_workspace(max_shapes));
 }

@@ -272,8 +272,6 @@ static void extra_slots_come_out_of_the_pages(void **state)
 {
     (void)state;
     enum { N_USERS = 4, N_STEPS = 7, STEP_ROWS = RF_EXACT_ROWS };
-    if (gpus[0]->alloc_array) /* its pages need not be adjacent, so they cannot hold a state */
-        skip();
     trial t = start(open_model(&(pairing){"qwen35", NULL}), (rf_placement){0});
     size_t n_vocab = t.model->config.n_vocab;
     rf_seq *seqs[N_USERS] = {rf_seq_new(t.kv_pool, &err)};
@@ -334,7 +332,9 @@ int main(int argc, char **argv)
     rf_random random = {1};
     for (int i = 0; i < N_TEXT; i++)
         text[i] = rf_random_below(&random, N_WORDS);
-    int n_failed = cmocka_run_group_tests(tests, NULL, NULL);
+    /* The last test does not apply where pages need not be adjacent, since they cannot hold a state. */
+    size_t n_tests = RF_COUNT(tests) - (gpus[0]->alloc_array != NULL);
+    int n_failed = _cmocka_run_group_tests(argv[0], tests, n_tests, NULL, NULL);
     for (int i = 0; i < RF_N_PRETEND_GPUS; i++)
         gpus[i]->close(gpus[i]);
     host->close(host);

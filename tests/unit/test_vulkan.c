@@ -159,6 +159,7 @@ static void test_long_work_is_divided_among_submissions(void **state)
 {
     rf_vk *vk = *state;
     vk->api.vkQueueSubmit = note_submission;
+    rf_vk_choose_sizes(vk, RF_VK_SOFTWARE); /* work is divided by tiles, and a GPU's are too wide for so many */
     rf_values whole = run_ffns(&vk->be, LONG_ROWS);
     size_t n_before = n_submissions;
     vk->submit_flop = 2.0 * LONG_ROWS * D * F / 3;

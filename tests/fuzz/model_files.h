@@ -161,6 +161,13 @@ static void convert_model(const rf_model *model, unsigned options)
     config.rope_adjacent = model->config.rope_adjacent;
     config.query_scale = model->config.query_scale;
     config.tiled_value_heads = model->config.tiled_value_heads;
+
+    /* GGUF's M-RoPE sections count only the pairs that exist. */
+    int n_pairs = config.rope_dims / 2;
+    assert(config.rope_row_pairs == RF_MIN(model->config.rope_row_pairs, (n_pairs + 1) / 3));
+    assert(config.rope_col_pairs == RF_MIN(model->config.rope_col_pairs, n_pairs / 3));
+    config.rope_row_pairs = model->config.rope_row_pairs;
+    config.rope_col_pairs = model->config.rope_col_pairs;
     assert(memcmp((const char *)&config, (const char *)&model->config, sizeof config) == 0);
     assert(copy->eos == model->eos && rf_str_equal(copy->template_source, model->template_source));
     rf_model_close(copy);

@@ -465,7 +465,7 @@ static void a_failed_restore_leaves_no_hole_in_the_window(void **state)
     add_turn(b, &chat, 400);
     serve(b, &chat);
     start(b, 4 * MAX_PAGES, 0, RF_KV_F16);
-    serve_until(b, &(rf_prompt){.tokens = {chat.tokens.items, 100}}, 100, true);
+    serve_until(b, &(rf_prompt){.tokens = {chat.tokens.items, .n = 100}}, 100, true);
 
     rf_names files = list_files(b);
     for (size_t i = 0; i < files.n; i++)

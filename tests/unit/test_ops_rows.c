@@ -161,7 +161,7 @@ static rf_values run_rows(rf_rig *rig, const void *shape, rf_batching batching)
         case ENCODER:
             be->add(be, x, second_input, (rf_norm){0}, NULL);
             be->layer_norm(be, x, norm, first.bias);
-            be->activate(be, x, &(rf_elementwise){RF_FN_GELU});
+            be->activate(be, x, &(rf_elementwise){.function = RF_FN_GELU});
             break;
         case ADD:
             be->add(be, x, second_input, s->T % 3 ? norm : (rf_norm){0}, s->T % 2 ? first.bias : NULL);

@@ -44,6 +44,8 @@ static bool step(rf_task *task, rf_error *err)
 static void end(rf_task *task)
 {
     ((fake *)task)->n_ends++;
+    if (last_stepped == (fake *)task)
+        last_stepped = NULL;
 }
 
 static bool progress(rf_task *task, double share_done)

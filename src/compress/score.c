@@ -54,9 +54,9 @@ typedef struct {
     double ms[RF_N_SIGNALS], reranker_placing_ms; /* what BM25 and the main reranker took, or 0 */
 } scoring;
 
-static int estimate_tokens(const scoring *s)
+static int estimate_tokens(const rf_score_job *job)
 {
-    return (int)(s->job->text.n / BYTES_PER_TOKEN);
+    return (int)(job->text.n / BYTES_PER_TOKEN);
 }
 
 static double count_tokens(const rf_signal_results *results)
@@ -199,7 +199,7 @@ static bool run_reranker(scoring *s, rf_error *err)
     model_task t = {.scoring = s, .signal = RF_RERANKER};
     t.rerank = rf_rerank_pass_new(s->scorer->reranker, &f->segments, s->short_question, f->logits, err);
     double tokenising_ms = rf_now_ms() - start_ms;
-    bool ok = t.rerank && run_task(&t, estimate_tokens(s), err) && rf_rerank_pass_finish(t.rerank, err);
+    bool ok = t.rerank && run_task(&t, estimate_tokens(s->job), err) && rf_rerank_pass_finish(t.rerank, err);
     if (ok && rf_rerank_pass_is_main(t.rerank)) { /* the multilingual model's time includes loading it */
         s->ms[RF_RERANKER] = tokenising_ms + t.stepping_ms;
         s->reranker_placing_ms = t.placing_ms;
@@ -273,8 +273,8 @@ static void *tokenize_and_run_bm25(void *context)
 /* Moves the progress on to a model's signal. */
 static void begin_share(scoring *s, rf_signal signal)
 {
-    double whole_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s), estimate_tokens(s));
-    double signal_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s) & RF_SIGNAL(signal), estimate_tokens(s));
+    double whole_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s), estimate_tokens(s->job));
+    double signal_ms = rf_scorer_cost_ms(s->scorer, usable_signals(s) & RF_SIGNAL(signal), estimate_tokens(s->job));
     s->share_before += s->signal_share;
     s->signal_share = whole_ms > 0 ? signal_ms / whole_ms : 0;
 }
@@ -361,7 +361,7 @@ static rf_scores *score_locally(rf_scorer *scorer, const rf_score_job *job, rf_e
 /* If the remote fails, that counts as the drafter's failure, and the local signals are used. */
 static rf_scores *score_remotely(rf_scorer *scorer, const rf_score_job *job, rf_error *err)
 {
-    int n_tokens = (int)(job->text.n / BYTES_PER_TOKEN);
+    int n_tokens = estimate_tokens(job);
     double start = rf_now_ms();
     double expected_ms = rf_scorer_cost_ms(scorer, job->signals, n_tokens);
     rf_error problem;

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 
 RECORDED = Path(__file__).parent / "oracle" / "log_probs.json"
-ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen35", "qwen35moe", "smollm3", "granite"]
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen35", "qwen35moe", "smollm3", "granite", "granitemoe"]
 ARCHITECTURES += ["qwen3moe", "gemma3", "gemma4", "gemma4-moe", "gemma4-e", "gpt-oss", "mistral3", "muse-glimmer"]
 CONVERTIBLE = [*ARCHITECTURES, "smollm3-yarn", "granite-yarn", "granite-linear"]
 TINY_MODELS = [

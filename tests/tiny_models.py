@@ -165,6 +165,9 @@ CONFIGS |= {
     "mistral-sliding": sizes(2, 96, 6, 2, model_type="mistral", intermediate_size=160, sliding_window=40),
 }
 
+CONFIGS["granitemoe"] = CONFIGS["granite"] | {"model_type": "granitemoe", "intermediate_size": 64}
+CONFIGS["granitemoe"] |= {"num_local_experts": 5, "num_experts_per_tok": 3}
+
 # Those that come inside a multimodal model: its config, with the smallest tower, and the root of the tensors' names.
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 MULTIMODAL = {
@@ -444,8 +447,18 @@ class GptOssWeights(Weights):
         self.normal(f"{at}.experts.down_proj_bias", (experts, self.width), 0.3)
 
 
+class GraniteMoeWeights(Weights):
+    def mixture(self, at):
+        experts, hidden = self.config["num_local_experts"], self.config["intermediate_size"]
+        at = at.replace("mlp", "block_sparse_moe")
+        self.normal(f"{at}.router.layer.weight", (experts, self.width), 3 * self.width**-0.5)
+        self.normal(f"{at}.input_linear.weight", (experts, 2 * hidden, self.width), self.width**-0.5)
+        self.normal(f"{at}.output_linear.weight", (experts, self.width, hidden), hidden**-0.5)
+
+
 def weights_for(config, seed):
     kinds = {"gemma3": GemmaWeights, "gemma4": Gemma4Weights, "gpt_oss": GptOssWeights, "muse": MuseWeights}
+    kinds["granitemoe"] = GraniteMoeWeights
     kind = next((kind for prefix, kind in kinds.items() if config["model_type"].startswith(prefix)), Weights)
     return kind(config, seed)
 

@@ -17,6 +17,8 @@ from tiny_models import MULTIMODAL
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FILES = ["config.json", "tokenizer*.json", "model*.safetensors*"]
 # Rows where two experts' router logits are within 0.001, so that an f16 cache may change which is chosen.
 TIED_ROUTES = {"gemma4-moe": [572]}
 
@@ -60,9 +62,18 @@ def test_real_model(build, smol, prose):
 @pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])
 def test_real_family(build, prose, repository):
     """These need 13 GB of memory, and a download of 5 or 6 GB."""
-    folder = snapshot_download(repository, allow_patterns=["config.json", "tokenizer*.json", "model*.safetensors*"])
+    folder = snapshot_download(repository, allow_patterns=FILES)
     tokens = AutoTokenizer.from_pretrained(folder).encode(prose[:2000])[:200]
     assert worst_gap(log_probs(build, folder, [tokens])[0], expected(folder, tokens)) < 0.05
+
+
+def test_real_mixture_of_experts(build, prose):
+    """Rounding changes some rows' last expert, so the mean is bounded more tightly than the worst."""
+    folder = snapshot_download(MIXTURE, allow_patterns=FILES)
+    tokens = AutoTokenizer.from_pretrained(folder).encode(prose[:4000])[:400]
+    got, want = log_probs(build, folder, [tokens])[0], expected(folder, tokens)
+    assert worst_gap(got, want) < 0.5
+    assert np.abs(got - want).mean() < 0.01
 
 
 if __name__ == "__main__":

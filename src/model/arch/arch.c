@@ -9,6 +9,7 @@
     ROW(rf_arch_gemma4)       \
     ROW(rf_arch_gpt_oss)      \
     ROW(rf_arch_granite)      \
+    ROW(rf_arch_granitemoe)   \
     ROW(rf_arch_llama)        \
     ROW(rf_arch_mistral3)     \
     ROW(rf_arch_muse_glimmer) \

@@ -1,4 +1,4 @@
-/* granite.c: IBM's dense Granite 3, a plain transformer with four scalars:
+/* granite.c: IBM's Granite 3, a plain transformer or mixture of experts with four scalars:
  *
  *   x = embedding_scale embed(token)             score = score_scale q . k
  *   x += residual_scale sublayer(norm(x))        logits = W_head norm(x) / logit_divisor */
@@ -38,14 +38,35 @@ static bool read_gguf(rf_model_config *config, const rf_gguf_metadata *metadata,
     return true;
 }
 
+#define GRANITE_FIELDS                                                                                   \
+    .defaults = {.embedding_scale = 1, .residual_scale = 1, .logit_divisor = 1}, .has_rope_table = true, \
+    .read_json = read_json, .read_gguf = read_gguf, .describe_layer = describe_layer, .gguf_permutes_qk = true
+
 const rf_arch rf_arch_granite = {
     .name = "granite",
     .model_types = {"granite"},
     .settings = {rf_dense_settings, settings},
-    .defaults = {.embedding_scale = 1, .residual_scale = 1, .logit_divisor = 1},
-    .has_rope_table = true,
-    .read_json = read_json,
-    .read_gguf = read_gguf,
-    .describe_layer = describe_layer,
-    .gguf_permutes_qk = true,
+    GRANITE_FIELDS,
+};
+
+static const rf_setting expert_settings[] = {
+    RF_SIZE(n_experts, "num_local_experts", "expert_count", RF_MAX_EXPERTS),
+    RF_SIZE(n_experts_used, "num_experts_per_tok", "expert_used_count", RF_MAX_EXPERTS_USED),
+    RF_SIZE(expert_size, "intermediate_size", "feed_forward_length", RF_MAX_WIDTH),
+    {0},
+};
+
+static const rf_tensor_rename expert_renames[] = {
+    {"mlp.gate.", "block_sparse_moe.router.layer."},
+    {"mlp.experts.gate_up_proj", "block_sparse_moe.input_linear.weight"},
+    {"mlp.experts.down_proj", "block_sparse_moe.output_linear.weight"},
+    {0},
+};
+
+const rf_arch rf_arch_granitemoe = {
+    .name = "granitemoe",
+    .model_types = {"granitemoe"},
+    .settings = {expert_settings, settings},
+    .renames = expert_renames,
+    GRANITE_FIELDS,
 };

@@ -104,6 +104,8 @@ static int find_layer_size(const char *key)
 static int size_in_layer(const rf_model_config *c, int which, int layer)
 {
     rf_layer_spec spec = rf_layer_spec_of(c, layer);
+    if (!spec.ffn_size) /* a family with only experts may state their size as the FFN's */
+        spec.ffn_size = c->expert_size;
     return *(const int *)((const char *)&spec + layer_sizes[which].offset);
 }
 

@@ -3,7 +3,7 @@
 
     bench/expert_use.py TEXT...
 
-riffle cannot run this model, so its routing comes from transformers, and the rule of src/model/host_experts.c is
+The routing comes from transformers, and the rule of src/model/host_experts.c is
 applied to that. The first half of each text is the prompt, and the second half stands for the reply.
 """
 

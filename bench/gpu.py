@@ -1,11 +1,11 @@
 #!/usr/bin/env python3
-"""Times models under limits on GPU memory, beside llama.cpp, and prints a Markdown table.
+"""Times prefill and decode on an NVIDIA GPU beside llama.cpp, and prints a Markdown table.
 
-    bench/placement.py build/riffle --llama-bench PATH 35b-a3b.gguf:8:4096 27b.gguf:12:2048
+    bench/gpu.py build/riffle --llama-bench PATH 27b.gguf 27b.gguf:12 35b-a3b.gguf:8:4096
 
-A case is MODEL:GIB:UBATCH. llama.cpp gets that micro-batch, flash attention and pinned host memory, and its own fitter
-chooses what stays on the GPU. Several micro-batches may be given with commas, and each gets a row. The peaks come from
-nvidia-smi, so nothing else may use the GPU.
+A case is MODEL[:GIB[:UBATCH]]. GIB limits GPU memory; llama.cpp's own fitter then chooses what stays on the GPU.
+llama.cpp gets flash attention, pinned host memory and that micro-batch, by default 2048. It decodes from an empty
+context, and riffle after the prompt. The peaks come from nvidia-smi, so nothing else may use the GPU.
 """
 
 import argparse
@@ -38,30 +38,38 @@ def print_row(case: str, engine: str, prefill: float, decode: float, peak_gib: f
     print(f"| {case} | {engine} | {prefill:,.0f} | {decode:.1f} | {peak_gib:.2f} |", flush=True)
 
 
+def measure(args: argparse.Namespace, model: str, gib: str = "", ubatch: str = "2048") -> None:
+    name, common = f"{Path(model).stem} | {gib}", ["-m", model, "-t", args.threads]
+    flags = ["--device", args.device, "--prompt", args.prompt, "--generate", args.generate, "--repeat", args.repeat]
+    limit = ["--vram", f"{gib}GiB"] if gib else []
+    ours, peak = run_watched([args.riffle.absolute(), "bench", *common, *flags, *limit, "--json"])
+    print_row(name, "riffle", ours["prefill_tok_s"], ours["decode_tok_s"], peak)
+    if not args.llama_bench:
+        return
+
+    flags = ["-p", args.prompt, "-n", args.generate, "-r", args.repeat, "-fa", 1, "--load-mode", "none"]
+    flags += ["-b", max(int(ubatch), 2048), "-ub", ubatch]
+    if gib:
+        total_mib = int(subprocess.run(gpu_query("memory.total"), capture_output=True, check=True).stdout)
+        flags += ["-fitt", total_mib - int(float(gib) * 1024), "-fitc", args.prompt + args.generate]
+    (prefill, decode), peak = run_watched([args.llama_bench, *common, *flags, "-o", "json"])
+    print_row(name, "llama.cpp", prefill["avg_ts"], decode["avg_ts"], peak)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("riffle", type=Path)
     parser.add_argument("cases", nargs="+")
-    parser.add_argument("--llama-bench", type=Path)
+    parser.add_argument("--llama-bench", type=Path, help="built for the same back end")
+    parser.add_argument("--device", choices=["cuda", "vulkan"], default="cuda")
     parser.add_argument("--prompt", type=int, default=8192)
-    parser.add_argument("--generate", type=int, default=32)
+    parser.add_argument("--generate", type=int, default=64)
+    parser.add_argument("--repeat", type=int, default=1)
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    total_mib = int(subprocess.run(gpu_query("memory.total"), capture_output=True, check=True).stdout)
-
     print(HEADING)
     for case in args.cases:
-        model, gib, ubatches = case.rsplit(":", 2)
-        name, common = f"{Path(model).stem} | {gib}", ["-m", model, "-t", args.threads]
-        sizes = ["--vram", f"{gib}GiB", "--prompt", args.prompt, "--generate", args.generate]
-        ours, peak = run_watched([args.riffle.absolute(), "bench", *common, *sizes, "--json"])
-        print_row(name, "riffle", ours["prefill_tok_s"], ours["decode_tok_s"], peak)
-        for ubatch in ubatches.split(",") if args.llama_bench else []:
-            fit = ["-fitt", total_mib - int(float(gib) * 1024), "-fitc", args.prompt + args.generate]
-            flags = ["-fa", 1, "-b", max(int(ubatch), 2048), "-ub", ubatch, "--load-mode", "none", "-r", 1]
-            sizes = ["-p", args.prompt, "-n", args.generate]
-            (prefill, decode), peak = run_watched([args.llama_bench, *common, *fit, *flags, *sizes, "-o", "json"])
-            print_row(name, f"llama.cpp, `-ub {ubatch}`", prefill["avg_ts"], decode["avg_ts"], peak)
+        measure(args, *case.split(":"))
 
 
 if __name__ == "__main__":

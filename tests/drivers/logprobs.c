@@ -1,5 +1,6 @@
-/* logprobs MODEL [device=cpu|ref|cuda] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0]
- *                [precision=f16|auto|int8] [geforce=0] [host_layers=0] [host_experts=0] [host_ffn=0] [first_stage=0]
+/* logprobs MODEL [device=cpu|ref|cuda|vulkan] [threads=1] [k=f16] [v=f16] [step=512] [quantise=0]
+ *                [precision=f16|auto|int8] [sparse=0] [geforce=0]
+ *                [host_layers=0] [host_experts=0] [host_ffn=0] [first_stage=0]
  *
  * `first_stage` is how many layers a second back end of the same device runs.
  * Each line of input is token ids. A line of output has the log probability of each after the first. */
@@ -95,7 +96,9 @@ int main(int argc, char **argv)
     rf_placement placement = {.quantise = number(setting(words, "quantise=", "0"))};
     rf_backend *be = open_backend(setting(words, "device=", "cpu"), number(setting(words, "threads=", "1")), &err);
     if (be) {
-        rf_backend_enable_approximations(be, (rf_approximations){precision_of(setting(words, "precision=", "f16")), 0});
+        rf_approximations approximations = {precision_of(setting(words, "precision=", "f16")),
+                                            strtod(setting(words, "sparse=", "0"), NULL)};
+        rf_backend_enable_approximations(be, approximations);
         rf_act_as_small_gpu(be, number(setting(words, "geforce=", "0")));
     }
     rf_model *model = be ? rf_model_open(argv[1], &err) : NULL;

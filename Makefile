@@ -3,6 +3,7 @@
 # make package   makes a .deb and a tarball in build/, or a zip on Windows
 # make demo      answers a question about a long document, compressed and not
 # make test      runs the tests on all cores; PYTEST_FLAGS go to pytest
+# make test-gpu  runs the tests that need a GPU: those of CUDA and Vulkan, or the kinds in GPU_TESTS
 # make lint      runs the formatters and linters, and compiles the code for Windows and macOS
 # make fuzz      runs each fuzz target, or those in FUZZ, for FUZZ_SECONDS
 # make sanitize  runs the tests under ASan, UBSan and LSan, and the server's under TSan
@@ -15,6 +16,7 @@ BUILD ?= build
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc 2>/dev/null || sysctl -n hw.ncpu)
 FUZZ_SECONDS ?= 5
+GPU_TESTS ?= cuda|vulkan
 VENV = .venv
 # The tests in a file share servers and models, so each file stays in one process.
 PYTEST = $(VENV)/bin/pytest --numprocesses=$(JOBS) --dist=loadfile
@@ -31,7 +33,7 @@ BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-opens
 SERVER_TESTS = cache dashboard dialects http isolation server upstream
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: all configure install package demo test test-programs lint fuzz sanitize oracle benches clean
+.PHONY: all configure install package demo test test-gpu test-programs lint fuzz sanitize oracle benches clean
 
 all: configure
 	@cmake --build $(BUILD) --parallel $(JOBS)
@@ -61,6 +63,9 @@ test: test-programs
 	-@tools/install-packages chromium chromium-driver
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 	$(PYTEST) --build=$(BUILD) $(PYTEST_FLAGS)
+
+test-gpu: test-programs
+	ctest --test-dir $(BUILD) -C gpu -L '$(GPU_TESTS)' --output-on-failure --parallel $(JOBS) --no-tests=error
 
 lint: configure $(VENV)/ready
 	@tools/install-packages clang-format clang-tidy

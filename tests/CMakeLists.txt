@@ -34,6 +34,7 @@ if(WIN32 OR APPLE) # the rest needs Linux and its linker
 endif()
 
 include(vulkan.cmake)
+include(gpu.cmake)
 
 # Other builds only compile the fuzz targets, which shows them to the linter.
 add_custom_target(fuzzers)

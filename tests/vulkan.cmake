@@ -1,6 +1,6 @@
 # The Vulkan back end's tests run on a GPU, or else on lavapipe, under the validation layers. Lavapipe takes too long
 # to compile every test's shaders, so these cases are those that cover each operation, weight type and KV type.
-# `test_ops_NAME vulkan` and `test_ops_NAME vulkan-plain` run all.
+# gpu.cmake has them all.
 file(GLOB vulkan_drivers /usr/share/vulkan/icd.d/*.json /etc/vulkan/icd.d/*.json)
 if(NOT has_vulkan OR NOT vulkan_drivers OR RIFFLE_SANITIZE)
   return()

@@ -511,8 +511,9 @@ static void test_a_proposer_that_fails_is_left_out_and_named(void **state)
     assert_string_equal(m.speculation.failure.message, "dflash stopped drafting: it broke");
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    cmocka_set_test_filter(argc > 1 ? argv[1] : NULL);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_lookup_follows_loops_and_the_source),
         cmocka_unit_test(test_lookup_takes_the_last_of_the_longest_matches),

@@ -1,0 +1,60 @@
+# The tests that need a real GPU, which only `ctest -C gpu` runs. Most are one case each, so that many cores can share
+# the reference's arithmetic and the compiling of shaders. Their labels are cuda and vulkan, and for the CUDA tests
+# under compute-sanitizer, the name of its tool.
+
+# add_gpu_test(LABEL PROGRAM ARGUMENT...)
+function(add_gpu_test label program)
+  string(JOIN "." name ${label} ${program} ${ARGN})
+  string(REPLACE "*" "all" name ${name})
+  if(label MATCHES "check$") # riffle asks for more memory than there is, on purpose, so API errors are expected
+    set(sanitizer ${COMPUTE_SANITIZER} --tool ${label} --report-api-errors no --error-exitcode 1)
+  endif()
+  add_test(NAME ${name} CONFIGURATIONS gpu COMMAND ${sanitizer} $<TARGET_FILE:${program}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} FAIL_REGULAR_EXPRESSION "Running 0 test;^skipped")
+  if(name MATCHES "a_full_gpu")
+    set_tests_properties(${name} PROPERTIES RUN_SERIAL ON)
+  endif()
+endfunction()
+
+# The same for each case of the program, whose name follows the arguments.
+function(add_gpu_cases label program)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS unit/${program}.c)
+  file(STRINGS unit/${program}.c cases REGEX "^ +(cmocka_unit_test|TEST_ON_BOTH|WITH_DEVICE)\\([a-z0-9_]+\\),$")
+  list(TRANSFORM cases REPLACE ".*\\((.*)\\)," "\\1")
+  if(label MATCHES "check$")
+    list(REMOVE_ITEM cases test_a_fault_loses_the_gpu)
+  endif()
+  foreach(case ${cases})
+    add_gpu_test(${label} ${program} ${ARGN} *${case}) # the star admits the variants for a small GPU
+  endforeach()
+endfunction()
+
+set(op_tests test_ops_rows test_ops_attention test_ops_delta_net test_ops_placement)
+
+if(CMAKE_CUDA_COMPILER AND RIFFLE_CUDA)
+  find_program(COMPUTE_SANITIZER compute-sanitizer HINTS ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/bin)
+  foreach(label cuda memcheck racecheck synccheck)
+    foreach(program ${op_tests})
+      add_gpu_cases(${label} ${program} cuda)
+    endforeach()
+    add_gpu_cases(${label} test_gpu)
+    add_gpu_cases(${label} test_gpu_int8)
+    add_gpu_test(${label} test_sparse_attention)
+  endforeach()
+  foreach(label cuda memcheck)
+    add_gpu_cases(${label} test_placement cuda)
+    add_gpu_test(${label} test_cache *CUDA*)
+    add_gpu_test(${label} test_draft_heads)
+    add_gpu_test(${label} test_speculate *on_a_gpu)
+  endforeach()
+endif()
+
+if(has_vulkan)
+  foreach(variant vulkan vulkan-dot vulkan-plain)
+    foreach(program ${op_tests})
+      add_gpu_cases(vulkan ${program} ${variant})
+    endforeach()
+  endforeach()
+  add_gpu_cases(vulkan test_vulkan vulkan)
+  add_gpu_test(vulkan test_placement vulkan)
+endif()

@@ -74,6 +74,8 @@ def test_ollama_package(server):
     assert (np.array(reply.embeddings) == want).all() and reply.prompt_eval_count > 256
     assert server.post("/api/embed", {"input": LONG})["truncated"] == [0]
     assert len(client.embed("any", "a", dimensions=8).embeddings[0]) == 8
+    assert {len(client.embed("any", "a", dimensions=n).embeddings[0]) for n in (0, 9999)} == {384}
+    assert client.show("any").capabilities == ["embedding"] and len(client.ps().models) == 1
     assert client.embed("any", "").embeddings == []
     assert (np.array(client.embeddings("any", TEXTS[0]).embedding) == want[0]).all()
     with pytest.raises(ollama.ResponseError, match="too large"):
@@ -109,6 +111,11 @@ def test_a_server_with_only_an_embedding_model(server):
 def test_ollama_lists_the_embedding_model(build, tiny, decoder):
     with serve(build, tiny / "llama", "--embedding-model", decoder) as server:
         assert [model["name"] for model in server.get("/api/tags")["models"]] == ["llama:latest", "decoder:latest"]
+        assert "use /api/embed" in server.post("/api/generate", {"model": "decoder", "keep_alive": 0}, 400)["error"]
+        assert [model["name"] for model in server.get("/api/ps")["models"]] == ["llama:latest", "decoder:latest"]
+        shown = server.post("/api/show", {"model": "decoder:latest"})
+        n_dims = len(server.post("/api/embed", {"input": "a"})["embeddings"][0])
+        assert (shown["capabilities"], shown["model_info"]["embedding.embedding_length"]) == (["embedding"], n_dims)
 
 
 def test_a_full_queue_refuses_and_a_hang_up_frees_it(server):

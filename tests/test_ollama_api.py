@@ -60,15 +60,15 @@ def test_chat_and_generate_say_what_the_chat_api_says(server, client):
     for _ in range(5):
         options = {"temperature": draw.uniform(0.5, 2), "top_k": draw.randint(2, 50), "seed": draw.randint(0, 999)}
         messages = [{"role": "system", "content": "Be brief."}, *HELLO]
-        wanted = server.chat(messages, max_tokens=8, **options)
+        wanted = server.chat(messages, max_tokens=8, enable_thinking=False, **options)
         text, usage = wanted["choices"][0]["message"]["content"], wanted["usage"]
         options |= {"num_predict": 8, "num_ctx": 4096}
-        reply = client.chat("tiny:latest", messages, options=options)
+        reply = client.chat("tiny:latest", messages, think=False, options=options)
         assert (reply.model, reply.message.content, reply.done) == ("tiny:latest", text, True)
         assert (reply.prompt_eval_count, reply.eval_count) == (usage["prompt_tokens"], usage["completion_tokens"])
         assert reply.total_duration >= reply.eval_duration > 0
-        assert client.generate("tiny", "Hello.", system="Be brief.", options=options).response == text
-        pieces = list(client.chat("tiny", messages, options=options, stream=True))
+        assert client.generate("tiny", "Hello.", system="Be brief.", think=False, options=options).response == text
+        pieces = list(client.chat("tiny", messages, think=False, options=options, stream=True))
         assert "".join(piece.message.content for piece in pieces) == text
         assert [piece.done for piece in pieces] == [False] * (len(pieces) - 1) + [True]
         assert pieces[-1].done_reason == reply.done_reason == wanted["choices"][0]["finish_reason"]
@@ -81,11 +81,51 @@ def test_a_reply_is_streamed_unless_the_request_says_otherwise(server):
     assert pieces and last["done"] and last["riffle"]["path"] == "full"
 
 
+def test_a_model_thinks_unless_it_is_told_not_to(client, scripted):
+    assert client.chat("tiny", HELLO, options=GREEDY).message.thinking
+    assert client.generate("tiny", "Hello.", options=GREEDY).thinking
+    assert "thinking" not in scripted.post("/api/generate", {"prompt": "Think", "stream": False})  # --reasoning off
+
+
+def test_a_context_continues_the_conversation(upstream, proxy):
+    def turn(role, content):
+        return {"role": role, "content": content}
+
+    first = proxy.generate("big", 'Größe, "1"?', system="Be brief.")
+    *_, second = proxy.generate("big", "Why?", context=first.context, stream=True)
+    history = [turn("user", 'Größe, "1"?'), turn("assistant", first.response), turn("user", "Why?")]
+    assert upstream.last["messages"] == [turn("system", "Be brief."), *history]
+    proxy.generate("big", "How?", context=second.context, system="Be long.")
+    history += [turn("assistant", first.response), turn("user", "How?")]
+    assert upstream.last["messages"] == [turn("system", "Be long."), *history]
+    assert all(0 <= number < 2**31 for number in second.context)
+
+
+def test_a_context_that_would_be_too_long_is_refused_on_its_return(upstream, proxy):
+    upstream.script.append(
+        lambda call: call.stream(*[chunk({"content": "a" * 2**16})] * 16, chunk({}, "stop"), "[DONE]")
+    )
+    context = proxy.generate("big", "Hello.").context
+    with pytest.raises(ollama.ResponseError, match="over 1 MiB"):
+        proxy.generate("big", "And?", context=context)
+
+
+def test_what_go_clients_send_is_read_as_ollama_reads_it(server):
+    def ask(messages, **fields):
+        return server.post("/api/chat", {"messages": messages, "stream": False, "options": GREEDY} | fields)
+
+    wanted = ask(HELLO, tools=TOOLS)
+    reply = ask([{"role": "USER", "content": "Hello."}], tools=[TOOLS[0] | {"type": ""}], top_logprobs=2, model="TINY")
+    assert (reply["message"], reply["prompt_eval_count"]) == (wanted["message"], wanted["prompt_eval_count"])
+    assert "logprobs" not in reply and "context" not in reply
+    assert (reply["model"], ask(HELLO, model="unknown")["model"]) == ("TINY", "tiny")
+
+
 def test_raw_and_suffix_skip_the_template(server, client):
     for fields in ({"raw": True}, {"suffix": "b"}):
         wanted = server.complete("a", max_tokens=6, logprobs=2, **fields)["choices"][0]
         reply = client.generate("tiny", "a", options=GREEDY, logprobs=True, top_logprobs=2, **fields)
-        assert reply.response == wanted["text"]
+        assert (reply.response, reply.context) == (wanted["text"], None)
         assert [entry.logprob for entry in reply.logprobs] == wanted["logprobs"]["token_logprobs"]
 
 
@@ -122,6 +162,7 @@ def test_reasoning_format_none_leaves_reasoning_in_the_chat_apis_content(scripte
 def test_models_are_listed_and_described(server, client):
     (model,) = client.list().models
     assert (model.model, model.details.family, model.details.format) == ("tiny:latest", "llama", "safetensors")
+    assert len(bytes.fromhex(model.digest)) == 32
     assert model.size > 0 and model.modified_at.year > 2000
     shown = client.show("tiny:latest")
     assert shown.capabilities == ["completion", "tools", "thinking", "insert"] and shown.template == TEMPLATE
@@ -150,7 +191,8 @@ def test_keep_alive_loads_and_unloads(build, tiny):
         wait_until(lambda: expiries()["qwen35:latest"] > 1e9, 20)
 
 
-def test_models_are_not_changed_by_a_request(client):
+def test_models_are_not_changed_by_a_request(server, client):
+    assert "riffle convert" in server.post("/api/blobs/sha256:00", b"GGUF", 501)["error"]
     for change in (client.pull, client.push, client.create, client.delete, lambda name: client.copy(name, "b")):
         with pytest.raises(ollama.ResponseError, match="use `riffle pull`") as refusal:
             change("tiny")
@@ -167,6 +209,8 @@ def test_models_are_not_changed_by_a_request(client):
         ({"options": {"mirostat": 2}}, "`mirostat` is not supported"),
         ({"images": ["AAAA"]}, "cannot see images"),
         ({"context": [1, 2]}, "send the conversation to /api/chat"),
+        ({"context": [0x5B7B7D, 0x5D2020]}, "send the conversation to /api/chat"),  # [{}]
+        ({"raw": True, "system": "Be brief."}, "`system` is not supported"),
         ({"template": "{{ .Prompt }}"}, "`template` is not supported"),
         ({"prompt": "many words " * 2000, "raw": True}, "context"),
     ],
@@ -177,6 +221,7 @@ def test_errors_have_ollamas_shape(server, fields, message):
 
 def test_an_upstream_is_asked_in_its_own_api(upstream, proxy):
     assert [model.model for model in proxy.list().models] == ["big:latest", "other:7b"]
+    assert len({model.digest for model in proxy.list().models}) == 2
     assert "completion" in proxy.show("big").capabilities
     calls = [{"function": {"name": name, "arguments": {"word": "a"}}} for name in ("first", "second")]
     results = [{"role": "tool", "tool_name": name, "content": name} for name in ("second", "first")]
@@ -193,6 +238,12 @@ def test_an_upstream_is_asked_in_its_own_api(upstream, proxy):
     assert proxy.generate("other:7b", "a", suffix="c").response == "b"
     assert upstream.calls[-1].path == "/v1/completions"
     assert [upstream.last[key] for key in ("model", "prompt", "suffix")] == ["other:7b", "a", "c"]
+
+
+def test_an_upstream_embeds_under_its_own_name(upstream, proxy):
+    upstream.script.append(lambda call: call.send({"data": [{"embedding": [3, 4]}]}))
+    assert proxy.embed("big:latest", "a", dimensions=0).embeddings == [pytest.approx([0.6, 0.8])]
+    assert upstream.last == {"model": "big", "input": "a", "encoding_format": "float"}
 
 
 def test_a_stream_that_fails_ends_with_an_error(upstream, proxy):

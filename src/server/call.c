@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "engine/retrieval.h"
 #include "os/clock.h"
 #include "server/routes.h"
 
@@ -28,6 +29,22 @@ json_t *rf_call_with_status(const rf_call *call, int index,
     if (engine)
         rf_registry_unpin(registry, index);
     return result;
+}
+
+rf_str rf_service_embedder_name(const rf_service *service)
+{
+    if (!rf_engine_embedder(service->shared_engine))
+        return (rf_str){0};
+    return rf_retrieval_model_name(service->engine_config->embedding.model);
+}
+
+bool rf_service_upstream_offers(const rf_service *service, rf_str name)
+{
+    const json_t *offered = rf_engine_status_get(service->shared_engine).upstream_names;
+    for (size_t i = 0; i < json_array_size(offered); i++)
+        if (rf_str_equal(name, rf_json_str(json_array_get(offered, i))))
+            return true;
+    return false;
 }
 
 static rf_error redact(const rf_call *call, const rf_error *err)

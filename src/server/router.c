@@ -14,6 +14,7 @@ typedef struct {
     rf_access access;
     bool is_listed;      /* shown in the dashboard's list of requests */
     bool needs_no_model; /* its call has no lease */
+    bool changes_models; /* it is refused */
 } route;
 
 static const route routes[] = {
@@ -23,17 +24,18 @@ static const route routes[] = {
     {"POST", "/v1/messages", .dialect = &rf_messages_dialect, .is_listed = true},
     {"POST", "/completion", .dialect = &rf_llama_completion_dialect, .is_listed = true},
     {"POST", "/infill", .dialect = &rf_llama_infill_dialect, .is_listed = true},
-    {"POST", "/api/chat", .serve = rf_route_ollama_chat},
-    {"POST", "/api/generate", .serve = rf_route_ollama_generate},
+    {"POST", "/api/chat", .serve = rf_route_ollama_answer},
+    {"POST", "/api/generate", .serve = rf_route_ollama_answer},
     {"POST", "/api/show", .serve = rf_route_ollama_show, .needs_no_model = true},
     {"GET", "/api/tags", .serve = rf_route_ollama_tags, .needs_no_model = true},
     {"GET", "/api/ps", .serve = rf_route_ollama_ps, .needs_no_model = true},
     {"GET", "/api/version", .serve = rf_route_ollama_version, .needs_no_model = true},
-    {"POST", "/api/pull", .serve = rf_route_ollama_refused, .needs_no_model = true},
-    {"POST", "/api/push", .serve = rf_route_ollama_refused, .needs_no_model = true},
-    {"POST", "/api/create", .serve = rf_route_ollama_refused, .needs_no_model = true},
-    {"POST", "/api/copy", .serve = rf_route_ollama_refused, .needs_no_model = true},
-    {"DELETE", "/api/delete", .serve = rf_route_ollama_refused, .needs_no_model = true},
+    {"POST", "/api/pull", .changes_models = true},
+    {"POST", "/api/push", .changes_models = true},
+    {"POST", "/api/create", .changes_models = true},
+    {"POST", "/api/copy", .changes_models = true},
+    {"POST", "/api/blobs/*", .changes_models = true},
+    {"DELETE", "/api/delete", .changes_models = true},
     {"GET", "/slots", .serve = rf_route_slots},
     {"POST", "/v1/chat/completions/input_tokens", .serve = rf_route_count_chat_tokens},
     {"POST", "/v1/messages/count_tokens", .serve = rf_route_count_tokens},
@@ -116,6 +118,14 @@ static int check_request(const rf_router *router, rf_exchange *exchange, const r
             "there is no route %.200s; try /v1/chat/completions, /v1/completions, /v1/responses or /v1/messages",
             rf_exchange_path(exchange));
         return 404;
+    }
+    if (found->changes_models) {
+        rf_error_set(why, RF_ERR_UNSUPPORTED,
+                     "riffle does not serve %s, since a request never changes the models on disk; on the server's "
+                     "machine, use `riffle pull`, `riffle convert` or `riffle rm`",
+                     found->path);
+        rf_error_mark_unquoted(why);
+        return 501;
     }
     if (is_forwarded(found) && !router->service.engine_config->upstream.n_urls) {
         rf_error_set(why, RF_ERR_UNSUPPORTED, "riffle does not serve %s, and relays it only with --upstream",

@@ -40,6 +40,12 @@ rf_engine *rf_call_engine(const rf_call *call, rf_error *err);
 json_t *rf_call_with_status(const rf_call *call, int index,
                             json_t *(*use)(const rf_call *call, const rf_engine_status *status));
 
+/* What clients call the embedding model; {0} if the server has none. */
+rf_str rf_service_embedder_name(const rf_service *service);
+
+/* Whether an upstream lists a model of this name. */
+bool rf_service_upstream_offers(const rf_service *service, rf_str name);
+
 /* Logs a line with the request's id, the HTTP status, and its method and path. */
 void rf_call_log(const rf_call *call, int status, const char *text);
 
@@ -67,13 +73,13 @@ json_t *rf_sampling_json(const rf_sampling *sampling);          /* an unset para
 bool rf_model_thinks(const rf_model *model, json_t *variables); /* in a chat with these template variables */
 
 /* ollama.c and ollama_models.c */
-bool rf_route_ollama_chat(const rf_call *call, rf_error *err);
-bool rf_route_ollama_generate(const rf_call *call, rf_error *err);
+bool rf_ollama_means_embedder(const rf_call *call, rf_str name);
+rf_str rf_ollama_upstream_name(const rf_call *call, rf_str name); /* without a ":latest" that the upstream lacks */
+bool rf_route_ollama_answer(const rf_call *call, rf_error *err);  /* /api/chat and /api/generate */
 bool rf_route_ollama_tags(const rf_call *call, rf_error *err);
 bool rf_route_ollama_show(const rf_call *call, rf_error *err);
 bool rf_route_ollama_ps(const rf_call *call, rf_error *err);
 bool rf_route_ollama_version(const rf_call *call, rf_error *err);
-bool rf_route_ollama_refused(const rf_call *call, rf_error *err);
 
 /* slots.c */
 bool rf_route_slots(const rf_call *call, rf_error *err);

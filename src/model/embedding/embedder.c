@@ -84,6 +84,7 @@ static bool open_model(rf_embedder *e, const char *path, rf_embedder_config conf
         e->info.guesses_pooling = true;
     e->info.normalises = settings->normalises;
     e->info.has_end_token = e->end_token != RF_NO_TOKEN;
+    e->info.on_gpu = e->be->on_gpu;
     return true;
 }
 

@@ -31,6 +31,7 @@ typedef struct {
     bool normalises;      /* its vectors are meant to be scaled to length 1, which is left to the caller */
     bool has_end_token;   /* rf_embedder_tokenize appends one, which should survive truncation */
     bool guesses_pooling; /* neither its files nor the config name one */
+    bool on_gpu;
 } rf_embedder_info;
 
 const rf_embedder_info *rf_embedder_info_get(const rf_embedder *embedder);

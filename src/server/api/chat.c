@@ -82,11 +82,6 @@ static void read_chat(rf_reader *reader)
         reader->request->top_logprobs = n_top;
 }
 
-static bool is_call(const rf_answer_part *part)
-{
-    return part->kind == RF_ANSWER_CALL || part->kind == RF_ANSWER_CUSTOM_CALL;
-}
-
 /* A tool call with `text` as its arguments. In a stream, only the first delta has the call's id and name. */
 static json_t *call_json(const rf_answer_part *part, rf_str text, bool first)
 {
@@ -111,13 +106,13 @@ static json_t *whole_choice(const rf_choice *choice)
         const rf_answer_part *part = &choice->parts.items[i];
         has_text |= part->kind == RF_ANSWER_TEXT;
         has_reasoning |= part->kind == RF_ANSWER_REASONING;
-        if (is_call(part))
+        if (rf_part_is_call(part))
             calls = rf_json_push(calls, call_json(part, rf_buf_str(&part->text), true));
     }
-    json_t *content = has_text || !choice->n_calls ? rf_openai_join(choice, RF_ANSWER_TEXT) : json_null();
+    json_t *content = has_text || !choice->n_calls ? rf_choice_text(choice, RF_ANSWER_TEXT) : json_null();
     json_t *message = json_pack("{s:s, s:o, s:n}", "role", "assistant", "content", content, "refusal");
     if (has_reasoning)
-        message = rf_json_with(message, "reasoning_content", rf_openai_join(choice, RF_ANSWER_REASONING));
+        message = rf_json_with(message, "reasoning_content", rf_choice_text(choice, RF_ANSWER_REASONING));
     if (choice->n_calls)
         message = rf_json_with(message, "tool_calls", json_incref(calls));
     json_decref(calls);
@@ -159,20 +154,21 @@ static void prefill(rf_answer *answer, json_t *progress)
 
 static void open_part(rf_answer *answer, const rf_answer_part *part)
 {
-    if (is_call(part))
+    if (rf_part_is_call(part))
         write_delta(answer, call_delta(part, RF_STR(""), true), (rf_token_range){0});
 }
 
 static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text, rf_token_range tokens)
 {
     const char *key = part->kind == RF_ANSWER_REASONING ? "reasoning_content" : "content";
-    write_delta(answer, is_call(part) ? call_delta(part, text, false) : json_pack("{s:o}", key, rf_json_string(text)),
+    write_delta(answer,
+                rf_part_is_call(part) ? call_delta(part, text, false) : json_pack("{s:o}", key, rf_json_string(text)),
                 tokens);
 }
 
 static void end(rf_answer *answer)
 {
-    rf_token_range rest = {answer->choice->n_tokens_in_parts, answer->choice->tokens.n};
+    rf_token_range rest = rf_choice_loose_tokens(answer->choice);
     rf_openai_end(answer, &names, delta_fields(answer, json_object(), rest));
 }
 

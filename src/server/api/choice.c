@@ -1,5 +1,16 @@
 #include "server/api/choice.h"
 
+json_t *rf_choice_text(const rf_choice *choice, rf_answer_part_kind kind)
+{
+    rf_buf text = {0};
+    for (size_t i = 0; i < choice->parts.n; i++)
+        if (choice->parts.items[i].kind == kind)
+            rf_buf_put(&text, rf_buf_str(&choice->parts.items[i].text));
+    json_t *joined = text.failure ? NULL : rf_json_string(rf_buf_str(&text));
+    rf_buf_free(&text);
+    return joined;
+}
+
 static void append_logprob(rf_choice *choice, const rf_logprob *entry)
 {
     choice->logprobs.items[choice->logprobs.n++] = (rf_packed_logprob){entry->token, entry->logprob};

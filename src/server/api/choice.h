@@ -21,6 +21,11 @@ typedef struct {
     bool is_open, is_cut_short;
 } rf_answer_part;
 
+static inline bool rf_part_is_call(const rf_answer_part *part)
+{
+    return part->kind == RF_ANSWER_CALL || part->kind == RF_ANSWER_CUSTOM_CALL;
+}
+
 typedef struct {
     rf_token token;
     float logprob;
@@ -53,6 +58,15 @@ static inline bool rf_choice_is_cut_short(const rf_choice *choice)
 {
     return choice->finish == RF_FINISH_LENGTH || choice->finish == RF_FINISH_FILTERED;
 }
+
+/* The tokens that belong to no part yet, such as the end token. */
+static inline rf_token_range rf_choice_loose_tokens(const rf_choice *choice)
+{
+    return (rf_token_range){choice->n_tokens_in_parts, choice->tokens.n};
+}
+
+/* The text of all parts of that kind; NULL when out of memory. */
+json_t *rf_choice_text(const rf_choice *choice, rf_answer_part_kind kind);
 
 /* Stores an RF_EVENT_LOGPROB. */
 bool rf_choice_add_logprob(rf_choice *choice, const rf_event *event, rf_error *err);

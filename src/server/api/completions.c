@@ -138,7 +138,7 @@ static json_t *choice_fields(const rf_choice *choice, json_t *text, rf_token_ran
 
 static json_t *whole_choice(const rf_choice *choice)
 {
-    return choice_fields(choice, rf_openai_join(choice, RF_ANSWER_TEXT), (rf_token_range){0, choice->tokens.n});
+    return choice_fields(choice, rf_choice_text(choice, RF_ANSWER_TEXT), (rf_token_range){0, choice->tokens.n});
 }
 
 static json_t *whole(const rf_answer *answer)
@@ -147,7 +147,7 @@ static json_t *whole(const rf_answer *answer)
     if (answer->has_v1)
         return reply;
     /* Without /v1, llama-server's clients take this route for its /completion. */
-    return rf_json_with(reply, "content", rf_openai_join(&answer->choices[0], RF_ANSWER_TEXT));
+    return rf_json_with(reply, "content", rf_choice_text(&answer->choices[0], RF_ANSWER_TEXT));
 }
 
 static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text, rf_token_range tokens)
@@ -158,7 +158,7 @@ static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text
 
 static void end(rf_answer *answer)
 {
-    rf_token_range rest = {answer->choice->n_tokens_in_parts, answer->choice->tokens.n};
+    rf_token_range rest = rf_choice_loose_tokens(answer->choice);
     rf_openai_end(answer, &names, choice_fields(answer->choice, json_string(""), rest));
 }
 

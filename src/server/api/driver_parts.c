@@ -22,7 +22,7 @@ static void grow_part(rf_driver *d, rf_answer_part *part, rf_str text)
         return;
     }
     rf_choice *choice = answer->choice;
-    rf_token_range tokens = {choice->n_tokens_in_parts, choice->tokens.n};
+    rf_token_range tokens = rf_choice_loose_tokens(choice);
     choice->n_tokens_in_parts = tokens.end;
     part->tokens.end = tokens.end;
     rf_buf_put(&part->text, text);

@@ -35,9 +35,9 @@ typedef struct {
     const char *input_key, *other_input_key;
     bool truncates;        /* by default */
     bool normalises;       /* by default, even if the model does not */
-    bool allows_no_input;  /* Ollama's way to load a model */
     bool allows_per_token; /* --pooling none */
     bool takes_one_text;
+    bool is_ollamas;
     void (*write)(rf_buf *out, const embedding *e);
 } api;
 
@@ -134,8 +134,8 @@ static void write_llama_server(rf_buf *out, const embedding *e)
 
 static const api openai = {"input", "content", .write = write_openai};
 static const api ollama = {
-    "input", "input", .truncates = true, .normalises = true, .allows_no_input = true, .write = write_ollama};
-static const api ollama_single = {"prompt", "prompt", .allows_no_input = true, .takes_one_text = true,
+    "input", "input", .truncates = true, .normalises = true, .is_ollamas = true, .write = write_ollama};
+static const api ollama_single = {"prompt", "prompt", .is_ollamas = true, .takes_one_text = true,
                                   .write = write_ollama_single};
 static const api llama_server = {"content", "input", .normalises = true, .allows_per_token = true,
                                  .write = write_llama_server};
@@ -178,12 +178,22 @@ static bool finish_vectors(embedding *e, rf_error *err)
     return true;
 }
 
+/* Ollama takes any other number for all of them. */
+static int read_dimensions(const api *a, rf_field body, int n_dims)
+{
+    rf_field field = rf_field_get(body, "dimensions");
+    if (!a->is_ollamas)
+        return (int)rf_field_integer(field, 1, n_dims, n_dims);
+    long long n_wanted = rf_field_integer(field, LLONG_MIN, LLONG_MAX, n_dims);
+    return n_wanted > 0 && n_wanted < n_dims ? (int)n_wanted : n_dims;
+}
+
 static void read_settings(embedding *e, const api *a, rf_field body)
 {
     const rf_embedder_info *info = rf_embedder_info_get(e->input.embedder);
     e->is_per_token = info->pooling == RF_POOLING_NONE;
     e->stride = info->n_dims;
-    e->n_dims = (int)rf_field_integer(rf_field_get(body, "dimensions"), 1, info->n_dims, info->n_dims);
+    e->n_dims = read_dimensions(a, body, info->n_dims);
     e->in_base64 = rf_field_word(rf_field_get(body, "encoding_format"), "float, base64", 0) == 1;
 
     enum { NO_NORM = -1, EUCLIDEAN = 2 }; /* llama-server's values */
@@ -249,9 +259,12 @@ static bool read_upstream_vectors(embedding *e, const json_t *reply, rf_error *e
 /* An upstream is asked in OpenAI's API, whatever the client's is. */
 static bool embed_upstream(embedding *e, const api *a, rf_field input, rf_error *err)
 {
-    json_t *given = e->call->body;
-    json_t *body = json_pack("{s:O*, s:O, s:O*, s:s}", "model", json_object_get(given, "model"), "input", input.value,
-                             "dimensions", json_object_get(given, "dimensions"), "encoding_format", "float");
+    json_t *dimensions = json_object_get(e->call->body, "dimensions");
+    json_t *body = json_pack("{s:O, s:O*, s:s}", "input", input.value, "dimensions",
+                             json_number_value(dimensions) > 0 ? dimensions : NULL, "encoding_format", "float");
+    if (e->model.n)
+        body = rf_json_with(body, "model",
+                            rf_json_string(a->is_ollamas ? rf_ollama_upstream_name(e->call, e->model) : e->model));
     if (!body)
         return rf_fail_memory(err);
     e->normalises = a->normalises;
@@ -269,7 +282,7 @@ static bool make_vectors(embedding *e, const api *a, rf_error *err)
     if (a->takes_one_text)
         (void)rf_field_text(input);
     bool is_empty_list = json_is_array(input.value) && !json_array_size(input.value);
-    if (a->allows_no_input && (!input.value || is_empty_list || rf_field_is(input, "")))
+    if (a->is_ollamas && (!input.value || is_empty_list || rf_field_is(input, ""))) /* its way to load a model */
         return !err->code;
     if (!input.value)
         rf_field_need(body, a->input_key);
@@ -284,7 +297,7 @@ static bool serve(const rf_call *call, const api *a, rf_error *err)
     const rf_service *service = call->service;
     embedding e = {call, {.embedder = rf_engine_embedder(service->shared_engine)}, .started_ms = rf_now_ms()};
     if (e.input.embedder)
-        e.model = rf_retrieval_model_name(service->engine_config->embedding.model);
+        e.model = rf_service_embedder_name(service);
     else if (!rf_call_has_upstream(call))
         return rf_fail(err, RF_ERR_UNSUPPORTED,
                        "this server has no embedding model; start it with --embedding-model MODEL");

@@ -202,7 +202,7 @@ static json_t *result(const rf_answer *answer)
     const rf_choice *choice = answer->choice;
     const rf_report *report = &answer->report;
     bool streamed = answer->options.streamed;
-    json_t *text = rf_openai_join(choice, RF_ANSWER_TEXT);
+    json_t *text = rf_choice_text(choice, RF_ANSWER_TEXT);
     bool has_new_line = rf_str_find(rf_json_str(text), RF_STR("\n"), 0) != RF_NOT_FOUND;
     rf_token_range tokens = {streamed ? choice->n_tokens_in_parts : 0, choice->tokens.n};
     json_t *object = piece_json(answer, streamed ? json_string("") : json_incref(text), tokens, true);

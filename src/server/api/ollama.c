@@ -4,18 +4,35 @@
 #include "base/macros.h"
 #include "os/clock.h"
 #include "server/api/openai.h"
+#include "server/parse/ollama_context.h"
+
+/* In Ollama, a model that can think does so unless it is told not to. */
+static void think_by_default(rf_reader *reader)
+{
+    json_t *variables = reader->request->chat.variables;
+    if (!reader->lease->model || !variables || json_object_get(variables, "enable_thinking"))
+        return;
+    if (json_object_set_new(variables, "enable_thinking", json_true()) != 0)
+        (void)rf_fail_memory(reader->body.err);
+}
 
 static void read_request(rf_reader *reader)
 {
-    rf_field body = reader->body;
-    if (rf_field_get(body, "messages").value)
+    if (rf_field_get(reader->body, "messages").value) {
         rf_chat_dialect.read(reader);
-    else
+        think_by_default(reader);
+    } else {
         rf_completions_read_prompt(reader);
+    }
     rf_read_rest(reader, "messages prompt max_tokens stop response_format continue_final_message reasoning_format");
 }
 
 /* Objects */
+
+static bool is_chat_route(const char *route)
+{
+    return strcmp(route, "/api/chat") == 0;
+}
 
 static json_t *envelope(json_t *model, bool done)
 {
@@ -35,7 +52,7 @@ static json_t *with_piece(json_t *object, bool is_chat, json_t *text, json_t *mo
 static json_t *reply_json(const rf_answer *answer, bool done, json_t *text, json_t *more, rf_token_range tokens)
 {
     json_t *object = envelope(json_object_get(answer->body, "model"), done);
-    object = with_piece(object, rf_str_is(rf_cstr(answer->route), "/api/chat"), text, more);
+    object = with_piece(object, is_chat_route(answer->route), text, more);
     if (tokens.end > tokens.start)
         object = rf_json_with(object, "logprobs", rf_openai_logprobs(answer->choice, tokens));
     return object;
@@ -46,6 +63,7 @@ static json_int_t nanoseconds(double ms)
     return (json_int_t)(RF_MAX(ms, 0) * 1e6);
 }
 
+/* The fields of the last object. */
 static json_t *with_totals(const rf_answer *answer, json_t *object)
 {
     const rf_report *report = &answer->report;
@@ -56,7 +74,12 @@ static json_t *with_totals(const rf_answer *answer, json_t *object)
         json_pack("{s:I, s:I, s:I, s:I}", "total_duration", nanoseconds(rf_now_ms() - answer->began_ms),
                   "load_duration", nanoseconds(answer->load_ms), "prompt_eval_duration",
                   nanoseconds(report->score_ms + report->prefill_ms), "eval_duration", nanoseconds(report->decode_ms));
-    return rf_json_merge(rf_json_merge(object, counts), times);
+    object = rf_json_merge(rf_json_merge(object, counts), times);
+    const json_t *messages = json_object_get(answer->body, "messages");
+    if (is_chat_route(answer->route) || !messages)
+        return object;
+    return rf_json_with(object, "context",
+                        rf_ollama_context_json(messages, rf_choice_text(answer->choice, RF_ANSWER_TEXT)));
 }
 
 /* A call's arguments as an object, or NULL if they are none, as in a call that was cut short. Ollama has no form for
@@ -78,11 +101,6 @@ static json_t *call_json(const rf_answer_part *part, json_t *arguments)
                      "name", rf_json_string(rf_cstr(part->name)), "arguments", arguments);
 }
 
-static bool is_call(const rf_answer_part *part)
-{
-    return part->kind != RF_ANSWER_TEXT && part->kind != RF_ANSWER_REASONING;
-}
-
 static json_t *whole(const rf_answer *answer)
 {
     const rf_choice *choice = answer->choice;
@@ -91,7 +109,7 @@ static json_t *whole(const rf_answer *answer)
     bool has_reasoning = false;
     for (size_t i = 0; i < choice->parts.n; i++) {
         const rf_answer_part *part = &choice->parts.items[i];
-        json_t *arguments = is_call(part) ? parse_arguments(part) : NULL;
+        json_t *arguments = rf_part_is_call(part) ? parse_arguments(part) : NULL;
         if (arguments)
             calls = rf_json_push(calls, call_json(part, arguments));
         else if (part->kind == RF_ANSWER_REASONING)
@@ -100,7 +118,7 @@ static json_t *whole(const rf_answer *answer)
             rf_buf_put(&text, rf_buf_str(&part->text));
     }
     if (has_reasoning)
-        more = rf_json_with(more, "thinking", rf_openai_join(choice, RF_ANSWER_REASONING));
+        more = rf_json_with(more, "thinking", rf_choice_text(choice, RF_ANSWER_REASONING));
     if (!calls || json_array_size(calls))
         more = rf_json_with(more, "tool_calls", json_incref(calls));
     json_decref(calls);
@@ -134,7 +152,7 @@ static void grow_part(rf_answer *answer, const rf_answer_part *part, rf_str text
 /* A call is sent whole. */
 static void close_part(rf_answer *answer, const rf_answer_part *part)
 {
-    if (!is_call(part))
+    if (!rf_part_is_call(part))
         return;
     json_t *arguments = parse_arguments(part);
     if (arguments)
@@ -145,7 +163,7 @@ static void close_part(rf_answer *answer, const rf_answer_part *part)
 
 static void end(rf_answer *answer)
 {
-    rf_token_range rest = {answer->choice->n_tokens_in_parts, answer->choice->tokens.n};
+    rf_token_range rest = rf_choice_loose_tokens(answer->choice);
     json_t *last = with_totals(answer, reply_json(answer, true, json_string(""), json_object(), rest));
     write_line(answer, rf_answer_with_report(answer, last));
 }
@@ -173,22 +191,14 @@ static const rf_dialect dialect = {
 
 /* Routes */
 
-/* The name for the reply, and for an upstream. That knows no ":latest" unless it lists it. */
+/* The name for the reply, and for an upstream. */
 static json_t *model_name(const rf_call *call)
 {
     rf_str name = rf_json_str(json_object_get(call->body, "model"));
-    if (call->lease->model || !name.n) {
-        rf_str own = rf_cstr(call->lease->name);
-        bool adds_tag = name.n > own.n && rf_str_is(rf_str_from(name, own.n), ":latest") && rf_str_starts(name, own.p);
-        return rf_json_string(adds_tag ? name : own);
-    }
-    const json_t *offered = rf_engine_status_get(call->service->shared_engine).upstream_names;
-    bool is_offered = false;
-    for (size_t i = 0; i < json_array_size(offered); i++)
-        is_offered |= rf_str_equal(name, rf_json_str(json_array_get(offered, i)));
-    if (!is_offered && rf_str_ends(name, ":latest"))
-        name.n -= strlen(":latest");
-    return rf_json_string(name);
+    if (name.n && !call->lease->model)
+        return rf_json_string(rf_ollama_upstream_name(call, name));
+    bool is_known = rf_registry_find(call->service->registry, name) >= 0;
+    return rf_json_string(is_known ? name : rf_cstr(call->lease->name));
 }
 
 /* A request with no prompt loads the model, or with a keep_alive of 0 unloads it. */
@@ -203,14 +213,19 @@ static bool load_or_unload(const rf_call *call, bool is_chat, bool unloads, rf_e
     return true;
 }
 
-static bool serve(const rf_call *call, bool is_chat, rf_error *err)
+bool rf_route_ollama_answer(const rf_call *call, rf_error *err)
 {
+    bool is_chat = is_chat_route(call->route);
     rf_field body = rf_field_root(call->body, err);
     double keep_alive_s = rf_ollama_keep_alive(body);
     bool is_empty = is_chat ? !rf_field_count(rf_field_get(body, "messages"))
                             : !rf_field_text(rf_field_get(body, "prompt")).n &&
                                   !rf_field_text(rf_field_get(body, "suffix")).n &&
                                   !rf_field_count(rf_field_get(body, "images"));
+    rf_field model = rf_field_get(body, "model");
+    if (rf_ollama_means_embedder(call, rf_field_text(model)))
+        rf_field_fail(model, RF_ERR_UNSUPPORTED,
+                      "means the embedding model, which writes no text and stays loaded; use /api/embed");
     if (err->code)
         return false;
     if (!isnan(keep_alive_s))
@@ -231,14 +246,4 @@ static bool serve(const rf_call *call, bool is_chat, rf_error *err)
         rf_call_show_failure(&rewritten, err);
     json_decref(rewritten.body);
     return ok;
-}
-
-bool rf_route_ollama_chat(const rf_call *call, rf_error *err)
-{
-    return serve(call, true, err);
-}
-
-bool rf_route_ollama_generate(const rf_call *call, rf_error *err)
-{
-    return serve(call, false, err);
 }

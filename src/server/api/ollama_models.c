@@ -1,5 +1,5 @@
 /* ollama_models.c: the routes of Ollama's API that list and describe models. */
-#include <inttypes.h>
+#include <openssl/sha.h>
 #include <stdio.h>
 
 #include "base/macros.h"
@@ -22,6 +22,37 @@ bool rf_route_ollama_version(const rf_call *call, rf_error *err)
     return true;
 }
 
+/* Names */
+
+static rf_str without_latest(rf_str name)
+{
+    return rf_str_ends(name, ":latest") ? rf_str_slice(name, 0, name.n - strlen(":latest")) : name;
+}
+
+rf_str rf_ollama_upstream_name(const rf_call *call, rf_str name)
+{
+    return rf_service_upstream_offers(call->service, name) ? name : without_latest(name);
+}
+
+/* Whether the registry has no entry for the embedding model. It has one if the server has no other model. */
+static bool lists_embedder_apart(const rf_service *service)
+{
+    rf_str name = rf_service_embedder_name(service);
+    return name.n && rf_registry_find(service->registry, name) < 0;
+}
+
+bool rf_ollama_means_embedder(const rf_call *call, rf_str name)
+{
+    rf_str own = rf_service_embedder_name(call->service);
+    bool has_chat_model = rf_registry_state(call->service->registry, 0).card || rf_call_has_upstream(call);
+    if (!has_chat_model)
+        return own.n > 0;
+    name = without_latest(name);
+    return lists_embedder_apart(call->service) && name.n == own.n && strncasecmp(name.p, own.p, own.n) == 0;
+}
+
+/* Lists */
+
 static json_t *parameter_size(uint64_t n_parameters)
 {
     double n = (double)n_parameters;
@@ -43,13 +74,27 @@ static json_t *modified_json(const rf_service *service, const rf_model_card *car
     return rf_date_json(card ? card->modified_s : service->started_s);
 }
 
-/* The fields that /api/tags and /api/ps share. The digest is the model's fingerprint. */
+/* Clients expect a SHA-256 that tells models apart. Hashing the weights would take minutes, so it is of the model's
+ * fingerprint, or without a card of its name. */
+static json_t *digest_json(rf_str name, const rf_model_card *card)
+{
+    rf_str identity = card ? (rf_str){(const char *)&card->fingerprint, sizeof card->fingerprint} : name;
+    unsigned char digest[SHA256_DIGEST_LENGTH];
+    char text[2 * sizeof digest + 1];
+    if (!SHA256((const unsigned char *)identity.p, identity.n, digest))
+        return NULL;
+    for (size_t i = 0; i < sizeof digest; i++)
+        snprintf(text + 2 * i, 3, "%02x", digest[i]);
+    return json_string(text);
+}
+
+/* The fields that /api/tags and /api/ps share. */
 static json_t *entry_json(rf_str name, const rf_model_card *card, uint64_t n_bytes)
 {
-    json_t *tagged = json_sprintf("%.*s%s", RF_STR_ARG(name), memchr(name.p, ':', name.n) ? "" : ":latest");
-    uint64_t digest = card ? card->fingerprint : 0;
+    bool has_tag = rf_str_find(name, RF_STR(":"), 0) != RF_NOT_FOUND;
+    json_t *tagged = json_sprintf("%.*s%s", RF_STR_ARG(name), has_tag ? "" : ":latest");
     return json_pack("{s:O, s:o, s:I, s:o, s:o}", "name", tagged, "model", tagged, "size", (json_int_t)n_bytes,
-                     "digest", json_sprintf("%016" PRIx64, digest), "details", details_json(card));
+                     "digest", digest_json(name, card), "details", details_json(card));
 }
 
 static json_t *listed_json(const rf_service *service, rf_str name, const rf_model_card *card)
@@ -70,33 +115,43 @@ bool rf_route_ollama_tags(const rf_call *call, rf_error *err)
     const json_t *others = rf_engine_status_get(service->shared_engine).upstream_names;
     for (size_t i = 1; i < json_array_size(others); i++)
         list = rf_json_push(list, listed_json(service, rf_json_str(json_array_get(others, i)), NULL));
-    if (rf_engine_embedder(service->shared_engine)) {
-        rf_str name = rf_retrieval_model_name(service->engine_config->embedding.model);
-        if (rf_registry_find(service->registry, name) < 0) /* a server with no other model has its name already */
-            list = rf_json_push(list, listed_json(service, name, NULL));
-    }
+    if (lists_embedder_apart(service))
+        list = rf_json_push(list, listed_json(service, rf_service_embedder_name(service), NULL));
     rf_respond(call->exchange, json_pack("{s:o}", "models", list));
     return true;
+}
+
+static json_t *running_json(rf_str name, const rf_model_state *state)
+{
+    long long expires_s = state->expires_s ? state->expires_s : time(NULL) + FOREVER_S;
+    json_t *residence =
+        json_pack("{s:o, s:I, s:i}", "expires_at", rf_date_json(expires_s), "size_vram",
+                  (json_int_t)(state->on_gpu ? state->memory_bytes : 0), "context_length", state->n_context);
+    return rf_json_merge(entry_json(name, state->card, state->memory_bytes + state->host_bytes), residence);
 }
 
 bool rf_route_ollama_ps(const rf_call *call, rf_error *err)
 {
     (void)err;
+    const rf_service *service = call->service;
     json_t *list = json_array();
-    for (int i = 0; i < rf_registry_count(call->service->registry); i++) {
-        rf_model_state state = rf_registry_state(call->service->registry, i);
-        if (!state.is_loaded)
-            continue;
-        json_t *residence = json_pack(
-            "{s:o, s:I, s:i}", "expires_at", rf_date_json(state.expires_s ? state.expires_s : time(NULL) + FOREVER_S),
-            "size_vram", (json_int_t)(state.on_gpu ? state.memory_bytes : 0), "context_length", state.n_context);
-        list = rf_json_push(
-            list, rf_json_merge(entry_json(rf_cstr(state.name), state.card, state.memory_bytes + state.host_bytes),
-                                residence));
+    for (int i = 0; i < rf_registry_count(service->registry); i++) {
+        rf_model_state state = rf_registry_state(service->registry, i);
+        if (state.is_loaded && !rf_ollama_means_embedder(call, rf_cstr(state.name)))
+            list = rf_json_push(list, running_json(rf_cstr(state.name), &state));
+    }
+    const rf_embedder *embedder = rf_engine_embedder(service->shared_engine);
+    if (rf_ollama_means_embedder(call, rf_service_embedder_name(service))) {
+        const rf_embedder_info *info = rf_embedder_info_get(embedder);
+        rf_model_state state = {
+            .n_context = info->max_tokens, .memory_bytes = rf_embedder_bytes(embedder), .on_gpu = info->on_gpu};
+        list = rf_json_push(list, running_json(rf_service_embedder_name(service), &state));
     }
     rf_respond(call->exchange, json_pack("{s:o}", "models", list));
     return true;
 }
+
+/* Descriptions */
 
 /* Any model can call tools, since riffle instructs one whose template cannot. */
 static json_t *capabilities_json(const rf_lease *lease)
@@ -147,6 +202,16 @@ static json_t *parameters_json(const rf_lease *lease)
     return text;
 }
 
+static json_t *shown_embedder_json(const rf_service *service)
+{
+    const rf_embedder_info *info = rf_embedder_info_get(rf_engine_embedder(service->shared_engine));
+    json_t *model_info = json_pack("{s:s, s:o, s:i, s:i}", "general.architecture", "embedding", "general.basename",
+                                   rf_json_string(rf_service_embedder_name(service)), "embedding.context_length",
+                                   info->max_tokens, "embedding.embedding_length", info->n_dims);
+    return json_pack("{s:o, s:o, s:[s], s:o}", "details", details_json(NULL), "model_info", model_info, "capabilities",
+                     "embedding", "modified_at", modified_json(service, NULL));
+}
+
 /* It takes its own lease, since Ollama's command sends `name` in place of `model`. */
 bool rf_route_ollama_show(const rf_call *call, rf_error *err)
 {
@@ -154,7 +219,13 @@ bool rf_route_ollama_show(const rf_call *call, rf_error *err)
     rf_str name = rf_field_text(rf_field_get(body, "model"));
     if (!name.n)
         name = rf_field_text(rf_field_get(body, "name"));
-    rf_lease *lease = err->code ? NULL : rf_registry_lease(call->service->registry, name, err);
+    if (err->code)
+        return false;
+    if (rf_ollama_means_embedder(call, name)) {
+        rf_respond(call->exchange, shown_embedder_json(call->service));
+        return true;
+    }
+    rf_lease *lease = rf_registry_lease(call->service->registry, name, err);
     if (!lease)
         return false;
     const rf_model_card *card = rf_registry_state(call->service->registry, lease->index).card;
@@ -168,17 +239,5 @@ bool rf_route_ollama_show(const rf_call *call, rf_error *err)
     json_decref(modelfile);
     rf_lease_release(lease);
     rf_respond(call->exchange, shown);
-    return true;
-}
-
-bool rf_route_ollama_refused(const rf_call *call, rf_error *err)
-{
-    rf_error_set(err, RF_ERR_UNSUPPORTED,
-                 "riffle does not serve %s, since a request never changes the models on disk; on the server's "
-                 "machine, use `riffle pull`, `riffle convert` or `riffle rm`",
-                 call->route);
-    rf_error_mark_unquoted(err);
-    rf_call_log_failure(call, 501, err);
-    rf_respond_error(call->exchange, 501, err);
     return true;
 }

@@ -78,17 +78,6 @@ void rf_openai_fail(rf_answer *answer)
     rf_answer_emit(answer, rf_openai_error(rf_error_status(&answer->error), &answer->error));
 }
 
-json_t *rf_openai_join(const rf_choice *choice, rf_answer_part_kind kind)
-{
-    rf_buf text = {0};
-    for (size_t i = 0; i < choice->parts.n; i++)
-        if (choice->parts.items[i].kind == kind)
-            rf_buf_put(&text, rf_buf_str(&choice->parts.items[i].text));
-    json_t *joined = text.failure ? NULL : rf_json_string(rf_buf_str(&text));
-    rf_buf_free(&text);
-    return joined;
-}
-
 json_t *rf_openai_logprob(float logprob)
 {
     const double impossible = -9999; /* JSON has no infinity; OpenAI uses this value instead */

@@ -18,8 +18,6 @@ void rf_openai_prefill(rf_answer *answer, const rf_openai_names *names, json_t *
 void rf_openai_end(rf_answer *answer, const rf_openai_names *names, json_t *fields);
 void rf_openai_fail(rf_answer *answer);
 
-json_t *rf_openai_join(const rf_choice *choice, rf_answer_part_kind kind); /* the text of all parts of that kind */
-
 json_t *rf_openai_logprob(float logprob);
 json_t *rf_openai_logprobs(const rf_choice *choice, rf_token_range range); /* a lazy list, for chat and Responses */
 json_t *rf_openai_scored_token(const void *source, size_t index); /* an item of that list; the source is a choice */

@@ -60,15 +60,10 @@ static json_t *model_json(const rf_service *service, int index, rf_str name)
     return state_json(service, state, name);
 }
 
-static rf_str embedder_name(const rf_service *service)
-{
-    return rf_retrieval_model_name(service->engine_config->embedding.model);
-}
-
 static json_t *embedder_json(const rf_service *service, const rf_embedder *embedder)
 {
     rf_model_state state = {.n_context = rf_embedder_info_get(embedder)->max_tokens};
-    return state_json(service, state, embedder_name(service));
+    return state_json(service, state, rf_service_embedder_name(service));
 }
 
 bool rf_route_models(const rf_call *call, rf_error *err)
@@ -87,7 +82,7 @@ bool rf_route_models(const rf_call *call, rf_error *err)
     }
     const rf_embedder *embedder = rf_engine_embedder(call->service->shared_engine);
     if (embedder) {
-        last = embedder_name(call->service);
+        last = rf_service_embedder_name(call->service);
         if (rf_str_equal(first, last) && json_array_size(list) == 1) /* the server has no other model */
             json_array_clear(list);
         list = rf_json_push(list, embedder_json(call->service, embedder));
@@ -106,14 +101,12 @@ bool rf_route_model(const rf_call *call, rf_error *err)
     if (rf_str_ends(name, "/"))
         name.n--;
     const rf_embedder *embedder = rf_engine_embedder(service->shared_engine);
-    if (embedder && rf_str_equal(name, embedder_name(service))) {
+    if (embedder && rf_str_equal(name, rf_service_embedder_name(service))) {
         rf_respond(call->exchange, embedder_json(service, embedder));
         return true;
     }
     int found = rf_registry_find(service->registry, name), index = RF_MAX(found, 0);
-    bool is_upstreams = false;
-    for (size_t i = 0; i < json_array_size(offered); i++)
-        is_upstreams |= rf_str_equal(name, rf_json_str(json_array_get(offered, i)));
+    bool is_upstreams = rf_service_upstream_offers(service, name);
     if (is_upstreams || found >= 0 || json_array_size(offered) <= 1) {
         rf_str own = rf_cstr(rf_registry_state(service->registry, index).name);
         rf_respond(call->exchange, model_json(service, index, is_upstreams ? name : own));

@@ -79,7 +79,7 @@ static void fill_template_kwargs(rf_reader *reader, const rf_request_defaults *d
 /* Whether the request decides the form of its reply, in any API. */
 static bool sets_format(const json_t *body)
 {
-    return has(body, "grammar") || has(body, "json_schema") || has(body, "response_format") || has(body, "format") ||
+    return has(body, "grammar") || has(body, "json_schema") || has(body, "response_format") ||
            has(body, "output_format") || has(json_object_get(body, "output_config"), "format") ||
            has(json_object_get(body, "text"), "format") || json_array_size(json_object_get(body, "tools")) > 0;
 }

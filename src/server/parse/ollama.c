@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "sample/sampling.h"
+#include "server/parse/ollama_context.h"
 
 static json_t *with_field(json_t *object, const char *key, rf_field field)
 {
@@ -20,7 +21,7 @@ static json_t *with_options(json_t *out, rf_field options)
         out = with_field(out, same_names[i], rf_field_get(options, same_names[i]));
 
     rf_field limit = rf_field_get(options, "num_predict");
-    long long n_tokens = rf_field_integer(limit, -2, LLONG_MAX, 0);
+    long long n_tokens = rf_field_integer(limit, LLONG_MIN, LLONG_MAX, 0);
     return limit.value ? rf_json_with(out, "max_tokens", json_integer(n_tokens > 0 ? n_tokens : -1)) : out;
 }
 
@@ -59,7 +60,7 @@ static json_t *settings_of(rf_field body)
 static int count_logprobs(rf_field body)
 {
     int n_top = (int)rf_field_integer(rf_field_get(body, "top_logprobs"), 0, RF_MAX_TOP_LOGPROBS, 0);
-    return rf_field_flag(rf_field_get(body, "logprobs"), n_top > 0) ? n_top : -1;
+    return rf_field_flag(rf_field_get(body, "logprobs"), false) ? n_top : -1;
 }
 
 static json_t *chat_of(rf_field body, json_t *messages)
@@ -81,6 +82,23 @@ static json_t *checked(json_t *out, rf_error *err)
 }
 
 /* Messages */
+
+/* Ollama takes a role in any case. */
+static json_t *role_of(rf_field message)
+{
+    static const char *const roles[] = {"system", "user", "assistant", "tool"};
+    rf_field role = rf_field_need(message, "role");
+    rf_str text = rf_field_text(role);
+    for (size_t i = 0; i < RF_COUNT(roles); i++)
+        if (text.n == strlen(roles[i]) && strncasecmp(text.p, roles[i], text.n) == 0)
+            return json_string(roles[i]);
+    return json_incref(role.value);
+}
+
+static bool has_role(const json_t *message, const char *role)
+{
+    return rf_str_is(rf_json_str(json_object_get(message, "role")), role);
+}
 
 static json_t *message_of(json_t *role, rf_field content, rf_field images)
 {
@@ -132,13 +150,12 @@ json_t *rf_ollama_chat_body(rf_field body)
     rf_field given = rf_field_get(body, "messages");
     json_t *messages = json_array(), *unanswered = NULL;
     for (size_t i = 0; i < rf_field_count(given); i++) {
-        rf_field item = rf_field_at(given, i), role = rf_field_need(item, "role");
-        json_t *message =
-            message_of(json_incref(role.value), rf_field_get(item, "content"), rf_field_get(item, "images"));
+        rf_field item = rf_field_at(given, i);
+        json_t *message = message_of(role_of(item), rf_field_get(item, "content"), rf_field_get(item, "images"));
         message = with_field(message, "reasoning_content", rf_field_get(item, "thinking"));
-        if (rf_field_is(role, "tool")) {
+        if (has_role(message, "tool")) {
             message = rf_json_with(message, "tool_call_id", take_call_id(unanswered, item));
-        } else if (rf_field_is(role, "assistant")) {
+        } else if (has_role(message, "assistant")) {
             json_t *calls = calls_of(rf_field_get(item, "tool_calls"), i);
             json_decref(unanswered);
             unanswered = json_copy(calls);
@@ -151,25 +168,44 @@ json_t *rf_ollama_chat_body(rf_field body)
     return checked(rf_json_with(out, "continue_final_message", json_true()), body.err);
 }
 
+/* A prompt that skips the template. As in Ollama, `raw` wins over `suffix`, and `suffix` over `system`. */
+static json_t *completion_of(rf_field body, bool is_raw)
+{
+    rf_field_refuse(rf_field_get(body, "images"), "a raw prompt has no place for them; leave out `raw` and `suffix`");
+    rf_field_refuse(rf_field_get(body, "context"), "a raw prompt has no place for it; leave out `raw` and `suffix`");
+    json_t *out =
+        rf_json_with(settings_of(body), "prompt", rf_json_string(rf_field_text(rf_field_get(body, "prompt"))));
+    if (is_raw)
+        rf_field_refuse(rf_field_get(body, "system"), "a raw prompt has no place for it; write it in the prompt");
+    else
+        out = with_field(out, "suffix", rf_field_get(body, "suffix"));
+    int n_top = count_logprobs(body);
+    return n_top < 0 ? out : rf_json_with(out, "logprobs", json_integer(n_top));
+}
+
+/* The context's messages, with any new system message in place of its own, and then the prompt. */
+static json_t *conversation_of(rf_field body)
+{
+    rf_field system = rf_field_get(body, "system"), prompt = rf_field_get(body, "prompt");
+    json_t *earlier = rf_ollama_context_read(rf_field_get(body, "context"));
+    json_t *messages = earlier ? json_array() : NULL;
+    bool has_system = rf_field_text(system).n > 0;
+    if (has_system)
+        messages = rf_json_push(messages, json_pack("{s:s, s:O}", "role", "system", "content", system.value));
+    for (size_t i = 0; i < json_array_size(earlier); i++)
+        if (!has_system || !has_role(json_array_get(earlier, i), "system"))
+            messages = rf_json_push(messages, json_incref(json_array_get(earlier, i)));
+    json_decref(earlier);
+    return rf_json_push(messages, message_of(json_string("user"), prompt, rf_field_get(body, "images")));
+}
+
 json_t *rf_ollama_generate_body(rf_field body)
 {
-    rf_field prompt = rf_field_get(body, "prompt"), system = rf_field_get(body, "system");
-    rf_field suffix = rf_field_get(body, "suffix"), images = rf_field_get(body, "images");
-    rf_str text = rf_field_text(prompt);
     rf_field_refuse(rf_field_get(body, "template"), "apply it yourself and set `raw`, or use --chat-template");
-    rf_field_refuse(rf_field_get(body, "context"), "send the conversation to /api/chat");
-
-    if (rf_field_flag(rf_field_get(body, "raw"), false) || rf_field_text(suffix).n) {
-        rf_field_refuse(images, "a raw prompt has no place for them; leave out `raw` and `suffix`");
-        json_t *out = with_field(rf_json_with(settings_of(body), "prompt", rf_json_string(text)), "suffix", suffix);
-        int n_top = count_logprobs(body);
-        return checked(n_top < 0 ? out : rf_json_with(out, "logprobs", json_integer(n_top)), body.err);
-    }
-    json_t *messages = json_array();
-    if (rf_field_text(system).n)
-        messages = rf_json_push(messages, json_pack("{s:s, s:O}", "role", "system", "content", system.value));
-    messages = rf_json_push(messages, message_of(json_string("user"), prompt, images));
-    return checked(chat_of(body, messages), body.err);
+    bool is_raw = rf_field_flag(rf_field_get(body, "raw"), false);
+    if (is_raw || rf_field_text(rf_field_get(body, "suffix")).n)
+        return checked(completion_of(body, is_raw), body.err);
+    return checked(chat_of(body, conversation_of(body)), body.err);
 }
 
 /* keep_alive */
@@ -180,7 +216,8 @@ static double parse_duration(const char *text)
     static const struct {
         const char *name;
         double seconds;
-    } units[] = {{"ns", 1e-9}, {"us", 1e-6}, {"µs", 1e-6}, {"ms", 1e-3}, {"s", 1}, {"m", 60}, {"h", 3600}};
+    } units[] = {{"ns", 1e-9}, {"us", 1e-6}, {"\xC2\xB5s", 1e-6}, {"\xCE\xBCs", 1e-6},
+                 {"ms", 1e-3}, {"s", 1},     {"m", 60},           {"h", 3600}};
     double sign = *text == '-' ? -1 : 1, seconds = 0;
     text += *text == '-' || *text == '+';
     do {

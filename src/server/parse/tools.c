@@ -107,7 +107,7 @@ static void add_tools(rf_reader *reader, rf_field tools, rf_str tool_namespace)
     for (size_t i = 0; i < rf_field_count(tools); i++) {
         rf_field tool = rf_field_at(tools, i);
         rf_str type = rf_field_text(rf_field_get(tool, "type"));
-        if (!type.p || rf_str_is(type, "function") || rf_field_get(tool, "input_schema").value) {
+        if (!type.n || rf_str_is(type, "function") || rf_field_get(tool, "input_schema").value) {
             add_function(reader, unwrap(tool), tool_namespace, false);
         } else if (rf_str_is(type, "custom")) {
             add_function(reader, unwrap(tool), tool_namespace, true);

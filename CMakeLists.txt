@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(riffle VERSION 0.1.0 LANGUAGES C)
+project(riffle VERSION 0.2.0 LANGUAGES C)
 
 include(CMakeDependentOption)
 cmake_dependent_option(RIFFLE_CUDA "Build the CUDA back end if nvcc is found" ON "NOT WIN32;NOT APPLE" OFF)

@@ -48,7 +48,9 @@ bool rf_ollama_means_embedder(const rf_call *call, rf_str name)
     if (!has_chat_model)
         return own.n > 0;
     name = without_latest(name);
-    return lists_embedder_apart(call->service) && name.n == own.n && strncasecmp(name.p, own.p, own.n) == 0;
+    if (!name.n || name.n != own.n)
+        return false;
+    return strncasecmp(name.p, own.p, own.n) == 0 && lists_embedder_apart(call->service);
 }
 
 /* Lists */

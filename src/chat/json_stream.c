@@ -3,6 +3,7 @@
 #include <ctype.h>
 
 #include "chat/json_text.h"
+#include "chat/schema.h"
 
 enum { WANT_VALUE, WANT_KEY, WANT_COLON, WANT_COMMA, IN_KEY, IN_STRING, IN_WORD };
 
@@ -69,8 +70,17 @@ static rf_json_stream_result in_key(rf_json_stream *stream, char c)
         rf_buf_truncate(&stream->pending, stream->pending.n - 1);
         return RF_JSON_INVALID;
     }
+    stream->key = (rf_span){stream->word_start + 1, stream->pending.n - 1};
     stream->state = WANT_COLON;
     return RF_JSON_MORE;
+}
+
+static bool is_unwanted_null(const rf_json_stream *stream, rf_str word)
+{
+    if (!stream->schema || stream->depth != 1 || !rf_str_is(word, "null"))
+        return false;
+    rf_str key = rf_str_slice(rf_buf_str(&stream->pending), stream->key.start, stream->key.end);
+    return rf_schema_wants_absent_for_null(stream->schema, key);
 }
 
 static bool end_word(rf_json_stream *stream, rf_buf *out)
@@ -78,8 +88,12 @@ static bool end_word(rf_json_stream *stream, rf_buf *out)
     rf_str word = pending_word(stream);
     if (!rf_json_type_in(&word, &stream->pending.failure))
         return false;
-    rf_buf_append(out, stream->pending.p, stream->word_start);
-    rf_buf_put(out, word);
+    if (is_unwanted_null(stream, word)) {
+        stream->skips_comma = !rf_str_starts(rf_str_trim(rf_buf_str(&stream->pending)), ",");
+    } else {
+        rf_buf_append(out, stream->pending.p, stream->word_start);
+        rf_buf_put(out, word);
+    }
     rf_buf_truncate(&stream->pending, 0);
     stream->state = WANT_COMMA;
     return true;
@@ -88,6 +102,15 @@ static bool end_word(rf_json_stream *stream, rf_buf *out)
 static bool is_word_byte(char c)
 {
     return isalnum((unsigned char)c) || c == '-' || c == '+' || c == '.';
+}
+
+static rf_json_stream_result take_comma(rf_json_stream *stream, int state)
+{
+    if (!stream->skips_comma)
+        return hold_back(stream, ',', state);
+    stream->skips_comma = false;
+    stream->state = state;
+    return RF_JSON_MORE;
 }
 
 static rf_json_stream_result begin_value(rf_json_stream *stream, char c, rf_buf *out)
@@ -127,7 +150,7 @@ rf_json_stream_result rf_json_stream_byte(rf_json_stream *stream, char c, rf_buf
     }
     switch (stream->state) {
     case WANT_COMMA:
-        return c == ',' ? hold_back(stream, c, item_state) : RF_JSON_INVALID;
+        return c == ',' ? take_comma(stream, item_state) : RF_JSON_INVALID;
     case WANT_COLON:
         return c == ':' ? hold_back(stream, c, WANT_VALUE) : RF_JSON_INVALID;
     case WANT_KEY:

@@ -2,16 +2,19 @@
  * It repairs an unescaped line break or backslash in a string, a trailing comma, and Python's True, False and None. */
 #pragma once
 
-#include "base/buf.h"
+#include "base/json.h"
 
 enum { RF_JSON_STREAM_DEPTH = 128 };
 
 /* Start from {0}, and free `pending` afterwards. Its `failure` records any lack of memory. */
 typedef struct {
+    const json_t *schema; /* or NULL. A null in the outermost object is left out where this wants it so. */
     int state, depth;
     char closers[RF_JSON_STREAM_DEPTH];
     rf_buf pending; /* input that is not valid without what follows: a comma, a key, part of an escape or of a number */
     size_t word_start; /* in `pending`, of a key, number or literal */
+    rf_span key;       /* in `pending`, of the latest key without its quotes */
+    bool skips_comma;  /* all members so far were left out */
 } rf_json_stream;
 
 typedef enum {

@@ -23,7 +23,7 @@ void rf_reply_end_call(rf_reply *r, rf_parse_state next)
 
 void rf_reply_begin_json_arguments(rf_reply *r)
 {
-    r->json_arguments = (rf_json_stream){.pending = r->json_arguments.pending};
+    r->json_arguments = (rf_json_stream){r->parameters, .pending = r->json_arguments.pending};
     rf_reply_put_json_arguments(r, RF_STR("{"));
 }
 
@@ -138,12 +138,25 @@ static bool all_calls_are_valid(rf_reply *r, const json_t *calls)
     return n_calls > 0;
 }
 
+static void remove_unwanted_nulls(json_t *arguments, const json_t *parameters)
+{
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(arguments, next, key, value)
+    {
+        if (json_is_null(value) && rf_schema_wants_absent_for_null(parameters, rf_cstr(key)))
+            json_object_del(arguments, key);
+    }
+}
+
 static void put_whole_calls(rf_reply *r, const json_t *calls, rf_parse_state next)
 {
     for (size_t i = 0; call_at(calls, i) && r->state != RF_PARSE_DONE; i++) {
         const json_t *call = call_at(calls, i);
         rf_reply_begin_call(r, rf_json_str(json_object_get(call, "name")), next);
         json_t *object = arguments_of(r, call);
+        remove_unwanted_nulls(object, r->parameters);
         rf_json_put(rf_reply_arguments(r), object);
         json_decref(object);
         rf_reply_end_call(r, next);

@@ -70,7 +70,8 @@ struct rf_reply {
     bool is_constrained;      /* a grammar shapes the current call, so it needs no repair */
     rf_json_stream json_arguments;
     rf_buffered_call buffered;
-    rf_buf xml_keys; /* those of the current call so far, each followed by a NUL */
+    rf_buf xml_keys;   /* those of the current call so far, each followed by a NUL */
+    int n_xml_members; /* that have been output */
     rf_xml_value xml_value;
 };
 

@@ -8,6 +8,7 @@ void rf_reply_begin_xml_call(rf_reply *r, rf_str name)
 {
     rf_reply_begin_call(r, name, RF_PARSE_XML_PARAMETERS);
     rf_buf_truncate(&r->xml_keys, 0);
+    r->n_xml_members = 0;
     rf_buf_putc(rf_reply_arguments(r), '{');
 }
 
@@ -29,10 +30,6 @@ bool rf_reply_lacks_xml_key(const rf_reply *r, rf_str key)
 
 void rf_reply_begin_xml_value(rf_reply *r, rf_str key)
 {
-    if (r->xml_keys.n > 0)
-        rf_buf_puts(rf_reply_arguments(r), ", ");
-    rf_json_quote(rf_reply_arguments(r), key);
-    rf_buf_puts(rf_reply_arguments(r), ": ");
     r->xml_value = (rf_xml_value){
         .pending = r->xml_value.pending,
         .types = rf_schema_property_types(r->parameters, key),
@@ -43,11 +40,29 @@ void rf_reply_begin_xml_value(rf_reply *r, rf_str key)
     r->state = RF_PARSE_XML_VALUE;
 }
 
+static rf_str current_key(const rf_reply *r)
+{
+    if (r->xml_keys.failure)
+        return RF_STR("");
+    return rf_str_slice(rf_buf_str(&r->xml_keys), r->xml_value.key_start, r->xml_keys.n - 1);
+}
+
+/* A key is output only with the start of its value, which may be left out. */
+static void put_key(rf_reply *r)
+{
+    if (r->n_xml_members++)
+        rf_buf_puts(rf_reply_arguments(r), ", ");
+    rf_json_quote(rf_reply_arguments(r), current_key(r));
+    rf_buf_puts(rf_reply_arguments(r), ": ");
+}
+
 void rf_reply_stream_xml_string(rf_reply *r)
 {
     rf_xml_value *value = &r->xml_value;
-    if (!value->is_streaming)
+    if (!value->is_streaming) {
+        put_key(r);
         rf_buf_putc(rf_reply_arguments(r), '"');
+    }
     value->is_streaming = true;
     rf_json_escape(rf_reply_arguments(r), rf_buf_str(&value->pending));
     rf_buf_truncate(&value->pending, 0);
@@ -67,12 +82,6 @@ void rf_reply_put_xml_value(rf_reply *r, rf_str character)
     bool is_too_long_for_null = value->types == (RF_JSON_STRING | RF_JSON_NULL) && text.n > strlen("null");
     if (value->is_streaming || value->types == RF_JSON_STRING || is_too_long_for_null)
         rf_reply_stream_xml_string(r);
-}
-
-static bool is_listed_string(const rf_reply *r, rf_str text)
-{
-    return !r->xml_keys.failure &&
-           rf_schema_property_lists(r->parameters, rf_cstr(r->xml_keys.p + r->xml_value.key_start), text);
 }
 
 /* Some templates show past lists and objects as Python prints them, and models imitate that. */
@@ -103,12 +112,13 @@ void rf_reply_end_xml_value(rf_reply *r)
     unsigned type = value->is_streaming ? 0 : rf_json_type_in(&json, &r->failure);
     if (value->types & RF_JSON_STRING)
         type &= value->types & ~RF_JSON_STRING;
-    if (type && !is_listed_string(r, text)) {
-        rf_buf_put(rf_reply_arguments(r), json);
-        rf_buf_truncate(&value->pending, 0);
-    } else {
+    if (!type || rf_schema_property_lists(r->parameters, current_key(r), text)) {
         rf_reply_stream_xml_string(r);
         rf_buf_putc(rf_reply_arguments(r), '"');
+    } else if (type != RF_JSON_NULL || !rf_schema_wants_absent_for_null(r->parameters, current_key(r))) {
+        put_key(r);
+        rf_buf_put(rf_reply_arguments(r), json);
     }
+    rf_buf_truncate(&value->pending, 0);
     r->state = RF_PARSE_XML_PARAMETERS;
 }

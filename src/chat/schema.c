@@ -190,6 +190,15 @@ static bool is_string(const json_t *value, rf_str text)
     return json_is_string(value) && rf_str_equal(rf_json_str(value), text);
 }
 
+bool rf_schema_wants_absent_for_null(const json_t *root, rf_str key)
+{
+    const json_t *required = json_object_get(root, "required");
+    for (size_t i = 0; i < json_array_size(required); i++)
+        if (is_string(json_array_get(required, i), key))
+            return false;
+    return rf_schema_declares(root, key) && !(rf_schema_property_types(root, key) & RF_JSON_NULL);
+}
+
 /* Whether the schema lists `text`: for its property `key`, or for itself if that is NULL. */
 static bool lists_within(walk *w, const json_t *schema, const rf_str *key, rf_str text)
 {

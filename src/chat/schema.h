@@ -34,6 +34,9 @@ bool rf_schema_declares(const json_t *root, rf_str key);
 unsigned rf_schema_property_types(const json_t *root, rf_str key);
 bool rf_schema_property_lists(const json_t *root, rf_str key, rf_str text);
 
+/* Whether the property may be left out, but may not be null. Models often write null for such an argument. */
+bool rf_schema_wants_absent_for_null(const json_t *root, rf_str key);
+
 /* The object that contains a tool's name and parameters. */
 json_t *rf_tool_function(const json_t *tool);
 

@@ -344,3 +344,23 @@ def test_every_format_parses_alike_at_any_cuts(ask, parse, form):
         got = parse("".join(piece() for _ in range(rng.randint(1, 4))), **rules | more)
         n_calls += any(isinstance(part, tuple) for part in got)
     assert n_calls >= 10
+
+
+def test_null_for_an_optional_argument_that_cannot_be_null_is_left_out(parse):
+    """Clients check a call against the tool's schema, and would reject it."""
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": PARAMETERS | {"required": ["list"]}}}]
+    members = {"n": None, "on": None, "note": None, "list": None, "other": {"n": None}}
+    for size in range(1, 4):
+        for keys in itertools.permutations(members, size):
+            given = {key: members[key] for key in keys}
+            want = [("edit", {key: value for key, value in given.items() if key not in ("n", "on")})]
+            spelled = {key: json.dumps(value) for key, value in given.items()}
+            gemma = ",".join(f"{key}:{text}" for key, text in spelled.items())
+            for reply, rules in (
+                (json_call(json.dumps(given)), JSON),
+                (json_call(json.dumps(given, indent=1).replace("null", "None")), JSON),
+                (f"<tool_call>{json.dumps({'arguments': given, 'name': 'edit'})}</tool_call>", JSON),
+                (xml_call(**spelled), XML),
+                (f"<|tool_call>call:edit{{{gemma}}}<tool_call|>", GEMMA),
+            ):
+                assert parse(reply, **rules | {"tools": tools}) == want, reply

@@ -144,6 +144,12 @@ def test_each_client_gets_the_model_and_context_and_the_key_is_in_no_argument(bu
     assert "image" in provider["models"][name]["modalities"]["input"]
 
 
+def test_an_agent_does_not_reach_this_machine_through_a_proxy(server, launch):
+    for given, wanted in ({}, "127.0.0.1"), ({"NO_PROXY": "a.example"}, "a.example,127.0.0.1"):
+        _, variables = launch("codex", "--port", server.port, **given)
+        assert variables["NO_PROXY"] == variables["no_proxy"] == wanted
+
+
 def test_a_launch_that_cannot_work_says_why(build, riffle, server, tmp_path):
     def failure(*words):
         return riffle("launch", *words, env={"PATH": str(tmp_path)}, fails=True).stderr

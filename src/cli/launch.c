@@ -175,6 +175,22 @@ static bool describe_model(launch *l, const json_t *models, const char *wanted, 
                    RF_STR_ARG(l->url));
 }
 
+/* An agent would otherwise send its prompts and the key to the user's HTTP proxy, which cannot reach this machine. */
+static bool bypass_proxy(launch *l, rf_error *err)
+{
+    const char *given = rf_env("no_proxy") ? rf_env("no_proxy") : rf_env("NO_PROXY");
+    if (rf_str_is(rf_cstr(given), "*"))
+        return true;
+    const char *host = strstr(l->url.p, "://") + strlen("://");
+    bool is_bracketed = *host == '[';
+    host += is_bracketed;
+    rf_buf text = {0};
+    rf_buf_printf(&text, "%s%s%.*s", given ? given : "", given ? "," : "",
+                  (int)strcspn(host, is_bracketed ? "]" : ":/"), host);
+    const char *hosts = keep(l, &text, err);
+    return hosts && rf_env_set("no_proxy", hosts, err) && rf_env_set("NO_PROXY", hosts, err);
+}
+
 static bool start(launch *l, const client *c, const rf_words *words, rf_error *err)
 {
     if (!rf_array_push(&l->arguments, c->program, err) || !c->prepare(l, err))
@@ -206,7 +222,8 @@ bool rf_command_launch(const rf_config *config, rf_error *err)
     if (rf_str_ends(l.url, "/v1"))
         l.url.n -= strlen("/v1");
     json_t *models = rf_remote_get(&server, "/v1/models", err);
-    bool ok = models && describe_model(&l, models, config->remote_model, err) && start(&l, c, &config->arguments, err);
+    bool ok = models && describe_model(&l, models, config->remote_model, err) &&
+              (!server.bypasses_proxy || bypass_proxy(&l, err)) && start(&l, c, &config->arguments, err);
     json_decref(models);
     free(l.arguments.items);
     rf_arena_free(&l.arena);

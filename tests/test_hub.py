@@ -140,6 +140,13 @@ def test_a_failed_write_is_reported_and_resumed(build, hub, env):
     assert hub.ranges() == [None, "bytes=100000-"]
 
 
+def test_pull_keeps_an_edit_that_was_made_through_a_link(build, riffle, hub, env):
+    folder = assert_whole(build, hub, env)
+    (folder / "config.json").write_text("mine")
+    kept = riffle("pull", REPO, env=env).stderr.partition("set aside as ")[2].splitlines()[0]
+    assert Path(kept).read_text() == "mine" and (folder / "config.json").read_bytes() == hub.files["config.json"]
+
+
 def test_a_download_keeps_a_users_own_files(build, hub, env):
     folder = assert_whole(build, hub, env)
     for text in "first", "second":

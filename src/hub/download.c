@@ -305,13 +305,16 @@ static bool set_aside(job *j, const rf_hub_file *file, const char *path, rf_erro
     return true;
 }
 
-/* A damaged blob is deleted: its name is its hash, so it cannot be anyone's own work. */
+/* Editing a snapshot's file changes its blob, so changed settings are set aside. Damaged weights are deleted. */
 static bool verify_file(job *j, const rf_hub_file *file, const file_paths *paths, rf_error *err)
 {
     bool is_damaged;
     if (!find_damage(&is_damaged, j, file, paths->blob.text, err))
         return false;
-    if (is_damaged) {
+    if (is_damaged && !rf_hub_file_is_weights(file)) {
+        if (!set_aside(j, file, paths->blob.text, err))
+            return false;
+    } else if (is_damaged) {
         rf_progress_pause(&j->progress);
         rf_warn("%s does not match its hash, and will be downloaded again", file->path);
         if (!rf_fs_delete(paths->blob.text))

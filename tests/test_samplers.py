@@ -84,3 +84,20 @@ def test_an_upstream_is_sent_what_riffle_would_refuse(build):
     with Upstream() as upstream, front(build, upstream, flags=("--dry-sequence-breaker", ";")) as server:
         server.post("/v1/messages", body)
     assert (upstream.last["mirostat"], upstream.last["dry_sequence_breakers"]) == (2, [";"])
+
+
+def test_other_servers_fields_that_would_change_the_reply_are_not_ignored(server):
+    fields = {
+        "documents": [{"text": "A fact."}],
+        "regex": "a+",
+        "ebnf": 'root ::= "a"',
+        "lora": [{"id": 0, "scale": 1}],
+        "chat_template": "{{ messages }}",
+        "include_stop_str_in_output": True,
+        "prompt_logprobs": 1,
+        "stop_token_ids": server.post("/tokenize", {"content": "a"})["tokens"],
+    }
+    for name, value in fields.items():
+        assert f"`{name}" in server.chat("Hello.", 400, max_tokens=1, **{name: value})["error"]["message"]
+    end = server.post("/tokenize", {"content": "<|im_end|>"})["tokens"]
+    server.chat("Hello.", max_tokens=1, stop_token_ids=end, lora=[], include_stop_str_in_output=False)

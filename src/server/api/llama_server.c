@@ -43,7 +43,6 @@ static void read_settings(rf_reader *reader)
     rf_read_settings(reader);
     rf_read_max_tokens(reader, rf_field_either(body, "n_predict", "max_tokens"));
     rf_read_stops(reader, rf_field_get(body, "stop"));
-    rf_field_refuse(rf_field_get(body, "lora"), "merge the adapter into the model");
     check_response_fields(rf_field_get(body, "response_fields"));
 
     /* Token ids come with log probabilities. */

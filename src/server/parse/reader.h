@@ -18,7 +18,7 @@ typedef struct {
     bool shares_prompt;     /* with the previous choice, so usage does not count it again */
     rf_str echo;            /* text that the reply begins with; lasts as long as the request */
     bool inlines_reasoning; /* it is sent as text, between <think> and </think> */
-    const char *note;       /* for the report, about a field that had no effect; or NULL */
+    const char *note;       /* for the report, about a part of the request that had no effect; or NULL */
     int n_left_out;         /* parts of the newest turn that could not be read, and of which the model was told */
     int n_relayed_logprobs; /* that an upstream will send for each position, over all its choices */
     rf_pdf_usage pdfs;      /* their text takes memory that the body's size does not show */

@@ -151,6 +151,40 @@ static const struct {
     {"num_beams", 0, 1, "ask for `n` replies, and choose among them"},
 };
 
+/* These are accepted only if they are false or empty. */
+static const struct {
+    const char *name, *remedy;
+} unsupported[] = {
+    {"use_beam_search", "ask for `n` replies, and choose among them"},
+    {"bad_words", "ban their tokens in logit_bias"},
+    {"allowed_token_ids", "favour those tokens in logit_bias"},
+    {"logits_processors", "use logit_bias or `grammar`"},
+    {"include_stop_str_in_output", "add the stop string to the reply yourself"},
+    {"prompt_logprobs", "use `echo` and `logprobs` in /v1/completions"},
+    {"prompt_embeds", "send text or token ids"},
+    {"truncate_prompt_tokens", "shorten the prompt, or let riffle compress it"},
+    {"documents", "put their text in a message, or in chat_template_kwargs"},
+    {"image_data", "send images in a chat's messages"},
+    {"chat_template", "start the server with --chat-template"},
+    {"lora", "merge the adapter into the model"},
+    {"lora_path", "merge the adapter into the model"},
+    {"moderation", "riffle has no moderation model"},
+};
+
+/* Many clients of vLLM list the model's own end tokens here, and those do end a reply. */
+static void check_stop_tokens(rf_field list, const rf_model *model)
+{
+    for (size_t i = 0; model && i < rf_field_count(list); i++) {
+        rf_field item = rf_field_at(list, i);
+        rf_token token = rf_read_token(item, model->tokenizer);
+        int at = 0;
+        while (at < model->n_stop_tokens && model->stop_tokens[at] != token)
+            at++;
+        if (at == model->n_stop_tokens)
+            rf_field_fail(item, RF_ERR_UNSUPPORTED, "is not one of the model's end tokens; send its text in `stop`");
+    }
+}
+
 static void refuse_unapplied(rf_field body)
 {
     for (size_t i = 0; i < RF_COUNT(unapplied); i++) {
@@ -159,9 +193,8 @@ static void refuse_unapplied(rf_field body)
         if (!json_is_number(field.value) || value < unapplied[i].min || value > unapplied[i].max)
             rf_field_refuse(field, unapplied[i].remedy);
     }
-    rf_field_refuse(rf_field_get(body, "use_beam_search"), "ask for `n` replies, and choose among them");
-    rf_field_refuse(rf_field_get(body, "bad_words"), "ban their tokens in logit_bias");
-    rf_field_refuse(rf_field_get(body, "allowed_token_ids"), "favour those tokens in logit_bias");
+    for (size_t i = 0; i < RF_COUNT(unsupported); i++)
+        rf_field_refuse(rf_field_get(body, unsupported[i].name), unsupported[i].remedy);
 }
 
 /* The stage's index in the list, or -1. */
@@ -219,4 +252,5 @@ void rf_read_sampling(rf_reader *reader)
     read_dry_breakers(reader, rf_field_get(body, "dry_sequence_breakers"));
     read_samplers(rf_field_get(body, "samplers"), s);
     refuse_unapplied(body);
+    check_stop_tokens(rf_field_get(body, "stop_token_ids"), reader->lease->model);
 }

@@ -77,8 +77,8 @@ void rf_read_settings(rf_reader *reader)
 {
     /* Other servers' fields for constrained output. Ignoring one would return free text to a client that expects it to
      * be constrained. */
-    static const char *const constraints[] = {"guided_json", "guided_regex", "guided_choice", "guided_grammar",
-                                              "structured_outputs"};
+    static const char *const constraints[] = {"guided_json",        "guided_regex",   "guided_choice", "guided_grammar",
+                                              "structured_outputs", "structural_tag", "regex",         "ebnf"};
     rf_field body = reader->body;
     for (size_t i = 0; i < RF_COUNT(constraints); i++)
         rf_field_refuse(rf_field_get(body, constraints[i]),

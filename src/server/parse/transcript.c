@@ -159,13 +159,16 @@ static void add_attachment(rf_reader *reader, rf_field part, rf_str type, rf_fie
         add_image(reader, part, data);
         return;
     }
-    if (data.value)
-        rf_attachment_decode(&text, data, &reader->form.pdfs);
-    else
+    if (data.value) {
+        rf_pdf_warning warning = rf_attachment_decode(&text, data, &reader->form.pdfs);
+        if (*warning.text)
+            reader->form.note = "some of a PDF had no text that could be read";
+    } else {
         rf_field_fail(part, RF_ERR_UNSUPPORTED,
                       "has the type '%.40s', but riffle reads only text and images that are in the request, not audio, "
                       "video, links or stored files; send it as text",
                       type.p);
+    }
     add_text_or_placeholder(reader, rf_buf_str(&text), &problem);
     rf_buf_free(&text);
 }

@@ -419,7 +419,8 @@ def test_nor_do_damaged_pixels(server):
     file = whole[: len(whole) // 2] + b"\xff\xd9"
     assert "cannot be read" in error_of(server, file)
     bad = message("user", file, "What?")
-    server.chat([bad, message("assistant", "No."), message("user", "Go on.")], max_tokens=1)
+    reply = server.chat([bad, message("assistant", "No."), message("user", "Go on.")], max_tokens=1)
+    assert reply["riffle"]["reason"].count("blank picture") == 1
     server.chat([bad], max_tokens=1, tools=TOOLS)
     assert "blank picture" in server.log
 
@@ -436,6 +437,21 @@ def test_each_model_can_have_an_encoder(build, model_gguf, mmproj, tmp_path):
     ) as server:
         for name in "beside", "named":
             assert work(server.chat([message("user", png(64, 64))], model=name, max_tokens=1))[0] == 1
+
+
+def test_an_encoder_among_different_models_must_be_named_after_its_own(build, model_gguf, mmproj, tmp_path):
+    def sees(name):
+        with serve(build, tmp_path / name, "--context", 512) as server:
+            return server.get("/props")["modalities"]["vision"]
+
+    for name in "base-Q8_0.gguf", "base-UD-Q4_K_M.gguf":
+        shutil.copy(model_gguf, tmp_path / name)
+    encoder = shutil.copy(mmproj, tmp_path / "mmproj-F16.gguf")
+    assert sees("base-Q8_0.gguf")
+    shutil.copy(model_gguf, tmp_path / "tuned-Q8_0.gguf")
+    assert not sees("tuned-Q8_0.gguf")
+    shutil.move(encoder, tmp_path / "mmproj-base-F16.gguf")
+    assert sees("base-Q8_0.gguf") and not sees("tuned-Q8_0.gguf")
 
 
 def test_the_commands_read_images(riffle, tiny, model, tmp_path):

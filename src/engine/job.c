@@ -201,6 +201,9 @@ const rf_report *rf_job_report(rf_job *job)
     const rf_generation_result *result = rf_generation_result_of(job->generation);
     job->plan.report.reply_tokens = result->n_tokens;
     job->plan.report.reasoning_tokens = result->n_reasoning;
+    if (job->images.has_new_blank)
+        rf_report_note(&job->plan.report, "an image is damaged, so the model saw a blank picture");
+    job->images.has_new_blank = false;
     job->plan.report.images_encoded = job->images.n_encoded;
     job->plan.report.encode_ms = job->images.encode_ms;
     memcpy(job->plan.report.speculation, job->speculation.draft_stats, sizeof job->speculation.draft_stats);

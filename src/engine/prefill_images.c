@@ -62,6 +62,7 @@ static bool decode(rf_prefill_images *images, int i, const rf_image_spec *spec, 
         return false;
     }
     rf_warn("the model sees a blank picture, since %s", problem.message);
+    images->has_new_blank = true;
     images->pixels[i] = (rf_pixels){rf_alloc((size_t)width * height, 3, err), width, height};
     return images->pixels[i].rgb != NULL;
 }

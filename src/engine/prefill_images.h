@@ -20,6 +20,7 @@ typedef struct {
     int held_index;
     bool has_started_held; /* and has not yet counted it below */
 
+    bool has_new_blank; /* a damaged image was replaced, and the report does not say so yet */
     int n_encoded;
     double encode_ms;
 } rf_prefill_images;

@@ -1,6 +1,7 @@
 #include "engine/vision_source.h"
 
 #include "base/log.h"
+#include "hub/listing.h"
 #include "hub/mmproj.h"
 #include "hub/settings.h"
 #include "model/load/checkpoint.h"
@@ -20,17 +21,40 @@ static void open_found(rf_vision *vision, const char *path)
         rf_warn("going on without images: %s: %s", path, vision->problem.message);
 }
 
+/* The name of a GGUF model's file without its quantisation; empty for any other file. */
+static rf_str base_name(const char *path)
+{
+    rf_str stem = rf_listing_stem_of(rf_path_name(path)), quant = rf_listing_quant_of(rf_path_name(path));
+    return quant.n < stem.n ? rf_str_slice(stem, 0, stem.n - quant.n - 1) : stem;
+}
+
+/* Another model's encoder may well have the right shape. So among different models, one must be named after its own. */
+static bool may_belong_to(const char *model_path, const char *mmproj, const rf_names *neighbours)
+{
+    rf_str own = base_name(model_path);
+    if (own.n && rf_str_find(rf_cstr(rf_path_name(mmproj) + strlen("mmproj")), own, 0) != RF_NOT_FOUND)
+        return true;
+    for (size_t i = 0; i < neighbours->n; i++) {
+        rf_str other = base_name(neighbours->items[i]);
+        if (other.n && !rf_str_equal(other, own))
+            return false;
+    }
+    return true;
+}
+
 /* This is the layout of llama-server and LM Studio. Several files might be for several models, so none is taken. */
 static bool open_neighbour(rf_vision *vision, const char *model_path, rf_error *err)
 {
-    rf_names found = {0};
+    rf_names found = {0}, neighbours = {0};
     rf_path folder;
     int n_folder_bytes = (int)(rf_path_name(model_path) - model_path);
     bool ok = rf_path_format(&folder, err, "%.*s.", n_folder_bytes, model_path) &&
-              rf_folder_glob(&found, folder.text, "mmproj*.gguf", err);
-    if (ok && found.n == 1)
+              rf_folder_glob(&found, folder.text, "mmproj*.gguf", err) &&
+              rf_folder_glob(&neighbours, folder.text, "*.gguf", err);
+    if (ok && found.n == 1 && may_belong_to(model_path, found.items[0], &neighbours))
         open_found(vision, found.items[0]);
     rf_names_free(&found);
+    rf_names_free(&neighbours);
     return ok;
 }
 

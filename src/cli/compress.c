@@ -182,6 +182,18 @@ static bool replay_line(void *context, json_t *line, rf_error *err)
     return ok;
 }
 
+/* Whether `output` is one of the files that the command reads. */
+static bool is_input(const rf_config *config, const char *output)
+{
+    rf_file_info written, read;
+    if (!output || !rf_fs_info(output, &written) || written.kind != RF_FILE_REGULAR)
+        return false;
+    for (size_t i = 0; i < config->files.n; i++)
+        if (rf_fs_info(config->files.items[i], &read) && rf_is_same_file(read.id, written.id))
+            return true;
+    return config->replay && rf_fs_info(config->replay, &read) && rf_is_same_file(read.id, written.id);
+}
+
 static bool check_options(const rf_config *config, rf_error *err)
 {
     if (config->replay && (config->arguments.n || config->files.n || config->engine.plan.trace))
@@ -190,6 +202,8 @@ static bool check_options(const rf_config *config, rf_error *err)
     if (config->jsonl && (config->arguments.n || config->explain))
         return rf_fail(err, RF_ERR_INPUT,
                        "--jsonl reads and writes only lines of JSON; give it no question or --explain");
+    if (is_input(config, config->html) || is_input(config, config->engine.plan.trace))
+        return rf_fail(err, RF_ERR_INPUT, "--html or --trace would write to a file that is read; name a new file");
     return true;
 }
 

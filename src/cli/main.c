@@ -4,6 +4,7 @@
 #include "cli/choose.h"
 #include "cli/commands.h"
 #include "cli/options.h"
+#include "cli/secrets.h"
 #include "os/signals.h"
 
 enum { EXIT_USAGE = 2 };
@@ -94,6 +95,18 @@ static int run(const rf_command *c, int n_words, char **words)
     return status;
 }
 
+static int run_privately(const rf_command *c, int n_words, char **words)
+{
+    rf_arena arena = {0};
+    rf_error err;
+    char **copies = rf_hide_secrets(c->bit, n_words, words, &arena, &err);
+    if (!copies)
+        rf_log("%s", err.message);
+    int status = copies ? run(c, n_words, copies) : EXIT_FAILURE;
+    rf_arena_free(&arena);
+    return status;
+}
+
 static int dispatch(int argc, char **argv)
 {
     if (argc < 2) {
@@ -102,7 +115,7 @@ static int dispatch(int argc, char **argv)
     }
     const rf_command *c = find_command(argv[1]);
     if (c)
-        return run(c, argc - 2, argv + 2);
+        return run_privately(c, argc - 2, argv + 2);
     if (asks_for_devices(argv[1]))
         return list_devices();
 

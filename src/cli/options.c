@@ -74,7 +74,7 @@ const rf_option rf_options[] = {
      .help = "The model that answers: a name from `riffle models`, a GGUF file, a folder of safetensors, or "
              "OWNER/REPO[:QUANT] on huggingface.co. For serve it may be repeated, and the first is the default model."},
     {"--hf-file -hff", "FILE", LOAD | RF_BENCH, RF_OPT_TEXT, AT(hf_file), .help = "Which GGUF file of the first model's repository to use."},
-    {"--hf-token -hft", "TOKEN", RF_SERVE, RF_OPT_TEXT, AT(hf_token), .help = "The token for huggingface.co, in place of $HF_TOKEN."},
+    {"--hf-token -hft", "TOKEN", RF_SERVE, RF_OPT_TEXT, AT(hf_token), .is_secret = true, .help = "The token for huggingface.co, in place of $HF_TOKEN."},
     {"--offline", NULL, ANSWER, RF_OPT_SWITCH, AT(is_offline), .help = "Use only what is downloaded, as $HF_HUB_OFFLINE does."},
     {"--models-dir", "FOLDER", RF_SERVE, RF_OPT_TEXT, AT(models_dir),
      .help = "Serve the chat models in this folder. With neither this nor --model, all that are downloaded are served."},
@@ -135,7 +135,7 @@ const rf_option rf_options[] = {
     {"--alias -a", "NAME", RF_SERVE, RF_OPT_TEXT, AT(server.alias),
      .help = "The default model's name, in requests and replies. Separate several with commas."},
     {"--tags", "TAGS", RF_SERVE, RF_OPT_TEXT, AT(server.tags), .help = "The default model's labels in /v1/models, separated by commas."},
-    {"--api-key", "KEY", RF_SERVE | CLIENT, RF_OPT_LIST, AT(api_keys), .help = "A key that clients must send; may be repeated."},
+    {"--api-key", "KEY", RF_SERVE | CLIENT, RF_OPT_LIST, AT(api_keys), .is_secret = true, .help = "A key that clients must send; may be repeated."},
     {"--api-key-file", "FILE", RF_SERVE, RF_OPT_TEXT, AT(api_key_file), .help = "A file of such keys, one on each line; # begins a comment line."},
     {"--require-api-key", NULL, RF_SERVE, RF_OPT_SWITCH, AT(requires_api_key), .help = "Refuse to start without a key, as the container image does."},
     {"--no-api-key", NULL, RF_SERVE, RF_OPT_SWITCH, AT(waives_api_key), .help = "Start without a key all the same."},
@@ -156,7 +156,7 @@ const rf_option rf_options[] = {
 
     {"--upstream --prefill-upstream-base", "URL", RF_SERVE, RF_OPT_LIST, AT(upstreams),
      .help = "The /v1 URL of another server that answers instead of a local model. Repeat it for replicas."},
-    {"--upstream-key --prefill-upstream-key", "KEY", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.key),
+    {"--upstream-key --prefill-upstream-key", "KEY", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.key), .is_secret = true,
      .help = "The upstream's API key. The default is $RIFFLE_UPSTREAM_KEY."},
     {"--upstream-key-file", "FILE", RF_SERVE, RF_OPT_TEXT, AT(upstream_key_file), .help = "A file that contains the upstream's API key."},
     {"--upstream-model --prefill-upstream-model", "NAME", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.model),

@@ -58,7 +58,8 @@ typedef struct {
     const rf_option_choice *choices;
     unsigned required; /* the commands that require it */
     const char *help;
-    bool has_auto; /* -1 means the default, as in llama-server */
+    bool is_secret; /* its value is hidden from the process list */
+    bool has_auto;  /* -1 means the default, as in llama-server */
 
     /* An ignored flag with a remedy would change results, so it is refused and --help omits it. A value among `choices`
      * changes nothing, and is accepted. */

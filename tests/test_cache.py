@@ -171,7 +171,7 @@ def test_the_disk_tier_can_be_turned_off_and_cleared(build, tiny, tmp_path, riff
     (tmp_path / "other").touch()
     for _ in range(2):
         riffle("clear-cache", "--cache-dir", tmp_path)
-        assert {path.name for path in tmp_path.iterdir()} == {"checked", "other"}
+        assert {path.name for path in tmp_path.iterdir()} == {"checked", "weights", "other"}
 
 
 def test_a_context_that_cannot_fit_is_refused_with_one_that_can(build, tiny, riffle):

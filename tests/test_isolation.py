@@ -177,7 +177,40 @@ def test_hits_in_an_upstream_that_cannot_keep_keys_apart_are_hidden(build, names
         assert "cache_salt" not in upstream.last
 
 
+def test_no_secret_stays_in_the_process_list(build):
+    with Upstream() as upstream:
+        flags = "--api-key=secret-a", *keys("b"), "--hf-token", "secret-c", "--upstream-key", "secret-d"
+        with front(build, upstream.url.replace("//", "//:secret-e@"), flags=flags) as server:
+            arguments = Path(f"/proc/{server.process.pid}/cmdline").read_text()
+            assert "--upstream-key" in arguments and "secret" not in arguments
+            assert chat(server, "a", "Hello.") and chat(server, "b", "Hello.")
+            assert upstream.calls[-1].headers["Authorization"] == "Bearer secret-e"
+
+
 # Files
+
+
+def test_weights_that_differ_in_one_row_share_no_stored_prompts(build, tiny, tmp_path):
+    def n_cached(model):
+        with serve(build, model, "--cache-dir", tmp_path / "cache") as server:
+            return server.complete([5] * 200, max_tokens=1)["riffle"]["cached_tokens"]
+
+    tuned, copy = (shutil.copytree(tiny / "llama", tmp_path / name, copy_function=shutil.copyfile) for name in "ab")
+    assert n_cached(tuned) == 0 < n_cached(copy)
+    content = bytearray((tuned / "model.safetensors").read_bytes())
+    n_header = 8 + int.from_bytes(content[:8], "little")
+    start, end = json.loads(content[8:n_header])["model.embed_tokens.weight"]["data_offsets"]
+    content[n_header + start + (end - start) // 16 * 4] ^= 1  # the fingerprint samples the start, middle and end
+    (tuned / "model.safetensors").write_bytes(content)
+    assert n_cached(tuned) == 0 < n_cached(tuned) and n_cached(copy) > 0
+    assert len(list((tmp_path / "cache/weights").iterdir())) == 1  # all three have one fingerprint
+
+
+def test_an_input_is_not_written_to(riffle, tmp_path):
+    (path := tmp_path / "page.html").write_text("Mine.")
+    for flag in "--html", "--trace":
+        assert "name a new file" in riffle("compress", "--file", path, flag, path, "Whose?", fails=True).stderr
+    assert path.read_text() == "Mine."
 
 
 def add_users_files(cache_dir, elsewhere):

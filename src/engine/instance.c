@@ -7,6 +7,7 @@
 #include "engine/first_load.h"
 #include "engine/interface.h"
 #include "engine/placement_plan.h"
+#include "engine/stored_identity.h"
 #include "engine/vision_source.h"
 #include "model/draft/head.h"
 #include "os/machine.h"
@@ -174,7 +175,7 @@ static bool make_scheduler(rf_instance *instance, rf_error *err)
     const rf_memory_plan *memory = &instance->memory;
     rf_backend *be = instance->model->weights.be;
     rf_offload_config offload = {
-        .fingerprint = instance->model->fingerprint,
+        .fingerprint = rf_engine_uses_disk(config) ? rf_stored_identity(instance->model, config->cache_dir) : 0,
         .host_bytes = be->on_gpu ? rf_engine_cache_ram_bytes(config) : 0, /* on the CPU that memory is in the KV pool */
         .disk_bytes = rf_engine_disk(config).budget_bytes,
         .cache_dir = config->cache_dir,

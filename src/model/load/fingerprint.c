@@ -145,3 +145,25 @@ uint64_t rf_checkpoint_fingerprint(const rf_checkpoint *checkpoint)
     }
     return hash;
 }
+
+/* Slices that are not plain runs of bytes are hashed as their whole tensor in the file, by the first of them. */
+static uint64_t hash_slice(const rf_model_tensor *tensor, int slice, uint64_t hash)
+{
+    rf_slice_origin origin = tensor->origins[slice];
+    bool is_strided = tensor->col_step != 1 || tensor->row_step != (size_t)tensor->n_cols;
+    if (!is_strided && !rf_model_tensor_is_scaled(tensor))
+        return XXH3_64bits_withSeed(tensor->slices[slice], rf_model_tensor_slice_bytes(tensor), hash);
+    return origin.first_value ? hash : XXH3_64bits_withSeed(origin.tensor->data, origin.tensor->n_bytes, hash);
+}
+
+uint64_t rf_checkpoint_hash_weights(const rf_checkpoint *checkpoint)
+{
+    uint64_t hash = 0;
+    for (size_t i = 0; i < checkpoint->tensors.n; i++) {
+        const rf_model_tensor *tensor = &checkpoint->tensors.items[i];
+        for (int slice = 0; slice < tensor->n_stack && !(tensor->flags & RF_TENSOR_CONSTANT); slice++)
+            hash = hash_slice(tensor, slice, hash);
+        rf_model_tensor_release(tensor);
+    }
+    return hash;
+}

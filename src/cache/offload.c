@@ -1,10 +1,5 @@
-/* A sequence's blocks are its full pages in order, and then, for a recurrent model, the state at its end. In a model
- * with sliding groups, each page within the last window is preceded by a window block. So the next turn, whose window
- * overlaps this one, adds only its own. */
 #include "cache/offload.h"
 
-#define OPENSSL_SUPPRESS_DEPRECATED /* the newer hash functions allocate, and so can fail */
-#include <openssl/sha.h>
 #include <stdio.h>
 #include <xxhash.h>
 
@@ -94,86 +89,6 @@ bool rf_offload_disk_fails(const rf_offload *offload)
     return offload->disk && rf_disk_fails(offload->disk);
 }
 
-/* Block keys: a chain of hashes, which starts from the tenant */
-
-_Static_assert((int)RF_TENANT_BYTES == (int)RF_KEY_BYTES, "the tenant is the first link in the chain of keys");
-
-/* The hash is cryptographic, so that nobody can craft a prompt whose blocks collide with another's. */
-static void set_key(rf_block *block, const unsigned char *previous_key, const void *bytes, size_t n_bytes)
-{
-    unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256_CTX hash;
-    SHA256_Init(&hash);
-    SHA256_Update(&hash, previous_key, RF_KEY_BYTES);
-    SHA256_Update(&hash, bytes, n_bytes);
-    SHA256_Final(digest, &hash);
-    memcpy(block->key, digest, RF_KEY_BYTES);
-}
-
-/* The block that follows `page` ({0} at the start of a sequence) and ends at `n_tokens`. */
-static rf_block block_after(const rf_block *page, rf_cache_key key, int n_tokens, bool is_state)
-{
-    rf_block block = {.n_tokens = n_tokens, .is_state = is_state};
-    size_t n_bytes = (n_tokens - page->n_tokens) * sizeof *key.tokens;
-    set_key(&block, page->n_tokens ? page->key : key.tenant.id, key.tokens + page->n_tokens, n_bytes);
-    return block;
-}
-
-/* The window block for the same tokens as `page`. It hashes a single byte, which no run of tokens can equal. */
-static rf_block window_block_of(const rf_block *page)
-{
-    rf_block block = {.n_tokens = page->n_tokens, .is_window = true};
-    set_key(&block, page->key, "w", 1);
-    return block;
-}
-
-/* Whether another full page follows `page` within `n_tokens`. */
-static bool has_next_page(const rf_block *page, int n_tokens)
-{
-    return page->n_tokens + RF_PAGE_TOKENS <= n_tokens;
-}
-
-static rf_block next_page(const rf_block *page, rf_cache_key key)
-{
-    return block_after(page, key, page->n_tokens + RF_PAGE_TOKENS, false);
-}
-
-/* Advances `page` to the last full page within `n_tokens`. */
-static void skip_pages(rf_block *page, rf_cache_key key, int n_tokens)
-{
-    while (has_next_page(page, n_tokens))
-        *page = next_page(page, key);
-}
-
-/* Whether the sliding groups of a sequence of `n_tokens` keep the tokens of `page`. */
-static bool is_in_window(const rf_offload *offload, const rf_block *page, int n_tokens)
-{
-    rf_sliding_groups sliding = offload->layout.sliding;
-    return sliding.n_groups && page->n_tokens / RF_PAGE_TOKENS > rf_window_start(sliding, n_tokens);
-}
-
-/* Fills in the move's next block. False if the move is complete. */
-static bool next_block(const rf_offload *offload, const rf_move *move, rf_cache_key key, rf_block *block)
-{
-    if (has_next_page(&move->last, move->n_tokens)) {
-        *block = next_page(&move->last, key);
-        if (!move->is_window_done && is_in_window(offload, block, move->n_tokens))
-            *block = window_block_of(block);
-        return true;
-    }
-    if (!offload->layout.is_recurrent || move->last.is_state)
-        return false;
-    *block = block_after(&move->last, key, move->n_tokens, true);
-    return true;
-}
-
-static void mark_done(rf_move *move, const rf_block *block)
-{
-    move->is_window_done = block->is_window;
-    if (!block->is_window)
-        move->last = *block;
-}
-
 /* Finding */
 
 static bool is_stored(rf_offload *offload, const rf_block *block)
@@ -185,7 +100,7 @@ static bool lacks_window_block(rf_offload *offload, const rf_block *page)
 {
     if (!offload->layout.sliding.n_groups)
         return false;
-    rf_block window = window_block_of(page);
+    rf_block window = rf_block_window_of(page);
     return !is_stored(offload, &window);
 }
 
@@ -205,9 +120,9 @@ static int find_state(const rf_blocks *states, const rf_block *page, rf_cache_ke
 {
     for (size_t i = 0; i < states->n; i++) {
         int end = states->items[i].n_tokens;
-        if (end <= n_best || end > n_tokens || end < page->n_tokens || has_next_page(page, end))
+        if (end <= n_best || end > n_tokens || end < page->n_tokens || rf_block_has_next_page(page, end))
             continue;
-        rf_block wanted = block_after(page, key, end, true);
+        rf_block wanted = rf_block_after(page, key, end, true);
         if (rf_block_equal(&wanted, &states->items[i]))
             n_best = end;
     }
@@ -224,15 +139,15 @@ int rf_offload_find(rf_offload *offload, rf_cache_key key, int n_known, int n_to
     rf_blocks states = is_recurrent ? list_states(offload) : (rf_blocks){0};
     int n_best = n_known;
     rf_block page = {0}, gap = {0}; /* `gap` is the last page so far whose window block is missing */
-    skip_pages(&page, key, n_known);
+    rf_block_skip_pages(&page, key, n_known);
     for (;;) {
         if (is_recurrent)
             n_best = find_state(&states, &page, key, n_tokens, n_best);
-        else if (!is_in_window(offload, &gap, page.n_tokens))
+        else if (!rf_block_is_in_window(&offload->layout, &gap, page.n_tokens))
             n_best = RF_MAX(n_best, page.n_tokens);
-        if (!has_next_page(&page, n_tokens))
+        if (!rf_block_has_next_page(&page, n_tokens))
             break;
-        page = next_page(&page, key);
+        page = rf_block_next_page(&page, key);
         if (!is_stored(offload, &page))
             break;
         if (lacks_window_block(offload, &page))
@@ -247,7 +162,7 @@ void rf_offload_protect(rf_offload *offload, rf_cache_key key, int n_tokens, rf_
     if (!offload->config.host_bytes)
         return;
     rf_move move = {.n_tokens = n_tokens};
-    for (rf_block block; next_block(offload, &move, key, &block); mark_done(&move, &block))
+    for (rf_block block; rf_move_next_block(&offload->layout, &move, key, &block); rf_move_mark_done(&move, &block))
         rf_host_tier_raise(offload->host_tier, &block, priority);
 }
 
@@ -256,7 +171,7 @@ void rf_offload_demote(rf_offload *offload, rf_cache_key key, int n_tokens, rf_p
     if (!rf_layout_needs_snapshots(&offload->layout))
         return;
     rf_move move = {.n_tokens = n_tokens};
-    for (rf_block block; next_block(offload, &move, key, &block); mark_done(&move, &block)) {
+    for (rf_block block; rf_move_next_block(&offload->layout, &move, key, &block); rf_move_mark_done(&move, &block)) {
         if (!block.is_state && !block.is_window)
             continue;
         rf_host_tier_set_priority(offload->host_tier, &block, priority);
@@ -268,7 +183,7 @@ void rf_offload_demote(rf_offload *offload, rf_cache_key key, int n_tokens, rf_p
 /* A background prefill's mark is a block without tokens, which follows the page in the middle of its sequence. */
 static rf_block mark_after(const rf_block *page, rf_cache_key key)
 {
-    return block_after(page, key, page->n_tokens, false);
+    return rf_block_after(page, key, page->n_tokens, false);
 }
 
 void rf_offload_mark_background(rf_offload *offload, rf_cache_key key, int n_tokens, rf_priority priority)
@@ -276,7 +191,7 @@ void rf_offload_mark_background(rf_offload *offload, rf_cache_key key, int n_tok
     if (n_tokens < MIN_SAVED_TOKENS)
         return;
     rf_block page = {0};
-    skip_pages(&page, key, n_tokens / 2);
+    rf_block_skip_pages(&page, key, n_tokens / 2);
     rf_block mark = mark_after(&page, key);
     rf_destination to = {
         .host = offload->config.host_bytes && rf_host_tier_make_room(offload->host_tier, &mark, priority, MARK_BYTES),
@@ -290,8 +205,8 @@ void rf_offload_mark_background(rf_offload *offload, rf_cache_key key, int n_tok
 bool rf_offload_is_from_background(rf_offload *offload, rf_cache_key key, int n_tokens)
 {
     rf_block page = {0};
-    for (skip_pages(&page, key, n_tokens / 4); has_next_page(&page, n_tokens);) {
-        page = next_page(&page, key);
+    for (rf_block_skip_pages(&page, key, n_tokens / 4); rf_block_has_next_page(&page, n_tokens);) {
+        page = rf_block_next_page(&page, key);
         rf_block mark = mark_after(&page, key);
         if (is_stored(offload, &mark))
             return true;
@@ -299,48 +214,13 @@ bool rf_offload_is_from_background(rf_offload *offload, rf_cache_key key, int n_
     return false;
 }
 
-/* Where a block's bytes are in the KV pool: a recurrent state, and then one page of each group from `first_group` on.
- * Either may be absent. */
-typedef struct {
-    const rf_seq *seq;
-    size_t state_bytes, n_bytes;
-    int first_group, page_index;
-} location;
-
-static location locate(const rf_seq *seq, const rf_block *block)
-{
-    const rf_kv_pool_layout *layout = &seq->kv_pool->layout;
-    location at = {seq, .page_index = (block->n_tokens - 1) / RF_PAGE_TOKENS};
-    int n_pages = 1;
-    if (block->is_window) {
-        at.first_group = 1;
-        n_pages = layout->sliding.n_groups;
-    } else if (block->is_state) {
-        at.state_bytes = layout->state_bytes;
-        n_pages = block->n_tokens % RF_PAGE_TOKENS != 0;
-    }
-    at.n_bytes = at.state_bytes + n_pages * layout->page_bytes;
-    return at;
-}
-
-/* From the block's byte `offset`, for as long as it is contiguous in the KV pool. */
-static rf_kv_extent extent_at(location at, size_t offset)
-{
-    if (offset < at.state_bytes)
-        return rf_seq_state_extent(at.seq, offset);
-    size_t page_bytes = at.seq->kv_pool->layout.page_bytes;
-    size_t in_pages = offset - at.state_bytes;
-    return rf_seq_page_extent(at.seq, at.first_group + (int)(in_pages / page_bytes), at.page_index,
-                              in_pages % page_bytes);
-}
-
 /* Loading */
 
 /* If the back end fails here, the sequence's next step reports it. */
-static void upload_block(location to, const char *bytes)
+static void upload_block(rf_block_location to, const char *bytes)
 {
     for (size_t n_done = 0; n_done < to.n_bytes;) {
-        rf_kv_extent part = extent_at(to, n_done);
+        rf_kv_extent part = rf_block_extent(to, n_done);
         part.be->upload(part.be, part.start, bytes + n_done, part.n_bytes);
         n_done += part.n_bytes;
     }
@@ -354,7 +234,7 @@ static size_t largest_block_bytes(const rf_kv_pool_layout *layout)
 /* Changes the sequence only if the whole block is valid. `*buffer` is allocated by the first read from disk. */
 static rf_disk_outcome load_block(rf_offload *offload, rf_seq *seq, const rf_block *block, char **buffer)
 {
-    location to = locate(seq, block);
+    rf_block_location to = rf_block_locate(seq, block);
     const char *in_host_memory = rf_host_tier_borrow(offload->host_tier, block);
     if (in_host_memory) {
         upload_block(to, in_host_memory);
@@ -381,7 +261,7 @@ static void remove_remaining_blocks(rf_offload *offload, rf_move move, rf_cache_
 {
     if (!offload->disk)
         return;
-    for (rf_block block; next_block(offload, &move, key, &block); mark_done(&move, &block))
+    for (rf_block block; rf_move_next_block(&offload->layout, &move, key, &block); rf_move_mark_done(&move, &block))
         rf_disk_remove(offload->disk, &block);
 }
 
@@ -390,17 +270,17 @@ rf_move_status rf_offload_load(rf_offload *offload, rf_move *move, rf_seq *seq, 
     char *buffer = NULL;
     rf_block block;
     rf_disk_outcome outcome = RF_DISK_READ;
-    skip_pages(&move->last, key, seq->n_tokens);
+    rf_block_skip_pages(&move->last, key, seq->n_tokens);
     size_t moved_bytes = 0;
-    while (moved_bytes < LOAD_STEP_BYTES && next_block(offload, move, key, &block)) {
+    while (moved_bytes < LOAD_STEP_BYTES && rf_move_next_block(&offload->layout, move, key, &block)) {
         outcome = load_block(offload, seq, &block, &buffer);
         if (outcome != RF_DISK_READ)
             break;
-        mark_done(move, &block);
-        moved_bytes += locate(seq, &block).n_bytes;
+        rf_move_mark_done(move, &block);
+        moved_bytes += rf_block_locate(seq, &block).n_bytes;
     }
     free(buffer);
-    bool is_complete = !next_block(offload, move, key, &block);
+    bool is_complete = !rf_move_next_block(&offload->layout, move, key, &block);
     if (is_complete || !rf_layout_needs_snapshots(&offload->layout)) /* or else the state or the window is missing */
         rf_seq_advance(seq, RF_MAX(move->last.n_tokens - seq->n_tokens, 0));
     if (outcome == RF_DISK_LOST)
@@ -431,11 +311,11 @@ static bool begin_download(rf_offload *offload, const rf_block *block, size_t n_
 }
 
 /* Downloads up to `*budget_bytes` more of the block, and subtracts them from that budget. */
-static bool continue_download(rf_offload *offload, location from, size_t *budget_bytes)
+static bool continue_download(rf_offload *offload, rf_block_location from, size_t *budget_bytes)
 {
     size_t n_done = offload->download.n_done;
     while (n_done < from.n_bytes && *budget_bytes) {
-        rf_kv_extent part = extent_at(from, n_done);
+        rf_kv_extent part = rf_block_extent(from, n_done);
         size_t n = RF_MIN(part.n_bytes, *budget_bytes);
         part.be->download(part.be, offload->download.bytes + n_done, part.start, n);
         n_done += n;
@@ -448,8 +328,8 @@ static bool continue_download(rf_offload *offload, location from, size_t *budget
 }
 
 /* Downloads more of the block, and gives it to the host tier once it is complete. */
-static rf_move_status save_block(rf_offload *offload, location from, const rf_block *block, rf_priority priority,
-                                 rf_destination to, size_t *budget_bytes)
+static rf_move_status save_block(rf_offload *offload, rf_block_location from, const rf_block *block,
+                                 rf_priority priority, rf_destination to, size_t *budget_bytes)
 {
     size_t n_bytes = from.n_bytes;
     if (!begin_download(offload, block, n_bytes))
@@ -481,7 +361,7 @@ static rf_move_status save(rf_offload *offload, rf_move *move, const rf_seq *seq
     if (!has_tier || move->n_tokens < MIN_SAVED_TOKENS)
         return RF_MOVE_DONE;
     size_t budget_bytes = is_spilling ? SIZE_MAX : SAVE_STEP_BYTES;
-    for (rf_block block; next_block(offload, move, key, &block); mark_done(move, &block)) {
+    for (rf_block block; rf_move_next_block(&offload->layout, move, key, &block); rf_move_mark_done(move, &block)) {
         if (budget_bytes <= LOOKUP_COST_BYTES)
             return RF_MOVE_MORE;
         budget_bytes -= LOOKUP_COST_BYTES;
@@ -489,7 +369,7 @@ static rf_move_status save(rf_offload *offload, rf_move *move, const rf_seq *seq
         if (already.disk || (offload->disk && rf_disk_raise(offload->disk, &block, priority)))
             continue;
 
-        location from = locate(seq, &block);
+        rf_block_location from = rf_block_locate(seq, &block);
         rf_destination to = {.disk = fits_tier(offload, offload->config.disk_bytes, &block, move->n_tokens)};
         if (is_spilling && !already.host && fits_tier(offload, offload->config.host_bytes, &block, move->n_tokens))
             to.host = rf_host_tier_make_room(offload->host_tier, &block, priority, from.n_bytes);
@@ -514,6 +394,6 @@ void rf_offload_spill(rf_offload *offload, const rf_seq *seq, int n_staying, rf_
 {
     rf_move move = {.n_tokens = seq->n_tokens};
     if (n_staying >= MIN_SAVED_TOKENS) /* a shorter remainder would never be saved */
-        skip_pages(&move.last, key, n_staying);
+        rf_block_skip_pages(&move.last, key, n_staying);
     save(offload, &move, seq, key, priority, true);
 }

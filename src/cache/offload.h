@@ -3,22 +3,13 @@
  * A move is done in small steps, so that the engine can serve requests in between. Engine thread only. */
 #pragma once
 
-#include "cache/block.h"
-#include "cache/tenant.h"
-#include "model/sequence.h"
-#include "tokenizer/tokenizer.h"
+#include "cache/sequence_blocks.h"
 
 typedef struct {
     uint64_t fingerprint;          /* the model's */
     size_t host_bytes, disk_bytes; /* each tier's budget; 0 turns the tier off */
     const char *cache_dir;
 } rf_offload_config;
-
-/* What a sequence is cached under. Each function is told how many of the tokens to use. */
-typedef struct {
-    rf_tenant tenant;
-    const rf_token *tokens;
-} rf_cache_key;
 
 typedef struct rf_offload rf_offload;
 
@@ -29,13 +20,6 @@ void rf_offload_free(rf_offload *offload); /* first finishes the queued writes; 
 /* The length of the longest prefix of `n_tokens` that can be restored into a sequence that already has `n_known`. It is
  * at least `n_known`. */
 int rf_offload_find(rf_offload *offload, rf_cache_key key, int n_known, int n_tokens);
-
-/* The progress of loading or saving a sequence's first `n_tokens`. Set that field, and leave the others {0}. */
-typedef struct {
-    int n_tokens;
-    rf_block last;       /* the last page or state that is done */
-    bool is_window_done; /* the window block that precedes the next page is done too */
-} rf_move;
 
 typedef enum {
     RF_MOVE_DONE,

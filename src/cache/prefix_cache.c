@@ -1,53 +1,29 @@
-#include "cache/prefix_cache.h"
-
-#include <time.h>
-
 #include "base/log.h"
 #include "base/macros.h"
-#include "os/clock.h"
+#include "cache/prefix_cache_internal.h"
 
 enum {
-    MAX_ENTRIES = 128,
-    LARGE_TOKENS = 4096,       /* a conversation of this size or more gets the full size bonus */
-    LARGE_BONUS_MS = 3600000,  /* with it, a conversation counts as used this much later than an empty one */
-    SPARE_SLOTS = 2,           /* state slots that are freed after a large request */
-    ENTRIES_PER_PROTECTED = 5, /* one entry in this many is protected for being recent, whatever its size */
+    LARGE_TOKENS = 4096,      /* a conversation of this size or more gets the full size bonus */
+    LARGE_BONUS_MS = 3600000, /* with it, a conversation counts as used this much later than an empty one */
 };
 
-typedef struct {
-    rf_seq *seq;
-    rf_tenant tenant;
-    rf_token *tokens;     /* [seq->n_tokens] */
-    int n_to_supersede;   /* a later request that shares this many tokens is a later turn of the same conversation */
-    bool is_resume_point; /* the next turn is expected to resume here; only such entries go to the lower tiers */
-    rf_priority last_used;
-    rf_priority priority; /* that of the latest conversation that begins with this entry's tokens */
-    rf_move saving;       /* pending unless its n_tokens is 0 */
-    bool is_from_background;
-} entry;
+/* A thread waits for the lock inside the turnstile, so that the engine's thread cannot retake it first, call after
+ * call. */
+static void lock(rf_cache *cache)
+{
+    pthread_mutex_lock(&cache->turnstile);
+    pthread_mutex_lock(&cache->lock);
+    pthread_mutex_unlock(&cache->turnstile);
+}
 
-struct rf_cache {
-    rf_kv_pool *kv_pool;
-    rf_offload *offload;
-    int n_spare_pages;
-    bool lacks_spare_room;        /* a large sequence was released, and rf_cache_free_spare_room has not run since */
-    rf_priority spare_room_limit; /* that sequence's priority */
-    rf_priority clock;
-    entry entries[MAX_ENTRIES];
-    int n_entries;
-    rf_cache_background background;
-};
-
-static const rf_priority ANY_PRIORITY = INT64_MAX; /* as a limit on eviction: every entry may be evicted */
+static void unlock(rf_cache *cache)
+{
+    pthread_mutex_unlock(&cache->lock);
+}
 
 static bool needs_snapshots(const rf_cache *cache)
 {
     return rf_layout_needs_snapshots(&cache->kv_pool->layout);
-}
-
-static bool has_sliding_groups(const rf_cache *cache)
-{
-    return cache->kv_pool->layout.sliding.n_groups > 0;
 }
 
 /* Advances the cache's clock, which follows wall time but is strictly increasing. */
@@ -64,26 +40,15 @@ static rf_priority priority_for(rf_cache *cache, const rf_cursor *cursor)
     return tick(cache) + size_bonus;
 }
 
-static rf_cache_key entry_key(const entry *e)
-{
-    return (rf_cache_key){e->tenant, e->tokens};
-}
-
 static rf_cache_key cursor_key(const rf_cursor *cursor)
 {
     return (rf_cache_key){cursor->tenant, cursor->tokens->items};
 }
 
-/* Returns the cursor to its state before it first resumed. This does not free its sequence. */
-static void reset_cursor(rf_cursor *cursor)
-{
-    *cursor = (rf_cursor){cursor->tokens, cursor->n_prompt, cursor->tenant, .snapshot_points = cursor->snapshot_points};
-}
-
 /* Lookup */
 
 /* The length of the prefix that the entry shares with the key's first `n_tokens`. Tenants share nothing. */
-static int count_common(const entry *e, rf_cache_key key, int n_tokens)
+static int count_common(const rf_cache_entry *e, rf_cache_key key, int n_tokens)
 {
     if (!rf_tenant_equal(e->tenant, key.tenant))
         return 0;
@@ -96,11 +61,11 @@ static int count_common(const entry *e, rf_cache_key key, int n_tokens)
 }
 
 /* The entry with the longest usable prefix of the key's first `n_tokens`, or NULL. */
-static entry *find_longest_match(rf_cache *cache, rf_cache_key key, int n_tokens, int *n_usable)
+static rf_cache_entry *find_longest_match(rf_cache *cache, rf_cache_key key, int n_tokens, int *n_usable)
 {
-    entry *best = NULL;
+    rf_cache_entry *best = NULL;
     *n_usable = 0;
-    for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++) {
+    for (rf_cache_entry *e = cache->entries; e < cache->entries + cache->n_entries; e++) {
         if (e->seq->n_tokens <= *n_usable)
             continue;
         int n_common = count_common(e, key, n_tokens);
@@ -113,10 +78,10 @@ static entry *find_longest_match(rf_cache *cache, rf_cache_key key, int n_tokens
 }
 
 /* An entry from which the cursor's whole sequence could already be resumed, or NULL. */
-static entry *find_duplicate(rf_cache *cache, const rf_cursor *cursor)
+static rf_cache_entry *find_duplicate(rf_cache *cache, const rf_cursor *cursor)
 {
     int n_usable;
-    entry *e = find_longest_match(cache, cursor_key(cursor), cursor->seq->n_tokens, &n_usable);
+    rf_cache_entry *e = find_longest_match(cache, cursor_key(cursor), cursor->seq->n_tokens, &n_usable);
     return n_usable == cursor->seq->n_tokens ? e : NULL;
 }
 
@@ -124,185 +89,46 @@ int rf_cache_peek(rf_cache *cache, rf_tenant tenant, const rf_token *tokens, int
 {
     rf_cache_key key = {tenant, tokens};
     int n_usable;
+    lock(cache);
     find_longest_match(cache, key, n_tokens, &n_usable);
-    return rf_offload_find(cache->offload, key, n_usable, n_tokens);
+    int n_cached = rf_offload_find(cache->offload, key, n_usable, n_tokens);
+    unlock(cache);
+    return n_cached;
 }
 
-/* Eviction. These functions evict only entries of lower priority than `limit`, and never the sequence `spared`. They
- * free pages if `n_pages` is positive, and otherwise a state slot and a place in the table of entries. */
-
-/* The last entry of the table moves to the removed one's address. */
-static void remove_entry(rf_cache *cache, entry *e)
-{
-    rf_seq_free(e->seq);
-    free(e->tokens);
-    *e = cache->entries[--cache->n_entries];
-}
-
-/* The most recently used resume points are protected from losing their slot. Otherwise a cache full of idle large
- * conversations would keep a small active one out for an hour. */
-static int count_protected(const rf_cache *cache)
-{
-    return cache->n_entries / ENTRIES_PER_PROTECTED;
-}
-
-static bool is_protected(const rf_cache *cache, const entry *e)
-{
-    int n_more_recent = 0;
-    for (const entry *other = cache->entries; other < cache->entries + cache->n_entries; other++) {
-        bool is_more_recent = other->last_used > e->last_used || (other->last_used == e->last_used && other > e);
-        n_more_recent += other->is_resume_point && is_more_recent;
-    }
-    return e->is_resume_point && n_more_recent < count_protected(cache);
-}
-
-/* The eviction limit for adding a resume point. If it will be protected, it may evict an entry of any priority. */
-static rf_priority limit_for_resume_point(const rf_cache *cache, rf_priority priority)
-{
-    return count_protected(cache) ? ANY_PRIORITY : priority;
-}
+/* Making room */
 
 void rf_cache_set_background(rf_cache *cache, rf_cache_background background)
 {
     cache->background = background;
 }
 
-static bool is_in_use(const rf_cache *cache, const entry *e)
-{
-    return e->last_used >= cache->background.in_use_since;
-}
-
-/* The entry to evict next, or NULL. A snapshot in the middle of an active conversation has its own slot but shares
- * nearly all its pages. So it is evicted by its own last use for a slot, and by its conversation's priority for pages.
- * With sliding groups it has a window's pages to itself, so it is always evicted by its own last use. */
-static entry *find_victim(rf_cache *cache, int n_pages, rf_priority limit, const rf_seq *spared)
-{
-    bool needs_slot = n_pages == 0;
-    bool snapshots_free_room = needs_slot || has_sliding_groups(cache);
-    entry *victim = NULL;
-    rf_priority victim_priority = limit;
-    int victim_tokens = INT32_MAX;
-    for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++) {
-        if (e->seq == spared || (cache->background.is_stepping && is_in_use(cache, e)))
-            continue;
-        rf_priority priority = snapshots_free_room && !e->is_resume_point ? e->last_used : e->priority;
-        if (!rf_evicted_before(priority, e->seq->n_tokens, victim_priority, victim_tokens))
-            continue;
-        if (needs_slot && is_protected(cache, e))
-            continue;
-        victim = e;
-        victim_priority = priority;
-        victim_tokens = e->seq->n_tokens;
-    }
-    return victim;
-}
-
-/* What can stay of an entry when its last `n_pages` are freed. NULL if it cannot be rewound, or if nothing would be
- * left that only this entry has. */
-static rf_seq *fork_remainder(rf_cache *cache, const entry *e, int n_pages)
-{
-    int n_kept_pages = RF_CEIL_DIV(e->seq->n_tokens, RF_PAGE_TOKENS) - n_pages;
-    if (needs_snapshots(cache) || n_kept_pages <= 0)
-        return NULL;
-    if (cache->kv_pool->page_users[e->seq->pages.items[n_kept_pages - 1]] > 1)
-        return NULL;
-    return rf_seq_fork(e->seq, n_kept_pages * RF_PAGE_TOKENS, &(rf_error){0});
-}
-
-static void truncate_entry(entry *e, rf_seq *remainder)
-{
-    rf_seq_free(e->seq);
-    e->seq = remainder;
-    e->n_to_supersede = RF_MIN(e->n_to_supersede, remainder->n_tokens);
-    e->saving = (rf_move){.n_tokens = e->is_resume_point ? remainder->n_tokens : 0};
-}
-
-/* Evicts or truncates one entry. False if there is none that may be evicted. A request waits for this, so only the
- * pages that leave the pool are spilled. */
-static bool evict(rf_cache *cache, int n_pages, rf_priority limit, const rf_seq *spared)
-{
-    /* While states take pages, a free slot is free pages, and the cheapest to lose is a snapshot's. */
-    entry *e = n_pages && rf_kv_pool_uses_extra_slots(cache->kv_pool) ? find_victim(cache, 0, limit, spared) : NULL;
-    if (!e)
-        e = find_victim(cache, n_pages, limit, spared);
-    if (!e)
-        return false;
-    rf_seq *remainder = n_pages ? fork_remainder(cache, e, n_pages) : NULL;
-    if (e->is_resume_point)
-        rf_offload_spill(cache->offload, e->seq, remainder ? remainder->n_tokens : 0, entry_key(e), e->priority);
-    if (remainder)
-        truncate_entry(e, remainder);
-    else
-        remove_entry(cache, e);
-    return true;
-}
-
-/* Like evict, but a paused background prefill is freed before an entry that is in use. */
-static bool make_room(rf_cache *cache, int n_pages, rf_priority limit, const rf_seq *spared)
-{
-    rf_cursor *paused = cache->background.is_stepping ? NULL : cache->background.cursor;
-    if (paused && paused->seq) {
-        const entry *victim = find_victim(cache, n_pages, limit, spared);
-        if (victim ? is_in_use(cache, victim) : limit == ANY_PRIORITY) {
-            rf_seq_free(paused->seq);
-            reset_cursor(paused);
-            return true;
-        }
-    }
-    return evict(cache, n_pages, limit, spared);
-}
-
-/* Evicts until `n_slots` state slots are free, and returns whether they are. */
-static bool free_slots(rf_cache *cache, int n_slots, rf_priority limit, const rf_seq *spared)
-{
-    while (cache->kv_pool->layout.state_bytes && rf_kv_pool_count_free_slots(cache->kv_pool) < n_slots)
-        if (!make_room(cache, 0, limit, spared))
-            return false;
-    return true;
-}
-
-static void make_room_for_tokens(rf_cache *cache, const rf_seq *seq, int n_more, rf_priority limit)
-{
-    for (;;) { /* an eviction can also save the copy of a shared page, so the need is computed each time */
-        int n_missing = rf_seq_pages_needed(seq, n_more) - cache->kv_pool->n_free_pages;
-        if (n_missing <= 0 || !make_room(cache, n_missing, limit, NULL))
-            return;
-    }
-}
-
 bool rf_cache_reserve(rf_cache *cache, rf_seq *seq, int n_more, rf_error *err)
 {
-    make_room_for_tokens(cache, seq, n_more, ANY_PRIORITY);
+    lock(cache);
+    rf_evict_for_tokens(cache, seq, n_more, RF_ANY_PRIORITY);
+    unlock(cache);
     return rf_seq_reserve(seq, n_more, err);
 }
 
 int rf_cache_fit_step(rf_cache *cache, const rf_cursor *cursor, int n_rows)
 {
-    if (!has_sliding_groups(cache) || n_rows <= RF_PAGE_TOKENS)
+    if (!cache->kv_pool->layout.sliding.n_groups || n_rows <= RF_PAGE_TOKENS)
         return n_rows;
-    make_room_for_tokens(cache, cursor->seq, n_rows, priority_for(cache, cursor));
+    lock(cache);
+    rf_evict_for_tokens(cache, cursor->seq, n_rows, priority_for(cache, cursor));
+    unlock(cache);
     return RF_MAX(rf_seq_count_fitting(cursor->seq, n_rows), RF_PAGE_TOKENS);
-}
-
-void rf_cache_free_spare_room(rf_cache *cache)
-{
-    if (!cache->lacks_spare_room)
-        return;
-    cache->lacks_spare_room = false;
-    rf_priority limit = cache->spare_room_limit;
-    while (cache->kv_pool->n_free_pages < cache->n_spare_pages)
-        if (!make_room(cache, cache->n_spare_pages - cache->kv_pool->n_free_pages, limit, NULL))
-            break;
-    free_slots(cache, SPARE_SLOTS, limit, NULL);
 }
 
 /* Adding entries */
 
 /* Takes ownership of `seq`. Returns its entry, or NULL if there is no room for one. */
-static entry *add_entry(rf_cache *cache, rf_seq *seq, rf_cache_key key, rf_priority priority, bool is_resume_point)
+static rf_cache_entry *add_entry(rf_cache *cache, rf_seq *seq, rf_cache_key key, rf_priority priority,
+                                 bool is_resume_point)
 {
-    rf_priority limit = is_resume_point ? limit_for_resume_point(cache, priority) : priority;
-    if (cache->n_entries == MAX_ENTRIES && !evict(cache, 0, limit, NULL)) {
+    rf_priority limit = is_resume_point ? rf_evict_limit_for_resume_point(cache, priority) : priority;
+    if (!rf_evict_for_entry(cache, limit)) {
         rf_seq_free(seq);
         return NULL;
     }
@@ -314,8 +140,8 @@ static entry *add_entry(rf_cache *cache, rf_seq *seq, rf_cache_key key, rf_prior
         return NULL;
     }
     memcpy(tokens, key.tokens, n_bytes);
-    entry *e = &cache->entries[cache->n_entries++];
-    *e = (entry){
+    rf_cache_entry *e = &cache->entries[cache->n_entries++];
+    *e = (rf_cache_entry){
         .seq = seq,
         .tenant = key.tenant,
         .tokens = tokens,
@@ -331,8 +157,8 @@ static entry *add_entry(rf_cache *cache, rf_seq *seq, rf_cache_key key, rf_prior
 static void take_snapshot(rf_cache *cache, const rf_cursor *cursor, bool is_resume_point)
 {
     rf_priority priority = priority_for(cache, cursor);
-    rf_priority limit = is_resume_point ? limit_for_resume_point(cache, priority) : cache->clock;
-    if (find_duplicate(cache, cursor) || !free_slots(cache, 1, limit, NULL))
+    rf_priority limit = is_resume_point ? rf_evict_limit_for_resume_point(cache, priority) : cache->clock;
+    if (find_duplicate(cache, cursor) || !rf_evict_for_slot(cache, limit, NULL))
         return;
     rf_error problem;
     rf_seq *fork = rf_seq_fork(cursor->seq, cursor->seq->n_tokens, &problem);
@@ -354,10 +180,12 @@ static const rf_snapshot_point *snapshot_point_at(const rf_cursor *cursor, int n
 void rf_cache_snapshot_if_due(rf_cache *cache, const rf_cursor *cursor)
 {
     const rf_snapshot_point *point = snapshot_point_at(cursor, cursor->seq->n_tokens);
+    lock(cache);
     if (point)
         take_snapshot(cache, cursor, point->is_resume_point);
     else if (!needs_snapshots(cache) && cursor->seq->n_tokens == cursor->n_prompt)
         take_snapshot(cache, cursor, false); /* so that other requests can share the prompt while this one decodes */
+    unlock(cache);
 }
 
 /* Resuming */
@@ -366,7 +194,7 @@ void rf_cache_snapshot_if_due(rf_cache *cache, const rf_cursor *cursor)
 static void raise_prefixes(rf_cache *cache, const rf_cursor *cursor)
 {
     rf_priority priority = priority_for(cache, cursor);
-    for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++)
+    for (rf_cache_entry *e = cache->entries; e < cache->entries + cache->n_entries; e++)
         if (count_common(e, cursor_key(cursor), cursor->tokens->n) == e->seq->n_tokens)
             e->priority = RF_MAX(e->priority, priority);
 }
@@ -376,7 +204,7 @@ static void raise_prefixes(rf_cache *cache, const rf_cursor *cursor)
 static bool fork_longest_match(rf_cache *cache, rf_cursor *cursor, int n_tokens, rf_error *err)
 {
     int n_usable;
-    entry *best = find_longest_match(cache, cursor_key(cursor), n_tokens, &n_usable);
+    rf_cache_entry *best = find_longest_match(cache, cursor_key(cursor), n_tokens, &n_usable);
     if (cursor->seq && n_usable < cursor->seq->n_tokens + RF_PAGE_TOKENS)
         return true;
     const rf_seq *source = best ? best->seq : NULL; /* eviction moves entries, but not their sequences */
@@ -385,7 +213,7 @@ static bool fork_longest_match(rf_cache *cache, rf_cursor *cursor, int n_tokens,
     cursor->used_background = best && best->is_from_background && 2 * n_usable > source->n_tokens;
     raise_prefixes(cache, cursor);
     rf_seq_free(cursor->seq);
-    free_slots(cache, 1, ANY_PRIORITY, source);
+    rf_evict_for_slot(cache, RF_ANY_PRIORITY, source);
     cursor->seq = source ? rf_seq_fork(source, n_usable, err) : rf_seq_new(cache->kv_pool, err);
     return cursor->seq != NULL;
 }
@@ -406,7 +234,8 @@ static bool begin_restore(rf_cache *cache, rf_cursor *cursor, int n_tokens, rf_e
     if (n_stored > n_known)
         rf_offload_protect(cache->offload, cursor_key(cursor), n_stored, priority_for(cache, cursor));
     rf_seq_skip_to_window(cursor->seq, n_stored);
-    if (!rf_cache_reserve(cache, cursor->seq, n_stored - n_known, err)) {
+    rf_evict_for_tokens(cache, cursor->seq, n_stored - n_known, RF_ANY_PRIORITY);
+    if (!rf_seq_reserve(cursor->seq, n_stored - n_known, err)) {
         cancel_restore(cursor->seq);
         return false;
     }
@@ -435,22 +264,21 @@ static void continue_restore(rf_cache *cache, rf_cursor *cursor)
 
 bool rf_cache_resume(rf_cache *cache, rf_cursor *cursor, int n_tokens, bool *ready, rf_error *err)
 {
-    if (!cursor->restoring.n_tokens) {
-        if (!fork_longest_match(cache, cursor, n_tokens, err))
-            return false;
-        if (!cursor->has_searched_tiers && !begin_restore(cache, cursor, n_tokens, err))
-            return false;
-    }
+    lock(cache);
+    bool ok = cursor->restoring.n_tokens || fork_longest_match(cache, cursor, n_tokens, err);
+    if (ok && !cursor->has_searched_tiers)
+        ok = begin_restore(cache, cursor, n_tokens, err);
     if (cursor->restoring.n_tokens)
         continue_restore(cache, cursor);
+    unlock(cache);
     *ready = cursor->has_searched_tiers && !cursor->restoring.n_tokens;
-    return true;
+    return ok;
 }
 
 /* Releasing */
 
 /* Makes the entry a resume point, and schedules saving it to disk. */
-static void promote(rf_cache *cache, entry *e, rf_priority priority)
+static void promote(rf_cache *cache, rf_cache_entry *e, rf_priority priority)
 {
     e->is_resume_point = true;
     e->last_used = cache->clock;
@@ -459,10 +287,10 @@ static void promote(rf_cache *cache, entry *e, rf_priority priority)
 }
 
 /* Makes the entry an ordinary snapshot, and has the lower tiers evict its state or its window early. */
-static void demote(rf_cache *cache, entry *e)
+static void demote(rf_cache *cache, rf_cache_entry *e)
 {
     if (e->is_resume_point)
-        rf_offload_demote(cache->offload, entry_key(e), e->seq->n_tokens, e->last_used);
+        rf_offload_demote(cache->offload, rf_cache_entry_key(e), e->seq->n_tokens, e->last_used);
     e->is_resume_point = false;
     e->saving = (rf_move){0};
 }
@@ -472,7 +300,7 @@ static void demote(rf_cache *cache, entry *e)
 static void supersede_earlier_turns(rf_cache *cache, const rf_cursor *cursor, rf_priority priority)
 {
     for (int i = cache->n_entries - 1; i >= 0; i--) {
-        entry *e = &cache->entries[i];
+        rf_cache_entry *e = &cache->entries[i];
         int n_common = count_common(e, cursor_key(cursor), cursor->seq->n_tokens);
         if (n_common < e->n_to_supersede || n_common == cursor->seq->n_tokens)
             continue;
@@ -481,7 +309,7 @@ static void supersede_earlier_turns(rf_cache *cache, const rf_cursor *cursor, rf
             demote(cache, e);
             e->priority = e->last_used;
         } else if (!needs_snapshots(cache)) { /* the new sequence can serve any prefix */
-            remove_entry(cache, e);
+            rf_cache_remove_entry(cache, e);
         } else if (point && point->is_resume_point) {
             promote(cache, e, priority);
         } else {
@@ -505,7 +333,7 @@ static void cache_sequence(rf_cache *cache, const rf_cursor *cursor)
     rf_priority priority = priority_for(cache, cursor);
     int n_tokens = cursor->seq->n_tokens;
     supersede_earlier_turns(cache, cursor, priority);
-    entry *e = find_duplicate(cache, cursor);
+    rf_cache_entry *e = find_duplicate(cache, cursor);
     if (e) {
         rf_seq_free(cursor->seq);
     } else {
@@ -517,48 +345,57 @@ static void cache_sequence(rf_cache *cache, const rf_cursor *cursor)
         promote(cache, e, priority);
     if (cache->background.is_stepping)
         rf_offload_mark_background(cache->offload, cursor_key(cursor), n_tokens, priority);
-    cache->lacks_spare_room = n_tokens >= LARGE_TOKENS;
-    cache->spare_room_limit = priority;
-}
-
-void rf_cache_keep(rf_cache *cache, rf_cursor *cursor)
-{
-    if (cursor->seq && cursor->restoring.n_tokens)
-        cancel_restore(cursor->seq);
-    if (cursor->seq && cursor->seq->n_tokens)
-        cache_sequence(cache, cursor);
-    else
-        rf_seq_free(cursor->seq);
-    reset_cursor(cursor);
+    else if (n_tokens >= LARGE_TOKENS)
+        cache->spare_room_limit = priority;
 }
 
 void rf_cache_release(rf_cache *cache, rf_cursor *cursor)
 {
-    rf_cache_keep(cache, cursor);
-    rf_cache_free_spare_room(cache);
+    if (cursor->seq && cursor->restoring.n_tokens)
+        cancel_restore(cursor->seq);
+    lock(cache);
+    if (cursor->seq && cursor->seq->n_tokens)
+        cache_sequence(cache, cursor);
+    else
+        rf_seq_free(cursor->seq);
+    unlock(cache);
+    rf_cursor_reset(cursor);
 }
 
 /* Saving to disk */
 
 /* The shortest entry is saved first, so that what is on disk is usable even if the process is killed. */
-static entry *find_next_to_save(rf_cache *cache)
+static rf_cache_entry *find_next_to_save(rf_cache *cache)
 {
-    entry *next = NULL;
-    for (entry *e = cache->entries; e < cache->entries + cache->n_entries; e++)
+    rf_cache_entry *next = NULL;
+    for (rf_cache_entry *e = cache->entries; e < cache->entries + cache->n_entries; e++)
         if (e->saving.n_tokens && (!next || e->saving.n_tokens < next->saving.n_tokens))
             next = e;
     return next;
 }
 
-rf_move_status rf_cache_save(rf_cache *cache)
+static rf_move_status save_more(rf_cache *cache, rf_cache_entry *e)
 {
-    entry *e = find_next_to_save(cache);
-    if (!e)
-        return RF_MOVE_DONE;
-    rf_move_status status = rf_offload_save(cache->offload, &e->saving, e->seq, entry_key(e), e->priority);
+    rf_move_status status = rf_offload_save(cache->offload, &e->saving, e->seq, rf_cache_entry_key(e), e->priority);
     if (status == RF_MOVE_DONE || status == RF_MOVE_FAILED)
         e->saving = (rf_move){0};
     return status == RF_MOVE_BLOCKED ? RF_MOVE_BLOCKED : RF_MOVE_MORE;
+}
+
+/* Spare room is freed last, because an entry that is on disk leaves the pool without a copy. */
+rf_move_status rf_cache_save(rf_cache *cache)
+{
+    rf_move_status status = RF_MOVE_DONE;
+    lock(cache);
+    rf_cache_entry *e = find_next_to_save(cache);
+    if (e)
+        status = save_more(cache, e);
+    else if (cache->spare_room_limit && rf_evict_for_spare_room(cache, cache->spare_room_limit))
+        status = RF_MOVE_MORE;
+    else
+        cache->spare_room_limit = 0;
+    unlock(cache);
+    return status;
 }
 
 bool rf_cache_disk_fails(const rf_cache *cache)
@@ -580,6 +417,8 @@ rf_cache *rf_cache_new(rf_kv_pool *kv_pool, int n_spare_pages, const rf_offload_
         free(cache);
         return NULL;
     }
+    pthread_mutex_init(&cache->lock, NULL);
+    pthread_mutex_init(&cache->turnstile, NULL);
     return cache;
 }
 
@@ -587,11 +426,14 @@ void rf_cache_free(rf_cache *cache)
 {
     if (!cache)
         return;
+    cache->spare_room_limit = 0;
     for (rf_move_status status = rf_cache_save(cache); status != RF_MOVE_DONE; status = rf_cache_save(cache))
         if (status == RF_MOVE_BLOCKED)
             rf_sleep_ms(1);
     while (cache->n_entries)
-        remove_entry(cache, cache->entries);
+        rf_cache_remove_entry(cache, cache->entries);
     rf_offload_free(cache->offload);
+    pthread_mutex_destroy(&cache->lock);
+    pthread_mutex_destroy(&cache->turnstile);
     free(cache);
 }

@@ -6,7 +6,7 @@
  * takes snapshots during prefill (snapshots.h).
  *
  * Eviction is LRU with a bonus for size, so that small requests evict one another and not a long conversation. What is
- * evicted goes to the lower tiers (offload.h). Engine thread only. */
+ * evicted goes to the lower tiers (offload.h). Engine thread only, unless a function says otherwise. */
 #pragma once
 
 #include "cache/offload.h"
@@ -19,7 +19,7 @@ typedef struct rf_cache rf_cache;
 rf_cache *rf_cache_new(rf_kv_pool *kv_pool, int n_spare_pages, const rf_offload_config *offload, rf_error *err);
 void rf_cache_free(rf_cache *cache); /* first finishes saving to disk; accepts NULL */
 
-/* The length of the longest prefix of these tokens that is cached, in any tier. */
+/* The length of the longest prefix of these tokens that is cached, in any tier. Any thread. */
 int rf_cache_peek(rf_cache *cache, rf_tenant tenant, const rf_token *tokens, int n_tokens);
 
 /* A request's tokens, and the sequence that has processed a prefix of them. Set the first four fields, and leave the
@@ -63,15 +63,10 @@ int rf_cache_fit_step(rf_cache *cache, const rf_cursor *cursor, int n_rows);
 void rf_cache_snapshot_if_due(rf_cache *cache, const rf_cursor *cursor);
 
 /* Moves the cursor's sequence, if it has one, into the cache. The cursor may resume again later. */
-void rf_cache_keep(rf_cache *cache, rf_cursor *cursor);
+void rf_cache_release(rf_cache *cache, rf_cursor *cursor);
 
-/* If that sequence was large, frees pages and slots so that the small requests that follow need not evict it. Spilling
- * a long conversation can take seconds, so finish the reply first. */
-void rf_cache_free_spare_room(rf_cache *cache);
-
-void rf_cache_release(rf_cache *cache, rf_cursor *cursor); /* both of those */
-
-/* Does one small step of saving released sequences to disk. Never returns RF_MOVE_FAILED. */
+/* Does one small step of saving released sequences to disk. If one was large, it then frees pages and slots for the
+ * small requests that follow. Never returns RF_MOVE_FAILED. */
 rf_move_status rf_cache_save(rf_cache *cache);
 
 bool rf_cache_disk_fails(const rf_cache *cache); /* whether the last write to disk failed; any thread */

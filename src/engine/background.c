@@ -19,7 +19,7 @@ static int count_common(const rf_tokens *a, const rf_tokens *b)
     return (int)n;
 }
 
-/* Tells the cache about the first prompt's sequence, if it has begun. Needs the cache's lock. */
+/* Tells the cache about the first prompt's sequence, if it has begun. */
 static void tell_cache(rf_scheduler *scheduler, bool is_stepping)
 {
     rf_background *background = &scheduler->background;
@@ -41,9 +41,7 @@ static void remove_prompt(rf_scheduler *scheduler, int i)
     if (i == 0) {
         rf_seq_free(background->cursor.seq);
         background->cursor = (rf_cursor){0};
-        rf_scheduler_lock_cache(scheduler);
         tell_cache(scheduler, false);
-        rf_scheduler_unlock_cache(scheduler);
     }
     rf_background_prompt *prompt = &background->prompts[i];
     free_prompt(prompt);
@@ -214,21 +212,17 @@ void rf_background_step(rf_scheduler *scheduler)
     int n_tokens = (int)cursor->tokens->n, n_rows;
     rf_error err;
 
-    rf_scheduler_lock_cache(scheduler);
     tell_cache(scheduler, true);
     bool has_room = prepare_chunk(scheduler, &n_rows, &err);
-    rf_scheduler_unlock_cache(scheduler);
 
     bool ok = has_room && (!n_rows || run_chunk(scheduler, &n_rows, &err));
     bool is_done = ok && cursor->seq->n_tokens == n_tokens;
 
-    rf_scheduler_lock_cache(scheduler);
     if (ok && n_rows)
         rf_cache_snapshot_if_due(scheduler->cache, cursor);
     if (is_done)
         rf_cache_release(scheduler->cache, cursor);
     tell_cache(scheduler, false);
-    rf_scheduler_unlock_cache(scheduler);
 
     rf_queue_count_background(scheduler->queue, 0, ok ? n_rows : 0);
     if (is_done)

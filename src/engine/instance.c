@@ -45,7 +45,6 @@ bool rf_instance_open(rf_instance *instance, rf_runtime *runtime, rf_model *mode
     instance->runtime = runtime;
     instance->model = model;
     instance->config = config;
-    rf_scheduler_init(&instance->scheduler);
     instance->generator = rf_generator_new(model, err);
     if (!instance->generator)
         return false;
@@ -271,7 +270,6 @@ void rf_instance_close(rf_instance *instance)
     rf_runner_free(scheduler->runner);
     rf_kv_pool_free(scheduler->kv_pool);
     rf_pinned_free(&instance->logits);
-    rf_scheduler_destroy(scheduler);
     rf_generator_free(instance->generator);
     rf_model_park(instance->model);
     for (rf_draft_head_kind kind = 0; kind < RF_N_HEAD_KINDS; kind++)

@@ -80,6 +80,11 @@ int rf_job_count_pending(const rf_job *job)
     return (int)job->cursor.tokens->n - (job->cursor.seq ? job->cursor.seq->n_tokens : 0);
 }
 
+int rf_job_count_prefill_left(const rf_job *job)
+{
+    return RF_MIN(rf_job_count_pending(job), (int)job->cursor.tokens->n - job->n_cached_on_arrival);
+}
+
 int rf_job_count_cacheable(const rf_job *job)
 {
     return (int)job->cursor.tokens->n - 1 - job->n_prompt_logprobs_left;

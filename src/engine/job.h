@@ -48,6 +48,9 @@ bool rf_job_start(rf_job *job, bool needs_snapshots, int chunk_rows, rf_error *e
 /* The job's tokens that are not yet in its sequence. */
 int rf_job_count_pending(const rf_job *job);
 
+/* The same, but before the job has resumed it is an estimate from what was cached when it arrived. */
+int rf_job_count_prefill_left(const rf_job *job);
+
 /* How many of its first tokens may come from the cache. The rest must be run, for their logits. */
 int rf_job_count_cacheable(const rf_job *job);
 

@@ -2,6 +2,7 @@
 
 #include "base/macros.h"
 #include "engine/instance.h"
+#include "engine/prefill.h"
 #include "os/clock.h"
 
 enum {
@@ -90,8 +91,7 @@ static bool step_models(loop *l, phase which, double until_ms)
         bool has_stepped = false;
         for (rf_instance *model = l->runtime->instances; model; model = model->next) {
             rf_scheduler *scheduler = &model->scheduler;
-            if (which == PREFILL ? rf_scheduler_prefill(scheduler, chunk_rows(l, model))
-                                 : rf_scheduler_decode(scheduler)) {
+            if (which == PREFILL ? rf_prefill_step(scheduler, chunk_rows(l, model)) : rf_scheduler_decode(scheduler)) {
                 has_stepped = true;
                 update(l);
             }
@@ -151,7 +151,7 @@ static double save_caches(loop *l)
     double start_ms = rf_now_ms();
     bool has_more = false, is_blocked = false;
     for (rf_instance *model = l->runtime->instances; model; model = model->next) {
-        rf_move_status status = rf_scheduler_save(&model->scheduler);
+        rf_move_status status = rf_cache_save(model->scheduler.cache);
         is_blocked |= status == RF_MOVE_BLOCKED;
         has_more |= status != RF_MOVE_BLOCKED && status != RF_MOVE_DONE;
     }

@@ -10,15 +10,19 @@ typedef struct {
     bool is_cached_whole; /* then it is served whole, whatever earlier turns were */
 } planning;
 
+static int count_cached(const planning *p, const rf_tokens *tokens, int n_tokens)
+{
+    return rf_cache_peek(p->instance->scheduler.cache, p->job->request->tenant, tokens->items, n_tokens);
+}
+
 static rf_uncached find_uncached(void *context, const rf_prompt *prompt)
 {
     const planning *p = context;
-    rf_instance *instance = p->instance;
     const rf_tokens *tokens = &prompt->tokens;
-    size_t n_cached = rf_scheduler_peek(&instance->scheduler, p->job->request->tenant, tokens->items, tokens->n);
+    size_t n_cached = count_cached(p, tokens, tokens->n);
     rf_uncached uncached = {.n_tokens = (int)(tokens->n - n_cached)};
     for (size_t i = n_cached; i < tokens->n; i++)
-        uncached.n_bytes += rf_token_text(instance->model->tokenizer, tokens->items[i]).n;
+        uncached.n_bytes += rf_token_text(p->instance->model->tokenizer, tokens->items[i]).n;
     return uncached;
 }
 
@@ -28,7 +32,7 @@ static bool check_cache(const planning *p)
     const rf_tokens *tokens = &plan->prompt.tokens;
     if (!plan->may_stay_whole)
         return false;
-    int n_cached = rf_scheduler_peek(&p->instance->scheduler, p->job->request->tenant, tokens->items, tokens->n);
+    int n_cached = count_cached(p, tokens, tokens->n);
     return rf_plan_is_cached_whole(p->instance->planner, plan, (int)tokens->n - n_cached);
 }
 
@@ -54,8 +58,7 @@ static bool decode_images(const planning *p, rf_error *err)
     rf_job *job = p->job;
     if (!job->images.n)
         return true;
-    int n_cached = rf_scheduler_peek(&p->instance->scheduler, job->cursor.tenant, job->cursor.tokens->items,
-                                     rf_job_count_cacheable(job));
+    int n_cached = count_cached(p, job->cursor.tokens, rf_job_count_cacheable(job));
     return rf_prefill_images_decode_ahead(&job->images, &p->instance->model->vision->spec, n_cached, err);
 }
 

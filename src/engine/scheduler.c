@@ -2,75 +2,12 @@
 
 #include <assert.h>
 
-#include "base/log.h"
 #include "base/macros.h"
 #include "engine/decode.h"
-#include "engine/memory_plan.h"
 #include "model/host_weights.h"
-#include "os/clock.h"
 #include "request/stream_writer.h"
 
-enum {
-    RESERVED_REPLY_TOKENS = 512,
-    MAX_OVERTAKES = 7,      /* after so many chunks in a row for shorter prompts, the oldest prompt gets one */
-    REBALANCE_DIVISOR = 20, /* moving experts may delay a prompt by this fraction of a step, as they may be on disk */
-    MIN_RETRIED_ROWS = 64,
-};
-
-void rf_scheduler_init(rf_scheduler *scheduler)
-{
-    pthread_mutex_init(&scheduler->cache_lock, NULL);
-    pthread_mutex_init(&scheduler->cache_turnstile, NULL);
-}
-
-void rf_scheduler_destroy(rf_scheduler *scheduler)
-{
-    pthread_mutex_destroy(&scheduler->cache_lock);
-    pthread_mutex_destroy(&scheduler->cache_turnstile);
-}
-
-void rf_scheduler_lock_cache(rf_scheduler *scheduler)
-{
-    pthread_mutex_lock(&scheduler->cache_turnstile);
-    pthread_mutex_lock(&scheduler->cache_lock);
-    pthread_mutex_unlock(&scheduler->cache_turnstile);
-}
-
-void rf_scheduler_unlock_cache(rf_scheduler *scheduler)
-{
-    pthread_mutex_unlock(&scheduler->cache_lock);
-}
-
-int rf_scheduler_peek(rf_scheduler *scheduler, rf_tenant tenant, const rf_token *tokens, int n_tokens)
-{
-    rf_scheduler_lock_cache(scheduler);
-    int n_cached = rf_cache_peek(scheduler->cache, tenant, tokens, n_tokens);
-    rf_scheduler_unlock_cache(scheduler);
-    return n_cached;
-}
-
-rf_move_status rf_scheduler_save(rf_scheduler *scheduler)
-{
-    rf_scheduler_lock_cache(scheduler);
-    rf_move_status status = rf_cache_save(scheduler->cache);
-    rf_scheduler_unlock_cache(scheduler);
-    return status;
-}
-
-static bool reserve_pages(rf_scheduler *scheduler, rf_job *job, int n_more, rf_error *err)
-{
-    rf_scheduler_lock_cache(scheduler);
-    bool ok = rf_cache_reserve(scheduler->cache, job->cursor.seq, n_more, err);
-    rf_scheduler_unlock_cache(scheduler);
-    return ok;
-}
-
-static void release_to_cache(rf_scheduler *scheduler, rf_job *job)
-{
-    rf_scheduler_lock_cache(scheduler);
-    rf_cache_release(scheduler->cache, &job->cursor);
-    rf_scheduler_unlock_cache(scheduler);
-}
+enum { RESERVED_REPLY_TOKENS = 512 };
 
 static int count_jobs(const rf_scheduler *scheduler, rf_job_state state)
 {
@@ -103,18 +40,12 @@ static void retire(rf_scheduler *scheduler, rf_job *job, const rf_error *error)
         rf_seq_free(job->cursor.seq);
         job->cursor.seq = NULL;
     }
-    rf_scheduler_lock_cache(scheduler);
-    rf_cache_keep(scheduler->cache, &job->cursor);
-    rf_scheduler_unlock_cache(scheduler);
+    rf_cache_release(scheduler->cache, &job->cursor);
     rf_controller_end_reply(&scheduler->proposers->controller, &job->speculation);
     if (!error)
         rf_proposers_explain(scheduler->proposers, &job->speculation, &job->plan.report);
     job->plan.report.backend = scheduler->kv_pool->be->name;
     rf_job_end(job, error);
-
-    rf_scheduler_lock_cache(scheduler);
-    rf_cache_free_spare_room(scheduler->cache);
-    rf_scheduler_unlock_cache(scheduler);
 }
 
 void rf_scheduler_add(rf_scheduler *scheduler, rf_job *job)
@@ -126,7 +57,7 @@ void rf_scheduler_add(rf_scheduler *scheduler, rf_job *job)
     job->next = NULL;
     if (!job->failure.code)
         job->n_cached_on_arrival =
-            rf_scheduler_peek(scheduler, job->cursor.tenant, job->cursor.tokens->items, rf_job_count_cacheable(job));
+            rf_cache_peek(scheduler->cache, job->cursor.tenant, job->cursor.tokens->items, rf_job_count_cacheable(job));
 }
 
 void rf_scheduler_prune(rf_scheduler *scheduler, const rf_error *failure)
@@ -197,9 +128,7 @@ void rf_scheduler_admit(rf_scheduler *scheduler)
     }
 }
 
-/* `job` lacks pages, so the youngest running job is preempted. Returns false if `job` cannot go on: it was the
- * youngest, or it was the only one and has now failed with `err`. */
-static bool preempt_youngest(rf_scheduler *scheduler, rf_job *job, const rf_error *err)
+bool rf_scheduler_preempt(rf_scheduler *scheduler, rf_job *job, const rf_error *err)
 {
     rf_job *youngest = job;
     for (rf_job *later = job; later; later = later->next)
@@ -209,101 +138,27 @@ static bool preempt_youngest(rf_scheduler *scheduler, rf_job *job, const rf_erro
         retire(scheduler, job, err);
         return false;
     }
-    release_to_cache(scheduler, youngest);
+    rf_cache_release(scheduler->cache, &youngest->cursor);
     rf_controller_forget(&scheduler->proposers->controller, &youngest->speculation);
     set_state(scheduler, youngest, RF_JOB_WAITING);
     return youngest != job;
 }
 
-static bool reserve_or_preempt(rf_scheduler *scheduler, rf_job *job, int n_more)
+bool rf_scheduler_reserve(rf_scheduler *scheduler, rf_job *job, int n_more)
 {
     rf_error err;
-    while (!reserve_pages(scheduler, job, n_more, &err))
-        if (!preempt_youngest(scheduler, job, &err))
+    while (!rf_cache_reserve(scheduler->cache, job->cursor.seq, n_more, &err))
+        if (!rf_scheduler_preempt(scheduler, job, &err))
             return false;
     return true;
 }
 
-/* Retires a job that is done or has failed, or else updates the totals. `error` is NULL if its step succeeded. */
-static void after_step(rf_scheduler *scheduler, rf_job *job, const rf_error *error)
+void rf_scheduler_after_step(rf_scheduler *scheduler, rf_job *job, const rf_error *error)
 {
     if (error || rf_job_is_done(job))
         retire(scheduler, job, error);
     else
         rf_queue_count(scheduler->queue, job);
-}
-
-/* The jobs of one prefill step, with their pages reserved. They are added oldest first, so adding one never preempts
- * another that is already in the batch. */
-typedef struct {
-    rf_job *jobs[RF_EXACT_ROWS];
-    rf_batch_item items[RF_EXACT_ROWS];
-    int n_jobs, n_rows, n_logits;
-} prefill_batch;
-
-static rf_batch_item next_chunk(rf_scheduler *scheduler, const rf_job *job, int max_rows)
-{
-    int n_wanted = rf_job_batch_item(job, max_rows).n_tokens;
-    rf_scheduler_lock_cache(scheduler);
-    int n_rows = rf_cache_fit_step(scheduler->cache, &job->cursor, n_wanted);
-    rf_scheduler_unlock_cache(scheduler);
-    return rf_job_batch_item(job, n_rows);
-}
-
-static bool reach_images(rf_scheduler *scheduler, rf_job *job, int max_rows, rf_error *err)
-{
-    return rf_prefill_images_reach(&job->images, &scheduler->image_encoder, job->cursor.tenant,
-                                   job->cursor.seq->n_tokens, max_rows, err);
-}
-
-static void add_to_batch(rf_scheduler *scheduler, prefill_batch *batch, rf_job *job, int max_rows)
-{
-    rf_error err;
-    if (!reach_images(scheduler, job, max_rows, &err)) {
-        retire(scheduler, job, &err);
-        return;
-    }
-    if (rf_prefill_images_wait(&job->images))
-        return;
-    rf_batch_item item = next_chunk(scheduler, job, max_rows);
-    if (!reserve_or_preempt(scheduler, job, item.n_tokens))
-        return;
-    if (!job->plan.report.prefilled_tokens)
-        rf_job_report_prefill(job);
-    item.logits = scheduler->logits + (size_t)batch->n_logits * scheduler->model->config.n_vocab;
-    batch->jobs[batch->n_jobs] = job;
-    batch->items[batch->n_jobs++] = item;
-    batch->n_rows += item.n_tokens;
-    batch->n_logits += item.n_logits;
-}
-
-static void note_prefill(rf_scheduler *scheduler, rf_job *job, double start_ms)
-{
-    int n_prefilled = job->cursor.seq->n_tokens;
-    rf_scheduler_lock_cache(scheduler);
-    rf_cache_snapshot_if_due(scheduler->cache, &job->cursor);
-    rf_scheduler_unlock_cache(scheduler);
-    job->plan.report.prefill_ms += rf_now_ms() - start_ms;
-    if (n_prefilled < job->cursor.n_prompt)
-        rf_job_progress(job, false, (double)n_prefilled / job->cursor.n_prompt);
-}
-
-/* Another program may have taken the memory that a step needs. The job then starts again from its longest cached
- * prefix, in shorter steps. */
-static bool retry_in_shorter_steps(rf_scheduler *scheduler, const prefill_batch *batch, const rf_error *err)
-{
-    if (err->code != RF_ERR_MEMORY || batch->n_rows < 2 * MIN_RETRIED_ROWS)
-        return false;
-    rf_job *job = batch->jobs[0];
-    scheduler->max_rows = batch->n_rows / 2;
-    rf_warn("going on in steps of %d tokens: %s", scheduler->max_rows, err->message);
-    rf_runner_trim(scheduler->runner);
-    rf_scheduler_lock_cache(scheduler);
-    rf_seq_free(job->cursor.seq);
-    job->cursor.seq = NULL;
-    rf_cache_keep(scheduler->cache, &job->cursor);
-    rf_scheduler_unlock_cache(scheduler);
-    return true;
 }
 
 bool rf_scheduler_rebalance(rf_scheduler *scheduler, double max_ms)
@@ -314,38 +169,6 @@ bool rf_scheduler_rebalance(rf_scheduler *scheduler, double max_ms)
     return rf_rebalance_experts(scheduler->model, max_ms);
 }
 
-static void run_prefill_batch(rf_scheduler *scheduler, const prefill_batch *batch)
-{
-    rf_error err;
-    double start_ms = rf_now_ms();
-    bool ok = batch->n_jobs && rf_forward(scheduler->runner, batch->items, batch->n_jobs, NULL, &err);
-    if (!ok && batch->n_jobs && retry_in_shorter_steps(scheduler, batch, &err))
-        return;
-    if (ok && batch->n_logits <= 1)
-        rf_prefill_rate_note(&scheduler->prefill_rate, batch->n_rows, rf_now_ms() - start_ms);
-    if (ok && batch->n_rows > RF_EXACT_ROWS)
-        rf_scheduler_rebalance(scheduler, (rf_now_ms() - start_ms) / REBALANCE_DIVISOR);
-    for (int i = 0; i < batch->n_jobs; i++) {
-        if (ok)
-            note_prefill(scheduler, batch->jobs[i], start_ms);
-        bool has_succeeded =
-            ok && reach_images(scheduler, batch->jobs[i], 0, &err) &&
-            rf_job_finish_chunk(batch->jobs[i], &batch->items[i], scheduler->model->config.n_vocab, &err);
-        after_step(scheduler, batch->jobs[i], has_succeeded ? NULL : &err);
-    }
-}
-
-static bool is_prefilling(const rf_job *job)
-{
-    return job->state == RF_JOB_RUNNING && !rf_job_is_decoding(job) && !rf_prefill_images_wait(&job->images);
-}
-
-/* The tokens left to prefill. Before a job has resumed, this is an estimate from what was cached when it arrived. */
-static int count_prefill_left(const rf_job *job)
-{
-    return RF_MIN(rf_job_count_pending(job), (int)job->cursor.tokens->n - job->n_cached_on_arrival);
-}
-
 /* A reply's length is unknown, so it is expected to go on for as long again as it has so far. */
 double rf_scheduler_least_ms(const rf_scheduler *scheduler)
 {
@@ -354,83 +177,9 @@ double rf_scheduler_least_ms(const rf_scheduler *scheduler)
         if (rf_job_is_decoding(job))
             least_ms = fmin(least_ms, job->plan.report.decode_ms);
         else if (job->state == RF_JOB_RUNNING)
-            least_ms = fmin(least_ms, count_prefill_left(job) * 1e3 / rf_prefill_rate_tok_s(&scheduler->prefill_rate));
+            least_ms =
+                fmin(least_ms, rf_job_count_prefill_left(job) * 1e3 / rf_prefill_rate_tok_s(&scheduler->prefill_rate));
     return least_ms;
-}
-
-/* Usually the prompt with the least left to prefill, so that a short request is not stuck behind a long one. */
-static rf_job *choose_prompt(rf_scheduler *scheduler)
-{
-    rf_job *oldest = NULL, *shortest = NULL;
-    for (rf_job *job = scheduler->jobs; job; job = job->next)
-        if (is_prefilling(job)) {
-            if (!oldest)
-                oldest = job;
-            if (!shortest || count_prefill_left(job) < count_prefill_left(shortest))
-                shortest = job;
-        }
-    bool overtakes = shortest != oldest && scheduler->n_overtakes < MAX_OVERTAKES;
-    scheduler->n_overtakes = overtakes ? scheduler->n_overtakes + 1 : 0;
-    return overtakes ? shortest : oldest;
-}
-
-/* Moves the job to its longest cached prefix. False while a restore is under way, or if the job was preempted or
- * failed. */
-static bool resume(rf_scheduler *scheduler, rf_job *job)
-{
-    rf_error err;
-    bool ready;
-    double start_ms = rf_now_ms();
-    rf_background_hand_over(scheduler, job);
-    for (;;) {
-        rf_scheduler_lock_cache(scheduler);
-        bool has_room = rf_cache_resume(scheduler->cache, &job->cursor, rf_job_count_cacheable(job), &ready, &err);
-        rf_scheduler_unlock_cache(scheduler);
-        if (has_room)
-            break;
-        if (!preempt_youngest(scheduler, job, &err))
-            return false;
-    }
-    if (ready)
-        job->cursor.seq->rope = job->images.rope;
-    rf_report *report = &job->plan.report;
-    report->prefill_ms += rf_now_ms() - start_ms;
-    if (job->cursor.used_background && !report->compressed && !report->used_background_prefill) {
-        report->used_background_prefill = true;
-        rf_report_note(report, "it was prefilled in the background after an earlier turn");
-    }
-    return ready;
-}
-
-/* Prompts with only a few tokens left share a step, which is exact as long as it is no larger than a decode step. */
-bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows)
-{
-    for (rf_job *job = scheduler->jobs; job; job = job->next)
-        rf_job_report_encoding(job);
-    prefill_batch batch = {0};
-    rf_job *job = choose_prompt(scheduler);
-    if (!job) {
-        scheduler->max_rows = 0;
-        return false;
-    }
-    if (!resume(scheduler, job))
-        return true;
-    if (scheduler->image_encoder.has_scratch)
-        max_rows = RF_MIN(max_rows, RF_SWAP_ROWS);
-    if (scheduler->max_rows)
-        max_rows = RF_MIN(max_rows, scheduler->max_rows);
-    rf_job *next = job->next;
-    add_to_batch(scheduler, &batch, job, job->n_prompt_logprobs_left ? RF_MIN(max_rows, RF_LOGIT_ROWS) : max_rows);
-    for (job = next; job && batch.n_rows < RF_EXACT_ROWS; job = next) {
-        next = job->next;
-        int n_room = RF_EXACT_ROWS - batch.n_rows;
-        if (!is_prefilling(job) || count_prefill_left(job) > n_room)
-            continue;
-        if (resume(scheduler, job) && rf_job_count_pending(job) <= n_room)
-            add_to_batch(scheduler, &batch, job, n_room);
-    }
-    run_prefill_batch(scheduler, &batch);
-    return true;
 }
 
 bool rf_scheduler_is_decoding(const rf_scheduler *scheduler)
@@ -468,7 +217,7 @@ static bool sample_row(void *context, int i, float *logits, rf_token *token)
 static rf_decode_slot make_slot(rf_scheduler *scheduler, rf_job *job)
 {
     rf_error ignored;
-    bool has_room = reserve_pages(scheduler, job, RF_EXACT_ROWS, &ignored);
+    bool has_room = rf_cache_reserve(scheduler->cache, job->cursor.seq, RF_EXACT_ROWS, &ignored);
     return (rf_decode_slot){&job->speculation, job->cursor.seq, job->cursor.tokens->items,
                             .n_left = has_room ? rf_job_tokens_left(job) : 1};
 }
@@ -491,7 +240,7 @@ static void run_decode_batch(rf_scheduler *scheduler, decode_batch *batch)
     for (int i = 0; i < batch->n_jobs; i++) {
         const rf_error *own_error = batch->has_failed[i] ? &batch->errors[i] : NULL;
         rf_seq_truncate(slots[i].seq, slots[i].seq->n_tokens); /* frees the pages that rejected draft tokens took */
-        after_step(scheduler, batch->jobs[i], ok ? own_error : &err);
+        rf_scheduler_after_step(scheduler, batch->jobs[i], ok ? own_error : &err);
     }
 }
 
@@ -502,7 +251,7 @@ bool rf_scheduler_decode(rf_scheduler *scheduler)
         decode_batch batch = {0};
         for (; job && batch.n_jobs < RF_EXACT_ROWS; job = next) {
             next = job->next;
-            if (rf_job_is_decoding(job) && reserve_or_preempt(scheduler, job, 1))
+            if (rf_job_is_decoding(job) && rf_scheduler_reserve(scheduler, job, 1))
                 batch.jobs[batch.n_jobs++] = job;
         }
         if (batch.n_jobs)

@@ -1,4 +1,4 @@
-/* scheduler.h: continuous batching: the jobs of one model, and the prefill and decode steps that are run for them.
+/* scheduler.h: continuous batching: the jobs of one model and their decode steps. prefill.h has their prefill steps.
  *
  * Pages.  A job is admitted with a reservation of KV pages for its prompt and the start of its reply. If the replies
  *         then outgrow the KV pool, the youngest job is preempted: its sequence goes to the cache, and it waits again.
@@ -13,7 +13,7 @@
 #include "engine/proposers.h"
 #include "engine/queue.h"
 
-/* It owns its jobs, and borrows all else that it points to. */
+/* It owns its jobs, and borrows all else that it points to. Engine thread only. */
 typedef struct rf_scheduler {
     const rf_model *model;
     rf_runner *runner;
@@ -31,24 +31,9 @@ typedef struct rf_scheduler {
     int max_rows;    /* of a chunk, from a step that ran out of memory until no prompt is left; or 0 */
     rf_background background;
     int n_queued_jobs; /* its jobs at any stage, planning included; guarded by the queue's lock */
-
-    /* Requests' threads peek at the cache while they plan, so every call to it takes `cache_lock`. A thread waits for
-     * that lock inside `cache_turnstile`, so that the engine's thread cannot retake it first, call after call. */
-    pthread_mutex_t cache_lock, cache_turnstile;
 } rf_scheduler;
 
 enum { RF_LOGIT_ROWS = 64 };
-
-/* These make and destroy the locks. The owner sets the other fields. */
-void rf_scheduler_init(rf_scheduler *scheduler);
-void rf_scheduler_destroy(rf_scheduler *scheduler);
-
-void rf_scheduler_lock_cache(rf_scheduler *scheduler);
-void rf_scheduler_unlock_cache(rf_scheduler *scheduler);
-
-/* rf_cache_peek, for any thread. All other calls are for the engine's thread. */
-int rf_scheduler_peek(rf_scheduler *scheduler, rf_tenant tenant, const rf_token *tokens, int n_tokens);
-rf_move_status rf_scheduler_save(rf_scheduler *scheduler); /* rf_cache_save */
 
 /* Takes ownership of a planned job. */
 void rf_scheduler_add(rf_scheduler *scheduler, rf_job *job);
@@ -65,8 +50,15 @@ void rf_scheduler_admit(rf_scheduler *scheduler);
 bool rf_scheduler_is_decoding(const rf_scheduler *scheduler);
 bool rf_scheduler_only_decodes(const rf_scheduler *scheduler); /* no prompt is being prefilled */
 
-/* Prefills one chunk of up to `max_rows` tokens. False if no job needs prefill. */
-bool rf_scheduler_prefill(rf_scheduler *scheduler, int max_rows);
+/* `job` lacks room, so the youngest running job is preempted. Returns false if `job` cannot go on: it was the
+ * youngest, or it was the only one and has now failed with `err`. */
+bool rf_scheduler_preempt(rf_scheduler *scheduler, rf_job *job, const rf_error *err);
+
+/* Reserves pages for `n_more` tokens, and preempts until that succeeds or `job` cannot go on. */
+bool rf_scheduler_reserve(rf_scheduler *scheduler, rf_job *job, int n_more);
+
+/* Ends a job that is done or has failed, or else updates the totals. `error` is NULL if its step succeeded. */
+void rf_scheduler_after_step(rf_scheduler *scheduler, rf_job *job, const rf_error *error);
 
 /* rf_rebalance_experts, unless a reply is under way. */
 bool rf_scheduler_rebalance(rf_scheduler *scheduler, double max_ms);

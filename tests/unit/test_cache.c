@@ -308,6 +308,42 @@ static void eviction_spills_only_what_leaves_the_pool(void **state)
     rf_prompt_free(&chat);
 }
 
+/* Caches a conversation of 64 pages, whose keys and values are whatever the pool holds. */
+static void release_large_chat(fixture *b, rf_prompt *chat)
+{
+    *chat = new_chat(b, 64 * RF_PAGE_TOKENS);
+    rf_cursor cursor = {&chat->tokens, .n_prompt = chat->tokens.n, .seq = rf_seq_new(b->kv_pool, &err)};
+    rf_expect_ok(cursor.seq && rf_cache_reserve(b->cache, cursor.seq, cursor.n_prompt, &err), &err);
+    rf_seq_advance(cursor.seq, cursor.n_prompt);
+    rf_cache_release(b->cache, &cursor);
+}
+
+static void spare_room_is_freed_in_small_steps(void **state)
+{
+    fixture *b = *state;
+    b->offload.disk_bytes = 256 * RF_MIB;
+    start(b, 2 * 64 + 1, 4, RF_KV_F16);
+    plain_download = b->be->download;
+    b->be->download = count_download;
+    n_downloaded_bytes = 0;
+    rf_prompt chats[2];
+    release_large_chat(b, &chats[0]);
+    release_large_chat(b, &chats[1]);
+    assert_int_equal(n_downloaded_bytes, 0);
+
+    for (rf_move_status status = RF_MOVE_MORE; status != RF_MOVE_DONE; n_downloaded_bytes = 0) {
+        status = rf_cache_save(b->cache);
+        assert_true(n_downloaded_bytes <= 32 * b->kv_pool->layout.page_bytes + b->kv_pool->layout.state_bytes);
+    }
+    b->be->download = plain_download;
+    assert_true(b->kv_pool->n_free_pages >= 4);
+    for (size_t i = 0; i < RF_COUNT(chats); i++) {
+        assert_int_equal(rf_cache_peek(b->cache, b->tenant, chats[i].tokens.items, chats[i].tokens.n),
+                         chats[i].tokens.n);
+        rf_prompt_free(&chats[i]);
+    }
+}
+
 static size_t bytes_for(const fixture *b, int n_pages, int n_states)
 {
     rf_kv_pool_layout layout;
@@ -522,6 +558,7 @@ int main(int argc, char **argv)
         TEST_ON_ALL(warm_equals_cold_whatever_happens, CUDA),
         TEST_ON_ALL(small_requests_do_not_evict_a_large_one, CPU),
         TEST_ON(eviction_spills_only_what_leaves_the_pool, "qwen3", CPU),
+        TEST_ON(spare_room_is_freed_in_small_steps, "qwen35", CPU),
         TEST_ON_ALL(making_room_for_a_restore_does_not_evict_it, CPU),
         TEST_ON_ALL(damaged_files_are_ignored_and_replaced, CPU),
         TEST_ON_ALL(another_model_or_setting_finds_nothing, CPU),

@@ -45,6 +45,8 @@ void rf_acceptance_note(rf_acceptance *own, rf_acceptance *shared, const rf_draf
         count(own, ALL, is_accepted, OWN_WINDOW);
         count(shared, draft->buckets[i], is_accepted, SHARED_WINDOW);
         count(shared, ALL, is_accepted, SHARED_WINDOW);
+        shared->total.drafted++;
+        shared->total.accepted += is_accepted;
         if (!is_accepted)
             break;
     }
@@ -60,6 +62,6 @@ void rf_acceptance_decay(rf_acceptance *acceptance)
 
 bool rf_acceptance_is_hopeless(const rf_acceptance *greedy, const rf_acceptance *sampled)
 {
-    float n_accepted = greedy->counts[ALL].n_accepted + sampled->counts[ALL].n_accepted;
-    return n_accepted < HOPELESS_RATE * (greedy->counts[ALL].n_drafted + sampled->counts[ALL].n_drafted);
+    double n_accepted = (double)(greedy->total.accepted + sampled->total.accepted);
+    return n_accepted < HOPELESS_RATE * (double)(greedy->total.drafted + sampled->total.drafted);
 }

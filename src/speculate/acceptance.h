@@ -3,11 +3,12 @@
 
 #include "speculate/proposer.h"
 
-/* Counts that decay exponentially. Start from {0}. */
+/* Start from {0}. */
 typedef struct {
     struct {
         float n_accepted, n_drafted;
-    } counts[RF_N_BUCKETS + 1]; /* for each confidence bucket, and then for all together */
+    } counts[RF_N_BUCKETS + 1]; /* for each confidence bucket, and then for all; they decay exponentially */
+    rf_draft_stats total;       /* these do not */
 } rf_acceptance;
 
 typedef struct {
@@ -24,5 +25,5 @@ void rf_acceptance_note(rf_acceptance *own, rf_acceptance *shared, const rf_draf
 /* Call in each step in which the proposer is not used. Its counts decay, so a poor proposer is tried again later. */
 void rf_acceptance_decay(rf_acceptance *acceptance);
 
-/* Whether a proposer has been tried, and was hardly ever right in either greedy or sampled replies. */
+/* Whether a proposer has been tried, and has hardly ever been right in all its greedy and sampled replies. */
 bool rf_acceptance_is_hopeless(const rf_acceptance *greedy, const rf_acceptance *sampled);

@@ -17,6 +17,7 @@ enum {
     TOKENS_PER_STEP = 2,      /* what a step with a model's draft usually yields */
     PLAIN_STEP_INTERVAL = 12, /* speculative steps between two plain ones, when speculation barely pays */
     RESUME_STEPS = 8,         /* a head that was paused follows the text for so many steps before it drafts */
+    HOPELESS_SLOWDOWN = 3,    /* a proposer that has hardly ever been right is tried so many times more rarely */
     PASS_OVERHEAD_TOKENS = 8, /* a prefill pass costs as much as so many more tokens */
 };
 
@@ -316,10 +317,17 @@ static double run_option(const step *s, const option *o)
     return cost;
 }
 
+static bool is_hopeless(const rf_controller *c, rf_method method)
+{
+    return rf_acceptance_is_hopeless(&c->acceptance[0][method], &c->acceptance[1][method]);
+}
+
 /* An unused proposer's acceptance rate and cost drift back to their initial values, so that it is tried again. */
 static void decay_unused(const step *s, rf_method method)
 {
     rf_controller *c = s->controller;
+    if (is_hopeless(c, method) && s->slots[0].speculation->n_steps % HOPELESS_SLOWDOWN)
+        return;
     for (int i = 0; i < s->n_slots; i++) {
         double *cost = &c->proposer_costs[method].pass[i];
         *cost = RF_MAX(*cost * 0.999, RF_MIN(*cost, INITIAL_PASS_COST));
@@ -328,13 +336,15 @@ static void decay_unused(const step *s, rf_method method)
     rf_acceptance_decay(&c->acceptance[s->slots[0].speculation->is_sampled][method]);
 }
 
-/* Pauses a head that is not wanted and has hardly ever been right, and resumes it once it is wanted again. */
+/* Pauses a head that is not wanted and has hardly ever been right, and resumes it once it is wanted again. A paused
+ * head gets no keys and values for the tokens that pass, which harms its later drafts. So a head that has been useful
+ * is not paused for one hard passage. */
 static void pause_if_failing(rf_controller *c, rf_proposer *proposer, bool is_wanted)
 {
     rf_method method = proposer->method;
     if (!proposer->set_paused)
         return;
-    bool is_paused = !is_wanted && rf_acceptance_is_hopeless(&c->acceptance[0][method], &c->acceptance[1][method]);
+    bool is_paused = !is_wanted && is_hopeless(c, method);
     proposer->set_paused(proposer, is_paused);
     c->n_steps_to_resume[method] = is_paused ? RESUME_STEPS : RF_MAX(c->n_steps_to_resume[method] - 1, 0);
 }

@@ -19,15 +19,21 @@ static bool add_token(void *draft, rf_token token, float probability)
     return rf_draft_add(draft, token, probability);
 }
 
-/* Judges by the end of the text, so a reply in another language or script gets the whole vocabulary. DFlash always
- * does: its one pass for a whole block would save less than its longer drafts would lose. */
-static bool suits_short_vocab(const head_proposer *head, const rf_draft *draft)
+bool rf_text_suits_short_vocab(const rf_token *text, int n_text, int n_ids)
+{
+    int n_recent = 0, n_outside = 0;
+    for (int i = n_text - 1; i >= 0 && n_recent < RECENT_TOKENS; i--) {
+        n_recent += !rf_is_image_token(text[i]);
+        n_outside += text[i] >= n_ids;
+    }
+    return n_outside <= MAX_SHARE_OUTSIDE * n_recent;
+}
+
+/* DFlash never does: its one pass for a whole block would save less than its longer drafts would lose. */
+static bool uses_short_vocab(const head_proposer *head, const rf_draft *draft)
 {
     int n_ids = rf_short_vocab_size(rf_runner_model(head->runner)->draft_heads[head->kind]);
-    int n_text = draft->seq->n_tokens + 1, n_recent = RF_MIN(n_text, RECENT_TOKENS), n_outside = 0;
-    for (int i = n_text - n_recent; i < n_text; i++)
-        n_outside += draft->text[i] >= n_ids;
-    return head->kind == RF_HEAD_MTP && n_outside <= MAX_SHARE_OUTSIDE * n_recent;
+    return head->kind == RF_HEAD_MTP && rf_text_suits_short_vocab(draft->text, draft->seq->n_tokens + 1, n_ids);
 }
 
 static bool propose(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts, rf_error *err)
@@ -38,7 +44,7 @@ static bool propose(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts
         rf_draft *draft = drafts[i];
         requests[i] = (rf_draft_request){draft->seq,      draft->text[draft->seq->n_tokens],
                                          draft->n_wanted, add_token,
-                                         draft,           .uses_short_vocab = suits_short_vocab(head, draft)};
+                                         draft,           .uses_short_vocab = uses_short_vocab(head, draft)};
     }
     return rf_draft_head_propose(head->runner, head->kind, requests, n_drafts, err);
 }

@@ -8,6 +8,7 @@
 #include "engine/decode.h"
 #include "os/file.h"
 #include "sample/sampler.h"
+#include "speculate/heads.h"
 #include "speculate/lookup.h"
 #include "support/check.h"
 
@@ -67,7 +68,7 @@ typedef struct {
     rf_random random;
     int n_calls;
     bool fails;
-    int n_paused_steps, n_steps_since_pause;
+    int n_paused_steps, n_steps_since_pause, n_passes;
 } oracle;
 
 static bool propose_future(rf_proposer *proposer, rf_draft *const *drafts, int n_drafts, rf_error *error)
@@ -78,6 +79,7 @@ static bool propose_future(rf_proposer *proposer, rf_draft *const *drafts, int n
         for (const rf_token *next = drafts[i]->text + drafts[i]->seq->n_tokens + 1;; next++)
             if (!rf_draft_add(drafts[i], *next ^ (rf_random_unit(&s->random) >= s->accuracy), 0.5f))
                 break;
+    s->n_passes += proposer->is_parallel ? 1 : drafts[0]->n_draft_tokens;
     return !s->fails || rf_fail(error, RF_ERR_DEVICE, "it broke");
 }
 
@@ -328,6 +330,7 @@ typedef struct {
     rf_controller controller;
     rf_speculation speculation;
     rf_random random;
+    double pass_steps; /* if not 0, what the controller finds that a pass of the MTP proposer costs */
 } machine;
 
 static void start_machine(machine *m, int n_free_rows, double row_steps, oracle *oracles, int n_oracles)
@@ -348,6 +351,8 @@ static double decode_on(machine *m, int n_tokens)
     double n_steps = 0, step_ms = 1e4;
     while (seq.n_tokens < n_tokens) {
         rf_decode_slot slot = {&m->speculation, &seq, text, .n_left = n_tokens - seq.n_tokens};
+        if (m->pass_steps)
+            m->controller.proposer_costs[RF_MTP].pass[0] = m->pass_steps;
         rf_controller_draft(&m->controller, &slot, 1);
         const rf_token *truth = text + seq.n_tokens + 1;
         int n = 1;
@@ -438,6 +443,48 @@ static void test_only_a_failing_head_is_paused_and_it_comes_back(void **state)
 
     head.accuracy = 0.9;
     assert_true(decode_on(&m, 3000) > 2);
+
+    head.accuracy = 0; /* it has been useful, so a hard passage leaves no gap in its keys and values */
+    head.n_paused_steps = 0;
+    decode_on(&m, 3000);
+    assert_int_equal(head.n_paused_steps, 0);
+}
+
+/* The costs are about those of a 27B on a GPU. The first reply pays for the first trials. */
+static void test_a_useless_head_costs_under_a_hundredth_of_a_short_reply(void **state)
+{
+    (void)state;
+    enum { N_REPLY = 384 };
+    static const double upkeep_steps = 0.018;
+    static machine m;
+    for (int is_parallel = 0; is_parallel < 2; is_parallel++) {
+        oracle head = new_oracle(RF_MTP, 0);
+        head.base.set_paused = count_pauses;
+        head.base.is_parallel = is_parallel;
+        start_machine(&m, 1, 0.04, &head, 1);
+        m.pass_steps = is_parallel ? 0.2 : 0.06;
+        for (int reply = 0; reply < 4; reply++) {
+            m.speculation = (rf_speculation){0};
+            head.n_passes = head.n_paused_steps = 0;
+            double n_steps = N_REPLY / decode_on(&m, N_REPLY);
+            n_steps += head.n_passes * m.pass_steps + (N_REPLY - head.n_paused_steps) * upkeep_steps;
+            assert_true(N_REPLY / n_steps > 0.99);
+        }
+    }
+}
+
+static void test_images_do_not_hide_the_language_of_a_text(void **state)
+{
+    (void)state;
+    enum { N_IDS = 100, N_TEXT = 1000 };
+    rf_token text[N_TEXT];
+    for (rf_token before_image = N_IDS - 1; before_image <= N_IDS; before_image++) {
+        for (int i = 0; i < N_TEXT; i++)
+            text[i] = i < 300 ? before_image : -2;
+        text[N_TEXT - 1] = N_IDS;
+        assert_true(rf_is_image_token(text[300]));
+        assert_int_equal(rf_text_suits_short_vocab(text, N_TEXT, N_IDS), before_image < N_IDS);
+    }
 }
 
 static int count_many_missing(rf_proposer *proposer, const rf_draft *draft)
@@ -524,6 +571,8 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_the_controller_comes_near_the_best_length_and_never_far_under_plain),
         cmocka_unit_test(test_the_controller_follows_the_better_proposer),
         cmocka_unit_test(test_only_a_failing_head_is_paused_and_it_comes_back),
+        cmocka_unit_test(test_a_useless_head_costs_under_a_hundredth_of_a_short_reply),
+        cmocka_unit_test(test_images_do_not_hide_the_language_of_a_text),
         cmocka_unit_test(test_a_long_prompt_is_not_read_again_for_a_short_reply),
         cmocka_unit_test(test_lookup_takes_over_once_a_model_has_found_the_passage),
         cmocka_unit_test(test_a_proposer_that_fails_is_left_out_and_named),

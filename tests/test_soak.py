@@ -11,8 +11,7 @@ import pytest
 import soak
 import soak_monitor
 from serving import serve
-from soak_cases import ConversationWriter
-from soak_clients import SoakError
+from soak_cases import ConversationWriter, SoakError
 from soak_monitor import Measurement, Watchdog, check_for_growth
 from test_plan import EAGER
 

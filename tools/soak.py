@@ -39,9 +39,10 @@ from soak_cases import (
     Kind,
     Reply,
     Request,
+    SoakError,
     Turn,
 )
-from soak_clients import CLIENT_STYLES, HANG_UPS, Client, SoakError
+from soak_clients import CLIENT_STYLES, HANG_UPS, Client
 from soak_monitor import Measurement, Watchdog, check_for_growth, cpu_seconds, file_sizes, measure, thirds
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -157,10 +158,7 @@ def write_conversation(pair: ServerPair, kind: Kind, rng: random.Random) -> Conv
 
         def ask(request: Request) -> Reply:
             with pair.must_end(f"{request}, as the reference"):
-                reply = client.ask(request)
-            if reply.status >= 500:
-                raise SoakError(f"the reference {pair.name} server failed: {request} got {reply}")
-            return reply
+                return client.ask(request)
 
         model = rng.choice(SWAPPED_MODELS) if pair.is_swapping else "tiny"
         kind(writer := ConversationWriter(len(pair.senders), model, rng, ask, pair.is_upstream))

@@ -53,6 +53,10 @@ VALUE_FIELDS = {
 FINISH_FIELDS = {"finish_reason", "stop_reason", "completion_tokens", "output_tokens"}
 
 
+class SoakError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Request:
     path: str
@@ -83,9 +87,13 @@ class Reply:
         return [("status", self.status), *self.find(TEXT_FIELDS | VALUE_FIELDS | FINISH_FIELDS)]
 
     def report(self) -> Json:
-        """The `riffle` object, or {} if it has none."""
-        holders = [each.get("response", each) for each in self.documents if isinstance(each, dict)]
-        return next((holder["riffle"] for holder in reversed(holders) if "riffle" in holder), {})
+        """The `riffle` object, which the dashboard calls `report`; or {}."""
+        holders = [each.get("response", each) for each in self.documents]
+        reports = [holder[name] for holder in holders for name in ("riffle", "report") if name in holder]
+        return reports[-1] if reports else {}
+
+    def has_error(self) -> bool:
+        return any(each.get("error") or each.get("type") in ("error", "response.failed") for each in self.documents)
 
     def text(self) -> str:
         return "".join(str(value) for _, value in self.find({"content", "text", "delta"}))
@@ -145,9 +153,12 @@ class ConversationWriter:
         sampling: list[Json] = [{"temperature": 0}, sampled, sampled | {"top_p": 0.8, "presence_penalty": 0.5}]
         return self.rng.choice(sampling) | {"stream": self.rng.random() < 0.6, "model": self.model}
 
-    def add_turn(self, request: Request, equivalents: list[Request]) -> Reply:
+    def add_turn(self, request: Request, equivalents: list[Request], is_bad: bool = False) -> Reply:
         """The reference server's reply to any of the `equivalents` is right. Returns the first."""
         replies = [self.ask(each) for each in equivalents]
+        for reply in replies:  # or else both servers could agree on an error
+            if reply.status >= 500 or (reply.status >= 400) != is_bad or (not is_bad and reply.has_error()):
+                raise SoakError(f"a wrong reply from a reference server: {reply}\n{request}")
         self.turns.append(Turn(request, [reply.comparable_fields() for reply in replies]))
         return replies[0]
 
@@ -190,7 +201,7 @@ class ConversationWriter:
     def background_chat(self) -> None:
         """It fits the context and compression is not forced, so an idle server prefills it whole."""
         image = png(self.rng) if self.model == VISION_MODEL and self.rng.random() < 0.5 else b""
-        self.converse([CHAT, MESSAGES], self.prose(36), 2, {"riffle": {"compress": "auto", "keep": 0.2}}, image)
+        self.converse([CHAT, MESSAGES], self.prose(27), 2, {"riffle": {"compress": "auto", "keep": 0.2}}, image)
 
     def embeddings(self) -> None:
         texts = [self.prose(self.rng.randrange(1, 6)) for _ in range(self.rng.randrange(1, 6))]
@@ -224,7 +235,8 @@ class ConversationWriter:
     def compress_and_tokenize(self) -> None:
         document = {"document": self.prose(40), "question": self.question(), "keep": 0.2}
         self.post("/v1/compress", document | {"model": self.model})
-        self.post("/tokenize", {"content": self.prose(3), "model": self.model})
+        if not self.is_upstream:
+            self.post("/tokenize", {"content": self.prose(3), "model": self.model})
 
     def bad_request(self) -> None:
         good: Json = {"messages": [{"role": "user", "content": self.prose(3)}], "max_tokens": 1}
@@ -237,9 +249,10 @@ class ConversationWriter:
             json.dumps(good | {"riffle": {"keep": 2}}).encode(),
         ]
         request = Request(self.rng.choice([CHAT, MESSAGES, RESPONSES, "/v1/none"]), self.rng.choice(payloads))
-        self.add_turn(request, [request])
+        self.add_turn(request, [request], is_bad=True)
         if not self.is_upstream:  # whose overflow error quotes an estimate
-            self.post(COMPLETIONS, {"prompt": self.prose(200)})
+            request = as_request(COMPLETIONS, {"prompt": self.prose(200), "model": self.model})
+            self.add_turn(request, [request], is_bad=True)
 
 
 Kind = Callable[[ConversationWriter], None]

@@ -8,14 +8,10 @@ import struct
 import time
 from collections.abc import Iterator
 
-from soak_cases import Reply, Request
+from soak_cases import Reply, Request, SoakError
 
 CLIENT_STYLES = ["plain", "slow sender", "slow reader"]
 HANG_UPS = ["in the headers", "in the body", "at once", "while waiting", "at the first byte", "in the reply"]
-
-
-class SoakError(Exception):
-    pass
 
 
 class Client:

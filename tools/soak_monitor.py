@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import NamedTuple
 
-from soak_clients import SoakError
+from soak_cases import SoakError
 
 MIB = 1 << 20
 STALL_S = 30.0

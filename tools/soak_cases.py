@@ -84,7 +84,8 @@ class Reply:
         return list(walk("", self.documents))
 
     def comparable_fields(self) -> list[tuple[str, Any]]:
-        return [("status", self.status), *self.find(TEXT_FIELDS | VALUE_FIELDS | FINISH_FIELDS)]
+        models = sorted(set(self.find({"model"})))  # heartbeats repeat it
+        return [("status", self.status), *models, *self.find(TEXT_FIELDS | VALUE_FIELDS | FINISH_FIELDS)]
 
     def report(self) -> Json:
         """The `riffle` object, which the dashboard calls `report`; or {}."""

@@ -4,6 +4,7 @@
 
 #include "backend/vulkan/device.h"
 #include "backend/vulkan/vulkan.h"
+#include "os/clock.h"
 #include "os/file.h"
 #include "os/folder.h"
 #include "support/scenario.h"
@@ -162,9 +163,33 @@ static void test_long_work_is_divided_among_submissions(void **state)
     rf_vk_choose_sizes(vk, RF_VK_SOFTWARE); /* work is divided by tiles, and a GPU's are too wide for so many */
     rf_values whole = run_ffns(&vk->be, LONG_ROWS);
     size_t n_before = n_submissions;
-    vk->submit_flop = 2.0 * LONG_ROWS * D * F / 3;
+    vk->submit_flop = vk->max_submit_flop = 2.0 * LONG_ROWS * D * F / 3;
     expect_agreement(run_ffns(&vk->be, LONG_ROWS), whole, 0);
     assert_true(n_submissions - n_before >= n_before + 6 * 3); /* there are six matmuls */
+}
+
+static VkResult VKAPI_CALL answer_late(VkDevice device, VkFence fence)
+{
+    rf_sleep_ms(250);
+    return real.vkWaitForFences(device, 1, &fence, true, UINT64_MAX);
+}
+
+static double submit_flop_after(rf_vk *vk, double flop)
+{
+    rf_vk_record(vk, flop);
+    rf_vk_wait(vk);
+    return vk->submit_flop;
+}
+
+static void test_submissions_follow_the_speed_of_the_gpu(void **state)
+{
+    rf_vk *vk = *state;
+    assert_true(vk->submit_flop < vk->max_submit_flop);
+    for (int i = 0; i < 20; i++)
+        submit_flop_after(vk, vk->submit_flop);
+    assert_true(vk->submit_flop == vk->max_submit_flop);
+    vk->api.vkGetFenceStatus = answer_late;
+    assert_true(submit_flop_after(vk, vk->submit_flop) < vk->max_submit_flop / 2);
 }
 
 /* Each round's copy must wait until the round before has read its target. */
@@ -248,6 +273,56 @@ static void test_a_lost_device_is_reported_from_then_on(void **state)
     be->free(be, memory);
 }
 
+static VkResult VKAPI_CALL drop_commands(VkQueue queue, uint32_t n, const VkSubmitInfo *info, VkFence fence)
+{
+    (void)n, (void)info;
+    return real.vkQueueSubmit(queue, 0, NULL, fence);
+}
+
+static void test_a_loss_that_the_driver_does_not_report_is_noticed(void **state)
+{
+    rf_vk *vk = *state;
+    rf_backend *be = &vk->be;
+    rf_error err;
+    float number = 1, *memory = be->alloc(be, sizeof number, &err);
+    be->upload(be, memory, &number, sizeof number);
+    be->download(be, &number, memory, sizeof number);
+    rf_expect_ok(be->finish(be, &err), &err);
+    vk->api.vkQueueSubmit = drop_commands;
+    be->download(be, &number, memory, sizeof number);
+    assert_false(be->finish(be, &err));
+    assert_true(strstr(err.message, "the GPU was lost") && be->is_lost);
+    be->free(be, memory);
+}
+
+/* Finding devices */
+
+static VkResult VKAPI_CALL list_twice(VkInstance instance, uint32_t *n, VkPhysicalDevice *devices)
+{
+    *n /= 2;
+    VkResult result = real.vkEnumeratePhysicalDevices(instance, n, devices);
+    memcpy(devices + *n, devices, *n * sizeof(VkPhysicalDevice));
+    *n *= 2;
+    return result;
+}
+
+static int count_usable_devices(const rf_vk *vk)
+{
+    rf_vk_physical devices[RF_VK_MAX_DEVICES];
+    int n_usable = rf_vk_find_devices(&vk->api, devices);
+    while (devices[n_usable - 1].lacks)
+        n_usable--;
+    return n_usable;
+}
+
+static void test_a_gpu_with_two_drivers_counts_once(void **state)
+{
+    rf_vk *vk = *state;
+    int n_devices = count_usable_devices(vk);
+    vk->api.vkEnumeratePhysicalDevices = list_twice;
+    assert_int_equal(count_usable_devices(vk), n_devices);
+}
+
 /* The comparison with the CPU */
 
 static void VKAPI_CALL drop_later_dispatches(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z)
@@ -310,9 +385,12 @@ int main(int argc, char **argv)
         WITH_DEVICE(test_an_array_may_pass_the_limit_on_one_allocation),
         WITH_DEVICE(test_weights_and_pages_in_several_allocations),
         WITH_DEVICE(test_long_work_is_divided_among_submissions),
+        WITH_DEVICE(test_submissions_follow_the_speed_of_the_gpu),
         WITH_DEVICE(test_prefetches_from_pinned_memory_are_in_order),
         WITH_DEVICE(test_a_failed_allocation_ends_only_its_step),
         WITH_DEVICE(test_a_lost_device_is_reported_from_then_on),
+        WITH_DEVICE(test_a_loss_that_the_driver_does_not_report_is_noticed),
+        WITH_DEVICE(test_a_gpu_with_two_drivers_counts_once),
         WITH_DEVICE(test_a_device_that_computes_wrongly_is_found_out),
         cmocka_unit_test(test_software_is_used_only_on_request),
         cmocka_unit_test(test_a_device_is_checked_until_its_pipelines_are_saved),

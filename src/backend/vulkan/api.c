@@ -7,11 +7,14 @@
 #include "os/gpus.h"
 #include "os/library.h"
 #include "os/machine.h"
+#include "os/pages.h"
 
-/* VK_KHR_cooperative_matrix is newer than Debian 12's headers. */
+/* These are newer than the first headers of Vulkan 1.3, or are not in vulkan_core.h. */
 #define COOPMAT_EXTENSION "VK_KHR_cooperative_matrix"
-#define PORTABILITY_EXTENSION "VK_KHR_portability_subset"
+#define PORTABILITY_ENUMERATION_EXTENSION "VK_KHR_portability_enumeration"
+#define PORTABILITY_SUBSET_EXTENSION "VK_KHR_portability_subset"
 
+enum { ENUMERATE_PORTABILITY_BIT = 1, DRIVER_MESA_DOZEN = 23 };
 enum { COOPMAT_PROPERTIES = 1000506001, COOPMAT_FEATURES = 1000506000 };
 enum { COMPONENT_F16 = 0, COMPONENT_F32 = 1, SCOPE_SUBGROUP = 3 };
 
@@ -69,12 +72,12 @@ static PFN_vkGetInstanceProcAddr open_loader(void)
 static VkResult create_instance(rf_vk_api *api)
 {
     PFN_vkCreateInstance create = (PFN_vkCreateInstance)api->vkGetInstanceProcAddr(NULL, "vkCreateInstance");
-    const char *portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME; /* MoltenVK is listed only with this */
+    const char *portability = PORTABILITY_ENUMERATION_EXTENSION; /* MoltenVK is listed only with this */
     VkApplicationInfo application = {VK_STRUCTURE_TYPE_APPLICATION_INFO, .pApplicationName = "riffle",
                                      .apiVersion = VK_API_VERSION_1_3};
-    VkInstanceCreateInfo info = {
-        VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .flags = VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR,
-        .pApplicationInfo = &application, .enabledExtensionCount = 1, .ppEnabledExtensionNames = &portability};
+    VkInstanceCreateInfo info = {VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .flags = ENUMERATE_PORTABILITY_BIT,
+                                 .pApplicationInfo = &application, .enabledExtensionCount = 1,
+                                 .ppEnabledExtensionNames = &portability};
     VkResult result = create(&info, NULL, &api->instance);
     if (result != VK_ERROR_EXTENSION_NOT_PRESENT)
         return result;
@@ -191,9 +194,33 @@ static void find_optional_features(const rf_vk_api *api, rf_vk_physical *device)
     device->max_allocation_bytes = RF_MIN(device->max_allocation_bytes, p13.maxBufferSize);
     bool sets_subgroup_size = f13.subgroupSizeControl && f13.computeFullSubgroups &&
                               (p13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT);
-    bool has_lanes = p13.minSubgroupSize <= RF_VK_COOPMAT_LANES && RF_VK_COOPMAT_LANES <= p13.maxSubgroupSize;
-    if (coopmat.is_supported && f12.shaderFloat16 && f12.vulkanMemoryModel && sets_subgroup_size && has_lanes)
+    bool has_lanes = p13.minSubgroupSize <= RF_VK_COOPMAT_LANES && RF_VK_COOPMAT_LANES <= p13.maxSubgroupSize &&
+                     p13.maxComputeWorkgroupSubgroups >= RF_VK_COOPMAT_SUBGROUPS;
+    /* AMD's own driver offers them even before RDNA 3, which brought both the matrix units and this dot product. */
+    bool is_emulated =
+        device->properties.vendorID == RF_VK_AMD && !p13.integerDotProduct4x8BitPackedMixedSignednessAccelerated;
+    bool has_features = coopmat.is_supported && f12.shaderFloat16 && f12.vulkanMemoryModel;
+    if (has_features && sets_subgroup_size && has_lanes && !is_emulated)
         device->has_coopmat = has_coopmat_shape(api, device->handle);
+}
+
+/* An import is rounded out to the alignment, so one larger than a page could take in memory that is not mapped. */
+static size_t find_import_alignment(const rf_vk_api *api, VkPhysicalDevice device)
+{
+    if (!has_extension(api, device, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME))
+        return 0;
+    VkPhysicalDeviceExternalMemoryHostPropertiesEXT host = {
+        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
+    VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &host};
+    api->vkGetPhysicalDeviceProperties2(device, &properties);
+    VkPhysicalDeviceExternalBufferInfo info = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+                                               .usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT,
+                                               .handleType = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT};
+    VkExternalBufferProperties buffer = {.sType = VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+    api->vkGetPhysicalDeviceExternalBufferProperties(device, &info, &buffer);
+    bool imports = buffer.externalMemoryProperties.externalMemoryFeatures & VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT;
+    return imports && host.minImportedHostPointerAlignment <= rf_page_bytes() ? host.minImportedHostPointerAlignment
+                                                                              : 0;
 }
 
 /* Returns what the device lacks, or NULL. */
@@ -201,11 +228,8 @@ static const char *examine(const rf_vk_api *api, rf_vk_physical *device)
 {
     if (device->properties.apiVersion < VK_API_VERSION_1_2)
         return "Vulkan 1.2";
-    bool imports = has_extension(api, device->handle, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME);
-    VkPhysicalDeviceExternalMemoryHostPropertiesEXT host = {
-        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_MEMORY_HOST_PROPERTIES_EXT};
-    VkPhysicalDeviceVulkan11Properties p11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES,
-                                              .pNext = imports ? &host : NULL};
+    VkPhysicalDeviceVulkan12Properties p12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_PROPERTIES};
+    VkPhysicalDeviceVulkan11Properties p11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES, .pNext = &p12};
     VkPhysicalDeviceProperties2 properties = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &p11};
     api->vkGetPhysicalDeviceProperties2(device->handle, &properties);
     VkPhysicalDeviceVulkan12Features f12 = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES};
@@ -218,18 +242,24 @@ static const char *examine(const rf_vk_api *api, rf_vk_physical *device)
         return "buffer addresses";
     if (p11.subgroupSize < 8 || (p11.subgroupSupportedOperations & operations) != operations)
         return "subgroups of 8 or more with arithmetic and shuffles";
-    if (limits->maxComputeSharedMemorySize < 32768 || limits->maxComputeWorkGroupInvocations < 256)
+    if (limits->maxComputeSharedMemorySize < 32768 ||
+        RF_MIN(limits->maxComputeWorkGroupInvocations, limits->maxComputeWorkGroupSize[0]) < 256)
         return "workgroups of 256 with 32 KB of shared memory";
     if (!find_queue_families(api, device))
         return "a compute queue";
 
-    /* Offsets in shaders have 32 bits. */
-    device->max_allocation_bytes = RF_MIN(p11.maxMemoryAllocationSize, 4 * RF_GIB - 2 * RF_MIB);
-    device->import_alignment = f12.timelineSemaphore ? host.minImportedHostPointerAlignment : 0;
+    memcpy(device->uuid, p11.deviceUUID, sizeof device->uuid);
+    if (p11.deviceLUIDValid)
+        memcpy(&device->luid, p11.deviceLUID, sizeof device->luid);
+    device->is_layered = (int)p12.driverID == DRIVER_MESA_DOZEN;
+    device->max_allocation_bytes =
+        RF_MIN(p11.maxMemoryAllocationSize, UINT32_MAX); /* offsets in shaders have 32 bits */
+    device->import_alignment = f12.timelineSemaphore ? find_import_alignment(api, device->handle) : 0;
     device->has_budget = has_extension(api, device->handle, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-    device->is_portability_subset = has_extension(api, device->handle, PORTABILITY_EXTENSION);
+    device->is_portability_subset = has_extension(api, device->handle, PORTABILITY_SUBSET_EXTENSION);
     if (device->properties.apiVersion >= VK_API_VERSION_1_3)
         find_optional_features(api, device);
+    device->max_allocation_bytes -= device->max_allocation_bytes % (2 * RF_MIB); /* the driver rounds sizes up */
     return NULL;
 }
 
@@ -240,9 +270,32 @@ static rf_vk_kind kind_of(VkPhysicalDeviceType type)
     return type == VK_PHYSICAL_DEVICE_TYPE_CPU ? RF_VK_SOFTWARE : RF_VK_INTEGRATED;
 }
 
+/* Lower is better. */
 static int rank_of(const rf_vk_physical *device)
 {
-    return device->lacks ? RF_VK_SOFTWARE + 1 : (int)device->kind;
+    return 2 * (device->lacks ? RF_VK_SOFTWARE + 1 : (int)device->kind) + device->is_layered;
+}
+
+/* MoltenVK gives one UUID to the two GPUs of some cards. */
+static bool is_same_gpu(const rf_vk_physical *a, const rf_vk_physical *b)
+{
+    if (a->lacks || b->lacks || a->is_portability_subset)
+        return false;
+    return (a->luid && a->luid == b->luid) || memcmp(a->uuid, b->uuid, sizeof a->uuid) == 0;
+}
+
+/* Otherwise a model would be split between a GPU and itself, with its memory counted twice. */
+static int drop_duplicates(rf_vk_physical *devices, int n)
+{
+    int n_kept = 0;
+    for (int i = 0; i < n; i++) {
+        bool is_duplicate = false;
+        for (int kept = 0; kept < n_kept; kept++)
+            is_duplicate |= is_same_gpu(&devices[kept], &devices[i]);
+        if (!is_duplicate)
+            devices[n_kept++] = devices[i];
+    }
+    return n_kept;
 }
 
 int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DEVICES])
@@ -252,16 +305,16 @@ int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DE
     if (!api->vkGetPhysicalDeviceProperties2 || api->vkEnumeratePhysicalDevices(api->instance, &n, handles) < 0)
         return 0;
     for (uint32_t i = 0; i < n; i++) {
-        VkPhysicalDeviceProperties2 properties = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
-        api->vkGetPhysicalDeviceProperties2(handles[i], &properties);
-        rf_vk_physical device = {handles[i], properties.properties, .kind = kind_of(properties.properties.deviceType)};
+        rf_vk_physical device = {.handle = handles[i]};
+        api->vkGetPhysicalDeviceProperties(device.handle, &device.properties);
+        device.kind = kind_of(device.properties.deviceType);
         device.lacks = examine(api, &device);
         uint32_t at = i;
         for (; at > 0 && rank_of(&devices[at - 1]) > rank_of(&device); at--)
             devices[at] = devices[at - 1];
         devices[at] = device;
     }
-    return (int)n;
+    return drop_duplicates(devices, (int)n);
 }
 
 bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevice *device, rf_error *err)
@@ -276,7 +329,7 @@ bool rf_vk_create_device(rf_vk_api *api, const rf_vk_physical *physical, VkDevic
     if (physical->has_budget)
         extensions[n_extensions++] = VK_EXT_MEMORY_BUDGET_EXTENSION_NAME;
     if (physical->is_portability_subset)
-        extensions[n_extensions++] = PORTABILITY_EXTENSION;
+        extensions[n_extensions++] = PORTABILITY_SUBSET_EXTENSION;
 
     coopmat_features coopmat = {(VkStructureType)COOPMAT_FEATURES, .is_supported = true};
     VkPhysicalDeviceVulkan13Features f13 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES,

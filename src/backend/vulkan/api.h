@@ -6,15 +6,17 @@
 
 #include "base/error.h"
 
-#define RF_VK_INSTANCE_FUNCTIONS(ROW)         \
-    ROW(vkCreateDevice)                       \
-    ROW(vkDestroyInstance)                    \
-    ROW(vkEnumerateDeviceExtensionProperties) \
-    ROW(vkEnumeratePhysicalDevices)           \
-    ROW(vkGetDeviceProcAddr)                  \
-    ROW(vkGetPhysicalDeviceFeatures2)         \
-    ROW(vkGetPhysicalDeviceMemoryProperties2) \
-    ROW(vkGetPhysicalDeviceProperties2)       \
+#define RF_VK_INSTANCE_FUNCTIONS(ROW)                \
+    ROW(vkCreateDevice)                              \
+    ROW(vkDestroyInstance)                           \
+    ROW(vkEnumerateDeviceExtensionProperties)        \
+    ROW(vkEnumeratePhysicalDevices)                  \
+    ROW(vkGetDeviceProcAddr)                         \
+    ROW(vkGetPhysicalDeviceExternalBufferProperties) \
+    ROW(vkGetPhysicalDeviceFeatures2)                \
+    ROW(vkGetPhysicalDeviceMemoryProperties2)        \
+    ROW(vkGetPhysicalDeviceProperties)               \
+    ROW(vkGetPhysicalDeviceProperties2)              \
     ROW(vkGetPhysicalDeviceQueueFamilyProperties)
 
 #define RF_VK_DEVICE_FUNCTIONS(ROW)          \
@@ -76,6 +78,9 @@ typedef struct {
     VkPhysicalDeviceProperties properties;
     const char *lacks; /* what riffle needs and it does not have, or NULL */
     rf_vk_kind kind;
+    uint8_t uuid[VK_UUID_SIZE];
+    uint64_t luid;                      /* Windows' number for the GPU, or 0 */
+    bool is_layered;                    /* its driver translates to Direct3D 12 */
     uint32_t queue_family, copy_family; /* the same, unless it has a copy engine */
     size_t max_allocation_bytes;
     size_t import_alignment; /* of host memory, or 0 if it cannot import any */
@@ -84,7 +89,8 @@ typedef struct {
     bool has_coopmat; /* of 16 by 16, in subgroups of RF_VK_COOPMAT_LANES */
 } rf_vk_physical;
 
-enum { RF_VK_MAX_DEVICES = 16, RF_VK_COOPMAT_LANES = 32, RF_VK_AMD = 0x1002, RF_VK_NVIDIA = 0x10DE };
+enum { RF_VK_MAX_DEVICES = 16, RF_VK_AMD = 0x1002, RF_VK_NVIDIA = 0x10DE };
+enum { RF_VK_COOPMAT_LANES = 32, RF_VK_COOPMAT_SUBGROUPS = 4 }; /* the size of a subgroup, and those in a workgroup */
 
 /* Returns whether `result` is success. Otherwise sets `err` to "the GPU failed while DOING", with a remedy. */
 bool rf_vk_succeeded(VkResult result, const char *doing, rf_error *err);
@@ -92,7 +98,8 @@ bool rf_vk_succeeded(VkResult result, const char *doing, rf_error *err);
 bool rf_vk_api_open(rf_vk_api *api, rf_error *err);
 void rf_vk_api_close(rf_vk_api *api); /* accepts {0} */
 
-/* Returns their number. The usable ones come first, by kind, and otherwise in the loader's order. */
+/* Returns their number. The usable ones come first, by kind, and otherwise in the loader's order. A GPU that has two
+ * drivers is listed once. */
 int rf_vk_find_devices(const rf_vk_api *api, rf_vk_physical devices[RF_VK_MAX_DEVICES]);
 
 /* Enables the optional features that `physical` has, and loads the device's functions. */

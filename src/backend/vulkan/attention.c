@@ -122,7 +122,7 @@ static rf_vk_kernel choose_kernel(const rf_vk *vk, rf_kv_shape shape, uint32_t g
         shape.head_dim <= (vk->physical.properties.limits.maxComputeSharedMemorySize >= 41 << 10 ? 256 : 128);
     rf_vk_kernel kernel =
         attention_kernel(&rf_vk_attend_coopmat_shader, shape, has_room ? COOPMAT_QUERIES : COOPMAT_QUERIES / 2);
-    kernel.constants[0] = 4 * RF_VK_COOPMAT_LANES;
+    kernel.constants[0] = RF_VK_COOPMAT_SUBGROUPS * RF_VK_COOPMAT_LANES;
     return kernel;
 }
 
@@ -181,9 +181,10 @@ static void attend(rf_backend *be, rf_tensor out, rf_tensor q, const rf_attentio
     params.stats = params.partials + bytes;
 
     double n_seen = RF_MIN(step->n_pages * RF_PAGE_TOKENS, a->window ? (uint32_t)a->window : UINT32_MAX);
+    double kv_bytes = n_seen / RF_PAGE_TOKENS * step->n_spans * (double)kv_page_bytes(be, a->kv.shape);
     rf_vk_grid grid = {params.n_kv_heads * params.n_splits, step->n_spans,
                        RF_CEIL_DIV(step->longest_span * params.group_size, n_queries),
-                       4 * n_seen * step->n_rows * out.n_cols};
+                       4 * n_seen * step->n_rows * out.n_cols + RF_VK_FLOP_PER_BYTE * kv_bytes};
     rf_vk_barrier(vk);
     rf_vk_dispatch(vk, kernel, grid, &params, sizeof params);
     merge(vk, out, &params, a);

@@ -1,7 +1,10 @@
 /* check.c: compares a device with the CPU before it is first used, since drivers and their compilers differ.
  *
  * Both run one layer of each kind on the same random operands, in a long step and then in a short one. Each operation
- * gets the same input on both, so that a difference names the operation. */
+ * gets the same input on both, so that a difference names the operation.
+ *
+ * This also covers two things that the shaders need and Vulkan does not promise: adjacent threads are adjacent in a
+ * subgroup, and subnormal f16 values, which many scales in real weights are, are not flushed to zero. */
 #include <math.h>
 
 #include "backend/vulkan/device.h"
@@ -9,6 +12,7 @@
 
 enum { D = 256, HEAD = 64, N_EXPERTS = 4, LONG_ROWS = 70, SHORT_ROWS = 2 };
 enum { DELTA_CHANNELS = 2 * D, STATE_FLOATS = D * HEAD + 3 * DELTA_CHANNELS, POOL_FLOATS = N_EXPERTS * D * D };
+enum { SMALL_AT = POOL_FLOATS - D * D - 1 }; /* from here on, numbers are so small that their scales are subnormal */
 
 typedef enum { EMBED, LINEAR, FEED_FORWARD, EXPERTS, ATTENTION, DELTA_NET, N_OPERATIONS } operation;
 
@@ -61,8 +65,8 @@ static bool set_up(side *s, rf_error *err)
     for (int e = 0; e < N_EXPERTS; e++)
         router[e * D + e] = 1;
     s->q4_k = load(s, RF_Q4_K, 1, D, s->pool, err);
-    s->q6_k = load(s, RF_Q6_K, 1, D, s->pool + 1, err);
-    s->q8_0 = load(s, RF_Q8_0, 1, D, s->pool + 2, err);
+    s->q6_k = load(s, RF_Q6_K, 1, D, s->pool + SMALL_AT, err);
+    s->q8_0 = load(s, RF_Q8_0, 1, D, s->pool + SMALL_AT + 1, err);
     s->f16 = load(s, RF_F16, 1, D, s->pool + 3, err);
     s->stack = load(s, RF_Q4_K, N_EXPERTS, D, s->pool, err);
     s->router = load(s, RF_F16, 1, N_EXPERTS, router, err);
@@ -175,7 +179,7 @@ bool rf_vk_agrees_with_cpu(rf_backend *be, rf_error *err)
     }
     rf_random random = {1};
     for (int i = 0; i < POOL_FLOATS; i++)
-        pool[i] = 0.25f * (float)(rf_random_unit(&random) - rf_random_unit(&random));
+        pool[i] = (i < SMALL_AT ? 0.25f : 0.005f) * (float)(rf_random_unit(&random) - rf_random_unit(&random));
     bool ok = set_up(&gpu, err) && set_up(&cpu, err);
     for (operation op = 0; ok && op < N_OPERATIONS; op++)
         ok = compare(&gpu, &cpu, op, true, pool + POOL_FLOATS, err) &&

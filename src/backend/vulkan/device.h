@@ -44,10 +44,10 @@ typedef struct {
     rf_vk_step step;
     bool was_checked; /* against the CPU, when it was opened */
 
-    uint32_t gemv_rows, gemv_slices; /* the most of each in a workgroup */
-    uint32_t attend_batch;           /* see attend.comp */
-    rf_vk_tile tiles[3];             /* for more and more rows */
-    double submit_flop;              /* the work in one submission */
+    uint32_t gemv_rows, gemv_slices;     /* the most of each in a workgroup */
+    uint32_t attend_batch;               /* see attend.comp */
+    rf_vk_tile tiles[3];                 /* for more and more rows */
+    double submit_flop, max_submit_flop; /* the work in one submission: see queue.c */
 
     struct rf_vk_memory *memory;
     struct rf_vk_queue *queue;
@@ -75,6 +75,8 @@ bool rf_vk_check(rf_vk *vk, VkResult result, const char *doing);
 
 /* Memory (memory.c). A pointer that the back end hands out is an allocation's number and an offset, since one
  * allocation may be several buffers. */
+
+enum { RF_VK_MAPPABLE = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT };
 
 typedef struct {
     VkBuffer buffer;
@@ -128,6 +130,7 @@ static inline size_t rf_vk_bump(size_t *total_bytes, size_t bytes)
 /* The queue (queue.c) */
 
 enum { RF_VK_STAGING_BYTES = 8 << 20 };
+enum { RF_VK_FLOP_PER_BYTE = 30 }; /* the work that moving a byte counts as */
 
 bool rf_vk_open_queue(rf_vk *vk);
 void rf_vk_close_queue(rf_vk *vk);

@@ -125,6 +125,8 @@ static void run_gemv(rf_vk *vk, const rf_vk_matmul *m, struct rf_vk_matmul_param
     kernel.constants[4] = n_rows;
     rf_vk_grid grid = {RF_CEIL_DIV(params->n_rows, n_rows), 1,
                        RF_CEIL_DIV(params->n_outputs, n_threads / tile_threads * RF_VK_TILE_ROWS), flop};
+    size_t weight_bytes = params->n_outputs * (rf_vk_weight_of(m->linear.weight)->tile_bytes / RF_VK_TILE_ROWS);
+    grid.flop += RF_VK_FLOP_PER_BYTE * (double)weight_bytes * grid.x;
     rf_vk_dispatch(vk, kernel, grid, params, sizeof *params);
 }
 
@@ -139,7 +141,7 @@ static void run_tiled(rf_vk *vk, const rf_vk_matmul *m, struct rf_vk_matmul_para
         kernel.shader = &rf_vk_matmul_dot_shader;
     } else if (vk->physical.has_coopmat) {
         kernel.shader = &rf_vk_matmul_coopmat_shader;
-        kernel.constants[0] = tile.subgroups_m * tile.subgroups_n * RF_VK_COOPMAT_LANES;
+        kernel.constants[0] = RF_VK_COOPMAT_SUBGROUPS * RF_VK_COOPMAT_LANES;
     }
     uint32_t constants[] = {tile.rows, tile.outputs, tile.step_groups, tile.subgroups_m, tile.subgroups_n};
     memcpy(&kernel.constants[4], constants, sizeof constants);

@@ -50,14 +50,13 @@ static int suitability(const rf_vk *vk, VkMemoryType type, bool on_host)
 {
     const VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,
                                 cached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
-    const VkMemoryPropertyFlags mappable = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
     VkMemoryPropertyFlags flags = type.propertyFlags;
-    if (flags & ~(local | cached | mappable))
+    if (flags & ~(local | cached | RF_VK_MAPPABLE))
         return 0;
     if (on_host)
-        return (flags & mappable) != mappable ? 0 : 1 + !(flags & local) + 2 * !!(flags & cached);
+        return (flags & RF_VK_MAPPABLE) != RF_VK_MAPPABLE ? 0 : 1 + !(flags & local) + 2 * !!(flags & cached);
     if (flags & local && type.heapIndex == vk->memory->main_heap)
-        return flags & mappable ? 2 : 3;
+        return flags & RF_VK_MAPPABLE ? 2 : 3;
     return vk->physical.kind != RF_VK_SEPARATE;
 }
 

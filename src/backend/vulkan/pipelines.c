@@ -97,10 +97,12 @@ bool rf_vk_open_pipelines(rf_vk *vk, bool *were_saved)
         return false;
     rf_buf file = {.max_bytes = MAX_FILE_BYTES};
     rf_str data = read_file(vk, &file);
-    *were_saved = data.n > 0;
     VkPipelineCacheCreateInfo cache = {VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO, .initialDataSize = data.n,
                                        .pInitialData = data.p};
-    rf_vk_check(vk, vk->api.vkCreatePipelineCache(vk->device, &cache, NULL, &all->cache), "starting");
+    *were_saved = data.n > 0 && vk->api.vkCreatePipelineCache(vk->device, &cache, NULL, &all->cache) == VK_SUCCESS;
+    cache.initialDataSize = 0;
+    if (!*were_saved)
+        rf_vk_check(vk, vk->api.vkCreatePipelineCache(vk->device, &cache, NULL, &all->cache), "starting");
     rf_buf_free(&file);
     VkPushConstantRange range = {VK_SHADER_STAGE_COMPUTE_BIT, 0, RF_VK_PUSH_BYTES};
     VkPipelineLayoutCreateInfo layout = {VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO, .pushConstantRangeCount = 1,

@@ -92,6 +92,18 @@ static void prefetch(rf_backend *be, void *to, const void *host, size_t bytes)
         p->n_copies++;
 }
 
+/* An import into another type would make the contents undefined, or need flushes. */
+static uint32_t mappable_types(const rf_vk *vk)
+{
+    VkPhysicalDeviceMemoryProperties memory;
+    rf_vk_memory_types(&vk->api, &vk->physical, &memory);
+    uint32_t types = 0;
+    for (uint32_t i = 0; i < memory.memoryTypeCount; i++)
+        if ((memory.memoryTypes[i].propertyFlags & RF_VK_MAPPABLE) == RF_VK_MAPPABLE)
+            types |= 1u << i;
+    return types;
+}
+
 static VkResult import(rf_vk *vk, pinned_range *range)
 {
     const VkExternalMemoryHandleTypeFlagBits kind = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
@@ -106,7 +118,7 @@ static VkResult import(rf_vk *vk, pinned_range *range)
         return result;
     VkMemoryRequirements needs;
     vk->api.vkGetBufferMemoryRequirements(vk->device, range->buffer.buffer, &needs);
-    uint32_t types = needs.memoryTypeBits & pointer.memoryTypeBits;
+    uint32_t types = needs.memoryTypeBits & pointer.memoryTypeBits & mappable_types(vk);
     if (!types || needs.size > range->buffer.bytes)
         return VK_ERROR_INVALID_EXTERNAL_HANDLE;
     VkImportMemoryHostPointerInfoEXT source = {VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT, NULL, kind,

@@ -1,8 +1,10 @@
 /* queue.c: recording and submitting commands, and copies.
  *
  * Commands go into a ring of batches, each with its own staging memory. A batch is submitted when it has enough work,
- * so the GPU starts while the rest of a step is being recorded, and no submission runs long enough for a display's
- * watchdog to reset the GPU. */
+ * so the GPU starts while the rest of a step is being recorded.
+ *
+ * A watchdog resets a GPU that spends too long on one submission: 2 s on Windows. GPUs differ a thousandfold in speed,
+ * so batches start small, and grow only as far as they are seen to end within TARGET_MS. */
 #include <assert.h>
 
 #include "backend/vulkan/device.h"
@@ -14,18 +16,23 @@ enum {
     FIRST_COMMANDS = 24, /* the most in a batch when the GPU is idle; each later batch may have twice as many */
     MOST_COMMANDS = 384,
     SPIN_MS = 20, /* a sleeping thread wakes too late for decoding */
+    TARGET_MS = 100,
+    RECEIPT_OFFSET = N_BATCHES * RF_VK_STAGING_BYTES,
 };
+
+static const double MIN_SUBMIT_FLOP = 1e10;
 
 typedef struct {
     VkCommandBuffer commands;
     VkFence fence;
     bool is_pending;
+    double flop, submitted_ms;
 } batch;
 
 struct rf_vk_queue {
     VkQueue handle;
     VkCommandPool pool;
-    rf_vk_buffer staging; /* [N_BATCHES][RF_VK_STAGING_BYTES] */
+    rf_vk_buffer staging; /* [N_BATCHES][RF_VK_STAGING_BYTES], and then a word: see `download` */
     batch batches[N_BATCHES];
 
     int current, n_commands, max_commands; /* the current batch is being recorded if it has commands */
@@ -60,17 +67,28 @@ bool rf_vk_begin_commands(rf_vk *vk, VkCommandBuffer commands)
     return rf_vk_check(vk, vk->api.vkBeginCommandBuffer(commands, &info), "starting a step");
 }
 
+/* The batch ran for at most the time since it was submitted, and for about as long as it was waited for, or longer. */
+static void adapt_submit_flop(rf_vk *vk, const batch *b, double wait_start_ms)
+{
+    double now_ms = rf_now_ms(), waited_ms = now_ms - wait_start_ms;
+    double flop = RF_MAX(vk->submit_flop, b->flop * TARGET_MS / RF_MAX(now_ms - b->submitted_ms, 1));
+    if (waited_ms > 2 * TARGET_MS)
+        flop = RF_MAX(b->flop * TARGET_MS / waited_ms, MIN_SUBMIT_FLOP);
+    vk->submit_flop = RF_MIN(flop, vk->max_submit_flop);
+}
+
 static void wait_for(rf_vk *vk, batch *b)
 {
     if (!b->is_pending)
         return;
     b->is_pending = false;
-    double end_ms = rf_now_ms() + (vk->physical.kind == RF_VK_SOFTWARE ? 0 : SPIN_MS);
+    double start_ms = rf_now_ms(), end_ms = start_ms + (vk->physical.kind == RF_VK_SOFTWARE ? 0 : SPIN_MS);
     VkResult result = vk->api.vkGetFenceStatus(vk->device, b->fence);
     while (result == VK_NOT_READY && rf_now_ms() < end_ms)
         result = vk->api.vkGetFenceStatus(vk->device, b->fence);
     if (result == VK_NOT_READY)
         result = vk->api.vkWaitForFences(vk->device, 1, &b->fence, true, UINT64_MAX);
+    adapt_submit_flop(vk, b, start_ms);
     if (rf_vk_check(vk, result, "running a step"))
         rf_vk_check(vk, vk->api.vkResetFences(vk->device, 1, &b->fence), "running a step");
 }
@@ -82,6 +100,8 @@ static void submit(rf_vk *vk)
     if (!q->n_commands)
         return;
     VkSubmitInfo info = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1, .pCommandBuffers = &b->commands};
+    b->flop = q->flop;
+    b->submitted_ms = rf_now_ms();
     VkResult result = vk->api.vkEndCommandBuffer(b->commands);
     if (result == VK_SUCCESS)
         result = vk->api.vkQueueSubmit(q->handle, 1, &info, b->fence);
@@ -182,8 +202,10 @@ static char *copy_staged(rf_vk *vk, const char *device, size_t bytes, bool is_up
             vk->api.vkCmdCopyBuffer(commands, range.buffer, q->staging.buffer, 1,
                                     &(VkBufferCopy){range.offset, start + done, n});
     }
-    if (!is_upload)
+    if (!is_upload) {
+        vk->api.vkCmdFillBuffer(commands, q->staging.buffer, RECEIPT_OFFSET, sizeof(uint32_t), true);
         record_barrier(vk, commands, VK_PIPELINE_STAGE_HOST_BIT);
+    }
     return (char *)q->staging.mapped + start;
 }
 
@@ -203,20 +225,20 @@ static void upload(rf_backend *be, void *to, const void *host, size_t bytes)
     }
 }
 
+/* A wait may succeed on a lost device. So the GPU also sets a word, which shows that the bytes are not stale. */
 static void download(rf_backend *be, void *host, const void *from, size_t bytes)
 {
     rf_vk *vk = rf_vk_of(be);
+    uint32_t *receipt = (uint32_t *)((char *)vk->queue->staging.mapped + RECEIPT_OFFSET);
     for (size_t done = 0; done < bytes; done += RF_VK_STAGING_BYTES) {
         size_t n = RF_MIN(bytes - done, RF_VK_STAGING_BYTES);
+        *receipt = false;
         const char *staged = copy_staged(vk, (const char *)from + done, n, false);
         rf_vk_wait(vk);
-        if (rf_vk_ok(vk))
+        if (rf_vk_ok(vk) && rf_vk_check(vk, *receipt ? VK_SUCCESS : VK_ERROR_DEVICE_LOST, "running a step"))
             rf_pool_copy(vk->pool, (char *)host + done, staged, n);
     }
 }
-
-/* For the length of a submission, a byte that is moved counts as this many operations. */
-static const double FLOP_PER_BYTE = 30;
 
 static void copy(rf_backend *be, void *to, const void *from, size_t bytes)
 {
@@ -225,7 +247,7 @@ static void copy(rf_backend *be, void *to, const void *from, size_t bytes)
         rf_vk_range target = rf_vk_range_at(vk, (char *)to + done);
         rf_vk_range source = rf_vk_range_at(vk, (const char *)from + done);
         n = RF_MIN(bytes - done, RF_MIN(target.bytes, source.bytes));
-        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, FLOP_PER_BYTE * (double)n, 0);
+        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, RF_VK_FLOP_PER_BYTE * (double)n, 0);
         if (commands)
             vk->api.vkCmdCopyBuffer(commands, source.buffer, target.buffer, 1,
                                     &(VkBufferCopy){source.offset, target.offset, n});
@@ -244,7 +266,7 @@ static void zero(rf_backend *be, void *to, size_t bytes)
             upload(be, (char *)to + done, "", n);
             continue;
         }
-        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, FLOP_PER_BYTE * (double)n, 0);
+        VkCommandBuffer commands = next_command(vk, VK_PIPELINE_STAGE_TRANSFER_BIT, RF_VK_FLOP_PER_BYTE * (double)n, 0);
         if (commands)
             vk->api.vkCmdFillBuffer(commands, range.buffer, range.offset, n, 0);
     }
@@ -263,6 +285,7 @@ bool rf_vk_open_queue(rf_vk *vk)
     struct rf_vk_queue *q = vk->queue = rf_alloc(1, sizeof *q, &vk->error);
     if (!q)
         return false;
+    vk->submit_flop = MIN_SUBMIT_FLOP;
     q->max_commands = FIRST_COMMANDS;
     q->last_stage = VK_PIPELINE_STAGE_TRANSFER_BIT;
     vk->api.vkGetDeviceQueue(vk->device, vk->physical.queue_family, 0, &q->handle);
@@ -274,7 +297,7 @@ bool rf_vk_open_queue(rf_vk *vk)
         q->batches[i].commands = commands[i];
         rf_vk_check(vk, vk->api.vkCreateFence(vk->device, &fence, NULL, &q->batches[i].fence), "starting");
     }
-    return rf_vk_ok(vk) && rf_vk_buffer_new(vk, &q->staging, (size_t)N_BATCHES * RF_VK_STAGING_BYTES, true, &vk->error);
+    return rf_vk_ok(vk) && rf_vk_buffer_new(vk, &q->staging, RECEIPT_OFFSET + sizeof(uint32_t), true, &vk->error);
 }
 
 void rf_vk_close_queue(rf_vk *vk)

@@ -114,8 +114,7 @@ static void choose_features(rf_vk_physical *physical, rf_vulkan_options options)
         physical->has_coopmat = false;
 }
 
-/* Windows resets a GPU after a submission of 2 s. These amounts of work should take a tenth of that on a slow GPU of
- * each kind. A software rasteriser gets few and small pipelines, as it spends its time compiling them. */
+/* A software rasteriser gets few and small pipelines, as it spends its time compiling them. */
 void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
 {
     static const rf_vk_tile plain[] = {{32, 64, 2, 0, 0}, {64, 64, 2, 0, 0}, {128, 64, 2, 0, 0}};
@@ -129,7 +128,7 @@ void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
     vk->gemv_rows = is_software ? 1 : 8;
     vk->gemv_slices = is_software ? 4 : 32;
     vk->be.prefill_rows = has_coopmat ? 2048 : 512;
-    vk->submit_flop = (has_coopmat ? 2e11 : 4e10) * (kind == RF_VK_SEPARATE ? 5 : 1);
+    vk->max_submit_flop = (has_coopmat ? 2e11 : 4e10) * (kind == RF_VK_SEPARATE ? 5 : 1);
 }
 
 static rf_backend *open_gpu(int index, rf_error *err);

@@ -2,10 +2,14 @@
  * matmul.comp. Their order within an expert varies from run to run, which changes no result. */
 #version 450
 #extension GL_GOOGLE_include_directive : require
+#extension GL_KHR_memory_scope_semantics : require
 #define PARAMS rf_vk_experts_params
 #include "common.glsl"
 
 shared uint counts[1024], cursors[1024], n_filled;
+
+/* A plain atomicAdd has device scope, which needs a further feature once the Vulkan memory model is enabled. */
+#define increment(counter) atomicAdd(counter, 1u, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed)
 
 void main()
 {
@@ -14,7 +18,7 @@ void main()
     barrier();
     for (uint route = THREAD; route < p.n_routes; route += THREADS)
         if (F32(p.shares)[route] != 0)
-            atomicAdd(counts[U32(p.routes)[route]], 1);
+            increment(counts[U32(p.routes)[route]]);
     barrier();
     for (uint e = THREAD; e < p.n_experts; e += THREADS) {
         uint start = 0, batch = 0;
@@ -33,5 +37,5 @@ void main()
         U32X4(p.batches)[batch] = uvec4(0);
     for (uint route = THREAD; route < p.n_routes; route += THREADS)
         if (F32(p.shares)[route] != 0)
-            U32(p.sorted)[atomicAdd(cursors[U32(p.routes)[route]], 1)] = route;
+            U32(p.sorted)[increment(cursors[U32(p.routes)[route]])] = route;
 }

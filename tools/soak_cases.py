@@ -47,7 +47,6 @@ VALUE_FIELDS = {
     "spans",
     "path",
     "code",
-    "model",
     "embedding",
 }
 FINISH_FIELDS = {"finish_reason", "stop_reason", "completion_tokens", "output_tokens"}

@@ -6,7 +6,7 @@ bool rf_scoring_open(rf_scoring *scoring, const rf_config *config, bool many_tex
     scoring->be = rf_backend_open(engine->device, engine->n_threads, err);
     if (!scoring->be)
         return false;
-    scoring->scorer = rf_engine_open_scorer(engine, scoring->be, NULL, scoring->missing, err);
+    scoring->scorer = rf_engine_open_scorer(engine, scoring->be, NULL, false, scoring->missing, err);
     if (!scoring->scorer)
         return false;
 

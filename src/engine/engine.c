@@ -39,8 +39,8 @@ static const char *locate(const char *name, rf_hub_options options, rf_path *pat
     return NULL;
 }
 
-static rf_scorer *open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, bool stays_local,
-                              rf_error *missing, rf_error *err)
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, bool stays_local,
+                                 rf_error *missing, rf_error *err)
 {
     rf_path drafter, reranker, multilingual;
     rf_scorer_config models = {.cache_dir = config->cache_dir, .host = host};
@@ -57,18 +57,6 @@ static rf_scorer *open_scorer(const rf_engine_config *config, rf_backend *be, rf
             rf_warn("going on without the multilingual reranker: %s", problem.message);
     }
     return rf_scorer_open(&models, be, err);
-}
-
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
-                                 rf_error *err)
-{
-    return open_scorer(config, be, host, false, missing, err);
-}
-
-rf_scorer *rf_engine_open_downloaded_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host,
-                                            rf_error *err)
-{
-    return open_scorer(config, be, host, true, (rf_error[RF_N_SIGNALS]){0}, err);
 }
 
 void rf_engine_count_end(rf_engine_status *status, const rf_request *request, const rf_report *report,

@@ -96,14 +96,10 @@ rf_stream *rf_engine_submit(rf_engine *engine, rf_request *request, rf_error *er
 rf_scores *rf_engine_score(rf_engine *engine, rf_score_job job, bool (*wanted)(void *context), void *context,
                            rf_error *err);
 
-/* The scorer that `config` names, not yet started. If a model cannot be fetched, the reason is stored in
- * missing[RF_N_SIGNALS]. On failure: NULL, with `err` set. */
-rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, rf_error *missing,
-                                 rf_error *err);
-
-/* The same with only the models that are downloaded. */
-rf_scorer *rf_engine_open_downloaded_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host,
-                                            rf_error *err);
+/* The scorer that `config` names, not yet started. With `stays_local` it has only the models that are downloaded. If a
+ * model cannot be had, the reason is stored in missing[RF_N_SIGNALS]. On failure: NULL, with `err` set. */
+rf_scorer *rf_engine_open_scorer(const rf_engine_config *config, rf_backend *be, rf_backend *host, bool stays_local,
+                                 rf_error *missing, rf_error *err);
 
 typedef struct {
     const rf_model *model; /* NULL unless it runs here; its config, tokenizer and template are for any thread */

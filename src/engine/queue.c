@@ -74,6 +74,20 @@ void rf_queue_end_planning(rf_queue *queue, rf_planning_entry *entry)
     rf_worker_unlock(&queue->worker);
 }
 
+bool rf_queue_enter_task(rf_queue *queue, rf_planning_entry *entry, rf_error *err)
+{
+    if (!rf_queue_enter(queue, false, err))
+        return false;
+    rf_queue_begin_planning(queue, entry, NULL);
+    return true;
+}
+
+void rf_queue_leave_task(rf_queue *queue, rf_planning_entry *entry)
+{
+    rf_queue_end_planning(queue, entry);
+    rf_queue_withdraw(queue);
+}
+
 /* Needs the lock. */
 static bool follows_same_text(const rf_planning_entry *entry)
 {

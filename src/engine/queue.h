@@ -45,6 +45,11 @@ void rf_queue_withdraw(rf_queue *queue);
 void rf_queue_begin_planning(rf_queue *queue, rf_planning_entry *entry, const rf_request *request);
 void rf_queue_end_planning(rf_queue *queue, rf_planning_entry *entry);
 
+/* Both of those steps, around a request that is only a task: a scoring, an embedding or a reranking. Prefill runs in
+ * short slices meanwhile. */
+bool rf_queue_enter_task(rf_queue *queue, rf_planning_entry *entry, rf_error *err);
+void rf_queue_leave_task(rf_queue *queue, rf_planning_entry *entry);
+
 /* Waits until no earlier request with the same longest message is being planned, so that this one can reuse that
  * request's selection instead of scoring the text again. Fails if the stream's reader hangs up meanwhile. */
 bool rf_queue_await_same_text(rf_queue *queue, const rf_planning_entry *entry, rf_stream *stream, rf_error *err);

@@ -3,21 +3,6 @@
 #include "engine/interface.h"
 #include "engine/runtime.h"
 
-/* Takes a place in the queue. While the entry is there, prefill runs in short slices, as it does beside a scoring. */
-static bool enter(rf_queue *queue, rf_planning_entry *entry, rf_error *err)
-{
-    if (!rf_queue_enter(queue, false, err))
-        return false;
-    rf_queue_begin_planning(queue, entry, NULL);
-    return true;
-}
-
-static void leave(rf_queue *queue, rf_planning_entry *entry)
-{
-    rf_queue_end_planning(queue, entry);
-    rf_queue_withdraw(queue);
-}
-
 /* Embedding */
 
 typedef struct {
@@ -69,10 +54,10 @@ bool rf_engine_embed(rf_engine *engine, rf_embedding_pass *pass, bool (*wanted)(
     t.task = (rf_task){begin_embedding, step_embedding, end_embedding, is_embedding_wanted,
                        .expected_ms = rf_embedder_cost_ms(t.embedder, t.n_tokens)};
     rf_planning_entry entry;
-    if (!enter(&runtime->queue, &entry, err))
+    if (!rf_queue_enter_task(&runtime->queue, &entry, err))
         return false;
     bool ok = rf_task_run(rf_task_queue_executor(&runtime->queue.tasks), &t.task, err);
-    leave(&runtime->queue, &entry);
+    rf_queue_leave_task(&runtime->queue, &entry);
     return ok;
 }
 
@@ -99,10 +84,10 @@ bool rf_engine_rerank(rf_engine *engine, rf_rerank_pass *pass, size_t n_tokens, 
                         .context = &(rf_caller){wanted, context},
                         .executor = rf_task_queue_executor(&runtime->queue.tasks)};
     rf_planning_entry entry;
-    if (!enter(&runtime->queue, &entry, err))
+    if (!rf_queue_enter_task(&runtime->queue, &entry, err))
         return false;
     bool ok = rf_scorer_rerank(runtime->scorer, pass, n_tokens, &job, err);
-    leave(&runtime->queue, &entry);
+    rf_queue_leave_task(&runtime->queue, &entry);
     return ok;
 }
 

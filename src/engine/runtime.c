@@ -18,7 +18,7 @@ bool rf_runtime_init(rf_runtime *runtime, rf_backend *be, const rf_engine_config
 bool rf_runtime_open_scorer(rf_runtime *runtime, const rf_engine_config *config, rf_error *err)
 {
     const rf_devices *devices = &runtime->devices;
-    runtime->scorer = rf_engine_open_scorer(config, runtime->be, devices->host, runtime->missing, err);
+    runtime->scorer = rf_engine_open_scorer(config, runtime->be, devices->host, false, runtime->missing, err);
     runtime->scorer_bytes = runtime->scorer ? rf_scorer_bytes(runtime->scorer) : 0;
     runtime->scorer_device =
         runtime->scorer_bytes ? rf_choose_scorer_device(devices, config, runtime->scorer_bytes) : 0;
@@ -26,7 +26,7 @@ bool rf_runtime_open_scorer(rf_runtime *runtime, const rf_engine_config *config,
         rf_backend *be = devices->all[runtime->scorer_device];
         rf_log("the scoring models are on %s %d (%s)", be->name, be->gpu_index, be->device);
         rf_scorer_close(runtime->scorer);
-        runtime->scorer = rf_engine_open_downloaded_scorer(config, be, devices->host, err);
+        runtime->scorer = rf_engine_open_scorer(config, be, devices->host, true, (rf_error[RF_N_SIGNALS]){0}, err);
     }
     return runtime->scorer != NULL;
 }

@@ -12,14 +12,11 @@ static rf_scores *score(rf_engine *engine, rf_score_job job, bool (*wanted)(void
                         rf_error *err)
 {
     rf_runtime *runtime = &((rf_shared_engine *)engine)->runtime;
-    rf_queue *queue = &runtime->queue;
-    if (!rf_queue_enter(queue, false, err))
-        return NULL;
     rf_planning_entry entry;
-    rf_queue_begin_planning(queue, &entry, NULL);
+    if (!rf_queue_enter_task(&runtime->queue, &entry, err))
+        return NULL;
     rf_scores *scores = rf_runtime_score_while(runtime, job, wanted, context, err);
-    rf_queue_end_planning(queue, &entry);
-    rf_queue_withdraw(queue);
+    rf_queue_leave_task(&runtime->queue, &entry);
     return scores;
 }
 

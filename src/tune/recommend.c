@@ -76,7 +76,8 @@ static void weigh_scorer(rf_memory_estimate *s, const rf_pin *scoring_model, boo
     const rf_devices *devices = s->devices;
     rf_scorer *scorer = NULL;
     if (is_downloaded)
-        scorer = rf_engine_open_downloaded_scorer(s->config, devices->all[0], devices->host, &(rf_error){0});
+        scorer = rf_engine_open_scorer(s->config, devices->all[0], devices->host, true, (rf_error[RF_N_SIGNALS]){0},
+                                       &(rf_error){0});
     s->swapped_scorer_bytes = scorer ? rf_scorer_swapped_bytes(scorer) : 0;
     s->scorer_bytes = scorer ? rf_scorer_bytes(scorer) : scoring_model->n_bytes + SCORING_SCRATCH_BYTES;
     s->scorer_device = rf_choose_scorer_device(devices, s->config, s->scorer_bytes);

@@ -25,6 +25,7 @@ from image_tools import (
     patches,
     picture,
     png,
+    png_chunk,
     raw_png,
     top_log_probs,
 )
@@ -106,6 +107,17 @@ def turned(orientation):
     return exif
 
 
+def animated_with_a_border():
+    """The encoder stores only the part of the first frame that is not transparent."""
+    canvas = Image.new("RGBA", (160, 120))
+    canvas.paste(RGB, (40, 30))
+    return file_of(canvas, "WEBP", lossless=True, save_all=True, append_images=[canvas.rotate(180)])
+
+
+def with_chunk(file, kind, data):
+    return file[:33] + png_chunk(kind, data) + file[33:]
+
+
 RGB, RGBA = picture(101, 75), picture(101, 75, channels=4)
 FILES = {
     "RGB": lambda: file_of(RGB),
@@ -126,6 +138,8 @@ FILES = {
     "WebP with alpha": lambda: file_of(RGBA, "WEBP"),
     "lossless turned WebP": lambda: file_of(RGBA, "WEBP", lossless=True, exif=turned(6)),
     "animated WebP": lambda: file_of(RGB, "WEBP", lossless=True, save_all=True, append_images=[picture(101, 75, 1)]),
+    "animated WebP with a border": animated_with_a_border,
+    "PNG with much metadata": lambda: with_chunk(file_of(RGB), b"prVt", bytes(9 << 20)),
 }
 
 
@@ -185,6 +199,31 @@ def test_bad_files_are_refused_quickly_under_a_memory_cap(build, model, sanitize
         assert "not a PNG, JPEG or WebP" in error_of(server, file_of(RGB, "GIF"))
         assert time.monotonic() - start < 20
         assert work(server.chat([message("user", png(64, 64))], max_tokens=1)) == (1, 0)
+
+
+def test_what_the_library_cannot_decode_is_known_from_the_header(server):
+    """So in a history it gets the note, and not a blank picture."""
+    jpeg = file_of(RGB, "JPEG")
+    frame = jpeg.index(b"\xff\xc0")
+    files = {
+        "hierarchical": jpeg[:frame] + b"\xff\xc5" + jpeg[frame + 2 :],
+        "12 bits": jpeg[: frame + 4] + b"\x0c" + jpeg[frame + 5 :],
+        "too wide": with_claimed_size("JPEG", 65535, 400),
+        "3 bits": raw_png(64, 64, 3, 0, bytes(2000)),
+        "no palette": raw_png(64, 64, 8, 3, bytes(65 * 64)),
+        "unknown critical chunk": with_chunk(png(64, 64), b"ABCD", b""),
+    }
+    for name, file in files.items():
+        assert "cannot be read" in error_of(server, file), name
+        chat = [message("user", file), message("assistant", "Yes."), message("user", "So?")]
+        assert "it could not be read" in server.post("/apply-template", {"messages": chat})["prompt"], name
+
+
+def test_damage_that_a_library_would_pass_over_is_refused(server):
+    jpeg = file_of(RGB, "JPEG", restart_marker_blocks=2)
+    without_interval = jpeg[: jpeg.index(b"\xff\xd2")] + jpeg[jpeg.index(b"\xff\xd6") :]
+    assert "instead of RST2" in error_of(server, without_interval)
+    assert "more data than pixels" in error_of(server, raw_png(64, 64, 8, 0, bytes(50 << 20)))
 
 
 def test_text_may_have_part_of_a_signature(riffle, tmp_path):

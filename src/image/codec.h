@@ -15,10 +15,10 @@ struct rf_image_codec {
     const char *name, *media_type;
     bool (*recognises)(rf_str head);
 
-    /* Fails if the file is cut short. It sets the size first, if the file gets that far. */
+    /* Fails if the file is cut short, or of a kind that the library cannot decode. It may set the size even then. */
     bool (*read_header)(rf_str file, rf_image_header *header, rf_error *err);
 
-    /* `pixels` starts from {0}, and its owner frees it even on failure. */
+    /* For a file whose header has passed. `pixels` starts from {0}, and its owner frees it even on failure. */
     bool (*decode)(rf_str file, rf_pixels *pixels, rf_error *err);
 };
 

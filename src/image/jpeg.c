@@ -8,28 +8,14 @@
 
 #include "image/codec.h"
 
-enum {
-    SOF0 = 0xC0,
-    SOF1 = 0xC1,
-    DHT = 0xC4,
-    JPG = 0xC8,
-    DAC = 0xCC,
-    SOF15 = 0xCF,
-    SOI = 0xD8,
-    SOS = 0xDA,
-    APP1 = JPEG_APP0 + 1,
-};
+enum { SOI = 0xD8, SOS = 0xDA, APP1 = JPEG_APP0 + 1 };
 
 enum { MAX_SCANS = 100 }; /* encoders write about ten, and each is a pass over the whole image */
+#define TOO_MANY_SCANS "it has more than %d scans"
 
 static bool recognises(rf_str head)
 {
     return rf_str_starts(head, "\xFF\xD8\xFF");
-}
-
-static bool starts_frame(int marker)
-{
-    return marker >= SOF0 && marker <= SOF15 && marker != DHT && marker != JPG && marker != DAC;
 }
 
 /* The next marker that has data or ends the image, or 0 if there is none. Moves `*at` past it. */
@@ -48,7 +34,8 @@ static int next_marker(rf_str file, size_t *at)
     }
 }
 
-static bool read_header(rf_str file, rf_image_header *header, rf_error *err)
+/* Checks that the file goes on to its end marker, which libjpeg would find out only by decoding it. */
+static bool scan_markers(rf_str file, rf_image_header *header, rf_error *err)
 {
     int n_scans = 0;
     size_t at = 0;
@@ -58,41 +45,51 @@ static bool read_header(rf_str file, rf_image_header *header, rf_error *err)
             return rf_fail_truncated(err);
         rf_str data = rf_str_slice(file, at + 2, at + n_bytes);
         at += n_bytes;
-        if (starts_frame(marker) && data.n >= 5 && !header->width) {
-            header->height = rf_big_endian(data, 1, 2);
-            header->width = rf_big_endian(data, 3, 2);
-            header->can_halve = marker == SOF0 || marker == SOF1;
-        }
         if (marker == APP1 && rf_str_starts(data, "Exif") && !header->exif.n)
             header->exif = data;
         if (marker == SOS && ++n_scans > MAX_SCANS)
-            return rf_fail(err, RF_ERR_INPUT, "it has more than %d scans", MAX_SCANS);
+            return rf_fail(err, RF_ERR_INPUT, TOO_MANY_SCANS, MAX_SCANS);
     }
-    return n_scans || rf_fail(err, RF_ERR_INPUT, "it has no pixels");
+    return true;
 }
 
 typedef struct {
-    struct jpeg_error_mgr manager;
+    struct jpeg_decompress_struct jpeg; /* first, so that a callback can find the rest */
+    struct jpeg_error_mgr errors;
+    struct jpeg_progress_mgr progress;
     jmp_buf escape;
     rf_error *err;
-} error_handler;
+} decoder;
 
 static void on_error(j_common_ptr jpeg)
 {
-    error_handler *handler = (error_handler *)jpeg->err;
+    decoder *d = (decoder *)jpeg;
     char message[JMSG_LENGTH_MAX];
     jpeg->err->format_message(jpeg, message);
     if (jpeg->err->msg_code == JERR_OUT_OF_MEMORY)
-        (void)rf_fail_memory(handler->err);
+        (void)rf_fail_memory(d->err);
     else
-        rf_error_set(handler->err, RF_ERR_INPUT, "%s", message);
-    longjmp(handler->escape, 1);
+        rf_error_set(d->err, RF_ERR_INPUT, "%s", message);
+    longjmp(d->escape, 1);
 }
 
-/* Where data is missing, libjpeg only warns and fills in grey. Cameras' files often cause its other warnings. */
+/* libjpeg skips damaged markers in its own way, so it may find scans that scan_markers did not. */
+static void on_progress(j_common_ptr jpeg)
+{
+    decoder *d = (decoder *)jpeg;
+    if (d->jpeg.input_scan_number <= MAX_SCANS)
+        return;
+    rf_error_set(d->err, RF_ERR_INPUT, TOO_MANY_SCANS, MAX_SCANS);
+    longjmp(d->escape, 1);
+}
+
+/* Where data is missing or garbled, libjpeg only warns and makes pixels up. Cameras' files often cause its other
+ * warnings. */
 static void on_message(j_common_ptr jpeg, int level)
 {
-    if (level < 0 && (jpeg->err->msg_code == JWRN_JPEG_EOF || jpeg->err->msg_code == JWRN_HIT_MARKER))
+    int code = jpeg->err->msg_code;
+    bool is_missing = code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_MUST_RESYNC;
+    if (level < 0 && (is_missing || code == JWRN_HUFF_BAD_CODE))
         on_error(jpeg);
 }
 
@@ -107,16 +104,24 @@ static void cmyk_to_rgb(rf_pixels *pixels)
     }
 }
 
-static bool read_pixels(j_decompress_ptr jpeg, rf_str file, rf_pixels *pixels, rf_error *err)
+static bool read_frame(j_decompress_ptr jpeg, rf_image_header *header, rf_error *err)
 {
-    jpeg_create_decompress(jpeg);
-    jpeg_mem_src(jpeg, (const unsigned char *)file.p, file.n);
     jpeg_read_header(jpeg, TRUE);
+    header->width = jpeg->image_width;
+    header->height = jpeg->image_height;
+    header->can_halve = !jpeg_has_multiple_scans(jpeg);
+    if (jpeg->data_precision != 8)
+        return rf_fail(err, RF_ERR_INPUT, "it has %d bits for each sample, not 8", jpeg->data_precision);
+    if (jpeg->jpeg_color_space == JCS_UNKNOWN)
+        return rf_fail(err, RF_ERR_INPUT, "it has %d colour components", jpeg->num_components);
+    return true;
+}
+
+static bool read_pixels(j_decompress_ptr jpeg, rf_pixels *pixels, rf_error *err)
+{
     bool is_cmyk = jpeg->jpeg_color_space == JCS_CMYK || jpeg->jpeg_color_space == JCS_YCCK;
     jpeg->out_color_space = is_cmyk ? JCS_CMYK : JCS_RGB;
     if ((uint64_t)jpeg->image_width * jpeg->image_height > RF_MAX_IMAGE_PIXELS) {
-        if (jpeg_has_multiple_scans(jpeg))
-            return rf_fail(err, RF_ERR_INPUT, "it is too large to have several scans");
         jpeg->scale_num = 1;
         jpeg->scale_denom = 2;
     }
@@ -134,22 +139,36 @@ static bool read_pixels(j_decompress_ptr jpeg, rf_str file, rf_pixels *pixels, r
     return true;
 }
 
-static bool try_read_pixels(j_decompress_ptr jpeg, error_handler *handler, rf_str file, rf_pixels *pixels)
+static bool try_read(decoder *d, rf_str file, rf_image_header *header, rf_pixels *pixels)
 {
-    if (setjmp(handler->escape))
+    if (setjmp(d->escape))
         return false;
-    return read_pixels(jpeg, file, pixels, handler->err);
+    jpeg_create_decompress(&d->jpeg);
+    d->jpeg.progress = &d->progress;
+    jpeg_mem_src(&d->jpeg, (const unsigned char *)file.p, file.n);
+    return read_frame(&d->jpeg, header, d->err) && (!pixels || read_pixels(&d->jpeg, pixels, d->err));
+}
+
+/* `pixels` may be NULL. */
+static bool read_file(rf_str file, rf_image_header *header, rf_pixels *pixels, rf_error *err)
+{
+    decoder d = {.progress.progress_monitor = on_progress, .err = err};
+    d.jpeg.err = jpeg_std_error(&d.errors);
+    d.errors.error_exit = on_error;
+    d.errors.emit_message = on_message;
+    bool ok = try_read(&d, file, header, pixels);
+    jpeg_destroy_decompress(&d.jpeg);
+    return ok;
+}
+
+static bool read_header(rf_str file, rf_image_header *header, rf_error *err)
+{
+    return scan_markers(file, header, err) && read_file(file, header, NULL, err);
 }
 
 static bool decode(rf_str file, rf_pixels *pixels, rf_error *err)
 {
-    error_handler handler = {.err = err};
-    struct jpeg_decompress_struct jpeg = {.err = jpeg_std_error(&handler.manager)};
-    handler.manager.error_exit = on_error;
-    handler.manager.emit_message = on_message;
-    bool ok = try_read_pixels(&jpeg, &handler, file, pixels);
-    jpeg_destroy_decompress(&jpeg);
-    return ok;
+    return read_file(file, &(rf_image_header){0}, pixels, err);
 }
 
 const rf_image_codec rf_jpeg_codec = {"JPEG", "image/jpeg", recognises, read_header, decode};

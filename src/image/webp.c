@@ -1,4 +1,5 @@
 /* webp.c: WebP, through libwebp. */
+#include <webp/decode.h>
 #include <webp/demux.h>
 
 #include "image/codec.h"
@@ -8,8 +9,14 @@ static bool recognises(rf_str head)
     return head.n > 8 && rf_str_starts(head, "RIFF") && rf_str_starts(rf_str_from(head, 8), "WEBP");
 }
 
-/* Finds the bitstream of the first frame, and the header. Both point into the file. */
-static bool find_frame(rf_str file, WebPData *bitstream, rf_image_header *header, rf_error *err)
+/* An animation's first frame may cover only part of the canvas. The rest is transparent. */
+typedef struct {
+    WebPData bitstream;
+    int left, top;
+} first_frame;
+
+/* The frame and the header point into the file. */
+static bool find_frame(rf_str file, first_frame *first, rf_image_header *header, rf_error *err)
 {
     WebPDemuxState state = WEBP_DEMUX_PARSE_ERROR;
     WebPDemuxer *demuxer = WebPDemuxPartial(&(WebPData){(const uint8_t *)file.p, file.n}, &state);
@@ -17,9 +24,9 @@ static bool find_frame(rf_str file, WebPData *bitstream, rf_image_header *header
     WebPChunkIterator exif;
     bool has_frame = demuxer && WebPDemuxGetFrame(demuxer, 1, &frame);
     if (has_frame) {
-        *bitstream = frame.fragment;
-        header->width = frame.width;
-        header->height = frame.height;
+        *first = (first_frame){frame.fragment, frame.x_offset, frame.y_offset};
+        header->width = WebPDemuxGetI(demuxer, WEBP_FF_CANVAS_WIDTH);
+        header->height = WebPDemuxGetI(demuxer, WEBP_FF_CANVAS_HEIGHT);
         WebPDemuxReleaseIterator(&frame);
     }
     if (demuxer && WebPDemuxGetChunk(demuxer, "EXIF", 1, &exif)) {
@@ -34,18 +41,25 @@ static bool find_frame(rf_str file, WebPData *bitstream, rf_image_header *header
 
 static bool read_header(rf_str file, rf_image_header *header, rf_error *err)
 {
-    return find_frame(file, &(WebPData){0}, header, err);
+    return find_frame(file, &(first_frame){0}, header, err);
 }
 
 static bool decode(rf_str file, rf_pixels *pixels, rf_error *err)
 {
-    WebPData bitstream = {0};
+    first_frame frame = {0};
     rf_image_header header = {0};
-    if (!find_frame(file, &bitstream, &header, err) || !rf_pixels_alloc(pixels, header.width, header.height, 4, err))
+    if (!find_frame(file, &frame, &header, err) || !rf_pixels_alloc(pixels, header.width, header.height, 4, err))
         return false;
-    int row_bytes = 4 * pixels->width;
-    if (!WebPDecodeRGBAInto(bitstream.bytes, bitstream.size, pixels->rgb, (size_t)row_bytes * pixels->height,
-                            row_bytes))
+    size_t row_bytes = 4 * (size_t)pixels->width, start = frame.top * row_bytes + 4 * (size_t)frame.left;
+    WebPDecoderConfig config;
+    (void)WebPInitDecoderConfig(&config);
+    config.output.colorspace = MODE_RGBA;
+    config.output.is_external_memory = true;
+    config.output.u.RGBA = (WebPRGBABuffer){pixels->rgb + start, (int)row_bytes, row_bytes * pixels->height - start};
+    VP8StatusCode status = WebPDecode(frame.bitstream.bytes, frame.bitstream.size, &config);
+    if (status == VP8_STATUS_OUT_OF_MEMORY)
+        return rf_fail_memory(err);
+    if (status != VP8_STATUS_OK)
         return rf_fail(err, RF_ERR_INPUT, "its pixels are damaged");
     rf_pixels_flatten(pixels);
     return true;

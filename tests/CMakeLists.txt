@@ -41,21 +41,25 @@ add_custom_target(fuzzers)
 set(stand_ins_dialects rf_exchange_send rf_exchange_stream rf_exchange_wanted rf_exchange_add_header rf_exchange_header
   rf_exchange_id rf_exchange_method rf_exchange_path rf_exchange_reserve rf_exchange_shrink_reservation rf_fetch_run
   rf_worker_start rf_lease_keep_alive) # see fuzz/offline.h
-list(TRANSFORM stand_ins_dialects PREPEND "LINKER:--wrap=")
 set(stand_ins_upstream ${stand_ins_dialects})
+set(stand_ins_retrieval ${stand_ins_dialects} rf_engine_embed rf_engine_reranker rf_engine_rerank rf_call_forward
+  rf_call_ask_upstream)
+set(stand_ins_config rf_file_read rf_is_draft_head rf_env_set)
+set(stand_ins_documents rf_process_run rf_io_read)
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
 foreach(source ${fuzz_sources})
   get_filename_component(name ${source} NAME_WE)
   if(RIFFLE_SANITIZE STREQUAL "address")
     add_executable(fuzz_${name} ${source})
+    list(TRANSFORM stand_ins_${name} PREPEND "LINKER:--wrap=")
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer ${stand_ins_${name}})
   else()
     add_library(fuzz_${name} OBJECT ${source})
   endif()
-  target_link_libraries(fuzz_${name} PRIVATE test_support)
+  target_link_libraries(fuzz_${name} PRIVATE cli test_support)
   add_dependencies(fuzzers fuzz_${name})
 endforeach()
-target_link_libraries(fuzz_config PRIVATE cli)
+add_dependencies(fuzzers riffle) # it converts the seeds of fuzz_gguf
 
 include(faults/faults.cmake)
 

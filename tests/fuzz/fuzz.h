@@ -3,6 +3,9 @@
 
 #include <assert.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/str.h"
 
@@ -23,4 +26,17 @@ static inline unsigned rf_fuzz_byte(rf_str *input)
     unsigned byte = input->n ? (unsigned char)input->p[0] : 0;
     *input = rf_str_from(*input, !!input->n);
     return byte;
+}
+
+/* The path of a new file in memory with this content. It lasts until the next call, and a mapping of it longer. */
+static inline const char *rf_fuzz_file(rf_str content)
+{
+    static int fd;
+    static char path[32];
+    if (fd)
+        close(fd);
+    fd = memfd_create("fuzz", 0);
+    assert(write(fd, content.p, content.n) == (ssize_t)content.n);
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    return path;
 }

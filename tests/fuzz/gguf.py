@@ -1,71 +1,36 @@
-"""Seeds: a GGUF of each architecture, one in parts, and draft heads in each dialect."""
+"""Seeds: a GGUF of each architecture and weight type, Ollama's forms, a rotated one, parts, and draft heads."""
 
 import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 from model_seeds import (
     ARCHITECTURES,
+    BPE,
     CONVERT,
     QUANTISE,
     RAW,
     TEMPLATE,
-    TOKENS,
     head_config,
     head_shapes,
     model_config,
     model_shapes,
     tiny_models,
+    write_folder,
     write_seed,
 )
 
 # isort: split
+import gguf
 from head_tools import DIALECTS, LLAMA_CPP_NAMES, dflash_keys
+from test_ollama import BLOBS, fields_of
 
 WHOLE, FIRST_PART, SECOND_PART, HEAD = range(4)
-F32, F16, Q4_0, Q8_0, BF16 = 0, 1, 2, 8, 30
-KINDS = {int: (4, "<I"), float: (6, "<f"), bool: (7, "<?"), str: (8, None)}
-KEYS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "linear_num_key_heads": "ssm.group_count",
-    "linear_num_value_heads": "ssm.time_step_rank",
-    "linear_key_head_dim": "ssm.state_size",
-    "linear_conv_kernel_dim": "ssm.conv_kernel",
-    "num_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
-}
-NAMES = {
-    "mtp.layers.0": "blk.2",
-    "mtp.fc": "blk.2.nextn.eh_proj",
-    "mtp.pre_fc_norm_embedding": "blk.2.nextn.enorm",
-    "mtp.pre_fc_norm_hidden": "blk.2.nextn.hnorm",
-    "mtp.norm": "blk.2.nextn.shared_head_norm",
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "model.": "",
-    "lm_head": "output",
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.": "ssm_",
-    "in_proj_a": "alpha",
-    "in_proj_b": "beta",
-    "out_proj": "out",
-    "A_log": "a",
-    "dt_bias": "dt.bias",
-    "mlp.gate.": "ffn_gate_inp.",
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **{f"mlp.experts.{x}_proj": f"ffn_{x}_exps.weight" for x in ("gate_up", "down")},
-    **{f"mlp.shared_expert.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down")},
-    **LLAMA_CPP_NAMES,
-}
-VOCAB = {"model": "gpt2", "pre": "gpt-2", "tokens": TOKENS, "token_type": [1, 1, 1, 1, 3, 4], "merges": ["a b"]}
+F32, F16 = 0, 1
+NEW_TYPES = 19, 29, 34, 35, 39, 40, 41, 42, 142, 143
+KINDS = {int: (5, "<i"), float: (6, "<f"), bool: (7, "<?"), str: (8, None)}
 
 
 def item(value):
@@ -80,12 +45,12 @@ def typed(value):
     return struct.pack("<I", KINDS[type(value)][0]) + item(value)
 
 
-def header(keys, shapes, matrix_type=F16):
+def header(keys, shapes, types=None):
     """Every tensor begins at 0, so that a change to one leaves the others good."""
     out = b"GGUF" + struct.pack("<IQQ", 3, len(shapes), len(keys))
     out += b"".join(item(key) + typed(value) for key, value in keys.items())
     for name, shape in shapes.items():
-        kind = matrix_type if len(shape) > 1 and shape[-1] % 32 == 0 else F32
+        kind = (types or {}).get(name, F16 if len(shape) > 1 and shape[-1] % 32 == 0 else F32)
         out += item(name) + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, 0)
     return out
 
@@ -97,20 +62,35 @@ def renamed(shapes, *tables):
     return shapes
 
 
-def model(arch):
-    config = model_config(arch)
-    keys = {KEYS[key]: value for key, value in config.items() if key in KEYS} | {"rope.freq_base": 1e4}
-    shapes = renamed(model_shapes(config), NAMES)
-    if "layer_types" in config:
-        keys |= {"block_count": 3, "nextn_predict_layers": 1, "full_attention_interval": 2, "ssm.inner_size": 32}
-        keys |= {"rope.dimension_count": 8}
-        shapes = renamed(shapes, {"ffn_norm": "post_attention_norm"})
-    keys = {"general.architecture": arch} | {f"{arch}.{key}": value for key, value in keys.items()}
-    return keys | {f"tokenizer.ggml.{key}": value for key, value in VOCAB.items()}, shapes
+def model(name, **settings):
+    """The keys and shapes that `riffle convert` writes."""
+    config = model_config(name) | settings
+    with tempfile.TemporaryDirectory() as folder:
+        write_folder(Path(folder), config, model_shapes(config), BPE)
+        path = Path(folder, "out.gguf")
+        command = [Path(sys.argv[2]).parent / "riffle", "convert", folder, path, "--type", "f16"]
+        done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
+        assert done.returncode == 0, done.stderr
+        keys = {key: value for key, value in fields_of(path).items() if not key.startswith("GGUF.")}
+        return keys, {tensor.name: tuple(map(int, tensor.shape[::-1])) for tensor in gguf.GGUFReader(path).tensors}
 
 
-for arch, kind in zip(ARCHITECTURES, [F16, BF16, Q4_0, Q8_0, F32], strict=True):
-    write_seed(arch, QUANTISE * (arch == "qwen2"), {WHOLE: header(*model(arch), kind)})
+for name in ARCHITECTURES:
+    keys, shapes = model(name)
+    write_seed(name, QUANTISE * (name == "qwen2"), {WHOLE: header(keys, shapes)})
+    if name in BLOBS:
+        changes, names, extras = BLOBS[name](keys)
+        keys = {key: value for key, value in (keys | changes).items() if value is not None}
+        keys |= {"qwen35.attention.head_count_kv": [0, 1, 0]} if name == "qwen35" else {}
+        write_seed(f"ollama-{name}", 0, {WHOLE: header(keys, renamed(shapes, names) | dict.fromkeys(extras, (32,)))})
+
+keys, shapes = model("qwen3", intermediate_size=256)
+for kind in NEW_TYPES:
+    write_seed(f"type-{kind}", 0, {WHOLE: header(keys, shapes, {"blk.0.ffn_down.weight": kind})})
+rotation = {"version": 1, "block_size": 32, "transform": "normalized-sylvester-walsh-hadamard"}
+rotation |= {"axis": "input-last-dimension", "sign_mode": "explicit", "sign_widths": [32], "sign_values": [1, -1] * 16}
+rotation |= {"weight_names": ["blk.0.attn_output.weight"], "inverse_weight_names": ["token_embd.weight"]}
+write_seed("rotated", 0, {WHOLE: header(keys | {f"prism.hadamard.{k}": v for k, v in rotation.items()}, shapes)})
 
 keys, shapes = model("llama")
 for name, arch in zip(tiny_models.HEADS, DIALECTS, strict=True):

@@ -1,6 +1,8 @@
 /* grammar_walk.h: a random walk through a grammar, which checks each mask against the matcher's own verdicts. */
 #pragma once
 
+#include <time.h>
+
 #include "fuzz.h"
 
 #include "base/random.h"
@@ -48,7 +50,10 @@ static bool walk(const rf_grammar *grammar, rf_random *random, rf_buf *out)
     if (!matcher)
         return false;
     rf_match at = RF_MATCH_START;
+    clock_t deadline = clock() + CLOCKS_PER_SEC / 20; /* a very ambiguous grammar would take the fuzzer's time */
     for (int n = 0; n < MAX_TOKENS && !(rf_matcher_can_end(matcher, at) && rf_random_below(random, 4) == 0); n++) {
+        if (n % 8 == 7 && clock() > deadline)
+            break;
         rf_token token = pick(matcher, at, random);
         if (token == RF_NO_TOKEN)
             break;

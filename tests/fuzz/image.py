@@ -15,6 +15,11 @@ SEEDS = [
     ("WEBP", "RGBA", {}),
     ("WEBP", "RGB", {"lossless": True}),
     ("WEBP", "RGB", {"save_all": True, "append_images": [grey]}),
+    ("JPEG", "RGB", {"restart_marker_blocks": 1, "subsampling": 0, "optimize": True}),
+    ("PNG", "RGB", {"transparency": (0, 0, 0), "save_all": True, "append_images": [grey.convert("RGB")]}),
 ]
 for i, (kind, mode, options) in enumerate(SEEDS):
     (grey if mode == "I;16" else colour).convert(mode).save(Path(sys.argv[1], f"seed-{i}"), kind, exif=exif, **options)
+framed = Image.new("RGBA", (31, 20))
+framed.paste(colour, (6, 4))
+framed.save(Path(sys.argv[1], "seed-offset"), "WEBP", save_all=True, append_images=[framed.rotate(180)])

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/macros.h"
+#include "format/scaled.h"
 #include "fuzz.h"
 #include "model/draft/head.h"
 #include "model/load/checkpoint.h"
@@ -103,12 +104,34 @@ static void check_archive(const rf_tensor_file *tensor_file)
     }
 }
 
+/* The sanitizer does not guard a mapping, so the last codes and scales of a scaled tensor are checked here. */
+static void check_scaled(const rf_tensor_file *tensor_file, const rf_file_tensor *tensor)
+{
+    const rf_scales *scales = tensor->scales;
+    bool is_mxfp4 = tensor->type == RF_MXFP4;
+    assert(is_mapped(tensor_file, tensor->data, tensor->n_values / (is_mxfp4 ? 2 : 1)));
+    if (!scales->data || !tensor->n_values)
+        return;
+    size_t n_rows = tensor->shape[tensor->n_dims - 2], n_cols = tensor->shape[tensor->n_dims - 1];
+    size_t n_matrices = scales->is_shared ? 1 : tensor->n_values / n_rows / n_cols;
+    if (is_mxfp4) {
+        assert(is_mapped(tensor_file, scales->data, tensor->n_values / 32));
+        return;
+    }
+    assert(scales->n_rows * scales->block_rows >= n_rows && scales->n_cols * scales->block_cols >= n_cols);
+    assert(is_mapped(tensor_file, scales->data,
+                     rf_type_bytes(scales->type, n_matrices * scales->n_rows * scales->n_cols)));
+}
+
 static void check_checkpoint(const rf_checkpoint *c)
 {
     check_archive(&c->tensor_file);
     for (const rf_model_tensor *part = c->tensors.items; part < c->tensors.items + c->tensors.n; part++)
         for (int i = 0; i < part->n_stack && !(part->flags & RF_TENSOR_CONSTANT); i++)
-            assert(is_mapped(&c->tensor_file, part->slices[i], rf_model_tensor_slice_bytes(part)));
+            if (rf_model_tensor_is_scaled(part))
+                check_scaled(&c->tensor_file, part->origins[i].tensor);
+            else
+                assert(is_mapped(&c->tensor_file, part->slices[i], rf_model_tensor_slice_bytes(part)));
 }
 
 static bool take_guess(void *n_vocab, rf_token guess, float probability)

@@ -11,7 +11,9 @@ static const char tools_text[] =
     "\"#/$defs/L\"}]}},"
     " \"properties\": {\"text\": {\"type\": \"string\"}, \"n\": {\"type\": \"integer\"}, \"loop\": {\"$ref\": "
     "\"#/$defs/L\"}, \"note\": {\"anyOf\": [{\"type\": \"string\"}, {\"type\": \"null\"}]}, \"any\": {\"enum\": [1, "
-    "\"a\"]}, \"list\": {\"type\": \"array\"}}}}, {\"name\": \"b\"}]";
+    "\"a\"]}, \"list\": {\"type\": \"array\"}}}}}, {\"name\": \"b\"}]";
+
+enum { FIRST_MARK = 0xF8 };
 
 typedef struct {
     rf_buf all; /* the parts, with a byte that is not UTF-8 before each run of a kind and each call */
@@ -37,7 +39,7 @@ static void take(void *context, rf_reply_part_kind kind, rf_str text)
     assert(text.n > 0 && rf_utf8_valid_prefix(text) == text.n);
     assert(kind != RF_REPLY_CALL || rf_str_is(text, "edit") || rf_str_is(text, "b"));
     if (kind != r->last || kind == RF_REPLY_CALL)
-        rf_buf_putc(&r->all, (char)(0xF8 + kind));
+        rf_buf_putc(&r->all, (char)(FIRST_MARK + kind));
     rf_buf_put(&r->all, text);
     r->last = kind;
     if (kind == RF_REPLY_ARGUMENTS) {
@@ -83,11 +85,85 @@ static rf_buf parse(const rf_reply_rules *rules, rf_str text, bool cut_short, in
     return r.all;
 }
 
+/* Round trips */
+
+/* Leaves out the optional parts unless `is_full`. */
+static void spell(rf_buf *out, const char *spelling, const char *name, bool is_full)
+{
+    for (const char *at = spelling; at && *at; at++) {
+        if (*at == *RF_SPELL_OPTION_START && !is_full)
+            at = strchr(at, *RF_SPELL_OPTION_END);
+        else if (*at == *RF_SPELL_NAME || *at == *RF_SPELL_ID)
+            rf_buf_puts(out, *at == *RF_SPELL_NAME ? name : "abcdefghi");
+        else if (*at != *RF_SPELL_OPTION_START && *at != *RF_SPELL_OPTION_END)
+            rf_buf_putc(out, *at);
+    }
+}
+
+static void spell_call(rf_buf *out, const rf_call_format *format, const json_t *arguments, bool is_full)
+{
+    rf_str value = rf_json_str(json_object_get(arguments, "text"));
+    spell(out, format->call_open, "edit", is_full);
+    if (format->arguments == RF_ARGUMENTS_JSON) {
+        rf_json_dump(out, arguments);
+    } else {
+        bool is_xml = format->arguments == RF_ARGUMENTS_XML;
+        spell(out, is_xml ? format->value_open : "{text:" RF_GEMMA_QUOTE, "text", is_full);
+        rf_buf_put(out, value);
+        spell(out, is_xml ? format->value_close : RF_GEMMA_QUOTE "}", "", is_full);
+    }
+    spell(out, format->call_close, "edit", is_full);
+}
+
+/* A raw value that has one of the format's own tags is ambiguous. */
+static bool can_spell(const rf_call_format *format, rf_str value)
+{
+    if (format->arguments == RF_ARGUMENTS_JSON)
+        return true;
+    if (format->arguments == RF_ARGUMENTS_GEMMA)
+        return rf_str_find(value, RF_STR("<|\"|"), 0) == RF_NOT_FOUND;
+    rf_str open_tag = {format->value_open, strcspn(format->value_open, RF_SPELL_NAME)};
+    return rf_str_find(value, open_tag, 0) == RF_NOT_FOUND && rf_str_find(value, RF_STR("</"), 0) == RF_NOT_FOUND;
+}
+
+/* Calls that are spelled as the format's row says give back their argument, and nothing else. */
+static void check_round_trip(const rf_call_format *format, json_t *tools, rf_str value, bool is_full)
+{
+    json_t *arguments = json_pack("{s:o}", "text", rf_json_string(value));
+    rf_reply_rules rules = {{format, .reasoning_format = rf_reasoning_format_find(rf_cstr(format->name))},
+                            .tools = tools};
+    if (rf_reply_has_headers(&rules.format))
+        rules.format.reasoning = RF_REASONING_POSSIBLE;
+    int n_calls = format->separator ? 2 : 1;
+    rf_buf reply = {0};
+    for (int i = 0; i < n_calls; i++) {
+        spell(&reply, i ? format->separator : format->list_open, "", is_full);
+        spell_call(&reply, format, arguments, is_full);
+    }
+    spell(&reply, format->list_close, "", is_full);
+
+    rf_buf all = parse(&rules, rf_buf_str(&reply), false, 7);
+    rf_str parts = rf_buf_str(&all);
+    parts = rf_fuzz_field(&parts, '\xFF');
+    assert(rf_fuzz_byte(&parts) == FIRST_MARK + RF_REPLY_CALL);
+    for (int i = 0; i < n_calls; i++) {
+        assert(rf_str_is(rf_fuzz_field(&parts, (char)(FIRST_MARK + RF_REPLY_ARGUMENTS)), "edit"));
+        json_t *got = rf_json_parse(rf_fuzz_field(&parts, (char)(FIRST_MARK + RF_REPLY_CALL)), &(rf_error){0});
+        assert(json_equal(got, arguments));
+        json_decref(got);
+    }
+    assert(!parts.n);
+    rf_buf_free(&all);
+    rf_buf_free(&reply);
+    json_decref(arguments);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
 {
     static json_t *tools, *strict_tools;
     strict_tools = strict_tools ? strict_tools : json_pack("{s:b}", "edit", true);
     tools = tools ? tools : rf_json_parse(rf_cstr(tools_text), &(rf_error){0});
+    assert(tools && strict_tools);
     rf_str input = {(const char *)bytes, n_bytes}, stops[4];
     size_t row = rf_fuzz_byte(&input) % (rf_n_call_formats + 1); /* 0: no calls */
     unsigned form = rf_fuzz_byte(&input), flags = rf_fuzz_byte(&input);
@@ -110,5 +186,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     assert(rf_str_equal(rf_buf_str(&whole), rf_buf_str(&pieces)));
     rf_buf_free(&whole);
     rf_buf_free(&pieces);
+    rf_str value = rf_str_slice(input, 0, rf_utf8_valid_prefix(input));
+    if (row && flags & 64 && can_spell(format.calls, value))
+        check_round_trip(format.calls, tools, value, flags & 128);
     return 0;
 }

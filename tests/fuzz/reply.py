@@ -46,3 +46,6 @@ for i, (calls, reasoning, reply) in enumerate(REPLIES):
         for flags in (8, (5 * i + 21 * start) % 64):
             settings = bytes([calls, 3 * reasoning + start, flags])
             Path(sys.argv[1], f"seed-{i}-{start}-{flags}").write_bytes(settings + f"STOP,é t\n{reply}".encode())
+for calls in range(1, REPLIES[-1][0] + 1):
+    for flags in (64, 192):
+        Path(sys.argv[1], f"seed-value-{calls}-{flags}").write_bytes(bytes([calls, 0, flags]) + b'\n 1 < "2" \\ }\n')

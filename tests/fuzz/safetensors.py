@@ -5,11 +5,13 @@ import math
 
 from model_seeds import (
     ARCHITECTURES,
+    BPE,
     CONVERT,
     QUANTISE,
     RAW,
     TEMPLATE,
     TOKENS,
+    bert,
     head_config,
     head_shapes,
     model_config,
@@ -20,27 +22,26 @@ from model_seeds import (
 
 CONFIG, HEAD, LISTING, HEAD_CONFIG, WEIGHTS, INDEX, A, B, TOKENIZER, SETTINGS, SPECIAL, GENERATION = range(12)
 TEMPLATE_JSON, JINJA = 12, 13
-BPE = {
-    "model": {"type": "BPE", "vocab": {token: i for i, token in enumerate(TOKENS[:4])}, "merges": ["a b"]},
-    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True},
-    "decoder": {"type": "ByteLevel"},
-    "added_tokens": [{"id": i, "content": TOKENS[i], "special": i == 4} for i in (4, 5)],
-}
 
 
 def dump(value):
     return json.dumps(value, separators=(",", ":")).encode()
 
 
-def header(shapes, dtype="BF16"):
+def header(shapes, dtype="BF16", dtypes=None):
     """Every tensor begins at 0, so that a change to one leaves the others good."""
-    size = 4 if dtype == "F32" else 2
-    return dump({n: {"dtype": dtype, "shape": s, "data_offsets": [0, size * math.prod(s)]} for n, s in shapes.items()})
+
+    def entry(shape, own):
+        size = {"F32": 4, "F8_E4M3": 1, "U8": 1}.get(own, 2)
+        return {"dtype": own, "shape": shape, "data_offsets": [0, size * math.prod(shape)]}
+
+    return dump({name: entry(shape, (dtypes or {}).get(name, dtype)) for name, shape in shapes.items()})
 
 
 def folder(name):
     config = model_config(name)
-    return {CONFIG: dump(config), WEIGHTS: header(model_shapes(config), tiny_models.DTYPES[name]), TOKENIZER: dump(BPE)}
+    weights = header(model_shapes(config), tiny_models.DTYPES.get(name, "BF16"))
+    return {CONFIG: dump(config), WEIGHTS: weights, TOKENIZER: dump(BPE)}
 
 
 def write_models():
@@ -62,6 +63,26 @@ def write_models():
     write_seed("raw", RAW, folder("llama") | {WEIGHTS: len(small).to_bytes(8, "little") + small + bytes(8)})
 
 
+def write_scaled():
+    """FP8 with a scale for each matrix, row and block, and MXFP4."""
+    config = model_config("qwen3") | {"intermediate_size": 128, "quantization_config": {"quant_method": "fp8"}}
+    shapes = model_shapes(config)
+    scales = {"gate": ("_scale", [1]), "up": ("_scale", [128, 1]), "down": ("_scale_inv", [2, 2])}
+    names = {f"model.layers.0.mlp.{x}_proj.weight": scale for x, scale in scales.items()}
+    shapes |= {name + suffix: shape for name, (suffix, shape) in names.items()}
+    files = {CONFIG: dump(config), WEIGHTS: header(shapes, dtypes=dict.fromkeys(names, "F8_E4M3"))}
+    write_seed("fp8", CONVERT, files | {TOKENIZER: dump(BPE)})
+
+    config = model_config("gpt-oss") | {"quantization_config": {"quant_method": "mxfp4"}}
+    shapes, packed = model_shapes(config), {}
+    for name in [name for name in shapes if name.endswith("_proj") and ".experts." in name]:
+        n_experts, n_cols, n_rows = shapes.pop(name)
+        groups = [n_experts, n_rows, n_cols // 32]
+        packed |= {name + "_blocks": [*groups, 16], name + "_scales": groups}
+    files = {CONFIG: dump(config), WEIGHTS: header(shapes | packed, dtypes=dict.fromkeys(packed, "U8"))}
+    write_seed("mxfp4", 0, files | {TOKENIZER: dump(BPE)})
+
+
 def write_shards():
     """Inside a multimodal model, with its experts stored singly, and an MTP head that the index leaves out."""
     config = model_config("qwen35moe")
@@ -76,19 +97,7 @@ def write_shards():
 
 
 def write_reranker():
-    config = {"model_type": "bert", "hidden_act": "gelu", "id2label": {"0": ""}, "layer_norm_eps": 1e-12}
-    config |= {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config |= {"vocab_size": 4, "max_position_embeddings": 16, "type_vocab_size": 2}
-    tables = {"word": 4, "position": 16, "token_type": 2}
-    shapes = {f"bert.embeddings.{name}_embeddings.weight": [rows, 32] for name, rows in tables.items()}
-    layer = ["attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"]
-    layer += [f"{at}output.{name}" for at in ("attention.", "") for name in ("dense", "LayerNorm")]
-    for name in ["embeddings.LayerNorm", "pooler.dense", *(f"encoder.layer.0.{name}" for name in layer)]:
-        shapes |= {f"bert.{name}.weight": [32] if "Norm" in name else [32, 32], f"bert.{name}.bias": [32]}
-    shapes |= {"classifier.weight": [1, 32], "classifier.bias": [1]}
-    vocab = {"[UNK]": 0, "[CLS]": 1, "[SEP]": 2, "##a": 3}
-    model = {"continuing_subword_prefix": "##", "unk_token": "[UNK]", "vocab": vocab}
-    tokenizer = {"model": model, "normalizer": {"type": "BertNormalizer"}}
+    config, shapes, tokenizer = bert()
     write_seed("reranker", QUANTISE, {CONFIG: dump(config), WEIGHTS: header(shapes), TOKENIZER: dump(tokenizer)})
 
     def renamed(name):
@@ -113,6 +122,7 @@ def write_listings():
 
 
 write_models()
+write_scaled()
 write_shards()
 write_reranker()
 write_listings()

@@ -1,27 +1,15 @@
 /* Tokenizer files, and tokenising. Input: a text, a NUL, and a tokenizer.json, which is read as BPE, WordPiece,
- * Unigram and a tekken.json. */
+ * Unigram and a tekken.json. vocabulary.c checks the algorithms. */
 #include "fuzz.h"
 
-#include <stdio.h>
-#include <sys/mman.h>
-#include <unistd.h>
 #include <utf8proc.h>
 
 #include "base/utf8.h"
 #include "chat/grammar/grammar.h"
+#include "json_mutator.h"
 #include "tokenizer/nfc.h"
 #include "tokenizer/unigram.h"
 #include "tokenizer/wordpiece.h"
-
-static const char *as_file(rf_str content)
-{
-    static int fd;
-    static char path[32];
-    if (!fd)
-        snprintf(path, sizeof path, "/proc/self/fd/%d", fd = memfd_create("tokenizer.json", 0));
-    assert(ftruncate(fd, 0) == 0 && pwrite(fd, content.p, content.n, 0) == (ssize_t)content.n);
-    return path;
-}
 
 /* Short texts are held to utf8proc: in a longer one a run of marks may be cut. */
 static void check_nfc(rf_str text)
@@ -79,12 +67,32 @@ static void use_bpe(const rf_tokenizer *tokenizer, bool normalises, rf_str text)
     free(ends.items);
 }
 
+/* A SentencePiece vocabulary is refused without a token for each byte, and those would be most of every input. */
+static void add_byte_tokens(rf_vocab *vocab, rf_arena *arena)
+{
+    static char names[256][sizeof "<0x00>"];
+    rf_error err;
+    int n = vocab->n_tokens;
+    vocab->n_tokens += 256;
+    vocab->tokens = memcpy(rf_arena_alloc(arena, n + 256, sizeof(rf_str), &err), vocab->tokens, n * sizeof(rf_str));
+    vocab->kinds =
+        memcpy(rf_arena_alloc(arena, n + 256, sizeof(rf_token_kind), &err), vocab->kinds, n * sizeof(rf_token_kind));
+    for (int byte = 0; byte < 256; byte++) {
+        snprintf(names[byte], sizeof *names, "<0x%02X>", byte);
+        vocab->tokens[n + byte] = rf_cstr(names[byte]);
+        vocab->kinds[n + byte] = RF_TOKEN_BYTE;
+    }
+}
+
 static void try_bpe(bool (*read)(rf_vocab *, const char *, rf_arena *, rf_error *), const char *path, rf_str text)
 {
     rf_error err = {0};
     rf_arena arena = {0};
     rf_vocab vocab;
-    rf_tokenizer *tokenizer = read(&vocab, path, &arena, &err) ? rf_tokenizer_new(&vocab, &err) : NULL;
+    bool is_read = read(&vocab, path, &arena, &err);
+    if (is_read && vocab.is_sentencepiece && text.n)
+        add_byte_tokens(&vocab, &arena);
+    rf_tokenizer *tokenizer = is_read ? rf_tokenizer_new(&vocab, &err) : NULL;
     rf_arena_free(&arena);
     if (tokenizer)
         use_bpe(tokenizer, vocab.nfc || vocab.is_sentencepiece, text);
@@ -121,7 +129,7 @@ static void try_unigram(const char *path, rf_str text)
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
 {
     rf_str input = {(const char *)bytes, n_bytes}, text = rf_fuzz_field(&input, '\0');
-    const char *path = as_file(input);
+    const char *path = rf_fuzz_file(input);
     check_nfc(text);
     try_bpe(rf_vocab_read, path, text);
     try_bpe(rf_vocab_read_tekken, path, text);

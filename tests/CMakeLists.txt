@@ -44,6 +44,7 @@ set(stand_ins_dialects rf_exchange_send rf_exchange_stream rf_exchange_wanted rf
 set(stand_ins_upstream ${stand_ins_dialects})
 set(stand_ins_retrieval ${stand_ins_dialects} rf_engine_embed rf_engine_reranker rf_engine_rerank rf_call_forward
   rf_call_ask_upstream)
+list(APPEND stand_ins_dialects rf_process_run)
 set(stand_ins_config rf_file_read rf_is_draft_head rf_env_set)
 set(stand_ins_documents rf_process_run rf_io_read)
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)

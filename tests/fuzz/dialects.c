@@ -2,8 +2,10 @@
  *
  * The input is the route's index as a byte from '0' on, a digit for the back end, and the body. */
 #include "chat/schema.h"
+#include "engine/vision_source.h"
 #include "json_mutator.h"
 #include "offline.h"
+#include "os/process.h"
 
 enum { LOCAL, UPSTREAM, PICKY_UPSTREAM, N_BACK_ENDS };
 
@@ -24,6 +26,8 @@ static void check_request(const rf_request *request)
     for (int i = 0; i < chat->n_messages; i++) {
         check_text(chat->messages[i].content);
         check_text(chat->messages[i].reasoning);
+        for (int j = 0; j < chat->messages[i].n_images; j++)
+            assert(chat->messages[i].images[j].span.end <= chat->messages[i].content.n);
         for (int j = 0; j < chat->messages[i].n_calls; j++)
             check_text(chat->messages[i].calls[j].arguments);
     }
@@ -103,6 +107,31 @@ bool __wrap_rf_fetch_run(const rf_peer *peer, rf_fetch *fetch, rf_error *err)
     return fetch->take(fetch->context, RF_STR("{\"choices\": [{\"message\": {\"content\": \"Hi.\"}}]}"), err);
 }
 
+/* The `context` that /api/generate returns is accepted in the next request. */
+static void check_context(const route *to, const json_t *last)
+{
+    json_t *context = json_object_get(last, "context");
+    if (!context || back_end != LOCAL)
+        return;
+    json_t *body = json_pack("{s:s, s:O}", "prompt", "More.", "context", context);
+    rf_buf text = {0};
+    rf_json_dump(&text, body);
+    json_decref(post(to, rf_buf_str(&text)));
+    assert(heard.status == 200);
+    rf_buf_free(&text);
+    json_decref(body);
+}
+
+/* documents.c has what pdftotext writes. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+bool __wrap_rf_process_run(const rf_process *process, rf_process_result *result, rf_error *err)
+{
+    (void)err;
+    *result = (rf_process_result){.end = RF_PROCESS_EXITED};
+    rf_buf_put(&result->output, rf_str_from(process->input, strlen("%PDF-")));
+    return true;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
 {
     static rf_backend no_backend;
@@ -111,8 +140,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
         open_service();
         engine.submit = submit;
         depot.replicas = rf_replicas_open(&config, &err);
-        model = rf_model_open(RF_TINY_MODELS "/qwen35", &err);
-        assert(depot.replicas && model);
+        model = rf_model_open(RF_TINY_MODELS "/qwen35-vision", &err);
+        assert(depot.replicas && model && rf_vision_attach(model, &(rf_vision_options){.max_tokens = 8}, &err));
         model->weights.be = &no_backend; /* no weight is read */
     }
     rf_str input = {(const char *)bytes, n_bytes};
@@ -121,7 +150,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     lease.model = back_end == LOCAL ? model : NULL;
     lease.tokenizer = back_end == LOCAL ? model->tokenizer : NULL;
     n_posted = 0;
-    json_decref(post(to, input));
+    json_t *replies = post(to, input);
     assert(heard.status == 200 || heard.status == 400);
+    check_context(to, json_array_get(replies, json_array_size(replies) - 1));
+    json_decref(replies);
     return 0;
 }

@@ -1,11 +1,19 @@
 """Seeds for dialects.c: between them, the bodies use every field that riffle reads."""
 
+import base64
+import io
 import json
 import sys
 from pathlib import Path
 
+from PIL import Image
+
 CHAT, TEXT, RESPONSES, MESSAGES, DASHBOARD, COUNT, COMPRESS, TOKENIZE, DETOKENIZE, TEMPLATE = range(10)
-COMPLETION, INFILL, OLLAMA_CHAT, OLLAMA_GENERATE = range(10, 14)
+COMPLETION, INFILL, OLLAMA_CHAT, OLLAMA_GENERATE, COUNT_CHAT, FILE_TEXT = range(10, 16)
+Image.new("1", (1, 1)).save(png := io.BytesIO(), "PNG")
+IMAGE = base64.b64encode(png.getvalue()).decode()
+HISTORY = b'[{"role":"user","content":"A"},{"role":"assistant","content":"B"}]'
+CONTEXT = [int.from_bytes(HISTORY[i : i + 3].ljust(3), "big") for i in range(0, len(HISTORY), 3)]
 LONG = "".join(f"Shelf {i} holds dust.\n\n" for i in range(50)) + "What is on shelf 7?"
 HELLO = [{"role": "user", "content": "Hello."}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
@@ -42,7 +50,7 @@ CHATS = [
     {
         "messages": [
             {"role": "developer", "content": "x-anthropic-billing-header: 1\nA"},
-            {"role": "user", "content": [text("B"), {"type": "image_url"}]},
+            {"role": "user", "content": [text("B"), {"type": "image_url"}, {"type": "image_url", "image_url": IMAGE}]},
             {"role": "assistant", "reasoning_content": "C", "tool_calls": [{"id": "1", "function": CALL}]},
             {"role": "tool", "tool_call_id": "1", "content": {"rows": 1}},
             {"role": "assistant", "function_call": CALL, "tool_calls": [{"custom": {"name": "g", "input": "x"}}]},
@@ -81,6 +89,7 @@ DOCUMENTS = [
     {"type": "document", "title": "A", "source": {"type": "text", "data": "B"}},
     {"type": "document", "source": {"type": "content", "content": [text("C")]}},
     {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0xLjQKAAE="}},
+    {"type": "image", "source": {"type": "base64", "data": IMAGE}},
     {"type": "search_result", "title": "D", "content": [text("E")]},
 ]
 BLOCKS = [{"type": "thinking", "thinking": "F"}, {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]
@@ -106,7 +115,7 @@ MESSAGE_BODIES = [
 ]
 OLLAMA = {"model": "a:latest", "options": SAMPLING | {"num_predict": 9}, "keep_alive": "1h30m", "top_logprobs": 2}
 OLLAMA_MESSAGES = [
-    {"role": "user", "content": "A", "images": ["AAAA"]},
+    {"role": "user", "content": "A", "images": [IMAGE]},
     {"role": "assistant", "thinking": "B", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]},
     {"role": "tool", "tool_name": "f", "content": "C"},
 ]
@@ -127,6 +136,7 @@ BODIES = {
         OLLAMA | {"prompt": "A", "system": "B", "format": SCHEMA, "think": True},
         OLLAMA | {"prompt": "A", "raw": True, "format": "json"},
         {"prompt": "A", "suffix": "B"},
+        {"prompt": "A", "context": CONTEXT, "images": [IMAGE], "keep_alive": "-1.5ms", "logprobs": True},
     ],
     CHAT: CHATS,
     TEXT: [{"prompt": "A", "echo": True, "best_of": 1} | SAMPLING, {"prompt": [[1, 2], "B"], "echo": True}],
@@ -138,6 +148,8 @@ BODIES = {
     TOKENIZE: [{"content": "é<|im_end|>", "add_special": True, "parse_special": False, "with_pieces": True}],
     DETOKENIZE: [{"tokens": [1, 200]}],
     TEMPLATE: CHATS[:1],
+    COUNT_CHAT: CHATS[4:],
+    FILE_TEXT: [{"file": IMAGE}, {"file": FILE["file_data"]}],
 }
 
 seeds = [

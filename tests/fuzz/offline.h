@@ -21,13 +21,22 @@ typedef struct {
 } route;
 
 static const route routes[] = {
-    {"/v1/chat/completions", &rf_chat_dialect, NULL},    {"/v1/completions", &rf_completions_dialect, NULL},
-    {"/v1/responses", &rf_responses_dialect, NULL},      {"/v1/messages", &rf_messages_dialect, NULL},
-    {"/dashboard/ask", &rf_dashboard_dialect, NULL},     {"/v1/messages/count_tokens", NULL, rf_route_count_tokens},
-    {"/v1/compress", NULL, rf_route_compress},           {"/tokenize", NULL, rf_route_tokenize},
-    {"/detokenize", NULL, rf_route_detokenize},          {"/apply-template", NULL, rf_route_apply_template},
-    {"/completion", &rf_llama_completion_dialect, NULL}, {"/infill", &rf_llama_infill_dialect, NULL},
-    {"/api/chat", NULL, rf_route_ollama_chat},           {"/api/generate", NULL, rf_route_ollama_generate},
+    {"/v1/chat/completions", &rf_chat_dialect, NULL},
+    {"/v1/completions", &rf_completions_dialect, NULL},
+    {"/v1/responses", &rf_responses_dialect, NULL},
+    {"/v1/messages", &rf_messages_dialect, NULL},
+    {"/dashboard/ask", &rf_dashboard_dialect, NULL},
+    {"/v1/messages/count_tokens", NULL, rf_route_count_tokens},
+    {"/v1/compress", NULL, rf_route_compress},
+    {"/tokenize", NULL, rf_route_tokenize},
+    {"/detokenize", NULL, rf_route_detokenize},
+    {"/apply-template", NULL, rf_route_apply_template},
+    {"/completion", &rf_llama_completion_dialect, NULL},
+    {"/infill", &rf_llama_infill_dialect, NULL},
+    {"/api/chat", NULL, rf_route_ollama_answer},
+    {"/api/generate", NULL, rf_route_ollama_answer},
+    {"/v1/chat/completions/input_tokens", NULL, rf_route_count_chat_tokens},
+    {"/dashboard/file-text", NULL, rf_route_file_text},
 };
 
 static struct {

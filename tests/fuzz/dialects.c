@@ -89,7 +89,7 @@ static rf_stream *submit(rf_engine *calls, rf_request *request, rf_error *err)
 bool __wrap_rf_fetch_run(const rf_peer *peer, rf_fetch *fetch, rf_error *err)
 {
     (void)peer;
-    if (!fetch->take) { /* an inquiry */
+    if (!fetch->take) { /* a capability probe */
         fetch->status = 200;
         rf_buf_puts(&fetch->content, "{\"default_generation_settings\": {\"n_ctx\": 1024}}");
         return true;
@@ -117,7 +117,7 @@ static void check_context(const route *to, const json_t *last)
     rf_buf text = {0};
     rf_json_dump(&text, body);
     json_decref(post(to, rf_buf_str(&text)));
-    assert(heard.status == 200);
+    assert(received.status == 200);
     rf_buf_free(&text);
     json_decref(body);
 }
@@ -139,9 +139,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
         rf_error err;
         open_service();
         engine.submit = submit;
-        depot.replicas = rf_replicas_open(&config, &err);
+        proxy.replicas = rf_replicas_open(&config, &err);
         model = rf_model_open(RF_TINY_MODELS "/qwen35-vision", &err);
-        assert(depot.replicas && model && rf_vision_attach(model, &(rf_vision_options){.max_tokens = 8}, &err));
+        assert(proxy.replicas && model && rf_vision_attach(model, &(rf_vision_options){.max_tokens = 8}, &err));
         model->weights.be = &no_backend; /* no weight is read */
     }
     rf_str input = {(const char *)bytes, n_bytes};
@@ -151,7 +151,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     lease.tokenizer = back_end == LOCAL ? model->tokenizer : NULL;
     n_posted = 0;
     json_t *replies = post(to, input);
-    assert(heard.status == 200 || heard.status == 400);
+    assert(received.status == 200 || received.status == 400);
     check_context(to, json_array_get(replies, json_array_size(replies) - 1));
     json_decref(replies);
     return 0;

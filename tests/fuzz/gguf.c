@@ -18,7 +18,7 @@ static void read_values(const char *path)
         assert(!text.p || is_mapped(&tensor_file, text.p, text.n));
     }
     if (ok)
-        check_archive(&tensor_file);
+        check_tensor_file(&tensor_file);
     free(metadata.items);
     rf_tensor_file_close(&tensor_file);
 }

@@ -92,7 +92,8 @@ static void check_note(const rf_log_templates *log, const rf_spans *kept)
     rf_buf note = {0};
     assert(rf_log_describe_omitted(&note, log, kept, &err) && rf_utf8_valid_prefix(rf_buf_str(&note)) == note.n);
     rf_str rows = rf_buf_str(&note);
-    assert(strtol(rf_fuzz_field(&rows, '\n').p + 1, NULL, 10) == n_omitted);
+    assert(note.p && strtol(note.p + 1, NULL, 10) == n_omitted);
+    rf_fuzz_field(&rows, '\n');
     while (rows.n)
         n_omitted -= strtol(rf_fuzz_field(&rows, '\n').p, NULL, 10);
     assert(n_omitted == 0);

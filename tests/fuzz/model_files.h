@@ -94,7 +94,7 @@ static bool is_mapped(const rf_tensor_file *tensor_file, const void *bytes, size
     return false;
 }
 
-static void check_archive(const rf_tensor_file *tensor_file)
+static void check_tensor_file(const rf_tensor_file *tensor_file)
 {
     for (size_t i = 0; i < tensor_file->tensors.n; i++) {
         const rf_file_tensor *tensor = &tensor_file->tensors.items[i];
@@ -125,18 +125,18 @@ static void check_scaled(const rf_tensor_file *tensor_file, const rf_file_tensor
 
 static void check_checkpoint(const rf_checkpoint *c)
 {
-    check_archive(&c->tensor_file);
-    for (const rf_model_tensor *part = c->tensors.items; part < c->tensors.items + c->tensors.n; part++)
-        for (int i = 0; i < part->n_stack && !(part->flags & RF_TENSOR_CONSTANT); i++)
-            if (rf_model_tensor_is_scaled(part))
-                check_scaled(&c->tensor_file, part->origins[i].tensor);
+    check_tensor_file(&c->tensor_file);
+    for (const rf_model_tensor *tensor = c->tensors.items; tensor < c->tensors.items + c->tensors.n; tensor++)
+        for (int i = 0; i < tensor->n_stack && !(tensor->flags & RF_TENSOR_CONSTANT); i++)
+            if (rf_model_tensor_is_scaled(tensor))
+                check_scaled(&c->tensor_file, tensor->origins[i].tensor);
             else
-                assert(is_mapped(&c->tensor_file, part->slices[i], rf_model_tensor_slice_bytes(part)));
+                assert(is_mapped(&c->tensor_file, tensor->slices[i], rf_model_tensor_slice_bytes(tensor)));
 }
 
-static bool take_guess(void *n_vocab, rf_token guess, float probability)
+static bool take_draft(void *n_vocab, rf_token token, float probability)
 {
-    assert(guess >= 0 && guess < *(int *)n_vocab && probability >= 0 && probability <= 1);
+    assert(token >= 0 && token < *(int *)n_vocab && probability >= 0 && probability <= 1);
     return true;
 }
 
@@ -145,11 +145,11 @@ static void run_steps(rf_model *model, rf_runner *runner, rf_seq *seq)
     rf_token tokens[] = {0, model->config.n_vocab - 1, 0};
     float *logits = rf_alloc(model->config.n_vocab, sizeof *logits, &err);
     rf_batch_item item = {seq, tokens, RF_COUNT(tokens), 1, .logits = logits};
-    rf_draft_request order = {seq, tokens[1], 1, take_guess, .context = &model->config.n_vocab};
+    rf_draft_request request = {seq, tokens[1], 1, take_draft, .context = &model->config.n_vocab};
     bool ok =
         passes(rf_forward_speculative(runner, &item, 1, &err) && rf_forward_commit(runner, &item, &(int){2}, 1, &err));
     for (int kind = 0; ok && kind < RF_N_HEAD_KINDS; kind++)
-        ok = !model->draft_heads[kind] || passes(rf_draft_head_propose(runner, kind, &order, 1, &err));
+        ok = !model->draft_heads[kind] || passes(rf_draft_head_propose(runner, kind, &request, 1, &err));
     free(logits);
 }
 

@@ -26,7 +26,7 @@ SMALL = {"vocab_size": 8, "hidden_size": 32, "num_attention_heads": 2, "num_key_
 SMALLER = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "top_k_experts": 1}
 SMALLER |= {"shared_expert_intermediate_size": 32, "moe_intermediate_size": 32, "global_head_dim": 32}
 SMALLER |= {"no_rope_layers": None, "per_layer_config": {"1": {"head_dim": 32}}, "query_pre_attn_scalar": 16}
-SMALLER |= {"num_kv_shared_layers": 1, "vocab_size_per_layer_input": 8}
+SMALLER |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 8}
 
 
 def model_config(name):
@@ -35,8 +35,8 @@ def model_config(name):
     if "linear_num_key_heads" in config:
         config |= tiny_models.hybrid(2, 2, 0.5) | {"num_hidden_layers": 2, "linear_num_value_heads": 4}
         config |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
-    elif "layer_types" in config:
-        kinds = ["sliding_attention", "full_attention", "full_attention"][: 2 + ("num_kv_shared_layers" in config)]
+    elif "layer_types" in config or name == "gemma3":
+        kinds = ["sliding_attention", "full_attention"] * (1 + ("num_kv_shared_layers" in config))
         config |= {"num_hidden_layers": len(kinds), "layer_types": kinds}
     return config
 

@@ -43,33 +43,33 @@ static struct {
     const char *path;
     int status;
     json_t *objects; /* the body, or the data of each event */
-} heard;
+} received;
 
-static void hear_json(rf_str text)
+static void receive_json(rf_str text)
 {
     json_t *value = json_loadb(text.p, text.n, JSON_ALLOW_NUL, NULL);
     assert(json_is_object(value) || json_array_size(value)); /* /completion has a list for several prompts */
     if (json_is_array(value))
-        json_array_extend(heard.objects, value);
+        json_array_extend(received.objects, value);
     else
-        json_array_append(heard.objects, value);
+        json_array_append(received.objects, value);
     json_decref(value);
 }
 
-static void hear_lines(rf_str bytes)
+static void receive_lines(rf_str bytes)
 {
     assert(rf_str_ends(bytes, "\n"));
     while (bytes.n)
-        hear_json(rf_fuzz_field(&bytes, '\n'));
+        receive_json(rf_fuzz_field(&bytes, '\n'));
 }
 
-static void hear_events(rf_str bytes)
+static void receive_events(rf_str bytes)
 {
     assert(rf_str_ends(bytes, "\n\n") && !memchr(bytes.p, '\r', bytes.n));
     while (bytes.n) {
         rf_str line = rf_fuzz_field(&bytes, '\n');
         if (rf_str_starts(line, "data: {"))
-            hear_json(rf_str_from(line, strlen("data: ")));
+            receive_json(rf_str_from(line, strlen("data: ")));
         else
             assert(!line.n || rf_str_starts(line, "event: ") || rf_str_is(line, "data: [DONE]"));
     }
@@ -79,27 +79,27 @@ static void hear_events(rf_str bytes)
 void __wrap_rf_exchange_send(rf_exchange *exchange, int status, const char *content_type, rf_buf *content)
 {
     (void)exchange, (void)content_type;
-    assert(!heard.status && !content->failure);
-    heard.status = status;
-    hear_json(rf_buf_str(content));
+    assert(!received.status && !content->failure);
+    received.status = status;
+    receive_json(rf_buf_str(content));
     rf_buf_free(content);
 }
 
 void __wrap_rf_exchange_stream(rf_exchange *exchange, const char *content_type, rf_http_source source)
 {
     (void)exchange;
-    assert(!heard.status);
-    heard.status = 200;
+    assert(!received.status);
+    received.status = 200;
     rf_buf content = {0};
     for (rf_str piece; (piece = source.next(source.state)).n;)
         rf_buf_put(&content, piece);
     source.close(source.state);
     if (strstr(content_type, "ndjson"))
-        hear_lines(rf_buf_str(&content));
+        receive_lines(rf_buf_str(&content));
     else if (strstr(content_type, "json"))
-        hear_json(rf_buf_str(&content));
+        receive_json(rf_buf_str(&content));
     else
-        hear_events(rf_buf_str(&content));
+        receive_events(rf_buf_str(&content));
     rf_buf_free(&content);
 }
 
@@ -147,7 +147,13 @@ const char *__wrap_rf_exchange_method(const rf_exchange *exchange)
 const char *__wrap_rf_exchange_path(const rf_exchange *exchange)
 {
     (void)exchange;
-    return heard.path;
+    return received.path;
+}
+
+int __wrap_rf_registry_find(const rf_registry *registry, rf_str name)
+{
+    (void)registry;
+    return rf_str_starts(name, "a") ? 0 : -1;
 }
 
 void __wrap_rf_lease_keep_alive(rf_lease *lease, double seconds)
@@ -173,7 +179,7 @@ static rf_engine_config config = {
     .n_threads = 1,
     .plan = {RF_COMPRESS_AUTO, .min_tokens = 2048, .tool_results = true, .max_prompt = 4096}};
 static rf_runtime runtime;
-static rf_proxy_context depot = {.config = &config, .runtime = &runtime};
+static rf_proxy_context proxy = {.config = &config, .runtime = &runtime};
 
 static rf_stream *submit_upstream(rf_engine *engine, rf_request *request, rf_error *err)
 {
@@ -183,7 +189,7 @@ static rf_stream *submit_upstream(rf_engine *engine, rf_request *request, rf_err
         rf_proxy_estimate_tokens(request, &n_tokens, err) ? rf_stream_new(request, n_tokens, err) : NULL;
     rf_proxy_result ending = {0};
     assert(stream);
-    if (rf_proxy_run(&depot, request, stream, &ending, err))
+    if (rf_proxy_run(&proxy, request, stream, &ending, err))
         rf_stream_finish(stream, ending.finish, ending.stop, &ending.report);
     else
         rf_stream_fail(stream, err);
@@ -221,11 +227,11 @@ static void open_service(void)
 static json_t *post(const route *to, rf_str body)
 {
     rf_error err = {0};
-    depot.planner = rf_planner_new(&config.plan, runtime.scorer, NULL, NULL, 1, &err);
-    assert(depot.planner);
-    heard.path = to->path;
-    heard.status = 0;
-    heard.objects = json_array();
+    proxy.planner = rf_planner_new(&config.plan, runtime.scorer, NULL, NULL, 1, &err);
+    assert(proxy.planner);
+    received.path = to->path;
+    received.status = 0;
+    received.objects = json_array();
     rf_call call = {
         .service = &service, .route = to->path, .body = rf_payload_parse(NULL, body, &err), .lease = &lease};
     if (!call.body || !(to->dialect ? rf_answer_serve(&call, to->dialect, &err) : to->serve(&call, &err))) {
@@ -234,14 +240,14 @@ static json_t *post(const route *to, rf_str body)
     }
     bool selects_fields = json_object_get(call.body, "response_fields") != NULL;
     json_decref(call.body);
-    rf_planner_free(depot.planner);
+    rf_planner_free(proxy.planner);
 
-    size_t n = json_array_size(heard.objects);
-    const json_t *last = json_array_get(heard.objects, n - 1), *response = json_object_get(last, "response");
+    size_t n = json_array_size(received.objects);
+    const json_t *last = json_array_get(received.objects, n - 1), *response = json_object_get(last, "response");
     const json_t *error = json_object_get(json_object_get(last, "riffle") ? NULL : response ? response : last, "error");
     rf_str message = rf_json_str(json_is_string(error) ? error : json_object_get(error, "message"));
-    assert(n && (heard.status == 200 || message.n) && !rf_str_starts(message, "out of memory; close"));
+    assert(n && (received.status == 200 || message.n) && !rf_str_starts(message, "out of memory; close"));
     assert(!to->dialect || selects_fields || message.n || json_object_get(last, "riffle") ||
            json_object_get(last, "report"));
-    return heard.objects;
+    return received.objects;
 }

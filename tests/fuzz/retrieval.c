@@ -113,7 +113,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     runtime.embedder = embedders[back_end];
     config.upstream.n_urls = back_end == UPSTREAM;
     json_t *replies = post(to, body);
-    assert(heard.status == 200 || heard.status == 400 || back_end == UPSTREAM);
+    assert(received.status == 200 || received.status == 400 || back_end == UPSTREAM);
     check_count(body, json_array_get(replies, 0));
     json_decref(replies);
     return 0;

@@ -78,13 +78,13 @@ static void travel(const route *to, unsigned options)
     rf_buf body = {0};
     write_request(&body, options);
     config.upstream.n_urls = options & TWO_REPLICAS ? 2 : 1;
-    depot.replicas = rf_replicas_open(&config, &(rf_error){0});
-    assert(depot.replicas && rf_replicas_context(depot.replicas) > 0);
+    proxy.replicas = rf_replicas_open(&config, &(rf_error){0});
+    assert(proxy.replicas && rf_replicas_context(proxy.replicas) > 0);
     json_t *objects = post(to, rf_buf_str(&body));
-    const json_t *error = heard.status == 200 ? NULL : json_object_get(json_array_get(objects, 0), "error");
+    const json_t *error = received.status == 200 ? NULL : json_object_get(json_array_get(objects, 0), "error");
     assert(!error || !strstr(json_string_value(json_object_get(error, "message")), config.upstream.key));
     json_decref(objects);
-    rf_replicas_close(depot.replicas);
+    rf_replicas_close(proxy.replicas);
     rf_buf_free(&body);
 }
 

@@ -1,18 +1,16 @@
 #include "tokenizer/unigram.h"
 
 #include <math.h>
-#include <utf8proc.h>
 #include <xxhash.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
+#include "base/white_space.h"
 #include "os/json_file.h"
+#include "tokenizer/alphabet.h"
 #include "tokenizer/charsmap.h"
 
-#define WORD_START "\xE2\x96\x81" /* U+2581, which stands in for the space before a word */
-
 enum {
-    WORD_START_CODE_POINT = 0x2581,
     MAX_PIECES = 1 << 21,
     MAX_PIECE_BYTES = 256,
     UNKNOWN_PENALTY = 10, /* an unknown character scores this much less than the rarest piece */
@@ -308,13 +306,6 @@ static bool flush_word(const rf_unigram *vocab, rf_buf *buffer, paths *scratch, 
     return append_best_path(vocab, scratch->items, word.n, out, err);
 }
 
-static bool is_white_space(int32_t c)
-{
-    utf8proc_category_t category = utf8proc_category(c);
-    return (c >= '\t' && c <= '\r') || c == 0x85 ||
-           (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
-}
-
 bool rf_unigram_encode(const rf_unigram *vocab, rf_str text, rf_tokens *out, rf_error *err)
 {
     rf_buf normalised = {0}, word = {0};
@@ -323,13 +314,13 @@ bool rf_unigram_encode(const rf_unigram *vocab, rf_str text, rf_tokens *out, rf_
     bool ok = rf_buf_check(&normalised, err);
     for (size_t at = 0; ok && at < normalised.n;) {
         int32_t c = rf_utf8_next(rf_buf_str(&normalised), &at);
-        bool is_space = is_white_space(c);
-        if (is_space || c == WORD_START_CODE_POINT)
+        bool is_space = rf_is_white_space(c);
+        if (is_space || c == RF_SPACE_MARK_CHARACTER)
             ok = flush_word(vocab, &word, &scratch, out, err);
         if (is_space)
             continue;
-        if (!word.n && c != WORD_START_CODE_POINT)
-            rf_buf_puts(&word, WORD_START);
+        if (!word.n && c != RF_SPACE_MARK_CHARACTER)
+            rf_buf_puts(&word, RF_SPACE_MARK);
         rf_utf8_put(&word, c);
     }
     ok = ok && flush_word(vocab, &word, &scratch, out, err);

@@ -155,7 +155,6 @@ static long long id_in(const json_t *id) /* or -1 */
     return json_is_integer(id) && json_integer_value(id) < RF_MAX_VOCAB ? json_integer_value(id) : -1;
 }
 
-/* A BOS is added by a post-processor whose template for one text starts with a special token. */
 /* Whether an item of a post-processor's template is a special token. If so, it sets `token`. */
 static bool read_template_token(const json_t *step, const json_t *item, rf_token *token)
 {
@@ -168,6 +167,7 @@ static bool read_template_token(const json_t *step, const json_t *item, rf_token
     return true;
 }
 
+/* The template for one text may begin with a BOS, and end with a token too. */
 static void read_post_processor(rf_vocab *vocab, const json_t *stage)
 {
     for (size_t i = 0; pipeline_step(stage, "processors", i); i++) {

@@ -8,6 +8,7 @@
 #include "base/macros.h"
 #include "base/utf8.h"
 #include "os/json_file.h"
+#include "tokenizer/alphabet.h"
 
 enum { MAX_WORD_CHARACTERS = 100, MAX_TOKENS = 1 << 21 };
 
@@ -127,9 +128,8 @@ rf_wordpiece *rf_wordpiece_open(const char *path, rf_error *err)
 /* GGUF marks the pieces that begin a word, with U+2581, and leaves special tokens such as [CLS] as they are. */
 static piece piece_of_gguf(rf_str spelling)
 {
-    static const char word_start[] = "\xE2\x96\x81";
-    if (rf_str_starts(spelling, word_start))
-        return (piece){rf_str_from(spelling, strlen(word_start)), .continues = false};
+    if (rf_str_starts(spelling, RF_SPACE_MARK))
+        return (piece){rf_str_from(spelling, strlen(RF_SPACE_MARK)), .continues = false};
     bool is_special = rf_str_starts(spelling, "[") && rf_str_ends(spelling, "]");
     return (piece){spelling, .continues = !is_special};
 }

@@ -24,9 +24,9 @@ bool rf_gemma_check_json(const json_t *root, rf_error *err)
 {
     const json_t *bidirectional = rf_config_setting(root, "use_bidirectional_attention");
     if (json_is_true(bidirectional) || rf_str_is(rf_json_str(bidirectional), "all"))
-        return rf_setting_refuse_json(err, "use_bidirectional_attention");
+        return rf_setting_refuse_value(err, "use_bidirectional_attention");
     if (rf_config_setting(root, "attn_logit_softcapping"))
-        return rf_setting_refuse_json(err, "attn_logit_softcapping");
+        return rf_setting_refuse_value(err, "attn_logit_softcapping");
     return true;
 }
 

@@ -86,7 +86,7 @@ static bool read_json(rf_model_config *config, const json_t *root, rf_error *err
     if (!rf_gemma_check_json(root, err) || !check_layers(config, err))
         return false;
     if (config->activation != RF_GELU_TANH)
-        return rf_setting_refuse_json(err, "hidden_activation");
+        return rf_setting_refuse_value(err, "hidden_activation");
     if (!rf_config_setting(root, "rope_parameters"))
         return rf_fail(err, RF_ERR_INPUT, "rope_parameters is missing; download the model again");
     if (!json_is_true(rf_config_setting(root, "enable_moe_block")))

@@ -24,9 +24,9 @@ static bool read_json(rf_model_config *config, const json_t *root, rf_error *err
 {
     (void)config;
     if ((float)rf_config_number(root, "swiglu_limit", RF_SWIGLU_LIMIT) != RF_SWIGLU_LIMIT)
-        return rf_setting_refuse_json(err, "swiglu_limit");
+        return rf_setting_refuse_value(err, "swiglu_limit");
     if ((float)rf_config_number(root, "swiglu_alpha", RF_SWIGLU_ALPHA) != RF_SWIGLU_ALPHA)
-        return rf_setting_refuse_json(err, "swiglu_alpha");
+        return rf_setting_refuse_value(err, "swiglu_alpha");
     if (!rf_config_setting(root, "rope_parameters") && !rf_config_setting(root, "rope_scaling"))
         return rf_fail(err, RF_ERR_INPUT, "rope_parameters is missing; download the model again");
     return true;

@@ -34,7 +34,7 @@ static bool read_json(rf_model_config *config, const json_t *root, rf_error *err
         if (thetas)
             has_rope = json_number_value(json_array_get(thetas, layer)) != 0;
         if (has_rope != rf_layer_slides(config, layer))
-            return rf_setting_refuse_json(err, "layer_rope_theta");
+            return rf_setting_refuse_value(err, "layer_rope_theta");
     }
     if (config->query_scale == 0)
         config->query_scale = USUAL_QUERY_SCALE;

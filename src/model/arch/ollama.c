@@ -138,7 +138,7 @@ static bool translate_qwen35(const blob *b)
     if (number(b, ".attention.head_count_kv") == 0 && !set_number(b, ".attention.head_count_kv", most))
         return false;
     if (number(b, ".ssm.v_head_reordered") == 0)
-        return rf_setting_refuse_json(b->err, full_key(b, ".ssm.v_head_reordered").text);
+        return rf_setting_refuse_value(b->err, full_key(b, ".ssm.v_head_reordered").text);
     remove_tensors(b, "mtp.");
     return rename_tensors(b, ".ssm_dt", ".ssm_dt.bias");
 }

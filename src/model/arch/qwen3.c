@@ -28,9 +28,9 @@ static bool read_moe_json(rf_model_config *config, const json_t *root, rf_error 
 {
     /* These two would make some of the layers dense. */
     if (rf_config_number(root, "decoder_sparse_step", 1) != 1)
-        return rf_setting_refuse_json(err, "decoder_sparse_step");
+        return rf_setting_refuse_value(err, "decoder_sparse_step");
     if (json_array_size(rf_config_setting(root, "mlp_only_layers")))
-        return rf_setting_refuse_json(err, "mlp_only_layers");
+        return rf_setting_refuse_value(err, "mlp_only_layers");
     config->unnormalised_experts = !json_is_true(rf_config_setting(root, "norm_topk_prob"));
     return true;
 }

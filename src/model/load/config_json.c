@@ -93,7 +93,7 @@ static bool read_proportional(const rf_model_config *c, rf_rope_scaling *scaling
     double share = rf_or_default(rope_number(root, SHARE_KEY), 1), n_rotated = floor(share * c->rope_dims / 2);
     float factor;
     if (share < 0 || share > 1)
-        return rf_setting_refuse_json(err, SHARE_KEY);
+        return rf_setting_refuse_value(err, SHARE_KEY);
     if (!rf_setting_real(&factor, rf_or_default(rope_number(root, "factor"), 1), "factor", err))
         return false;
     for (int i = 0; i < c->rope_dims / 2; i++)
@@ -136,7 +136,7 @@ static bool read_sliding_rope(rf_model_config *c, const json_t *root, rf_error *
     rf_str kind = rf_json_str(member(own, "rope_type"));
     bool is_plain = (!kind.p || rf_str_is(kind, "default")) && rf_or_default(as_number(member(own, SHARE_KEY)), 1) == 1;
     if (!is_plain || c->sliding_rope_theta == 0)
-        return rf_setting_refuse_json(err, "rope_parameters.sliding_attention");
+        return rf_setting_refuse_value(err, "rope_parameters.sliding_attention");
     double theta = rf_or_default(as_number(member(own, "rope_theta")), c->sliding_rope_theta);
     return rf_setting_real(&c->sliding_rope_theta, theta, "the sliding layers' rope_theta", err);
 }

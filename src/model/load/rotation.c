@@ -57,16 +57,16 @@ static bool read_settings(reader *r, const rf_gguf_metadata *metadata, rf_error 
     double version = rf_gguf_number(rf_gguf_find(metadata, KEY("version")), 0);
     double block_size = rf_gguf_number(rf_gguf_find(metadata, KEY("block_size")), 0);
     if (version != 1 && version != 2)
-        return rf_setting_refuse_json(err, KEY("version"));
+        return rf_setting_refuse_value(err, KEY("version"));
     if (!has_text(metadata, KEY("transform"), "normalized-sylvester-walsh-hadamard"))
-        return rf_setting_refuse_json(err, KEY("transform"));
+        return rf_setting_refuse_value(err, KEY("transform"));
     if (!has_text(metadata, KEY("axis"), "input-last-dimension"))
-        return rf_setting_refuse_json(err, KEY("axis"));
+        return rf_setting_refuse_value(err, KEY("axis"));
     for (int size = RF_MIN_ROTATION; size <= RF_MAX_ROTATION; size *= 2)
         if (size == block_size)
             r->block_size = size;
     if (!r->block_size)
-        return rf_setting_refuse_json(err, KEY("block_size"));
+        return rf_setting_refuse_value(err, KEY("block_size"));
     r->groups_value_heads = rf_gguf_number(rf_gguf_find(metadata, KEY("gdn_v_grouped")), 0) > 0;
     return true;
 }
@@ -112,7 +112,7 @@ static bool read_signs(reader *r, const rf_gguf_metadata *metadata, rf_error *er
     if (has_text(metadata, KEY("sign_mode"), "explicit"))
         return read_explicit_signs(r, metadata, err);
     if (!has_text(metadata, KEY("sign_mode"), "identity"))
-        return rf_setting_refuse_json(err, KEY("sign_mode"));
+        return rf_setting_refuse_value(err, KEY("sign_mode"));
     int widest = 0;
     for (size_t i = 0; i < r->checkpoint->tensors.n; i++)
         widest = RF_MAX(widest, r->checkpoint->tensors.items[i].n_cols);
@@ -183,7 +183,7 @@ static bool rotate_tensor(const reader *r, rf_model_tensor *tensor, rf_error *er
     /* The delta net's output has its heads in GGUF's tiled order, and this matrix has them grouped by key head. */
     if (r->groups_value_heads && IS_IN(tensor, out) && !rf_layer_attends(c, tensor->layer)) {
         if (c->value_dim % SIGNS_PER_WORD)
-            return rf_setting_refuse_json(err, KEY("gdn_v_grouped"));
+            return rf_setting_refuse_value(err, KEY("gdn_v_grouped"));
         tensor->rotation.head_dim = c->value_dim;
         tensor->rotation.n_groups = c->n_key_heads;
     }

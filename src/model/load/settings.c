@@ -37,14 +37,14 @@ bool rf_setting_refuse(rf_error *err, const char *what, rf_str name)
                    RF_STR_ARG(rf_str_slice(name, 0, RF_MIN(name.n, 80))));
 }
 
-bool rf_setting_refuse_json(rf_error *err, const char *key)
+bool rf_setting_refuse_value(rf_error *err, const char *key)
 {
     return rf_setting_refuse(err, "this value of", rf_cstr(key));
 }
 
 bool rf_setting_refuse_gguf(rf_error *err, const rf_model_config *config, const char *suffix)
 {
-    return rf_setting_refuse_json(err, rf_gguf_key_of(config, suffix).text);
+    return rf_setting_refuse_value(err, rf_gguf_key_of(config, suffix).text);
 }
 
 bool rf_setting_not_in_gguf(rf_error *err, const char *key)

@@ -48,8 +48,8 @@ bool rf_setting_real(float *real, double value, const char *key, rf_error *err);
 /* Fails with `riffle does not support WHAT "NAME"` and the remedy. */
 bool rf_setting_refuse(rf_error *err, const char *what, rf_str name);
 
-/* Refuses a setting of config.json, or the GGUF key "ARCH.suffix", for the value that it has. */
-bool rf_setting_refuse_json(rf_error *err, const char *key);
+/* Refuses a key, or the GGUF key "ARCH.suffix", for the value that it has. */
+bool rf_setting_refuse_value(rf_error *err, const char *key);
 bool rf_setting_refuse_gguf(rf_error *err, const rf_model_config *config, const char *suffix);
 
 /* Fails because a GGUF cannot store this setting of config.json. */

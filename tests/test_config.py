@@ -84,6 +84,8 @@ def test_the_default_file_can_be_ignored(riffle, tmp_path):
         ("context: 5", ":1: this is not a setting"),
         ("log-prompts = perhaps", ":1: log-prompts: "),
         ("api-key = abc # mine", ":1: a comment needs a line of its own"),
+        ("api-key = abc\u00a0# mine", ":1: a comment needs a line of its own"),
+        ("\u00a0context\u00a0=\u00a0many\u3000", ':1: context: "many" is not allowed'),
         ('alias = "open', ":1: the value begins with a quote"),
         ("[a\ncontext = 5", ":1: this is not a section"),
         ("[a]\nport = 1", ":2: port is the same for all models"),
@@ -96,7 +98,7 @@ def test_the_default_file_can_be_ignored(riffle, tmp_path):
 )
 def test_an_error_names_the_file_and_the_line(riffle, tmp_path, content, error):
     config = tmp_path / "config.ini"
-    config.write_text(content)
+    config.write_text(content, encoding="utf-8")
     done = riffle("serve", "--config", config, "--port", 0, "--model", tmp_path / "absent", fails=True)
     assert done.returncode == 2 and f"{config}{error}" in done.stderr
 

@@ -52,12 +52,16 @@ def test_a_bad_grammar_is_refused_before_the_stream(server):
 def test_ask_takes_a_grammar_or_a_schema(riffle, tiny, tmp_path):
     (tmp_path / "g").write_text('root ::= "yes"\n')
     (tmp_path / "s").write_text('{"const": 7}')
+    (tmp_path / "empty").touch()
     ask = "ask", "--model", tiny / "llama", "Well?"
     assert riffle(*ask, "--grammar-file", tmp_path / "g").stdout.strip() == "yes"
     assert riffle(*ask, "-jf", tmp_path / "s").stdout.strip() == "7"
     for flags, words in [
         (["--grammar", "root ::= x"], "line 1"),
         (["--json-schema", "[]"], "not a JSON object"),
+        (["--json-schema", '{\n"const": 7,\n}'], "line 3"),
+        (["--grammar-file", tmp_path / "empty"], "empty is empty"),
+        (["--chat-template-file", tmp_path / "empty"], "the chat template is empty"),
         (["-j", "{}", "--grammar", TIDES], "only one"),
     ]:
         assert words in riffle(*ask, *flags, fails=True).stderr

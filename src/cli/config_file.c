@@ -4,6 +4,8 @@
 
 #include "base/document.h"
 #include "base/json.h"
+#include "base/utf8.h"
+#include "base/white_space.h"
 
 static bool is_comment(rf_str text)
 {
@@ -13,10 +15,10 @@ static bool is_comment(rf_str text)
 static bool parse_section(rf_config_line *line, rf_str text, rf_arena *arena, rf_error *err)
 {
     const char *end = memrchr(text.p, ']', text.n);
-    rf_str rest = rf_str_trim(rf_str_from(text, end ? end + 1 - text.p : 0));
+    rf_str rest = rf_trim_white_space(rf_str_from(text, end ? end + 1 - text.p : 0));
     if (!end || (rest.n && !is_comment(rest)))
         return rf_fail(err, RF_ERR_INPUT, "this is not a section; write it as [MODEL], on a line of its own");
-    rf_str name = rf_str_trim(rf_str_slice(text, 1, end - text.p));
+    rf_str name = rf_trim_white_space(rf_str_slice(text, 1, end - text.p));
     if (name.n >= 2 && name.p[0] == '"' && name.p[name.n - 1] == '"')
         name = rf_str_slice(name, 1, name.n - 1);
     if (!name.n)
@@ -56,7 +58,7 @@ static bool parse_value(const char **value, rf_str text, rf_arena *arena, rf_err
     bool is_quoted = text.n && (text.p[0] == '"' || text.p[0] == '\'');
     if (is_quoted) {
         size_t n = quoted_length(text);
-        rf_str rest = rf_str_trim(rf_str_from(text, n));
+        rf_str rest = rf_trim_white_space(rf_str_from(text, n));
         if (!n || (rest.n && !is_comment(rest)))
             return rf_fail(err, RF_ERR_INPUT,
                            "the value begins with a quote and does not end with it; quote all of it");
@@ -64,8 +66,9 @@ static bool parse_value(const char **value, rf_str text, rf_arena *arena, rf_err
             return unescape(value, rf_str_slice(text, 0, n), arena, err);
         text = rf_str_slice(text, 1, n - 1);
     }
-    for (size_t i = 0; !is_quoted && i < text.n; i++)
-        if (is_comment(rf_str_from(text, i)) && (i == 0 || rf_is_space(text.p[i - 1])))
+    bool follows_space = true;
+    for (size_t i = 0; !is_quoted && i < text.n; follows_space = rf_is_white_space(rf_utf8_next(text, &i)))
+        if (follows_space && is_comment(rf_str_from(text, i)))
             return rf_fail(err, RF_ERR_INPUT,
                            "a comment needs a line of its own; if the %c is part of the value, put "
                            "the value in quotes",
@@ -77,7 +80,7 @@ static bool parse_value(const char **value, rf_str text, rf_arena *arena, rf_err
 static bool parse_setting(rf_config_line *line, rf_str text, rf_arena *arena, rf_error *err)
 {
     const char *equals = memchr(text.p, '=', text.n);
-    rf_str name = rf_str_trim(rf_str_slice(text, 0, equals ? (size_t)(equals - text.p) : text.n));
+    rf_str name = rf_trim_white_space(rf_str_slice(text, 0, equals ? (size_t)(equals - text.p) : text.n));
     while (name.n && name.p[0] == '-')
         name = rf_str_from(name, 1);
     char *copy = rf_arena_alloc(arena, name.n + 1, 1, err);
@@ -91,7 +94,8 @@ static bool parse_setting(rf_config_line *line, rf_str text, rf_arena *arena, rf
     if (!is_name)
         return rf_fail(err, RF_ERR_INPUT, "this is not a setting; write it as NAME = VALUE, such as context = 8192");
     line->name = copy;
-    return !equals || parse_value(&line->value, rf_str_trim(rf_str_from(text, equals + 1 - text.p)), arena, err);
+    return !equals ||
+           parse_value(&line->value, rf_trim_white_space(rf_str_from(text, equals + 1 - text.p)), arena, err);
 }
 
 static bool parse_line(rf_config_lines *lines, int number, rf_str text, rf_arena *arena, rf_error *err)
@@ -113,7 +117,7 @@ bool rf_config_file_parse(rf_config_lines *lines, rf_str bytes, const char *path
     for (int number = 1; ok && rest.n; number++) {
         const char *end = memchr(rest.p, '\n', rest.n);
         size_t n = end ? (size_t)(end + 1 - rest.p) : rest.n;
-        ok = parse_line(lines, number, rf_str_trim(rf_str_slice(rest, 0, n)), arena, err) ||
+        ok = parse_line(lines, number, rf_trim_white_space(rf_str_slice(rest, 0, n)), arena, err) ||
              rf_fail_in(err, "%s:%d", path, number);
         rest = rf_str_from(rest, n);
     }

@@ -2,6 +2,7 @@
 #include "base/document.h"
 #include "base/log.h"
 #include "base/macros.h"
+#include "base/white_space.h"
 #include "cli/constraint.h"
 #include "cli/llama_flags.h"
 #include "cli/settings.h"
@@ -37,7 +38,7 @@ static bool find_upstream_key(rf_config *config, rf_error *err)
     bool ok = !path || (rf_file_read(path, &bytes, err) && rf_document_decode(&file, rf_buf_str(&bytes), path, err));
     rf_str text = path ? rf_buf_str(&file) : rf_cstr(getenv("RIFFLE_UPSTREAM_KEY"));
     if (ok)
-        *key = rf_arena_copy(&config->arena, rf_str_trim(text), err).p;
+        *key = rf_arena_copy(&config->arena, rf_trim_white_space(text), err).p;
     rf_buf_free(&bytes);
     rf_buf_free(&file);
     return *key != NULL;

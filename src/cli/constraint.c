@@ -34,11 +34,14 @@ bool rf_config_load_constraint(rf_config *config, rf_error *err)
     if (!rf_config_read_text(config, config->grammar_file, &defaults->grammar, err) ||
         !rf_config_read_text(config, config->schema_file, &defaults->schema, err))
         return false;
+    if (config->grammar_file && !*defaults->grammar)
+        return rf_fail(err, RF_ERR_INPUT, "%s is empty; write a grammar in it, such as root ::= \"yes\" | \"no\"",
+                       config->grammar_file);
     rf_reply_rules rules = {.gbnf = rf_cstr(defaults->grammar)};
     if (defaults->schema) {
         rules.schema = rf_defaults_schema(defaults, err);
         if (!rules.schema)
-            return false;
+            return rf_fail_in(err, "%s", config->schema_file ? config->schema_file : "--json-schema");
     }
     /* An upstream has its own limits. */
     bool ok = !rf_grammar_needed(&rules) || config->upstreams.n || compiles(&rules, err);

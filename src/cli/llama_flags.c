@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/macros.h"
+#include "base/white_space.h"
 #include "chat/named_templates.h"
 #include "cli/constraint.h"
 #include "os/exec.h"
@@ -12,7 +13,7 @@ static bool add_items(rf_config *config, rf_words *list, const char *text, const
 {
     for (const char *at = text; at && *at; at += strspn(at, separators)) {
         size_t n_bytes = strcspn(at, separators);
-        rf_str item = rf_str_trim((rf_str){at, n_bytes});
+        rf_str item = rf_trim_white_space((rf_str){at, n_bytes});
         at += n_bytes;
         if (!item.n || *item.p == '#')
             continue;

@@ -6,6 +6,8 @@
 
 bool rf_model_set_template(rf_model *model, rf_str source, rf_error *err)
 {
+    if (!rf_str_trim(source).n)
+        return rf_fail(err, RF_ERR_INPUT, "the chat template is empty; give one in Jinja");
     rf_str copy = rf_arena_copy(&model->checkpoint->tensor_file.arena, source, err);
     rf_template *tpl = copy.p ? rf_template_new(copy, model->tokenizer, model->bos, model->eos, err) : NULL;
     if (!tpl)

@@ -1,16 +1,22 @@
 #include "request/defaults.h"
 
+static json_t *parse_object(const char *text, const char *name, const char *example, rf_error *err)
+{
+    json_t *value = rf_json_parse(rf_cstr(text), err);
+    if (json_is_object(value) || (!value && err->code == RF_ERR_MEMORY))
+        return value;
+    rf_error_set(err, RF_ERR_INPUT, "%s is not a JSON object%s%s; write it like '%s'", name, value ? "" : ": it is ",
+                 value ? "" : err->message, example);
+    json_decref(value);
+    return NULL;
+}
+
 json_t *rf_defaults_variables(const rf_request_defaults *defaults, rf_error *err)
 {
-    json_t *variables = rf_json_parse(rf_cstr(defaults->template_kwargs ? defaults->template_kwargs : "{}"), err);
-    if (!variables && err->code == RF_ERR_MEMORY)
+    const char *text = defaults->template_kwargs ? defaults->template_kwargs : "{}";
+    json_t *variables = parse_object(text, "--chat-template-kwargs", "{\"enable_thinking\": false}", err);
+    if (!variables)
         return NULL;
-    if (!json_is_object(variables)) {
-        json_decref(variables);
-        rf_error_set(err, RF_ERR_INPUT,
-                     "--chat-template-kwargs is not a JSON object; write it like '{\"enable_thinking\": false}'");
-        return NULL;
-    }
     if (defaults->thinking == RF_THINKING_AUTO)
         return variables;
 
@@ -25,12 +31,7 @@ json_t *rf_defaults_variables(const rf_request_defaults *defaults, rf_error *err
 
 json_t *rf_defaults_schema(const rf_request_defaults *defaults, rf_error *err)
 {
-    json_t *schema = rf_json_parse(rf_cstr(defaults->schema), err);
-    if (json_is_object(schema) || (!schema && err->code == RF_ERR_MEMORY))
-        return schema;
-    json_decref(schema);
-    rf_error_set(err, RF_ERR_INPUT, "the JSON schema is not a JSON object; write it like '{\"type\": \"object\"}'");
-    return NULL;
+    return parse_object(defaults->schema, "the JSON schema", "{\"type\": \"object\"}", err);
 }
 
 bool rf_defaults_apply(const rf_request_defaults *defaults, rf_request *request, rf_error *err)

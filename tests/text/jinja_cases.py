@@ -15,6 +15,7 @@ TERSE = """
 l[-1] ; l[9] ; l.0 ; l[1:] ; l[::-1] ; l[5:1:-2] ; l[-9:2] ; s[3] ; s[2:-3] ; s[::-2] ; x.y ; none.y
 d.nope is defined ; d ; l, ; () ; reals ; [s, "'", '\\u200b'] ; {'a': {'b': 1}} ; d['items'].k ; '\\x41\\n\\'' ; 1e3
 [x] ; d | tojson ; d | tojson(indent=2) ; d | tojson(true, sort_keys=true, separators=(',', ':')) ; reals | tojson
+1\u00a0if\u00a0l\u2003else\u00a02
 x | tojson ; s | trim ; s | length ; s | upper ; s | lower ; 'aB cD-e' | title ; 'aB' | capitalize
 s | replace('l', 'L', 2) ; s | e ; s.strip(' \\n') ; s.lstrip() ; s.rstrip('"\\n') ; s.split() ; s.split(',')
 s.split(none, 1) ; s.rsplit('l', 1) ; ''.split() ; s.startswith((' ', 'x')) ; s.endswith('x') ; s.find('w')

@@ -5,6 +5,7 @@
 
 #include "base/macros.h"
 #include "base/utf8.h"
+#include "base/white_space.h"
 #include "chat/jinja/builtins.h"
 #include "chat/jinja/syntax.h"
 
@@ -122,8 +123,11 @@ static void lex_number(lexer *l)
 static size_t word_length(rf_str s)
 {
     size_t n = 0;
-    while (n < s.n && (isalnum((unsigned char)s.p[n]) || s.p[n] == '_' || s.p[n] & 0x80))
-        n++;
+    for (size_t next = 0; n < s.n; n = next) {
+        int32_t c = rf_utf8_next(s, &next);
+        if (c < 0x80 ? !isalnum(c) && c != '_' : rf_is_white_space(c))
+            break;
+    }
     return n;
 }
 

@@ -2,6 +2,7 @@
 #include <utf8proc.h>
 
 #include "base/utf8.h"
+#include "base/white_space.h"
 #include "chat/jinja/builtins.h"
 
 enum { FEW_BYTES = 64 }; /* searching this many bytes costs one step */
@@ -9,10 +10,7 @@ enum { FEW_BYTES = 64 }; /* searching this many bytes costs one step */
 /* Python's whitespace. */
 static bool is_space(int32_t c)
 {
-    if (c < 0x80)
-        return rf_is_space((char)c) || (c >= 0x1C && c <= 0x1F);
-    utf8proc_category_t category = utf8proc_category(c);
-    return c == 0x85 || (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+    return rf_is_white_space(c) || (c >= 0x1C && c <= 0x1F);
 }
 
 /* The length of the character at `at` if it is to be stripped, or else 0. */

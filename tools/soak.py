@@ -51,7 +51,7 @@ from serving import serve  # noqa: E402
 N_REMEMBERED, N_NEW, N_VISITS = 40, 2, 12  # conversations of a server: in all, and in each round
 MIN_ROUNDS, ROUNDS_TO_CHECK_GROWTH = 3, 60
 PAGE_TOKENS = 64  # two made-up conversations never begin with so many of the same tokens
-COMMON_FLAGS = ["--device", "cpu", "--context", "1024"]
+COMMON_FLAGS = ["--device", "cpu", "--context", "1280"]
 SMALL_LIMITS = ["--parallel", "3", "--queue", "4", "--cache-ram", "512KiB", "--cache-disk", "3MiB"]
 REFERENCE_FLAGS = ["--parallel", "1", "--cache-ram", "0", "--cache-disk", "0", "--speculate", "off"]
 SWAPPED_MODELS = ["llama", VISION_MODEL, "gemma3"]  # with full attention, recurrent layers and sliding windows

@@ -201,7 +201,7 @@ class ConversationWriter:
     def background_chat(self) -> None:
         """It fits the context and compression is not forced, so an idle server prefills it whole."""
         image = png(self.rng) if self.model == VISION_MODEL and self.rng.random() < 0.5 else b""
-        self.converse([CHAT, MESSAGES], self.prose(27), 2, {"riffle": {"compress": "auto", "keep": 0.2}}, image)
+        self.converse([CHAT, MESSAGES], self.prose(38), 2, {"riffle": {"compress": "auto", "keep": 0.2}}, image)
 
     def embeddings(self) -> None:
         texts = [self.prose(self.rng.randrange(1, 6)) for _ in range(self.rng.randrange(1, 6))]

@@ -267,7 +267,7 @@ rf_reply_status rf_reply_status_of(const rf_reply *r)
 {
     return (rf_reply_status){
         .is_over = r->state == RF_PARSE_DONE,
-        .stop = r->stop,
+        .stop = r->stops.found,
         .in_reasoning = r->state == RF_PARSE_REASONING,
         .n_calls = r->n_calls,
     };
@@ -292,7 +292,10 @@ rf_reply *rf_reply_new(const rf_reply_rules *rules, rf_reply_callback *callback,
         return NULL;
     *r = (rf_reply){
         .rules = *rules, .state = first_states[rules->format.reasoning], .callback = callback, .context = context};
-    return r;
+    if (rf_stop_matcher_init(&r->stops, rules->stops, rules->n_stops, err))
+        return r;
+    rf_reply_free(r);
+    return NULL;
 }
 
 void rf_reply_free(rf_reply *r)
@@ -302,7 +305,7 @@ void rf_reply_free(rf_reply *r)
     rf_buf_free(&r->partial_character);
     rf_buf_free(&r->lookahead);
     rf_buf_free(&r->part);
-    rf_buf_free(&r->stop_prefix);
+    rf_stop_matcher_free(&r->stops);
     rf_buf_free(&r->json_arguments.pending);
     rf_buf_free(&r->buffered.text);
     rf_buf_free(&r->xml_value.pending);

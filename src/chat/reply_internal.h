@@ -8,6 +8,7 @@
 #include "chat/code_tracker.h"
 #include "chat/json_stream.h"
 #include "chat/reply.h"
+#include "chat/stop_matcher.h"
 #include "chat/tag_matcher.h"
 
 /* A call that is kept whole until its JSON ends. */
@@ -60,8 +61,7 @@ struct rf_reply {
     void *context;
     rf_buf part; /* collects output of one kind until the push ends */
     rf_reply_part_kind part_kind;
-    rf_buf stop_prefix; /* text that could still become a stop string */
-    rf_str stop;        /* the stop string that ended the reply, or empty */
+    rf_stop_matcher stops; /* its prefix is the text that is held back */
     bool has_text;
 
     /* Tool calls */

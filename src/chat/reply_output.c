@@ -1,12 +1,13 @@
 /* reply_output.c: the reply parser's output: stop strings, and the parts that the caller receives. */
+#include "base/macros.h"
 #include "base/utf8.h"
 #include "chat/reply_internal.h"
 
 bool rf_reply_failed(const rf_reply *r)
 {
     return r->failure || r->partial_character.failure || r->lookahead.failure || r->part.failure ||
-           r->stop_prefix.failure || r->json_arguments.pending.failure || r->buffered.text.failure ||
-           r->xml_value.pending.failure || r->xml_keys.failure || r->header.failure || r->hold.text.failure;
+           r->json_arguments.pending.failure || r->buffered.text.failure || r->xml_value.pending.failure ||
+           r->xml_keys.failure || r->header.failure || r->hold.text.failure;
 }
 
 void rf_reply_flush_part(rf_reply *r)
@@ -25,57 +26,35 @@ rf_buf *rf_reply_part(rf_reply *r, rf_reply_part_kind kind)
     return &r->part;
 }
 
-/* Outputs the first `n_bytes` of the held-back text. */
-static void release_text(rf_reply *r, size_t n_bytes)
+static void release_text(rf_reply *r, rf_str text, size_t n_bytes)
 {
     if (n_bytes)
-        rf_buf_append(rf_reply_part(r, RF_REPLY_TEXT), r->stop_prefix.p, n_bytes);
-    rf_buf_consume(&r->stop_prefix, n_bytes);
+        rf_buf_append(rf_reply_part(r, RF_REPLY_TEXT), text.p, n_bytes);
 }
 
 void rf_reply_flush_text(rf_reply *r)
 {
-    release_text(r, r->stop_prefix.n);
+    release_text(r, r->stops.prefix, r->stops.prefix.n);
+    rf_stop_matcher_reset(&r->stops);
 }
 
-/* The longest stop string that `text` ends with, or an empty string. A match starts on a character boundary. */
-static rf_str find_stop(const rf_reply_rules *rules, rf_str text)
-{
-    rf_str longest = {0};
-    for (int i = 0; i < rules->n_stops; i++) {
-        rf_str stop = rules->stops[i];
-        if (stop.n <= longest.n || stop.n > text.n)
-            continue;
-        size_t start = text.n - stop.n;
-        if (rf_str_equal(rf_str_from(text, start), stop) && rf_utf8_floor(text, start) == start)
-            longest = stop;
-    }
-    return longest;
-}
-
-static bool is_stop_prefix(const rf_reply_rules *rules, rf_str text)
-{
-    for (int i = 0; i < rules->n_stops; i++)
-        if (rules->stops[i].n > text.n && rf_str_equal(rf_str_slice(rules->stops[i], 0, text.n), text))
-            return true;
-    return false;
-}
-
+/* Outputs the held-back text and the character, except for a stop string at their end, or the start of one. */
 static void put_character(rf_reply *r, rf_str character)
 {
-    rf_buf_put(&r->stop_prefix, character);
-    rf_str text = rf_buf_str(&r->stop_prefix);
-    r->stop = find_stop(&r->rules, text);
-    if (r->stop.n) {
-        release_text(r, text.n - r->stop.n);
-        rf_buf_truncate(&r->stop_prefix, 0);
-        r->state = RF_PARSE_DONE;
+    rf_str held = r->stops.prefix;
+    rf_error err;
+    if (r->failure || !rf_stop_matcher_feed(&r->stops, character, &err)) {
+        r->failure = RF_ERR_MEMORY;
         return;
     }
-    size_t n_safe = 0;
-    while (n_safe < text.n && !is_stop_prefix(&r->rules, rf_str_from(text, n_safe)))
-        rf_utf8_next(text, &n_safe);
-    release_text(r, n_safe);
+    size_t n_safe = held.n + character.n - (r->stops.found.n ? r->stops.found.n : r->stops.prefix.n);
+    size_t n_from_held = RF_MIN(n_safe, held.n);
+    release_text(r, held, n_from_held);
+    release_text(r, character, n_safe - n_from_held);
+    if (r->stops.found.n) {
+        rf_stop_matcher_reset(&r->stops);
+        r->state = RF_PARSE_DONE;
+    }
 }
 
 void rf_reply_put_text(rf_reply *r, rf_str text)

@@ -364,3 +364,16 @@ def test_null_for_an_optional_argument_that_cannot_be_null_is_left_out(parse):
                 (f"<|tool_call>call:edit{{{gemma}}}<tool_call|>", GEMMA),
             ):
                 assert parse(reply, **rules | {"tools": tools}) == want, reply
+
+
+def test_stop_strings_that_overlap_themselves_and_each_other(push):
+    """Against the definition: the reply ends at the first place where any stop string does, before the longest."""
+    rng = random.Random(0)
+    for _ in range(300):
+        text, *stops = (
+            "".join(rng.choices("aaéb", k=rng.randint(low, high))) for low, high in [(30, 60)] + [(3, 9)] * 3
+        )
+        end = next((n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))), len(text))
+        stop = max((stop for stop in stops if text[:end].endswith(stop)), key=len, default="")
+        got = push(text, stops=stops)
+        assert ("".join(part for _, part in got["parts"]), got["stop"]) == (text[: end - len(stop)], stop)

@@ -343,3 +343,13 @@ def test_a_call_that_could_not_be_read_back_is_refused(ask, form, name, paramete
 
 def test_an_unknown_tool_cannot_be_forced(ask):
     assert '"other"' in ask("constrain", calls="hermes", tools=TOOLS, must_call=True, tool_name="other")["error"]
+
+
+def test_each_nested_array_has_its_own_unique_items(ask):
+    """One matcher reads all the texts, so it goes back and forth between lists that share items."""
+    rng = random.Random(0)
+    inner = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    values = [[rng.choices(range(8), k=rng.randint(1, 3)) for _ in range(rng.randint(1, 4))] for _ in range(1000)]
+    are_unique = [all(len(set(items)) == len(items) for items in [*rows, [*map(tuple, rows)]]) for rows in values]
+    got = ask("constrain", schema=inner | {"items": inner}, texts=[json.dumps(value) for value in values])
+    assert got["accepts"] == are_unique and 200 < sum(are_unique) < 800

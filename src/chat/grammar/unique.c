@@ -6,29 +6,43 @@ void rfg_unique_free(rfg_unique *unique)
 {
     rfg_interner_free(&unique->trie);
     rfg_interner_free(&unique->lists);
-    free(unique->begins_item.items);
+    free(unique->nodes.items);
 }
 
 /* On failure: 0, with `err` set. */
 static uint32_t child_of(rfg_unique *unique, uint32_t parent, uint8_t byte, rf_error *err)
 {
-    if (!rf_array_reserve(&unique->begins_item, 1, err))
+    if (!rf_array_reserve(&unique->nodes, 1, err))
         return 0;
     uint32_t node = rfg_intern(&unique->trie, (uint32_t[]){parent, byte}, 2, err);
-    if (node > unique->begins_item.n)
-        unique->begins_item.items[unique->begins_item.n++] = false;
+    if (node > unique->nodes.n)
+        unique->nodes.items[unique->nodes.n++] = (rfg_unique_node){0};
     return node;
 }
 
-static bool complete_item(rfg_unique *unique, rfg_unique_container *container, rf_error *err)
+/* Marks the items of `list` in place of those of the level's last list. Only the items that the two do not share are
+ * visited, which is one as an array grows. A list has a higher number than its rest. */
+static void mark_items(rfg_unique *unique, uint32_t level, uint32_t list)
+{
+    uint32_t from = unique->marked_lists[level], to = list;
+    while (from != to) {
+        uint32_t *later = from > to ? &from : &to;
+        const uint32_t *row = rfg_row(&unique->lists, *later, NULL);
+        unique->nodes.items[row[0] - 1].in_lists ^= 1 << level; /* an item that is in both flips twice */
+        *later = row[1];
+    }
+    unique->marked_lists[level] = list;
+}
+
+static bool complete_item(rfg_unique *unique, rfg_unique_container *container, uint32_t level, rf_error *err)
 {
     if (container->item <= EMPTY_ITEM)
         return true;
-    for (uint32_t list = container->earlier; list; list = rfg_row(&unique->lists, list, NULL)[1])
-        if (rfg_row(&unique->lists, list, NULL)[0] == container->item)
-            return false;
+    mark_items(unique, level, container->earlier);
+    if (unique->nodes.items[container->item - 1].in_lists >> level & 1)
+        return false;
     for (uint32_t node = container->item; node; node = rfg_row(&unique->trie, node, NULL)[0])
-        unique->begins_item.items[node - 1] = true;
+        unique->nodes.items[node - 1].begins_item = true;
     container->earlier = rfg_intern(&unique->lists, (uint32_t[]){container->item, container->earlier}, 2, err);
     return container->earlier != 0;
 }
@@ -66,7 +80,7 @@ static bool follow(rfg_unique *unique, rfg_unique_state *s, uint8_t byte, rf_err
         return false;
     if (!ends_item)
         return true;
-    if (!complete_item(unique, innermost, err))
+    if (!complete_item(unique, innermost, s->n_open - 1, err))
         return false;
     innermost->item = byte == ',' ? EMPTY_ITEM : 0;
     s->n_open -= closes;
@@ -90,7 +104,7 @@ bool rfg_unique_read(rfg_unique *unique, rfg_unique_state *s, uint8_t byte, bool
 bool rfg_unique_may_repeat(const rfg_unique *unique, const rfg_unique_state *s)
 {
     for (uint32_t i = 0; i < s->n_open; i++)
-        if (s->open[i].earlier && s->open[i].item && unique->begins_item.items[s->open[i].item - 1])
+        if (s->open[i].earlier && s->open[i].item && unique->nodes.items[s->open[i].item - 1].begins_item)
             return true;
     return false;
 }

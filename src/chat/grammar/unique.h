@@ -22,11 +22,17 @@ typedef struct {
     rfg_unique_container open[RFG_MAX_UNIQUE_DEPTH];
 } rfg_unique_state;
 
+typedef struct {
+    bool begins_item; /* its text begins some complete item */
+    uint8_t in_lists; /* bit i: its text is an item of marked_lists[i] */
+} rfg_unique_node;
+
 /* The tables that states refer to. Start from {0}. */
 typedef struct {
-    rfg_interner trie;          /* a node is (parent, byte) */
-    rfg_interner lists;         /* a list is (item, rest) */
-    RF_ARRAY(bool) begins_item; /* [node - 1]: its text begins some complete item */
+    rfg_interner trie;                           /* a node is (parent, byte) */
+    rfg_interner lists;                          /* a list is (item, rest) */
+    RF_ARRAY(rfg_unique_node) nodes;             /* [node - 1] */
+    uint32_t marked_lists[RFG_MAX_UNIQUE_DEPTH]; /* the last that was searched, for each level of containers */
 } rfg_unique;
 
 void rfg_unique_free(rfg_unique *unique);

@@ -27,31 +27,64 @@ static bool tokens_end_with(const rf_tokenizer *tokenizer, const rf_token *token
     return !text.n;
 }
 
-/* Whether a breaker ends within the last of the `n` tokens. It may begin in an earlier one. */
-static bool ends_breaker(const rf_dry *dry, const rf_token *tokens, int n)
+typedef enum { UNKNOWN, NO_BREAKER, END_OF_BREAKER, WHOLE_BREAKER } overlap;
+
+static int count_breakers(const rf_sampling *s)
+{
+    return s->dry_breakers ? s->n_dry_breakers : (int)RF_COUNT(default_breakers);
+}
+
+static rf_str breaker_at(const rf_sampling *s, int i)
+{
+    return rf_cstr(s->dry_breakers ? s->dry_breakers[i] : default_breakers[i]);
+}
+
+/* Whether `text` begins with the last `n_bytes` of the breaker. */
+static bool begins_with_end(rf_str text, rf_str breaker, size_t n_bytes)
+{
+    return n_bytes <= text.n && memcmp(text.p, breaker.p + breaker.n - n_bytes, n_bytes) == 0;
+}
+
+/* A step may ask this of every token in the window, so each is compared with the breakers only once. */
+static overlap overlap_of(rf_dry *dry, rf_token token)
 {
     if (!dry->tokenizer)
-        return false;
-    const rf_sampling *s = dry->settings;
-    const char *const *breakers = s->dry_breakers ? s->dry_breakers : default_breakers;
-    int n_breakers = s->dry_breakers ? s->n_dry_breakers : (int)RF_COUNT(default_breakers);
+        return NO_BREAKER;
+    if (dry->overlaps[token] != UNKNOWN)
+        return dry->overlaps[token];
+    rf_str text = rf_token_text(dry->tokenizer, token);
+    overlap found = NO_BREAKER;
+    for (int i = 0; i < count_breakers(dry->settings) && found != WHOLE_BREAKER; i++) {
+        rf_str breaker = breaker_at(dry->settings, i);
+        for (size_t n_inside = 1; n_inside < breaker.n; n_inside++)
+            if (begins_with_end(text, breaker, n_inside))
+                found = END_OF_BREAKER;
+        if (breaker.n && rf_str_find(text, breaker, 0) != RF_NOT_FOUND)
+            found = WHOLE_BREAKER;
+    }
+    dry->overlaps[token] = found;
+    return found;
+}
+
+/* Whether a breaker ends within the last of the `n` tokens. It may begin in an earlier one. */
+static bool ends_breaker(rf_dry *dry, const rf_token *tokens, int n)
+{
+    overlap known = overlap_of(dry, tokens[n - 1]);
+    if (known != END_OF_BREAKER)
+        return known == WHOLE_BREAKER;
     rf_str last = rf_token_text(dry->tokenizer, tokens[n - 1]);
-    for (int i = 0; i < n_breakers; i++) {
-        rf_str breaker = rf_cstr(breakers[i]);
-        if (breaker.n && rf_str_find(last, breaker, 0) != RF_NOT_FOUND)
-            return true;
-        for (size_t n_inside = 1; n_inside < breaker.n && n_inside <= last.n; n_inside++) {
-            size_t n_before = breaker.n - n_inside;
-            if (memcmp(last.p, breaker.p + n_before, n_inside) == 0 &&
-                tokens_end_with(dry->tokenizer, tokens, n - 1, rf_str_slice(breaker, 0, n_before)))
+    for (int i = 0; i < count_breakers(dry->settings); i++) {
+        rf_str breaker = breaker_at(dry->settings, i);
+        for (size_t n_inside = 1; n_inside < breaker.n && n_inside <= last.n; n_inside++)
+            if (begins_with_end(last, breaker, n_inside) &&
+                tokens_end_with(dry->tokenizer, tokens, n - 1, rf_str_slice(breaker, 0, breaker.n - n_inside)))
                 return true;
-        }
     }
     return false;
 }
 
 /* Lowers `length` to the number of tokens since the last breaker. */
-static int limit_to_breaker(const rf_dry *dry, const rf_token *tokens, int n, int length)
+static int limit_to_breaker(rf_dry *dry, const rf_token *tokens, int n, int length)
 {
     for (int distance = 0; distance < RF_MIN(length, MAX_BREAKER_DISTANCE); distance++)
         if (ends_breaker(dry, tokens, n - distance))
@@ -84,12 +117,14 @@ static bool reserve(rf_dry *dry, int n_tokens, int n_vocab, rf_error *err)
 {
     if (!dry->longest)
         dry->longest = rf_alloc(n_vocab, sizeof *dry->longest, err);
+    if (!dry->overlaps)
+        dry->overlaps = rf_alloc(n_vocab, sizeof *dry->overlaps, err);
     if (n_tokens > dry->capacity) {
         free(dry->match_lengths);
         dry->match_lengths = rf_alloc(2 * (size_t)n_tokens, sizeof *dry->match_lengths, err);
         dry->capacity = dry->match_lengths ? 2 * n_tokens : 0;
     }
-    return dry->longest && dry->match_lengths;
+    return dry->longest && dry->overlaps && dry->match_lengths;
 }
 
 bool rf_dry_apply(rf_dry *dry, float *logits, int n_vocab, const rf_token *tokens, int n_tokens, rf_error *err)
@@ -117,7 +152,7 @@ bool rf_dry_apply(rf_dry *dry, float *logits, int n_vocab, const rf_token *token
     for (int i = 1; i < n; i++) {
         int length = dry->longest[tokens[i]] - 1;
         dry->longest[tokens[i]] = 0;
-        if (length >= 0 && !ends_breaker(dry, &tokens[i], 1))
+        if (length >= 0 && overlap_of(dry, tokens[i]) != WHOLE_BREAKER)
             logits[tokens[i]] -= fmin(s->dry_multiplier * pow(base, length - s->dry_allowed_length), MAX_PENALTY);
     }
     return true;
@@ -127,4 +162,5 @@ void rf_dry_free(rf_dry *dry)
 {
     free(dry->match_lengths);
     free(dry->longest);
+    free(dry->overlaps);
 }

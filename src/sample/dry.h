@@ -13,7 +13,8 @@ typedef struct {
     const rf_tokenizer *tokenizer; /* NULL: no token has any text, so there are no breakers */
     int *match_lengths;            /* [capacity] */
     int capacity;
-    int *longest; /* [n_vocab], all 0 between calls */
+    int *longest;      /* [n_vocab], all 0 between calls */
+    uint8_t *overlaps; /* [n_vocab]: how each token overlaps the breakers, once that has been worked out */
 } rf_dry;
 
 bool rf_dry_is_on(const rf_sampling *settings);

@@ -125,14 +125,23 @@ static json_t *calls_of(rf_field calls, size_t message_index)
     return list;
 }
 
+static json_t *reversed(const json_t *list)
+{
+    json_t *copy = json_array();
+    for (size_t i = json_array_size(list); i > 0; i--)
+        copy = rf_json_push(copy, json_incref(json_array_get(list, i - 1)));
+    return copy;
+}
+
 /* Removes the call that a result answers from `unanswered`, and returns its id. A result that names no call or tool
- * answers the first. */
+ * answers the first. The list is in reverse, so that a removal moves little. */
 static json_t *take_call_id(json_t *unanswered, rf_field result)
 {
     enum { MAX_SEARCHED = 256 };
     rf_str id = rf_field_text(rf_field_get(result, "tool_call_id"));
     rf_str name = rf_field_text(rf_field_either(result, "tool_name", "name"));
-    for (size_t i = 0; i < RF_MIN(json_array_size(unanswered), MAX_SEARCHED); i++) {
+    for (size_t n_searched = 0; n_searched < RF_MIN(json_array_size(unanswered), MAX_SEARCHED); n_searched++) {
+        size_t i = json_array_size(unanswered) - 1 - n_searched;
         json_t *call = json_array_get(unanswered, i), *call_id = json_object_get(call, "id");
         rf_str call_name = rf_json_str(json_object_get(json_object_get(call, "function"), "name"));
         bool answers = id.n ? rf_str_equal(id, rf_json_str(call_id)) : !name.n || rf_str_equal(name, call_name);
@@ -158,7 +167,7 @@ json_t *rf_ollama_chat_body(rf_field body)
         } else if (has_role(message, "assistant")) {
             json_t *calls = calls_of(rf_field_get(item, "tool_calls"), i);
             json_decref(unanswered);
-            unanswered = json_copy(calls);
+            unanswered = reversed(calls);
             message = rf_json_with(message, "tool_calls", calls);
         }
         messages = rf_json_push(messages, message);

@@ -17,7 +17,10 @@ static void read_params(rf_field body, rf_sampling *s)
 
 static void read_dry_breakers(rf_reader *reader, rf_field field)
 {
-    if (json_is_string(field.value)) { /* text-generation-webui's clients send the list as JSON text */
+    enum { MAX_TEXT_BYTES = 128 << 10 }; /* the longest list fits, with every byte escaped */
+    if (rf_json_str(field.value).n > MAX_TEXT_BYTES) {
+        rf_field_fail(field, RF_ERR_INPUT, "is too long; send at most %d strings", RF_MAX_DRY_BREAKERS);
+    } else if (json_is_string(field.value)) { /* text-generation-webui's clients send the list as JSON text */
         json_t *list = json_loads(json_string_value(field.value), 0, NULL);
         field.value = list ? rf_reader_hold(reader, list) : field.value;
     }

@@ -46,11 +46,12 @@ static bool admit_images(conversation *c, rf_error *err)
 /* Adds files to the next message. On failure, none of them is added. */
 static bool attach(conversation *c, rf_input_files files, rf_error *err)
 {
-    size_t n_before = c->files.n, n_images_before = c->images.list.n;
+    size_t n_before = c->files.n, n_images_before = c->images.list.n, image_bytes_before = c->images.n_file_bytes;
     files.always_headed = true;
     files.images = &c->images;
     if (!rf_input_read_files(&files, &c->files, err) || (c->engine && !admit_images(c, err))) {
         c->images.list.n = n_images_before;
+        c->images.n_file_bytes = image_bytes_before;
         c->files.failure = RF_OK;
         rf_buf_truncate(&c->files, n_before);
         return false;

@@ -10,6 +10,8 @@
 #include "os/file.h"
 #include "tune/recommend.h"
 
+enum { MAX_API_KEYS = 1024 }; /* each takes milliseconds at the start, and every request is compared with all */
+
 bool rf_xdg_path(rf_path *path, const char *variable, const char *usual, const char *inside)
 {
     const char *base = getenv(variable), *home = rf_home_folder();
@@ -135,6 +137,9 @@ bool rf_config_finish(rf_config *config, unsigned command, rf_error *err)
 {
     if (!rf_config_apply_llama_flags(config, err))
         return false;
+    if (config->api_keys.n > MAX_API_KEYS)
+        return rf_fail(err, RF_ERR_INPUT, "there are more than %d API keys; give fewer, or check them in a proxy",
+                       MAX_API_KEYS);
     if (config->prefill_fp8)
         config->engine.approximations.precision = RF_PRECISION_INT8;
     config->server.api_keys = config->api_keys.items;

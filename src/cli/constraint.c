@@ -5,11 +5,13 @@
 #include "chat/grammar/grammar.h"
 #include "os/file.h"
 
+enum { MAX_OPTION_FILE_MIB = 16 };
+
 bool rf_config_read_text(rf_config *config, const char *path, const char **text, rf_error *err)
 {
     if (!path)
         return true;
-    rf_buf bytes = {.max_bytes = 16 * RF_MIB}, file = {0};
+    rf_buf bytes = {.max_bytes = MAX_OPTION_FILE_MIB * RF_MIB}, file = {0};
     bool ok = rf_file_read(path, &bytes, err) && rf_document_decode(&file, rf_buf_str(&bytes), path, err);
     *text = ok ? rf_arena_copy(&config->arena, rf_buf_str(&file), err).p : NULL;
     rf_buf_free(&bytes);

@@ -9,6 +9,7 @@ bool rf_input_images_add(rf_input_images *images, rf_str file, const char *name,
     rf_input_image added = {{.span = {offset, offset}}, .may_skip = may_skip};
     if (!rf_image_open(&added.image.image, file, name, err))
         return false;
+    images->n_file_bytes += file.n;
     added.image.image.file = rf_arena_copy(&images->arena, file, err);
     added.name = rf_arena_copy(&images->arena, rf_cstr(name), err).p;
     return added.image.image.file.p && added.name && rf_array_push(&images->list, added, err);
@@ -29,7 +30,7 @@ bool rf_input_images_admit(rf_input_images *images, const rf_model *model, rf_er
         rf_log("skipped, since this model cannot see images: %s", item->name);
     }
     if (!spec)
-        images->list.n = 0;
+        rf_input_images_free(images);
     return true;
 }
 

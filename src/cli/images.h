@@ -12,6 +12,7 @@ typedef struct {
 /* Start from {0}. */
 typedef struct {
     RF_ARRAY(rf_input_image) list;
+    size_t n_file_bytes;
     rf_arena arena; /* owns the files and their names */
 } rf_input_images;
 

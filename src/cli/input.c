@@ -13,6 +13,7 @@ enum {
     SKIPPED_BINARY = RF_N_ENTRY_KINDS,
     N_SKIP_REASONS,
     MAX_NAMES_LOGGED = 8, /* for each reason */
+    MAX_IMAGES_MIB = 512,
     PROBE_BYTES = 1 << 16,
 };
 
@@ -140,6 +141,9 @@ typedef struct {
 static bool append_image(input_reader *r, rf_str bytes, input_file file, rf_error *err)
 {
     size_t n_before = r->document->n;
+    if (r->files->images->n_file_bytes + bytes.n > MAX_IMAGES_MIB * RF_MIB)
+        return rf_fail(err, RF_ERR_INPUT, "the images together are over the limit of %d MiB; name fewer of them",
+                       MAX_IMAGES_MIB);
     if (!append_text(r, RF_STR(""), file.is_headed ? file.name : NULL, err))
         return false;
     if (rf_input_images_add(r->files->images, bytes, file.name, r->document->n, file.may_skip, err)) {

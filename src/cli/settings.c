@@ -13,6 +13,8 @@
         offsetof(rf_config, field), sizeof(((rf_config *)0)->field) \
     }
 
+enum { MAX_SECTIONS = 256 }; /* each is compared with every model that is served */
+
 typedef struct {
     size_t offset, n_bytes;
 } field;
@@ -225,6 +227,9 @@ bool rf_settings_read(rf_settings_file *file, rf_config *config, rf_error *err)
 static bool add_section(const rf_settings_file *file, size_t at, rf_config *config, rf_error *err)
 {
     const rf_config_line *header = &file->lines.items[at];
+    if (config->sections.n == MAX_SECTIONS)
+        return rf_fail(err, RF_ERR_INPUT, "%s:%d: there are more than %d sections; put shared settings above the first",
+                       file->path, header->line, MAX_SECTIONS);
     for (size_t i = 0; i < at; i++)
         if (file->lines.items[i].is_section && strcasecmp(file->lines.items[i].name, header->name) == 0)
             return rf_fail(err, RF_ERR_INPUT, "%s:%d: [%s] is also on line %d; merge the two", file->path, header->line,
@@ -281,9 +286,11 @@ rf_config rf_settings_for_model(const rf_config *config, rf_downloaded_model mod
     rf_config general = *config->general, result = general;
     for (size_t i = 0; i < RF_COUNT(single_model_fields); i++)
         *text_at(&result, single_model_fields[i]) = NULL;
-    for (size_t i = config->sections.n; i-- > 0;) /* so the first that matches is taken */
-        if (rf_section_matches(config->sections.items[i], &model))
+    for (size_t i = 0; i < config->sections.n; i++)
+        if (rf_section_matches(config->sections.items[i], &model)) {
             result = config->sections.items[i]->config;
+            break;
+        }
 
     general.engine.model = NULL;
     for (size_t i = 0; is_default && i < RF_COUNT(single_model_fields); i++)

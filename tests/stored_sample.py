@@ -67,6 +67,10 @@ def write_weights(path):
     shapes = {"model.embed_tokens.weight": (257, 32), "model.norm.weight": [32]}
     for i, kind in enumerate(CONFIG["layer_types"]):
         shapes |= {f"model.layers.{i}.{name}": shape for name, shape in (EVERY_LAYER | MIXERS[kind]).items()}
+    write_tensors(path, shapes)
+
+
+def write_tensors(path, shapes):
     header, data = {}, b""
     for name, shape in shapes.items():
         n = math.prod(shape)

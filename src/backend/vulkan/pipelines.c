@@ -40,7 +40,8 @@ static bool find_file(const rf_vk *vk, rf_path *path)
 {
     const VkPhysicalDeviceProperties *properties = &vk->physical.properties;
     uint64_t hash = XXH3_64bits_withSeed(properties->pipelineCacheUUID, VK_UUID_SIZE, properties->driverVersion);
-    uint32_t device[] = {properties->vendorID, properties->deviceID, vk->physical.has_integer_dot,
+    enum { FILE_VERSION = 1 }; /* in the name, so that releases never meet each other's files */
+    uint32_t device[] = {FILE_VERSION, properties->vendorID, properties->deviceID, vk->physical.has_integer_dot,
                          vk->physical.has_coopmat};
     hash = XXH3_64bits_withSeed(device, sizeof device, hash);
     for (const rf_vk_shader *const *shader = rf_vk_shaders; *shader; shader++)

@@ -3,11 +3,11 @@ import { fileChip, restoreMessage, showProblem, takeMessage } from "./composer.j
 import { newReply, replyView, streamReply } from "./reply.js";
 import { call } from "./server.js";
 import { chosenSettings, chosenShare, loadModels } from "./settings.js";
-import { load, save } from "./storage.js";
+import { CHAT, load, save } from "./storage.js";
 import { button, byId, copyButton, element, sentence } from "./widgets.js";
 
 const thread = byId("thread"), scroller = byId("scroller");
-let turns = load("chat") ?? [];
+let turns = load(CHAT) ?? [];
 let running = null; // an AbortController
 let onlyScores = false; // the server has no model, so a turn only shows what would be kept
 let modelsKey = null;
@@ -24,8 +24,8 @@ export function updateChat({ mode, names, started_s }) {
 // Images may not fit in the browser's storage. The chat then outlives a reload without them.
 function saveChat() {
   const forget = (file) => (file.image ? { name: file.name, text: "[This image is no longer here.]" } : file);
-  if (!save("chat", turns))
-    save("chat", turns.map((turn) => ({ ...turn, message: { ...turn.message, files: turn.message.files.map(forget) } })));
+  if (!save(CHAT, turns))
+    save(CHAT, turns.map((turn) => ({ ...turn, message: { ...turn.message, files: turn.message.files.map(forget) } })));
 }
 
 // Requests

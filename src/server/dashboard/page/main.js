@@ -3,7 +3,7 @@ import { updateChat } from "./chat.js";
 import { showOverview } from "./overview.js";
 import { showRequests } from "./requests.js";
 import { call, hasKey, setKey } from "./server.js";
-import { save } from "./storage.js";
+import { CHAT, save } from "./storage.js";
 import { byId, setText, sentence } from "./widgets.js";
 
 const POLL_MS = 1000;
@@ -74,7 +74,7 @@ function keyEntered() {
 // Reloading clears everything that the key gave access to.
 byId("lock").onclick = () => {
   setKey("");
-  save("chat", []);
+  save(CHAT, []);
   location.reload();
 };
 

@@ -2,6 +2,9 @@
 //
 // A browser throws if storage is blocked or full. The value then lasts only until a reload.
 
+// The name of the saved chat. Change its version with the shape of a turn, since a tab may outlive an upgrade.
+export const CHAT = "chat-1";
+
 function withStorage(use) {
   try {
     return use(sessionStorage);

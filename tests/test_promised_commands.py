@@ -206,6 +206,12 @@ def test_the_fields_of_ask(riffle, tiny):
     assert_has(reply, str="text finish_reason", dict="riffle")  # the report is pinned with the API
 
 
+def test_the_lines_of_check(riffle, tiny):
+    lines = riffle("check", tiny / "llama", "--device", "cpu", fails=True).stdout.splitlines()[1:]
+    assert [line.split()[1] for line in lines] == ["tokenizer", "template", "language", "copying", "decoding", "card"]
+    assert {line.split()[0] for line in lines} == {"ok", "FAIL", "skip"}
+
+
 def test_the_fields_of_models(riffle):
     listing = json.loads(riffle("models", "--json").stdout)
     assert_has(listing, str="device", list="models")

@@ -305,7 +305,7 @@ static double run_option(const step *s, const option *o)
         if (o->drafts_for[i] && !ok) {
             slot->model_draft.n_draft_tokens = 0;
             slot->speculation->failure = err;
-            rf_error_prefix(&slot->speculation->failure, "%s stopped drafting", rf_method_name(proposer->method));
+            rf_error_prefix(&slot->speculation->failure, "%s stopped guessing", rf_method_name(proposer->method));
             rf_controller_forget(c, slot->speculation);
         }
         slot->n_model_tokens = slot->model_draft.n_draft_tokens;

@@ -555,7 +555,7 @@ static void test_a_proposer_that_fails_is_left_out_and_named(void **state)
     start_machine(&m, 1, 0.1, &proposer, 1);
     assert_true(decode_on(&m, 100) == 1);
     assert_int_equal(proposer.n_calls, 1);
-    assert_string_equal(m.speculation.failure.message, "dflash stopped drafting: it broke");
+    assert_string_equal(m.speculation.failure.message, "dflash stopped guessing: it broke");
 }
 
 int main(int argc, char **argv)

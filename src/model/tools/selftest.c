@@ -240,10 +240,11 @@ bool rf_selftest_weights(rf_selftest *test, rf_error *err)
 
 bool rf_selftest_gpu(rf_selftest *test, int n_threads, rf_error *err)
 {
+    const char *subject = "card"; /* scripts know the line by this name */
     if (!test->log_probs)
         return true;
     if (!test->model->weights.be->on_gpu) {
-        report(test, RF_SELFTEST_SKIP, "GPU", "none is in use");
+        report(test, RF_SELFTEST_SKIP, subject, "none is in use");
         return true;
     }
     rf_backend *cpu = rf_backend_open(RF_DEVICE_CPU, n_threads, err);
@@ -252,9 +253,9 @@ bool rf_selftest_gpu(rf_selftest *test, int n_threads, rf_error *err)
     bool ok = true;
     if (rf_model_bytes(test->model, cpu, (rf_placement){0}) < cpu->available_bytes(cpu))
         ok = rf_model_place(test->model, cpu, (rf_placement){0}, err) &&
-             compare(test, "GPU", "against the CPU", STEP_TOKENS, err);
+             compare(test, subject, "against the CPU", STEP_TOKENS, err);
     else
-        report(test, RF_SELFTEST_SKIP, "GPU", "there is too little memory to compare it with the CPU");
+        report(test, RF_SELFTEST_SKIP, subject, "there is too little memory to compare it with the CPU");
     rf_model_park(test->model);
     cpu->close(cpu);
     return ok;

@@ -1,4 +1,4 @@
-/* template_internal.h: what template.c, which renders chats, shares with template_probe.c. */
+/* template_internal.h: what template.c, which renders chats, shares with template_probe.c and template_tokens.c. */
 #pragma once
 
 #include "chat/jinja/jinja.h"
@@ -21,6 +21,9 @@ struct rf_template {
 
 /* Renders the chat once, with exactly this adaptation. A failure is recorded in `run`. */
 rfj_text rf_template_render(rfj_run *run, const rf_template *tpl, const rf_chat *chat, rf_adaptation adaptation);
+
+/* Appends the tokens of the chat's rendered text to the prompt. */
+bool rf_template_tokenize(const rf_template *tpl, const rf_chat *chat, rfj_text text, rf_prompt *prompt, rf_error *err);
 
 /* Finds out what a compiled template supports. Fails only if memory runs out. */
 bool rf_template_probe(rf_template *tpl, rf_str source, rf_error *err);

@@ -59,7 +59,7 @@ void rf_call_show_failure(const rf_call *call, const rf_error *err); /* on the d
 /* Shows the prompt's length on the dashboard, and with --log-prompts its last words too. */
 void rf_call_show_prompt(const rf_call *call, int prompt_tokens, rf_str prompt);
 
-/* status.c */
+/* status.c and metrics.c */
 json_t *rf_speculation_json(const rf_engine_status *status); /* by method, if the model runs here */
 bool rf_route_health(const rf_call *call, rf_error *err);
 bool rf_route_models(const rf_call *call, rf_error *err);

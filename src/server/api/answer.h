@@ -64,8 +64,14 @@ typedef struct {
 extern const rf_dialect rf_chat_dialect, rf_completions_dialect, rf_responses_dialect, rf_messages_dialect,
     rf_llama_completion_dialect, rf_llama_infill_dialect, rf_dashboard_dialect;
 
-void rf_messages_read_prompt(rf_reader *reader);    /* the part of that dialect's `read` that counting tokens needs */
-void rf_completions_read_prompt(rf_reader *reader); /* that dialect's `read`, without its default of 16 tokens */
+/* The readers that other routes build on. */
+void rf_chat_read(rf_reader *reader, rf_thinking_mode thinking); /* `thinking` is for a request that does not say */
+void rf_completions_read_prompt(rf_reader *reader);              /* without the default of 16 tokens */
+void rf_messages_read_prompt(rf_reader *reader);                 /* only what counting tokens needs */
+
+/* Anthropic's error and ping events, which the dashboard's stream has too. */
+void rf_messages_fail(rf_answer *answer);
+void rf_messages_heartbeat(rf_answer *answer);
 
 /* Responds, unless it fails before the first byte. */
 bool rf_answer_serve(const rf_call *call, const rf_dialect *dialect, rf_error *err);

@@ -54,7 +54,7 @@ static void read_relayed(rf_reader *reader)
     rf_read_relayed(reader);
 }
 
-static void read_chat(rf_reader *reader)
+void rf_chat_read(rf_reader *reader, rf_thinking_mode thinking)
 {
     rf_field body = reader->body;
     read_messages(reader);
@@ -70,16 +70,21 @@ static void read_chat(rf_reader *reader)
     rf_read_max_tokens(reader, rf_field_get(body, "n_predict"));
     rf_read_max_tokens(reader, rf_field_either(body, "max_completion_tokens", "max_tokens"));
     rf_read_stops(reader, rf_field_get(body, "stop"));
-    rf_read_thinking(reader, false);
+    rf_read_thinking(reader, thinking);
     rf_field reasoning_format = rf_field_get(body, "reasoning_format");
-    reader->form.inlines_reasoning = reasoning_format.value
-                                         ? rf_field_is(reasoning_format, "none")
-                                         : reader->lease->defaults->reasoning_format == RF_REASONING_INLINE;
+    reader->options.inlines_reasoning = reasoning_format.value
+                                            ? rf_field_is(reasoning_format, "none")
+                                            : reader->lease->defaults->reasoning_format == RF_REASONING_INLINE;
     rf_read_tools(reader);
     rf_read_format(reader, rf_field_get(body, "response_format"));
     int n_top = (int)rf_field_integer(rf_field_get(body, "top_logprobs"), 0, RF_MAX_TOP_LOGPROBS, 0);
     if (rf_field_flag(rf_field_get(body, "logprobs"), n_top > 0))
         reader->request->top_logprobs = n_top;
+}
+
+static void read_chat(rf_reader *reader)
+{
+    rf_chat_read(reader, RF_THINKING_AUTO);
 }
 
 /* A tool call with `text` as its arguments. In a stream, only the first delta has the call's id and name. */
@@ -101,17 +106,15 @@ static json_t *logprobs_json(const rf_choice *choice, rf_token_range range)
 static json_t *whole_choice(const rf_choice *choice)
 {
     json_t *calls = json_array();
-    bool has_text = false, has_reasoning = false;
     for (size_t i = 0; i < choice->parts.n; i++) {
         const rf_answer_part *part = &choice->parts.items[i];
-        has_text |= part->kind == RF_ANSWER_TEXT;
-        has_reasoning |= part->kind == RF_ANSWER_REASONING;
         if (rf_part_is_call(part))
             calls = rf_json_push(calls, call_json(part, rf_buf_str(&part->text), true));
     }
+    bool has_text = rf_choice_has(choice, RF_ANSWER_TEXT);
     json_t *content = has_text || !choice->n_calls ? rf_choice_text(choice, RF_ANSWER_TEXT) : json_null();
     json_t *message = json_pack("{s:s, s:o, s:n}", "role", "assistant", "content", content, "refusal");
-    if (has_reasoning)
+    if (rf_choice_has(choice, RF_ANSWER_REASONING))
         message = rf_json_with(message, "reasoning_content", rf_choice_text(choice, RF_ANSWER_REASONING));
     if (choice->n_calls)
         message = rf_json_with(message, "tool_calls", json_incref(calls));

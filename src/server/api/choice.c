@@ -1,5 +1,23 @@
 #include "server/api/choice.h"
 
+json_t *rf_part_arguments(const rf_answer_part *part, rf_error *err)
+{
+    bool has_none = !part->text.n && !part->is_cut_short;
+    json_t *arguments = rf_json_parse(has_none ? RF_STR("{}") : rf_buf_str(&part->text), err);
+    if (json_is_object(arguments))
+        return arguments;
+    json_decref(arguments);
+    return NULL;
+}
+
+bool rf_choice_has(const rf_choice *choice, rf_answer_part_kind kind)
+{
+    for (size_t i = 0; i < choice->parts.n; i++)
+        if (choice->parts.items[i].kind == kind)
+            return true;
+    return false;
+}
+
 json_t *rf_choice_text(const rf_choice *choice, rf_answer_part_kind kind)
 {
     rf_buf text = {0};

@@ -26,6 +26,9 @@ static inline bool rf_part_is_call(const rf_answer_part *part)
     return part->kind == RF_ANSWER_CALL || part->kind == RF_ANSWER_CUSTOM_CALL;
 }
 
+/* A call's arguments as an object. NULL if they are not one, as when the call was cut short, or with RF_ERR_MEMORY. */
+json_t *rf_part_arguments(const rf_answer_part *part, rf_error *err);
+
 typedef struct {
     rf_token token;
     float logprob;
@@ -64,6 +67,8 @@ static inline rf_token_range rf_choice_loose_tokens(const rf_choice *choice)
 {
     return (rf_token_range){choice->n_tokens_in_parts, choice->tokens.n};
 }
+
+bool rf_choice_has(const rf_choice *choice, rf_answer_part_kind kind);
 
 /* The text of all parts of that kind; NULL when out of memory. */
 json_t *rf_choice_text(const rf_choice *choice, rf_answer_part_kind kind);

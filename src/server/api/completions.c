@@ -27,7 +27,7 @@ void rf_completions_read_prompt(rf_reader *reader)
     if (echo) {
         rf_buf text = {0};
         rf_prompt_spell(&text, request, reader->tokenizer);
-        reader->form.echo = rf_reader_keep(reader, &text);
+        reader->options.echo = rf_reader_keep(reader, &text);
     }
 
     rf_field suffix = rf_field_get(body, "suffix");

@@ -54,21 +54,22 @@ static void read_settings(rf_reader *reader)
                       "needs a model in this server; use `logprobs` in /v1/completions");
     request->post_sampling_probs = rf_field_flag(rf_field_get(body, "post_sampling_probs"), false);
 
-    bool is_constrained = request->schema || rf_json_str(json_object_get(body.value, "grammar")).n;
+    bool is_constrained = request->schema || request->grammar.n;
     if (request->ignore_eos && reader->lease->model && !is_constrained)
         ban_stop_tokens(reader);
 
     /* Editors send these with every request, and trim the reply themselves. */
     if (json_number_value(rf_field_get(body, "n_indent").value) > 0 ||
         json_number_value(rf_field_get(body, "t_max_predict_ms").value) > 0)
-        reader->form.note = "n_indent and t_max_predict_ms do not end a reply here; n_predict and stop do";
+        reader->options.note = "n_indent and t_max_predict_ms do not end a reply here; n_predict and stop do";
 }
 
 static void read_completion(rf_reader *reader)
 {
     read_settings(reader);
     rf_read_prompt(reader, rf_field_need(reader->body, "prompt"));
-    rf_read_rest(reader, "prompt n n_cmpl n_predict max_tokens stop n_probs return_tokens response_fields id_slot");
+    rf_read_forwarded(reader,
+                      "prompt n n_cmpl n_predict max_tokens stop n_probs return_tokens response_fields id_slot");
 }
 
 static void read_infill(rf_reader *reader)

@@ -52,8 +52,8 @@ void rf_messages_read_prompt(rf_reader *reader)
 {
     rf_field body = reader->body, messages = rf_field_need(body, "messages");
     rf_read_tools(reader);
-    json_object_clear(reader->form.tools); /* this API has no custom tools or namespaces to map calls back to */
-    if (reader->tokenizer)                 /* an upstream parses calls only to the tools that it lists in the prompt */
+    json_object_clear(reader->options.tools); /* this API has no custom tools or namespaces to map calls back to */
+    if (reader->tokenizer) /* an upstream parses calls only to the tools that it lists in the prompt */
         rf_defer_tools(reader);
     rf_transcript_system(reader, rf_field_get(body, "system"));
     if (!rf_field_count(messages))
@@ -61,7 +61,7 @@ void rf_messages_read_prompt(rf_reader *reader)
     for (size_t i = 0; i < rf_field_count(messages); i++)
         read_message(reader, rf_field_at(messages, i));
     rf_transcript_end(reader, messages, true);
-    rf_read_thinking(reader, true);
+    rf_read_thinking(reader, RF_THINKING_OFF);
     read_thinking_retention(reader);
 }
 
@@ -75,19 +75,16 @@ static void read_messages(rf_reader *reader)
     rf_read_max_tokens(reader, rf_field_need(body, "max_tokens"));
     rf_read_stops(reader, rf_field_get(body, "stop_sequences"));
     rf_read_format(reader, format.value ? format : rf_field_get(body, "output_format"));
-    rf_read_rest(reader, "messages system max_tokens stop_sequences output_format metadata mcp_servers container "
-                         "service_tier context_management cache_control");
+    rf_read_forwarded(reader, "messages system max_tokens stop_sequences output_format metadata mcp_servers container "
+                              "service_tier context_management cache_control");
 }
 
 /* Arguments that were truncated do not parse, and become an empty object. */
-static json_t *input_json(rf_str arguments)
+static json_t *input_json(const rf_answer_part *part)
 {
     rf_error problem = {0};
-    json_t *input = rf_json_parse(arguments, &problem);
-    if (json_is_object(input))
-        return input;
-    json_decref(input);
-    return problem.code == RF_ERR_MEMORY ? NULL : json_object();
+    json_t *input = rf_part_arguments(part, &problem);
+    return input || problem.code == RF_ERR_MEMORY ? input : json_object();
 }
 
 static json_t *block_json(const rf_answer_part *part)
@@ -99,7 +96,7 @@ static json_t *block_json(const rf_answer_part *part)
         return json_pack("{s:s, s:o, s:s}", "type", "thinking", "thinking", rf_json_string(text), "signature",
                          part->is_open ? "" : SIGNATURE);
     return json_pack("{s:s, s:s+, s:o, s:o}", "type", "tool_use", "id", "toolu_", part->id.text, "name",
-                     rf_json_string(rf_cstr(part->name)), "input", input_json(text));
+                     rf_json_string(rf_cstr(part->name)), "input", input_json(part));
 }
 
 /* Clients add up the three input counts, so each token is counted in only one. */
@@ -175,12 +172,12 @@ static void end(rf_answer *answer)
     rf_answer_emit(answer, rf_answer_with_report(answer, json_pack("{s:s}", "type", "message_stop")));
 }
 
-static void fail(rf_answer *answer)
+void rf_messages_fail(rf_answer *answer)
 {
     rf_answer_emit(answer, rf_anthropic_error(rf_error_status(&answer->error), &answer->error));
 }
 
-static void heartbeat(rf_answer *answer)
+void rf_messages_heartbeat(rf_answer *answer)
 {
     rf_answer_emit(answer, json_pack("{s:s}", "type", "ping"));
 }
@@ -193,6 +190,6 @@ const rf_dialect rf_messages_dialect = {
     .grow_part = grow_part,
     .close_part = close_part,
     .end = end,
-    .fail = fail,
-    .heartbeat = heartbeat,
+    .fail = rf_messages_fail,
+    .heartbeat = rf_messages_heartbeat,
 };

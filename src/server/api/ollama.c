@@ -6,25 +6,15 @@
 #include "server/api/openai.h"
 #include "server/parse/ollama_context.h"
 
-/* In Ollama, a model that can think does so unless it is told not to. */
-static void think_by_default(rf_reader *reader)
-{
-    json_t *variables = reader->request->chat.variables;
-    if (!reader->lease->model || !variables || json_object_get(variables, "enable_thinking"))
-        return;
-    if (json_object_set_new(variables, "enable_thinking", json_true()) != 0)
-        (void)rf_fail_memory(reader->body.err);
-}
-
 static void read_request(rf_reader *reader)
 {
-    if (rf_field_get(reader->body, "messages").value) {
-        rf_chat_dialect.read(reader);
-        think_by_default(reader);
-    } else {
+    /* In Ollama, a model that can think does so unless it is told not to. An upstream has its own default. */
+    if (rf_field_get(reader->body, "messages").value)
+        rf_chat_read(reader, reader->lease->model ? RF_THINKING_ON : RF_THINKING_AUTO);
+    else
         rf_completions_read_prompt(reader);
-    }
-    rf_read_rest(reader, "messages prompt max_tokens stop response_format continue_final_message reasoning_format");
+    rf_read_forwarded(reader,
+                      "messages prompt max_tokens stop response_format continue_final_message reasoning_format");
 }
 
 /* Objects */
@@ -82,23 +72,18 @@ static json_t *with_totals(const rf_answer *answer, json_t *object)
                         rf_ollama_context_json(messages, rf_choice_text(answer->choice, RF_ANSWER_TEXT)));
 }
 
-/* A call's arguments as an object, or NULL if they are none, as in a call that was cut short. Ollama has no form for
- * such a call, so its arguments are sent as text. */
-static json_t *parse_arguments(const rf_answer_part *part)
+/* NULL unless the part is a call with an object of arguments. Ollama has no form for another call, such as one that was
+ * cut short, so its arguments are sent as text. */
+static json_t *call_json(const rf_answer_part *part, rf_status *failure)
 {
-    rf_error ignored;
-    bool has_none = !part->text.n && !part->is_cut_short;
-    json_t *arguments = has_none ? json_object() : rf_json_parse(rf_buf_str(&part->text), &ignored);
-    if (json_is_object(arguments))
-        return arguments;
-    json_decref(arguments);
-    return NULL;
-}
-
-static json_t *call_json(const rf_answer_part *part, json_t *arguments)
-{
-    return json_pack("{s:s+, s:{s:i, s:o, s:o}}", "id", "call_", part->id.text, "function", "index", part->call_index,
-                     "name", rf_json_string(rf_cstr(part->name)), "arguments", arguments);
+    rf_error problem = {0};
+    json_t *arguments = rf_part_is_call(part) ? rf_part_arguments(part, &problem) : NULL, *call = NULL;
+    if (arguments)
+        call = json_pack("{s:s+, s:{s:i, s:o, s:o}}", "id", "call_", part->id.text, "function", "index",
+                         part->call_index, "name", rf_json_string(rf_cstr(part->name)), "arguments", arguments);
+    if (problem.code == RF_ERR_MEMORY || (arguments && !call))
+        *failure = RF_ERR_MEMORY;
+    return call;
 }
 
 static json_t *whole(const rf_answer *answer)
@@ -106,18 +91,15 @@ static json_t *whole(const rf_answer *answer)
     const rf_choice *choice = answer->choice;
     json_t *calls = json_array(), *more = json_object();
     rf_buf text = {0};
-    bool has_reasoning = false;
     for (size_t i = 0; i < choice->parts.n; i++) {
         const rf_answer_part *part = &choice->parts.items[i];
-        json_t *arguments = rf_part_is_call(part) ? parse_arguments(part) : NULL;
-        if (arguments)
-            calls = rf_json_push(calls, call_json(part, arguments));
-        else if (part->kind == RF_ANSWER_REASONING)
-            has_reasoning = true;
-        else
+        json_t *call = call_json(part, &text.failure);
+        if (call)
+            calls = rf_json_push(calls, call);
+        else if (part->kind != RF_ANSWER_REASONING)
             rf_buf_put(&text, rf_buf_str(&part->text));
     }
-    if (has_reasoning)
+    if (rf_choice_has(choice, RF_ANSWER_REASONING))
         more = rf_json_with(more, "thinking", rf_choice_text(choice, RF_ANSWER_REASONING));
     if (!calls || json_array_size(calls))
         more = rf_json_with(more, "tool_calls", json_incref(calls));
@@ -154,9 +136,9 @@ static void close_part(rf_answer *answer, const rf_answer_part *part)
 {
     if (!rf_part_is_call(part))
         return;
-    json_t *arguments = parse_arguments(part);
-    if (arguments)
-        write_piece(answer, RF_STR(""), json_pack("{s:[o]}", "tool_calls", call_json(part, arguments)), part->tokens);
+    json_t *call = call_json(part, &answer->out.text.failure);
+    if (call)
+        write_piece(answer, RF_STR(""), json_pack("{s:[o]}", "tool_calls", call), part->tokens);
     else
         write_piece(answer, rf_buf_str(&part->text), json_object(), part->tokens);
 }

@@ -77,12 +77,12 @@ static void read_response(rf_reader *reader)
 
     rf_read_settings(reader);
     rf_read_max_tokens(reader, rf_field_get(body, "max_output_tokens"));
-    rf_read_thinking(reader, false);
+    rf_read_thinking(reader, RF_THINKING_AUTO);
     rf_read_tools(reader);
     rf_read_format(reader, rf_field_get(rf_field_get(body, "text"), "format"));
     read_logprobs(reader);
-    rf_read_rest(reader, "input instructions max_output_tokens max_tool_calls text include top_logprobs store "
-                         "metadata truncation previous_response_id conversation prompt background");
+    rf_read_forwarded(reader, "input instructions max_output_tokens max_tool_calls text include top_logprobs store "
+                              "metadata truncation previous_response_id conversation prompt background");
 }
 
 typedef struct {

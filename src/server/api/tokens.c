@@ -123,7 +123,7 @@ static bool render(const rf_call *call, void (*read)(rf_reader *reader), rf_prom
 
 static void read_for_template(rf_reader *reader)
 {
-    rf_chat_dialect.read(reader);
+    rf_chat_read(reader, RF_THINKING_AUTO);
     reader->request->chat.no_opening = !rf_field_flag(rf_field_get(reader->body, "add_generation_prompt"), true);
 }
 

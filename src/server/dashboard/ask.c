@@ -4,11 +4,11 @@
 
 static void read_question(rf_reader *reader)
 {
-    rf_chat_dialect.read(reader);
-    rf_read_rest(reader, "messages max_tokens");
+    rf_chat_read(reader, RF_THINKING_AUTO);
+    rf_read_forwarded(reader, "messages max_tokens");
     reader->request->compress.tells_kept = true;
-    reader->form.streamed = true;
-    reader->form.n_choices = 1;
+    reader->options.streamed = true;
+    reader->options.n_choices = 1;
 }
 
 static void begin(rf_answer *answer)
@@ -42,22 +42,12 @@ static void end(rf_answer *answer)
                              "report", rf_activity_report_json(&answer->report)));
 }
 
-static void fail(rf_answer *answer)
-{
-    rf_answer_emit(answer, rf_anthropic_error(rf_error_status(&answer->error), &answer->error));
-}
-
-static void heartbeat(rf_answer *answer)
-{
-    rf_answer_emit(answer, json_pack("{s:s}", "type", "ping"));
-}
-
 const rf_dialect rf_dashboard_dialect = {
     .read = read_question,
     .begin = begin,
     .progress = progress,
     .grow_part = grow_part,
     .end = end,
-    .fail = fail,
-    .heartbeat = heartbeat,
+    .fail = rf_messages_fail,
+    .heartbeat = rf_messages_heartbeat,
 };

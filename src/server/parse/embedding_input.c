@@ -1,5 +1,7 @@
 #include "server/parse/embedding_input.h"
 
+#include "server/parse/prompt.h"
+
 enum { INPUTS_PER_CHECK = 64 }; /* for a hang-up */
 
 static bool read_parts(rf_embedding_input *in, rf_field list)
@@ -56,17 +58,9 @@ static bool read_input(rf_embedding_input *in, rf_field field, int index)
     return true;
 }
 
-static bool is_one_input(const json_t *value)
-{
-    for (size_t i = 0; i < json_array_size(value); i++)
-        if (json_is_number(json_array_get(value, i)))
-            return true;
-    return !json_array_size(value);
-}
-
 bool rf_embedding_input_read(rf_embedding_input *in, rf_field field, const rf_exchange *exchange)
 {
-    bool is_one = is_one_input(field.value);
+    bool is_one = !rf_has_several_prompts(field.value);
     size_t n_inputs = is_one ? 1 : rf_field_count(field);
     if (n_inputs > RF_MAX_RETRIEVAL_INPUTS)
         rf_field_fail(field, RF_ERR_INPUT, "has more than %d inputs; send several requests", RF_MAX_RETRIEVAL_INPUTS);

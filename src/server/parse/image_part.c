@@ -47,13 +47,13 @@ bool rf_image_part_read(rf_reader *reader, rf_field part, rf_field data, rf_mess
         rf_field_fail(part, cause.code, "is an image, but %s", cause.message);
         return false;
     }
-    if (reader->form.n_images == RF_MAX_REQUEST_IMAGES) {
+    if (reader->options.n_images == RF_MAX_REQUEST_IMAGES) {
         rf_field_fail(part, RF_ERR_INPUT, "is one image too many; send at most %d", RF_MAX_REQUEST_IMAGES);
         return false;
     }
     bool ok = rf_image_part_open(&image->image, part, data, &reader->request->arena);
     if (!ok && !reader->request->is_relayed)
         return false;
-    reader->form.n_images++;
+    reader->options.n_images++;
     return true; /* what riffle cannot read of a relayed request is for the upstream to judge */
 }

@@ -29,7 +29,7 @@ rf_request *rf_read_request(void (*read)(rf_reader *reader), json_t *body, const
                         .lease = lease,
                         .tokenizer = lease->tokenizer,
                         .choice = choice,
-                        .form = {.n_choices = 1}};
+                        .options = {.n_choices = 1}};
     reader.request = rf_request_new(err);
     if (!reader.request)
         return NULL;
@@ -50,7 +50,7 @@ rf_request *rf_read_request(void (*read)(rf_reader *reader), json_t *body, const
     rf_buf_free(&reader.content);
     rf_buf_free(&reader.reasoning);
     json_decref(options->tools);
-    *options = reader.form;
+    *options = reader.options;
     if (!err->code)
         return reader.request;
     rf_request_free(reader.request);

@@ -33,7 +33,7 @@ typedef struct {
     int choice;                    /* the index of the choice to read */
 
     rf_request *request;
-    rf_reply_options form;
+    rf_reply_options options;
 
     RF_ARRAY(rf_message) messages; /* the last is still being built, from these four: */
     rf_buf content, reasoning;
@@ -64,10 +64,13 @@ void rf_read_riffle(rf_reader *reader);   /* the "riffle" object; rf_read_settin
 void rf_read_max_tokens(rf_reader *reader, rf_field limit);
 void rf_read_stops(rf_reader *reader, rf_field stops);
 int rf_read_choices(rf_reader *reader, size_t n_prompts); /* reads `n`; returns the index of this choice's prompt */
-void rf_read_thinking(rf_reader *reader, bool by_default_off);
 void rf_read_format(rf_reader *reader, rf_field format);
 rf_token rf_read_token(rf_field id, const rf_tokenizer *tokenizer);
 void rf_read_tokens(rf_field list, const rf_tokenizer *tokenizer, rf_token *out); /* out[rf_field_count(list)] */
+
+/* thinking.c */
+
+void rf_read_thinking(rf_reader *reader, rf_thinking_mode by_default); /* with RF_THINKING_AUTO the template decides */
 
 /* sampling.c */
 
@@ -84,7 +87,7 @@ void rf_read_defaults(rf_reader *reader, const rf_request_defaults *defaults);
 void rf_read_relayed(rf_reader *reader);
 
 /* Collects the fields to forward to an upstream: all except `own_fields`, which are separated by spaces. */
-void rf_read_rest(rf_reader *reader, const char *own_fields);
+void rf_read_forwarded(rf_reader *reader, const char *own_fields);
 
 /* transcript.c */
 

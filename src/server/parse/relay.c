@@ -25,15 +25,15 @@ void rf_read_relayed(rf_reader *reader)
     rf_field body = reader->body;
     json_t *tools = rf_field_get(body, "tools").value;
     reader->request->chat.tools = json_array_size(tools) ? tools : NULL;
-    reader->form.streamed = rf_field_flag(rf_field_get(body, "stream"), false);
-    reader->form.n_relayed_logprobs = count_logprobs(body.value);
+    reader->options.streamed = rf_field_flag(rf_field_get(body, "stream"), false);
+    reader->options.n_relayed_logprobs = count_logprobs(body.value);
     rf_field limit = rf_field_either(body, "max_completion_tokens", "max_tokens");
     rf_read_max_tokens(reader, limit);
     bool has_default_limit = !limit.value && reader->request->max_tokens >= 0;
     if (has_default_limit && json_object_set_new(body.value, "max_tokens", json_integer(reader->request->max_tokens)))
         (void)rf_fail_memory(body.err);
     rf_read_riffle(reader);
-    rf_read_rest(reader, "");
+    rf_read_forwarded(reader, "");
 }
 
 static void drop_fields(json_t *object, const char *names)
@@ -45,7 +45,7 @@ static void drop_fields(json_t *object, const char *names)
     }
 }
 
-void rf_read_rest(rf_reader *reader, const char *own_fields)
+void rf_read_forwarded(rf_reader *reader, const char *own_fields)
 {
     /* The fields that riffle translates for the upstream, in any API. */
     static const char translated[] = "json_schema output_config reasoning reasoning_effort thinking enable_thinking "

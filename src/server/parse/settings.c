@@ -1,4 +1,4 @@
-/* settings.c: reads a request's settings: stop strings, thinking, output format and the `riffle` object. */
+/* settings.c: reads a request's settings: length, stop strings, output format and the `riffle` object. */
 #include <limits.h>
 
 #include "base/macros.h"
@@ -88,10 +88,11 @@ void rf_read_settings(rf_reader *reader)
         rf_field_fail(lazy, RF_ERR_UNSUPPORTED, "is not supported; begin the grammar with a rule for free text");
     reader->request->grammar = rf_field_text(rf_field_get(body, "grammar"));
     reader->request->schema = rf_field_object(rf_field_get(body, "json_schema"));
-    reader->form.streamed = rf_field_flag(rf_field_get(body, "stream"), false);
-    reader->form.with_usage = rf_field_flag(rf_field_get(rf_field_get(body, "stream_options"), "include_usage"), false);
+    reader->options.streamed = rf_field_flag(rf_field_get(body, "stream"), false);
+    reader->options.with_usage =
+        rf_field_flag(rf_field_get(rf_field_get(body, "stream_options"), "include_usage"), false);
     reader->request->reports_prefill =
-        rf_field_flag(rf_field_get(body, "return_progress"), false) && reader->form.streamed;
+        rf_field_flag(rf_field_get(body, "return_progress"), false) && reader->options.streamed;
     rf_read_sampling(reader);
     rf_read_riffle(reader);
 }
@@ -103,86 +104,10 @@ int rf_read_choices(rf_reader *reader, size_t n_prompts)
     if (n * n_prompts > RF_MAX_CHOICES)
         rf_field_fail(field, RF_ERR_INPUT, "times the number of prompts is %zu; ask for at most %d replies at a time",
                       n * n_prompts, RF_MAX_CHOICES);
-    reader->form.n_choices = n * (int)n_prompts;
-    reader->form.shares_prompt = reader->choice % n > 0;
+    reader->options.n_choices = n * (int)n_prompts;
+    reader->options.shares_prompt = reader->choice % n > 0;
     reader->request->sampling.seed += reader->choice % n;
     return reader->choice / n;
-}
-
-static void set_variable(rf_reader *reader, const char *name, json_t *value)
-{
-    if (json_object_set_new(reader->request->chat.variables, name, value) != 0)
-        (void)rf_fail_memory(reader->body.err);
-}
-
-/* The lowest limit wins. A negative one is none. */
-static void limit_reasoning(rf_request *request, long long n_tokens)
-{
-    if (n_tokens >= 0 && (request->max_reasoning < 0 || n_tokens < request->max_reasoning))
-        request->max_reasoning = (int)RF_MIN(n_tokens, INT_MAX / 2);
-}
-
-/* The fields of Anthropic, OpenRouter, llama-server and vLLM. Any of them replaces --reasoning-budget. */
-static void read_reasoning_budget(rf_reader *reader)
-{
-    rf_field body = reader->body;
-    rf_field fields[] = {
-        rf_field_get(rf_field_get(body, "thinking"), "budget_tokens"),
-        rf_field_get(rf_field_get(body, "reasoning"), "max_tokens"),
-        rf_field_either(body, "reasoning_budget_tokens", "thinking_budget_tokens"),
-        rf_field_get(body, "thinking_token_budget"),
-    };
-    for (size_t i = 0; i < RF_COUNT(fields); i++)
-        if (fields[i].value)
-            reader->request->max_reasoning = -1;
-    for (size_t i = 0; i < RF_COUNT(fields); i++)
-        limit_reasoning(reader->request, rf_field_integer(fields[i], -1, LLONG_MAX, -1));
-}
-
-/* Templates use different names for the efforts above "medium", and fail on one that they do not know. So those efforts
- * are not passed on as a variable, and reach only the templates that are known to take "high". */
-static void read_effort(rf_reader *reader, rf_field field, bool also_switches_thinking)
-{
-    enum { NONE, MINIMAL, LOW, MEDIUM };
-    static const int budgets[] = {[MINIMAL] = 512, [LOW] = 2048, [MEDIUM] = 8192};
-    int effort = rf_field_word(field, "none, minimal, low, medium, high, xhigh, max", -1);
-    if (effort >= 0 && also_switches_thinking)
-        set_variable(reader, "enable_thinking", json_boolean(effort >= LOW));
-    if (effort > MEDIUM)
-        reader->request->chat.effort = RF_EFFORT_HIGH;
-    else if (effort >= 0)
-        reader->request->chat.effort = effort == MEDIUM ? RF_EFFORT_MEDIUM : RF_EFFORT_LOW;
-    if (effort == LOW || effort == MEDIUM)
-        set_variable(reader, "reasoning_effort", json_incref(field.value));
-    if (effort > NONE && effort <= MEDIUM)
-        limit_reasoning(reader->request, budgets[effort]);
-}
-
-/* Each API has its own thinking switch, and clients mix them. If several are given, the last one read here wins. */
-void rf_read_thinking(rf_reader *reader, bool by_default_off)
-{
-    rf_field body = reader->body, reasoning = rf_field_get(body, "reasoning");
-    reader->request->chat.variables = rf_reader_hold(reader, json_object());
-    if (!reader->request->chat.variables)
-        return;
-    if (by_default_off)
-        set_variable(reader, "enable_thinking", json_false());
-    read_reasoning_budget(reader);
-    read_effort(reader, rf_field_get(rf_field_get(body, "output_config"), "effort"), false);
-    read_effort(reader, rf_field_get(body, "reasoning_effort"), true);
-    read_effort(reader, rf_field_get(reasoning, "effort"), true);
-
-    rf_field type = rf_field_get(rf_field_get(body, "thinking"), "type");
-    if (rf_field_text(type).p)
-        set_variable(reader, "enable_thinking", json_boolean(!rf_field_is(type, "disabled")));
-    rf_field flags[] = {rf_field_get(reasoning, "enabled"), rf_field_get(body, "enable_thinking")};
-    for (size_t i = 0; i < RF_COUNT(flags); i++)
-        if (flags[i].value)
-            set_variable(reader, "enable_thinking", json_boolean(rf_field_flag(flags[i], false)));
-
-    const char *name;
-    json_t *value, *given = rf_field_object(rf_field_get(body, "chat_template_kwargs"));
-    json_object_foreach(given, name, value) set_variable(reader, name, json_incref(value));
 }
 
 void rf_read_format(rf_reader *reader, rf_field format)

@@ -95,8 +95,8 @@ static void add_function(rf_reader *reader, rf_field tool, rf_str tool_namespace
     json_t *entry = json_pack("{s:s, s:o}", "type", "function", "function", function);
     json_t *client_tool =
         json_pack("{s:o, s:s*, s:b}", "name", rf_json_string(name), "namespace", tool_namespace.p, "custom", custom);
-    reader->form.tools = rf_json_with(reader->form.tools, full_name.p, client_tool);
-    if (json_array_append_new(reader->request->chat.tools, entry) != 0 || !reader->form.tools)
+    reader->options.tools = rf_json_with(reader->options.tools, full_name.p, client_tool);
+    if (json_array_append_new(reader->request->chat.tools, entry) != 0 || !reader->options.tools)
         (void)rf_fail_memory(tool.err);
     if (rf_field_flag(rf_field_get(tool, "strict"), false))
         mark_strict(reader, full_name);
@@ -129,7 +129,7 @@ static rf_str chosen_name(rf_reader *reader, rf_field choice)
 {
     rf_field tool = unwrap(choice);
     rf_str full_name = rf_tool_name(reader, rf_field_text(rf_field_get(choice, "namespace")), read_name(tool));
-    if (!json_object_getn(reader->form.tools, full_name.p, full_name.n))
+    if (!json_object_getn(reader->options.tools, full_name.p, full_name.n))
         rf_field_fail(rf_field_get(tool, "name"), RF_ERR_INPUT, "is '%.64s', which is not in `tools`; name one that is",
                       full_name.p);
     return full_name;
@@ -176,7 +176,7 @@ void rf_read_more_tools(rf_reader *reader, rf_field tools)
     if (!reader->request->chat.tools) {
         reader->request->chat.tools = rf_reader_hold(reader, json_array());
         if (reader->request->chat.tools)
-            reader->form.tools = json_object();
+            reader->options.tools = json_object();
     }
     add_tools(reader, tools, (rf_str){0});
 }

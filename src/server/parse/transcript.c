@@ -44,7 +44,7 @@ void rf_transcript_begin(rf_reader *reader, rf_role role)
     if (role != RF_SYSTEM)
         reader->attachment_error.code = RF_OK; /* the attachment is no longer in the newest turn */
     if (role == RF_ASSISTANT)
-        reader->form.n_left_out = 0;
+        reader->options.n_left_out = 0;
     if (role == RF_SYSTEM && reader->messages.n == 1 && current_role_is(reader, RF_SYSTEM))
         reader->separator = "\n\n";
     else
@@ -99,7 +99,7 @@ static void add_placeholder(rf_reader *reader, const char *note, const rf_error 
         destination = &reader->attachment_error;
     if (destination && !destination->code)
         *destination = *problem;
-    reader->form.n_left_out++;
+    reader->options.n_left_out++;
     add_text(reader, rf_cstr(note));
 }
 
@@ -160,9 +160,9 @@ static void add_attachment(rf_reader *reader, rf_field part, rf_str type, rf_fie
         return;
     }
     if (data.value) {
-        rf_pdf_warning warning = rf_attachment_decode(&text, data, &reader->form.pdfs);
+        rf_pdf_warning warning = rf_attachment_decode(&text, data, &reader->options.pdfs);
         if (*warning.text)
-            reader->form.note = "some of a PDF had no text that could be read";
+            reader->options.note = "some of a PDF had no text that could be read";
     } else {
         rf_field_fail(part, RF_ERR_UNSUPPORTED,
                       "has the type '%.40s', but riffle reads only text and images that are in the request, not audio, "

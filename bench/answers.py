@@ -4,8 +4,7 @@
     riffle serve --model MODEL --min-saving 0 &
     bench/answers.py http://127.0.0.1:8080 CASES.jsonl
 
-A case is a line of {"document", "question", "answers": [...]}, with an optional "set" that names its row.
-bench/public_cases.py writes such a file from two public data sets. The model must be able to read each document whole.
+bench/public_cases.py writes the cases, and describes their format. The model must be able to read each document whole.
 A reply is right if it contains every number, and 60% of the other words, of one of the answers.
 
 "lost" counts the cases that only the full prefill gets right, and "won" the reverse. "read" is the mean share of the

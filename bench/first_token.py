@@ -8,7 +8,7 @@ It starts the server itself, on a free port and with an empty cache. TEXT is pro
 the longest prompt. Each request shuffles them anew, so that nothing of it is cached. The last compressed conversation
 then gets a follow-up, and another after the server has been restarted.
 
-With --look-ups, TEXT has a line of {"document", "question"} for each request, which is sent with default settings.
+With --look-ups, TEXT has cases from bench/public_cases.py, and each is sent with default settings.
 """
 
 import argparse

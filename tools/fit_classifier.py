@@ -16,7 +16,7 @@ STEM_BYTES, LEAST_WEIGHT = 6, 0.1
 
 
 def features(request: str) -> list[str]:
-    """As breadth.c makes them: each stem, and each pair of neighbours, with ^ before the first."""
+    """As classifier.c makes them: each stem, and each pair of neighbours, with ^ before the first."""
     stems = []
     for word in re.finditer("[A-Za-z0-9]+|[?]", re.sub("[？؟]", "?", request)):
         is_name = re.fullmatch("[A-Z][a-z].*", word[0]) and re.search("[A-Za-z,] $", word.string[: word.start()])
@@ -36,7 +36,7 @@ def main(path: str) -> None:
 
     kept = [(name, w) for name, w in zip(names, weights, strict=False) if abs(w) >= LEAST_WEIGHT]
     table = " ".join(f'{{"{name}",~{round(100 * w)}}},'.replace(" ", "~") for name, w in kept)
-    print("/* breadth_weights.h: made by tools/fit_classifier.py. Hundredths of a logit, in strcmp's order. */")
+    print("/* classifier_weights.h: made by tools/fit_classifier.py. Hundredths of a logit, in strcmp's order. */")
     print(f"#pragma once\n\nenum {{ BIAS = {round(100 * weights[-1])} }};\n\n/* clang-format off */")
     print("static const struct weighted {\n    const char *feature;\n    int weight;\n} weights[] = {")
     print(

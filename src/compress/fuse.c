@@ -6,7 +6,7 @@
 
 enum { N_SIGNAL_FEATURES = RF_RERANKER_PASSAGE + 1, BRIEF_BYTES = 170, USUAL_BYTES = 500 };
 
-/* Fitted as `riffle tune` fits them, and then drawn toward round, cautious values; docs/performance.md has the data. */
+/* Fitted as `riffle tune` fits them, and then drawn toward round, cautious values. */
 const rf_features RF_DEFAULT_WEIGHTS = {{
     [RF_WORDS_UNIT] = 0.1f,
     [RF_WORDS_PASSAGE] = 0.15f,
@@ -47,7 +47,7 @@ void rf_signal_results_free(rf_signal_results *results)
 {
     rf_bm25_free(&results->words);
     rf_tokenized_text_free(&results->tokenized);
-    rf_segments_free(&results->segments);
+    rf_segments_free(&results->own_segments);
     free(results->shares);
     free(results->n_read);
     free(results->logits);
@@ -215,7 +215,7 @@ static void set_position_features(fuser *f)
 {
     for (int p = 0; p < f->n_passages; p++) {
         rf_unit_range passage = f->passages[p];
-        size_t n_bytes = rf_segments_text(&f->results->segments, passage.first, passage.end).n;
+        size_t n_bytes = rf_segments_text(f->results->segments, passage.first, passage.end).n;
         f->best[p] = -INFINITY;
         for (int i = passage.first; i < passage.end; i++) {
             f->features[i].of[RF_BREVITY] = logf(USUAL_BYTES / (float)RF_MAX(n_bytes, BRIEF_BYTES));
@@ -277,12 +277,12 @@ static void lay_out_units(const rf_signal_results *results, rf_scores *scores)
 {
     const rf_tokenized_text *tokenized = &results->tokenized;
     for (int i = 0; i < scores->n_units; i++) {
-        rf_segment segment = results->segments.units.items[i];
+        rf_segment segment = results->segments->units.items[i];
         rf_unit *unit = &scores->units[i];
-        unit->span = rf_clean_source_span(&results->segments.clean, segment.span);
+        unit->span = rf_clean_source_span(&results->segments->clean, segment.span);
         unit->needs = segment.needs;
         unit->n_tokens = tokenized->unit_ends ? tokenized->unit_ends[i] - rf_tokenized_text_unit_start(tokenized, i)
-                                              : estimate_tokens(rf_segments_text(&results->segments, i, i + 1));
+                                              : estimate_tokens(rf_segments_text(results->segments, i, i + 1));
         scores->n_tokens += unit->n_tokens;
     }
 }
@@ -306,7 +306,7 @@ static bool score_units(fuser *f, rf_scores *scores, rf_error *err)
 
 rf_scores *rf_fuse(const rf_signal_results *results, const rf_fusion *fusion, rf_features *features, rf_error *err)
 {
-    const rf_segments *segments = &results->segments;
+    const rf_segments *segments = results->segments;
     fuser f = {results,
                fusion,
                segments->units.items,

@@ -8,7 +8,8 @@
 /* The signals' results for one text and question. Start from {0}; it points into itself, so it cannot be moved. */
 typedef struct {
     rf_str text;
-    rf_segments segments;
+    const rf_segments *segments; /* the job's, or else `own_segments` */
+    rf_segments own_segments;
     rf_tokenized_text tokenized; /* if there is a drafter */
     rf_signals signals;          /* those that succeeded */
     rf_bm25 words;

@@ -173,8 +173,8 @@ static bool make_shortlist(const scoring *s, rf_probe_job *job, rf_error *err)
 static bool run_drafter(scoring *s, rf_error *err)
 {
     rf_signal_results *f = s->results;
-    f->shares = rf_alloc(s->probe.n_heads * f->segments.units.n, sizeof *f->shares, err);
-    f->n_read = rf_alloc(f->segments.units.n, sizeof *f->n_read, err);
+    f->shares = rf_alloc(s->probe.n_heads * f->segments->units.n, sizeof *f->shares, err);
+    f->n_read = rf_alloc(f->segments->units.n, sizeof *f->n_read, err);
     rf_probe_job job = {&f->tokenized,  s->short_question,   s->probe,
                         s->job->tenant, .shares = f->shares, .n_read = f->n_read};
     if (!f->shares || !f->n_read || !make_shortlist(s, &job, err))
@@ -192,12 +192,12 @@ static bool run_drafter(scoring *s, rf_error *err)
 static bool run_reranker(scoring *s, rf_error *err)
 {
     rf_signal_results *f = s->results;
-    f->logits = rf_alloc(f->segments.passages.n, sizeof *f->logits, err);
+    f->logits = rf_alloc(f->segments->passages.n, sizeof *f->logits, err);
     if (!f->logits)
         return false;
     double start_ms = rf_now_ms();
     model_task t = {.scoring = s, .signal = RF_RERANKER};
-    t.rerank = rf_rerank_pass_new(s->scorer->reranker, &f->segments, s->short_question, f->logits, err);
+    t.rerank = rf_rerank_pass_new(s->scorer->reranker, f->segments, s->short_question, f->logits, err);
     double tokenising_ms = rf_now_ms() - start_ms;
     bool ok = t.rerank && run_task(&t, estimate_tokens(s->job), err) && rf_rerank_pass_finish(t.rerank, err);
     if (ok && rf_rerank_pass_is_main(t.rerank)) { /* the multilingual model's time includes loading it */
@@ -218,7 +218,7 @@ bool rf_scorer_rerank(rf_scorer *scorer, rf_rerank_pass *pass, size_t n_tokens, 
 static bool run_bm25(scoring *s, rf_error *err)
 {
     double start_ms = rf_now_ms();
-    if (!rf_bm25_score(&s->results->words, &s->results->segments, s->job->question, err))
+    if (!rf_bm25_score(&s->results->words, s->results->segments, s->job->question, err))
         return false;
     s->ms[RF_WORDS] = rf_now_ms() - start_ms;
     return true;
@@ -264,7 +264,7 @@ static void *tokenize_and_run_bm25(void *context)
     bool in_drafter_tokens = drafter && (rf_signals_have(s->job->signals, RF_DRAFTER) || !s->job->counter);
     rf_error problem;
     if (in_drafter_tokens &&
-        !rf_tokenized_text_make(&s->results->tokenized, &s->results->segments, drafter->tokenizer, &problem))
+        !rf_tokenized_text_make(&s->results->tokenized, s->results->segments, drafter->tokenizer, &problem))
         s->tokenizer_failure = problem;
     run_signal(s, RF_WORDS, run_bm25);
     return NULL;
@@ -302,10 +302,11 @@ static bool segment_and_run_signals(scoring *s, rf_error *err)
     rf_signal_results *results = s->results;
     rf_buf question = {0};
     results->text = s->job->text;
-    bool ok = rf_segments_make(&results->segments, results->text, err) &&
-              rf_question_shorten(&question, s->job->question, err);
+    results->segments = s->job->segments ? s->job->segments : &results->own_segments;
+    bool ok = (s->job->segments || rf_segments_make(&results->own_segments, results->text, err)) &&
+              rf_query_shorten(&question, s->job->question, err);
     s->short_question = rf_str_trim(rf_buf_str(&question));
-    ok = ok && (!results->segments.units.n || run_signals(s, err));
+    ok = ok && (!results->segments->units.n || run_signals(s, err));
     rf_buf_free(&question);
     return ok;
 }

@@ -24,7 +24,7 @@ static bool open_drafter(rf_scorer *scorer, const char *path, rf_error *err)
     scorer->drafter = rf_scoring_model_open(path, scorer->be, err);
     if (!scorer->drafter)
         return false;
-    if (!rf_heads_depth(&rf_scoring_model_get(scorer->drafter)->config))
+    if (!rf_heads_depth(&scorer->drafter->model->config))
         return rf_fail(err, RF_ERR_UNSUPPORTED, "%s has no full attention to score with; name another --drafter", path);
     scorer->signals |= RF_SIGNAL(RF_DRAFTER);
     return true;
@@ -75,7 +75,7 @@ void rf_scorer_close(rf_scorer *scorer)
 
 const rf_model *rf_scorer_drafter(const rf_scorer *scorer)
 {
-    return rf_signals_have(scorer->signals, RF_DRAFTER) ? rf_scoring_model_get(scorer->drafter) : NULL;
+    return rf_signals_have(scorer->signals, RF_DRAFTER) ? scorer->drafter->model : NULL;
 }
 
 rf_reranker *rf_scorer_reranker(const rf_scorer *scorer)
@@ -229,10 +229,10 @@ static void time_signals(rf_scorer *scorer)
     int n_notes = on_gpu ? 2 * scorer->be->prefill_rows / SAMPLE_NOTE_TOKENS : CPU_SAMPLE_NOTES;
     for (uint64_t round = 0; round <= on_gpu; round++) {
         rf_buf text = {0};
-        for (int n = 0; n < n_notes; n += RF_SAMPLE_NOTES)
-            rf_sample_text(&text, round << 32 | (uint64_t)n, RF_MIN(n_notes - n, RF_SAMPLE_NOTES));
+        for (int n = 0; n < n_notes; n += RF_CALIBRATION_NOTES)
+            rf_calibration_text(&text, round << 32 | (uint64_t)n, RF_MIN(n_notes - n, RF_CALIBRATION_NOTES));
         memset(scorer->costs, 0, sizeof scorer->costs);
-        rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = scorer->signals};
+        rf_score_job job = {rf_buf_str(&text), rf_calibration_question(0), .signals = scorer->signals};
         rf_scores_free(rf_score(scorer, &job, &(rf_error){0}));
         rf_buf_free(&text);
     }
@@ -241,8 +241,8 @@ static void time_signals(rf_scorer *scorer)
 static void time_remote(rf_scorer *scorer)
 {
     rf_buf text = {0};
-    rf_sample_text(&text, 0, RF_SAMPLE_NOTES);
-    rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), .signals = RF_SIGNAL(RF_DRAFTER)};
+    rf_calibration_text(&text, 0, RF_CALIBRATION_NOTES);
+    rf_score_job job = {rf_buf_str(&text), rf_calibration_question(0), .signals = RF_SIGNAL(RF_DRAFTER)};
     rf_scores *scores = rf_score(scorer, &job, &(rf_error){0});
     if (scores && scores->problems[RF_DRAFTER].code)
         rf_warn("the remote drafter failed its first scoring: %s", scores->problems[RF_DRAFTER].message);

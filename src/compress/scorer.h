@@ -127,6 +127,8 @@ typedef struct {
     rf_tenant tenant; /* whose cached windows it may use */
 
     rf_executor executor; /* {0} if the caller drives the back end */
+
+    const struct rf_segments *segments; /* of the text, if the caller has them already; or NULL */
 } rf_score_job;
 
 /* On failure: NULL, with `err` set. */

@@ -77,7 +77,7 @@ static void make_plan(planning *p)
     if (!p->is_cached_whole)
         ok = rf_plan_make(p->instance->planner, job->request, &host, &job->plan, &err);
     if (!ok && p->is_cached_whole) /* from the start, or since its scoring began */
-        ok = rf_plan_keep_whole(job->request, &job->plan, &err);
+        ok = rf_plan_keep_whole(p->instance->planner, job->request, &job->plan, &err);
     if (!ok || !rf_job_start(job, needs_snapshots, chunk_rows, &err) || !decode_images(p, &err))
         job->failure = err;
 }

@@ -12,6 +12,9 @@ typedef struct {
     size_t short_bytes;  /* turns up to this length stay */
 } rf_scope;
 
+#define RF_LONG_TURNS ((rf_scope){0, SIZE_MAX, true, RF_SHORT_TURN_BYTES})
+#define RF_ALL_TURNS ((rf_scope){0, SIZE_MAX, true, 0})
+
 /* Replaces `parts` with the text to score, and `fixed` with what stays of the same messages. Both are normalised. The
  * short question before a reply is in both. */
 bool rf_droppable(const rf_chat *chat, const rf_question *question, rf_scope scope, rf_passages *parts,

@@ -192,30 +192,15 @@ static bool is_summarised_log(const rf_selection *selection, int message)
     return false;
 }
 
-/* The spans of a message that some turn serves. */
-static bool find_served(rf_spans *served, const rf_selection *selection, int message, rf_error *err)
-{
-    rf_passages passages = {0};
-    bool ok = true;
-    for (size_t i = 0; ok && i < selection->passages.n; i++) {
-        rf_passage passage = selection->passages.items[i];
-        if (passage.message == message)
-            ok = rf_passages_add(&passages, message, passage.span.start, passage.span.end, err);
-    }
-    rf_passages_normalise(&passages);
-    for (size_t i = 0; ok && i < passages.n; i++)
-        ok = rf_array_push(served, passages.items[i].span, err);
-    free(passages.items);
-    return ok;
-}
-
 static bool add_keyed_lines(rf_passages *passages, const rf_planning *p, int message, rf_error *err)
 {
     rf_log_templates log = {0};
     rf_spans keyed = {0}, served = {0}, missing = {0};
+    rf_passage whole = {message, {0, p->chat->messages[message].content.n}, .host = message};
     bool ok = rf_log_templates_find(&log, p->chat->messages[message].content, err) &&
               rf_log_select_keyed(&log, rf_buf_str(&p->question->query), RECALL_BYTES, &keyed, err) &&
-              find_served(&served, &p->selection, message, err) && subtract_spans(&missing, &keyed, &served, err);
+              rf_selection_served(&served, &p->selection, &(rf_passages){0}, &(rf_passages){&whole, 1, 1}, err) &&
+              subtract_spans(&missing, &keyed, &served, err);
     for (size_t i = 0; ok && i < missing.n; i++) {
         rf_passage excerpt = {.message = message, .span = missing.items[i], .host = rf_chat_newest_user(p->chat)};
         ok = rf_array_push(passages, excerpt, err);

@@ -18,18 +18,8 @@ void rf_pass_free(rf_pass *pass)
     free(pass->parts.items);
     free(pass->fixed.items);
     rf_buf_free(&pass->text);
+    rf_segments_free(&pass->segments);
     rf_scores_free(pass->scores);
-}
-
-bool rf_planning_render(const rf_planning *p, rf_passages *passages, rf_prompt *prompt, rf_error *err)
-{
-    rf_request served = *p->request;
-    rf_arena arena = {0};
-    rf_passages_normalise(passages);
-    bool ok = rf_selection_apply(passages, p->chat, &served.chat, NULL, &arena, err) &&
-              p->target->render(p->target->context, &served, prompt, err);
-    rf_arena_free(&arena);
-    return ok;
 }
 
 bool rf_pass_measure(rf_pass *pass, const rf_planning *p, rf_scope scope, rf_error *err)
@@ -56,8 +46,12 @@ bool rf_pass_prepare(rf_pass *pass, const rf_planning *p, int n_tokens, rf_error
     rf_passages_join(&pass->text, p->chat, &pass->parts);
     /* The key of an earlier question does not narrow down this one. */
     rf_str own_words = rf_str_from(rf_buf_str(&p->question->query), p->question->n_borrowed_bytes);
-    return rf_buf_check(&pass->text, err) &&
-           rf_records_need_all(rf_buf_str(&pass->text), own_words, &pass->needs_all_records, err);
+    rf_records records = {0};
+    bool ok = rf_buf_check(&pass->text, err) && rf_segments_make(&pass->segments, rf_buf_str(&pass->text), err) &&
+              rf_records_find(&records, &pass->segments, own_words, err);
+    pass->needs_all_records = ok && rf_records_dominate(&records, &pass->segments);
+    rf_records_free(&records);
+    return ok;
 }
 
 /* A signal that is absent or cannot read the text drops out. One that broke while it ran is a failure. */
@@ -81,7 +75,8 @@ static void note_signal_problems(rf_pass *pass, rf_planning *p)
 /* On failure: NULL, with `err` set. */
 static rf_scores *score_for(rf_str query, const rf_pass *pass, rf_planning *p, rf_error *err)
 {
-    rf_score_job job = {rf_buf_str(&pass->text), query, .signals = pass->signals, .tenant = p->request->tenant};
+    rf_score_job job = {rf_buf_str(&pass->text), query, .signals = pass->signals, .tenant = p->request->tenant,
+                        .segments = &pass->segments};
     double start_ms = rf_now_ms();
     rf_scores *scores = p->host->score(p->host->context, job, err);
     p->report.score_ms += rf_now_ms() - start_ms;

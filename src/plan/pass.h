@@ -1,6 +1,7 @@
 /* pass.h: one pass of compression over some of a chat's text. It is measured, scored, and then selected from. */
 #pragma once
 
+#include "compress/segment/segments.h"
 #include "plan/droppable.h"
 #include "plan/planning.h"
 
@@ -15,8 +16,9 @@ typedef struct {
     bool recalls;      /* it only looks for what a follow-up question lacks */
 
     /* After rf_pass_prepare: */
-    rf_buf text;        /* the parts, joined */
-    rf_signals signals; /* those that are worth their time */
+    rf_buf text;          /* the parts, joined */
+    rf_segments segments; /* of that */
+    rf_signals signals;   /* those that are worth their time */
     bool needs_all_records;
 
     /* After rf_pass_score: */

@@ -79,7 +79,7 @@ static inline bool rf_plan_may_compress(const rf_plan *plan)
 bool rf_plan_is_cached_whole(const rf_planner *planner, const rf_plan *plan, int n_uncached);
 
 /* In place of rf_plan_make, for such a prompt: serves it as it was sent. */
-bool rf_plan_keep_whole(const rf_request *request, rf_plan *plan, rf_error *err);
+bool rf_plan_keep_whole(const rf_planner *planner, const rf_request *request, rf_plan *plan, rf_error *err);
 
 /* Writes RF_EVENT_KEPT for a plan that is made, if the request asks for that. */
 bool rf_plan_tell(const rf_plan *plan, const rf_request *request, rf_stream *stream, rf_error *err);

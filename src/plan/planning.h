@@ -41,15 +41,17 @@ typedef struct {
     const rf_plan_host *host;
     const rf_prompt *sent; /* the prompt as the client sent it */
     const rf_question *question;
-    rf_compress_mode mode; /* the request's, or else the server's */
-    double keep;           /* the share that the request or --keep fixes, or 0 */
-    int max_prompt;        /* the longest prompt that leaves room for the reply */
+    bool is_off, is_forced; /* compression, by the request or else by the server */
+    double keep;            /* the share that the request or --keep fixes, or 0 */
+    int max_prompt;         /* the longest prompt that leaves room for the reply */
 
     rf_selection selection;
     rf_prompt prompt; /* the selection, rendered; unused while the selection is empty */
     rf_report report;
     rf_error signal_problems[RF_N_SIGNALS]; /* why a signal dropped out */
 } rf_planning;
+
+rf_planning rf_planning_begin(const rf_planner *planner, const rf_request *request, const rf_plan *plan);
 
 /* The prompt as it would be served now. */
 static inline const rf_prompt *rf_planning_prompt(const rf_planning *p)
@@ -64,3 +66,13 @@ static inline bool rf_planning_fits(const rf_planning *p, const rf_prompt *promp
 
 /* Normalises the passages, and replaces `prompt` with the chat as they serve it. */
 bool rf_planning_render(const rf_planning *p, rf_passages *passages, rf_prompt *prompt, rf_error *err);
+
+static inline rf_uncached rf_planning_uncached(const rf_planning *p, const rf_prompt *prompt)
+{
+    return p->host->uncached(p->host->context, prompt);
+}
+
+/* Returns false, with RF_ERR_OVERFLOW. `why` is a clause that says why compression is no remedy. */
+bool rf_planning_fail_overflow(const rf_planning *p, const char *why, rf_error *err);
+
+#define RF_PINS_TOO_LONG "what must be kept (system text, tools, images, the request and pins) is too long by itself"

@@ -38,7 +38,7 @@ static bool is_not_a_chat(const facts *f)
 static bool compression_is_off(const facts *f)
 {
     explain(f, "compression is off");
-    return f->p->mode == RF_COMPRESS_OFF;
+    return f->p->is_off;
 }
 
 static bool uses_tools(const facts *f)
@@ -158,11 +158,25 @@ rf_decision rf_policy_decide(const rf_planning *p, const rf_pass *pass, bool fit
         known = pass->scores ? SCORES : PASS;
     for (size_t i = 0; i < RF_COUNT(rules) && rules[i].needs <= known; i++) {
         rf_decision decision = {fits ? RF_OUTCOME_WHOLE : rules[i].if_too_long, .fallback = rules[i].counted_as};
-        bool is_overridden = rules[i].when == IN_AUTO && p->mode == RF_COMPRESS_ON;
+        bool is_overridden = rules[i].when == IN_AUTO && p->is_forced;
         if (is_overridden || decision.outcome == RF_OUTCOME_COMPRESS)
             continue;
         if (rules[i].applies(&(facts){p, &p->planner->config, pass, &decision}))
             return decision;
     }
     return (rf_decision){RF_OUTCOME_COMPRESS, .fallback = RF_NOT_COUNTED};
+}
+
+void rf_policy_report_whole(rf_planning *p, const rf_decision *decision)
+{
+    bool is_long = p->is_forced || rf_prompt_length(p->sent) >= p->planner->config.min_tokens;
+    if (decision->fallback != RF_NOT_COUNTED && is_long)
+        p->planner->fallbacks[decision->fallback]++;
+    rf_report_note(&p->report, "%s", decision->why);
+}
+
+void rf_policy_warn_of_missing_text(rf_planning *p, const rf_decision *decision)
+{
+    if (decision->outcome == RF_OUTCOME_NEEDS_ALL_TEXT)
+        rf_report_note(&p->report, "%s, so the answer may be poor", decision->why);
 }

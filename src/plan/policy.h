@@ -21,3 +21,9 @@ typedef struct {
 /* Applies the rules that can be judged so far: those about the request, then those about a `pass` that is prepared
  * (it may be NULL), then those about its scores. `fits`: the prompt can be served without this pass. */
 rf_decision rf_policy_decide(const rf_planning *p, const rf_pass *pass, bool fits);
+
+/* Gives the report the reason for RF_OUTCOME_WHOLE, and counts it if the prompt is long. */
+void rf_policy_report_whole(rf_planning *p, const rf_decision *decision);
+
+/* For a prompt that is cut to fit: adds a warning to the report if it needed all its text. */
+void rf_policy_warn_of_missing_text(rf_planning *p, const rf_decision *decision);

@@ -69,6 +69,19 @@ bool rf_selection_compressed(const rf_selection *selection, const rf_chat *chat,
     return true;
 }
 
+bool rf_selection_served(rf_spans *served, const rf_selection *selection, const rf_passages *more,
+                         const rf_passages *parts, rf_error *err)
+{
+    rf_passages passages = {0};
+    bool ok = rf_passages_append(&passages, &selection->passages, err) && rf_passages_append(&passages, more, err);
+    for (size_t i = 0; i < passages.n; i++)
+        passages.items[i].host = passages.items[i].message;
+    rf_passages_normalise(&passages);
+    ok = ok && rf_passages_to_spans(served, parts, &passages, err);
+    free(passages.items);
+    return ok;
+}
+
 bool rf_selection_kept(const rf_selection *selection, const rf_chat *chat, rf_spans *kept, rf_error *err)
 {
     rf_passages served = {0};

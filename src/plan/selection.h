@@ -13,6 +13,12 @@ typedef struct {
     rf_passages passages;
 } rf_selection;
 
+static inline void rf_selection_clear(rf_selection *selection)
+{
+    selection->n_messages = 0;
+    selection->passages.n = 0;
+}
+
 /* Whether it could have been made from this chat. */
 bool rf_selection_suits(const rf_selection *selection, const rf_chat *chat);
 
@@ -21,6 +27,10 @@ bool rf_selection_contains(const rf_selection *selection, const rf_passages *wan
 
 /* Appends, as whole messages, those that it compresses. */
 bool rf_selection_compressed(const rf_selection *selection, const rf_chat *chat, rf_passages *messages, rf_error *err);
+
+/* Appends the spans of the joined `parts` that some turn serves, or that are in `more`. */
+bool rf_selection_served(rf_spans *served, const rf_selection *selection, const rf_passages *more,
+                         const rf_passages *parts, rf_error *err);
 
 /* Fills the empty `kept` with the spans that are served anywhere, as offsets into the messages' contents one after
  * another. */

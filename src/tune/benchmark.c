@@ -17,7 +17,7 @@
 #include "speculate/costs.h"
 
 enum { N_RUNS = 3, PREFILL_MS = 6000, SCORING_MS = 2000, MIN_TOKENS = 256, MAX_TOKENS = 16384 };
-enum { SAMPLE_PAGE_TOKENS = 560 }; /* the approximate length of RF_SAMPLE_NOTES notes */
+enum { SAMPLE_PAGE_TOKENS = 560 }; /* the approximate length of RF_CALIBRATION_NOTES notes */
 
 typedef struct {
     rf_instance *instance;
@@ -133,8 +133,8 @@ static bool time_scoring(benchmark *b, rf_signal signal, uint64_t seed, int *n_t
     rf_scorer *scorer = b->instance->runtime->scorer;
     rf_buf text = {0};
     for (int page = 0; page < RF_CEIL_DIV(*n_tokens, SAMPLE_PAGE_TOKENS); page++)
-        rf_sample_text(&text, seed << 32 | (uint64_t)page, RF_SAMPLE_NOTES);
-    rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), RF_SIGNAL(signal),
+        rf_calibration_text(&text, seed << 32 | (uint64_t)page, RF_CALIBRATION_NOTES);
+    rf_score_job job = {rf_buf_str(&text), rf_calibration_question(0), RF_SIGNAL(signal),
                         .counter = b->instance->scheduler.model->tokenizer};
     double start_ms = rf_now_ms();
     rf_scores *scores = rf_buf_check(&text, err) ? rf_score(scorer, &job, err) : NULL;

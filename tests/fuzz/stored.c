@@ -398,9 +398,9 @@ static void set_up(void)
 
     static rf_buf notes;
     rf_buf_puts(&notes, "Café — 東京.\n\n");
-    rf_sample_text(&notes, 0, 5);
+    rf_calibration_text(&notes, 0, 5);
     for (int i = 0; i < N_MESSAGES; i++)
-        messages[i] = (rf_message){i % 2 ? RF_ASSISTANT : RF_USER, .content = rf_sample_question(i)};
+        messages[i] = (rf_message){i % 2 ? RF_ASSISTANT : RF_USER, .content = rf_calibration_question(i)};
     messages[0].content = messages[2].content = rf_buf_str(&notes);
 
     rf_instance s = instance_with(NULL);

@@ -160,8 +160,8 @@ reply good_reply(rf_stream *stream)
 rf_request *new_notes_chat(rf_compress_mode mode)
 {
     rf_buf text = {0};
-    rf_sample_text(&text, 1, RF_SAMPLE_NOTES);
-    rf_buf_printf(&text, "\n\n%.*s", RF_STR_ARG(rf_sample_question(0)));
+    rf_calibration_text(&text, 1, RF_CALIBRATION_NOTES);
+    rf_buf_printf(&text, "\n\n%.*s", RF_STR_ARG(rf_calibration_question(0)));
     rf_request *request = new_request(1, 0, 4);
     rf_message *message = rf_arena_alloc(&request->arena, 1, sizeof *message, &err);
     *message = (rf_message){RF_USER, .content = rf_arena_copy(&request->arena, rf_buf_str(&text), &err)};

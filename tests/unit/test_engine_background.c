@@ -36,7 +36,7 @@ static rf_request *new_second_turn(const reply *first, rf_compress_mode mode)
     rf_message *messages = rf_arena_alloc(&request->arena, 3, sizeof *messages, &err);
     messages[0] = request->chat.messages[0];
     messages[1] = (rf_message){RF_ASSISTANT, .content = rf_arena_copy(&request->arena, rf_cstr(first->text), &err)};
-    messages[2] = (rf_message){RF_USER, .content = rf_sample_question(0)};
+    messages[2] = (rf_message){RF_USER, .content = rf_calibration_question(0)};
     request->chat = (rf_chat){messages, .n_messages = 3};
     request->max_tokens = 12;
     return request;

@@ -97,7 +97,7 @@ static rf_buf make_text(uint64_t seed, int n_rounds, int edited_round)
     rf_buf text = {0};
     for (int round = 0; round < n_rounds; round++) {
         rf_buf_puts(&text, round == edited_round ? "This paragraph was added to the text later.\n\n" : "");
-        rf_sample_text(&text, seed + round, RF_SAMPLE_NOTES);
+        rf_calibration_text(&text, seed + round, RF_CALIBRATION_NOTES);
     }
     return text;
 }
@@ -106,7 +106,7 @@ static rf_scores *score(fixture f, const rf_buf *text, int question)
 {
     rf_error err;
     spy.n_rows = 0;
-    rf_score_job job = {rf_buf_str(text), rf_sample_question(question), .signals = RF_ALL_SIGNALS};
+    rf_score_job job = {rf_buf_str(text), rf_calibration_question(question), .signals = RF_ALL_SIGNALS};
     rf_scores *scores = rf_score(f.scorer, &job, &err);
     rf_expect_ok(scores, &err);
     return scores;
@@ -165,7 +165,7 @@ static void test_an_edit_costs_a_few_windows(void **state)
     assert_in_range(rows_to_score(f, &edited, 0) - n_question_rows, 300, n_cold_rows / 4);
 
     rf_error problem;
-    rf_score_job job = {rf_buf_str(&text), rf_sample_question(0), RF_ALL_SIGNALS, .tenant = {{1}}};
+    rf_score_job job = {rf_buf_str(&text), rf_calibration_question(0), RF_ALL_SIGNALS, .tenant = {{1}}};
     spy.n_rows = 0;
     rf_scores_free(rf_score(f.scorer, &job, &problem));
     assert_int_equal(spy.n_rows, n_cold_rows); /* another tenant finds none of these windows */

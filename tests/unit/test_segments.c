@@ -225,7 +225,7 @@ static void test_a_long_question_keeps_what_it_asks(void **state)
     rf_buf_printf(&question, "%s Which of the gauges along the river overflowed first of all? %s %s",
                   "It rained all week on the hills above the town, as the paper says. It rained in the town as well.",
                   PROSE, PROSE);
-    rf_expect_ok(rf_question_shorten(&shortened, rf_buf_str(&question), &err), &err);
+    rf_expect_ok(rf_query_shorten(&shortened, rf_buf_str(&question), &err), &err);
     assert_in_range(shortened.n, 200, 420);
     assert_non_null(strstr(shortened.p, "Which of the gauges along the river overflowed first of all?"));
     rf_buf_free(&question);

@@ -184,15 +184,14 @@ bool rf_evidence_mark(rf_scores *scores, const rf_signal_results *results, rf_st
     scores->verdict = RF_VERDICT_FLAT;
     if (!scores->n_units)
         return true;
-    rf_marker marker = {scores, results, &results->segments, rf_buf_str(&results->segments.clean.text),
+    rf_marker marker = {scores, results, results->segments, rf_buf_str(&results->segments->clean.text),
                         .question = question};
     bool ok = rf_records_find(&marker.records, marker.segments, question, err) && rf_mark_relevant(&marker, err);
     if (ok) {
         mark_records(&marker);
         rf_mark_extents(&marker);
         rf_mark_quoted_lines(&marker);
-        rf_mark_symbols(&marker);
-        ok = rf_mark_sections(&marker, err) && rf_mark_asides(&marker, err);
+        ok = rf_mark_symbols(&marker, err) && rf_mark_sections(&marker, err) && rf_mark_asides(&marker, err);
     }
     if (ok)
         scores->verdict = decide_verdict(&marker);

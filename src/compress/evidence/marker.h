@@ -45,7 +45,7 @@ bool rf_mark_relevant(rf_marker *marker, rf_error *err);
 bool rf_mark_sections(rf_marker *marker, rf_error *err);
 void rf_mark_extents(rf_marker *marker);
 void rf_mark_quoted_lines(rf_marker *marker);
-void rf_mark_symbols(rf_marker *marker);
+bool rf_mark_symbols(rf_marker *marker, rf_error *err);
 void rf_mark_extremes(rf_marker *marker, rf_unit_range run);
 bool rf_mark_asides(rf_marker *marker, rf_error *err);
 

@@ -48,11 +48,6 @@ static int roman_value(rf_str word)
     return total;
 }
 
-static bool same_ignoring_case(rf_str a, rf_str b)
-{
-    return a.n == b.n && (a.n == 0 || strncasecmp(a.p, b.p, a.n) == 0);
-}
-
 /* 0 if the word is no number. */
 static int word_value(rf_str word)
 {
@@ -64,7 +59,7 @@ static int word_value(rf_str word)
     if (word.n == 1 && word.p[0] >= 'A' && word.p[0] <= 'H')
         return FIRST_LETTER + word.p[0] - 'A';
     for (size_t i = 0; i < RF_COUNT(names); i++)
-        if (same_ignoring_case(word, rf_cstr(names[i][0])) || same_ignoring_case(word, rf_cstr(names[i][1])))
+        if (rf_same_word(word, rf_cstr(names[i][0])) || rf_same_word(word, rf_cstr(names[i][1])))
             return (int)i + 1;
     return roman_value(word);
 }
@@ -198,8 +193,7 @@ bool rf_outline_make(rf_outline *outline, const rf_segments *segments, rf_error 
         rf_str line = rf_line_at(text, at);
         while (unit->span.end <= at)
             unit++;
-        bool is_record = unit->kind == RF_BLOCK_TABLE || unit->kind == RF_BLOCK_JSON || unit->kind == RF_BLOCK_LOG;
-        if (!rf_line_blank(line) && !is_record) {
+        if (!rf_line_blank(line) && !rf_block_is_record(unit->kind)) {
             rf_outline_entry entry = read_entry(text, at, unit->kind, after_blank);
             if ((entry.title.n || entry.number.n_parts) && !rf_array_push(outline, entry, err))
                 return false;
@@ -231,7 +225,7 @@ bool rf_outline_is_sure_title(const rf_outline_entry *entry)
 static bool in_same_series(const rf_outline_entry *entry, const rf_outline_entry *other)
 {
     int n_parts = entry->number.n_parts;
-    return other->number.n_parts == n_parts && same_ignoring_case(entry->label, other->label) &&
+    return other->number.n_parts == n_parts && rf_same_word(entry->label, other->label) &&
            memcmp(entry->number.parts, other->number.parts, (n_parts - 1) * sizeof(int)) == 0;
 }
 

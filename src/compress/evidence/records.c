@@ -59,11 +59,6 @@ static bool is_data_line(rf_str line, rf_str previous, rf_block_kind kind)
     return has_digit(line) && line.n <= MAX_DATA_SENTENCE_BYTES;
 }
 
-static bool is_record_kind(rf_block_kind kind)
-{
-    return kind == RF_BLOCK_TABLE || kind == RF_BLOCK_JSON || kind == RF_BLOCK_LOG;
-}
-
 /* A run that is still growing. */
 typedef struct {
     rf_unit_range units;
@@ -99,7 +94,7 @@ static bool find_runs(rf_records *records, const rf_segments *segments, rf_error
     size_t at = 0;
     for (int unit = 0; unit < (int)segments->units.n; unit++) {
         const rf_segment *segment = &segments->units.items[unit];
-        if (is_record_kind(segment->kind)) {
+        if (rf_block_is_record(segment->kind)) {
             extend_run(&run, unit);
             run.n_records++;
             at = segment->span.end;
@@ -189,15 +184,10 @@ typedef struct {
     int n;
 } key_list;
 
-static bool same_word(rf_str a, rf_str b)
-{
-    return a.n == b.n && strncasecmp(a.p, b.p, a.n) == 0;
-}
-
 static void add_key(key_list *keys, rf_str word, key_kind kind)
 {
     for (int i = 0; i < keys->n; i++)
-        if (same_word(keys->items[i].word, word))
+        if (rf_same_word(keys->items[i].word, word))
             return;
     if (keys->n < MAX_KEYS)
         keys->items[keys->n++] = (key){.word = word, .kind = kind};
@@ -245,7 +235,7 @@ static uint64_t keys_in(rf_str record, const key_list *keys, rf_str question)
     for (rf_str word = next_word(record, &at); word.n; word = next_word(record, &at))
         for (int i = 0; i < keys->n; i++) {
             const key *k = &keys->items[i];
-            if (!same_word(word, k->word))
+            if (!rf_same_word(word, k->word))
                 continue;
             if (k->kind == NUMBER && !opens_record(record, word))
                 continue;
@@ -359,15 +349,4 @@ void rf_records_free(rf_records *records)
 bool rf_records_dominate(const rf_records *records, const rf_segments *segments)
 {
     return 2 * records->n_unkeyed_bytes > segments->clean.text.n;
-}
-
-bool rf_records_need_all(rf_str text, rf_str question, bool *needs_all, rf_error *err)
-{
-    rf_segments segments = {0};
-    rf_records records = {0};
-    bool ok = rf_segments_make(&segments, text, err) && rf_records_find(&records, &segments, question, err);
-    *needs_all = ok && rf_records_dominate(&records, &segments);
-    rf_records_free(&records);
-    rf_segments_free(&segments);
-    return ok;
 }

@@ -22,8 +22,6 @@ typedef struct {
 bool rf_records_find(rf_records *records, const rf_segments *segments, rf_str question, rf_error *err);
 void rf_records_free(rf_records *records);
 
-/* Whether the text is mostly records that the question has no key for. */
+/* Whether the text is mostly records that the question has no key for. That takes no model, so it is worth asking
+ * before scoring. */
 bool rf_records_dominate(const rf_records *records, const rf_segments *segments);
-
-/* The same for a text that has not been segmented. It runs no model, so it is worth asking before scoring. */
-bool rf_records_need_all(rf_str text, rf_str question, bool *needs_all, rf_error *err);

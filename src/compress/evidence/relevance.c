@@ -1,6 +1,6 @@
 /* relevance.c: the passages that stand above the background, and those that the best ones lead to.
  *
- * The constants were chosen on questions of one to four hops; docs/performance.md has the figures. */
+ * The constants were chosen on questions of one to four hops. bench/evidence.py measures a change to them. */
 #include <math.h>
 
 #include "base/macros.h"

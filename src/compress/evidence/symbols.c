@@ -39,39 +39,55 @@ static bool is_symbol(rf_str question, rf_str name)
     return false;
 }
 
-static bool uses(const rf_marker *marker, int unit, rf_str symbol)
+typedef struct {
+    rf_str names[MAX_SYMBOLS];
+    int n;
+} symbol_list;
+
+static symbol_list symbols_in(rf_str question)
 {
-    if (marker->segments->units.items[unit].kind != RF_BLOCK_CODE)
-        return false;
-    rf_str code = rf_segments_unit(marker->segments, unit);
+    symbol_list symbols = {0};
+    for (size_t at = 0; at < question.n && symbols.n < MAX_SYMBOLS;) {
+        rf_str name = next_name(question, &at);
+        if (name.n >= MIN_SYMBOL_BYTES && is_symbol(question, name))
+            symbols.names[symbols.n++] = name;
+    }
+    return symbols;
+}
+
+/* A bit for each of the symbols that the code uses. */
+static unsigned uses_in(rf_str code, const symbol_list *symbols)
+{
+    unsigned uses = 0;
     size_t at = 0;
     for (rf_str name = next_name(code, &at); name.n; name = next_name(code, &at))
-        if (rf_str_equal(name, symbol))
-            return true;
-    return false;
+        for (int i = 0; i < symbols->n; i++)
+            uses |= (unsigned)rf_str_equal(name, symbols->names[i]) << i;
+    return uses;
 }
 
-static void mark_uses(rf_marker *marker, rf_str symbol)
+bool rf_mark_symbols(rf_marker *marker, rf_error *err)
 {
-    int n_units = marker->scores->n_units, n_using = 0;
-    for (int unit = 0; unit < n_units; unit++)
-        n_using += uses(marker, unit, symbol);
-    if (n_using > FEW_UNITS && n_using > COMMON_SHARE * n_units)
-        return;
-    for (int unit = 0; unit < n_units; unit++)
-        if (uses(marker, unit, symbol))
-            rf_mark_units(marker, (rf_unit_range){unit, unit + 1}, RF_REASON_MATCH);
-}
+    symbol_list symbols = symbols_in(marker->question);
+    int n_units = marker->scores->n_units;
+    unsigned *uses = rf_alloc(n_units, sizeof *uses, err);
+    if (!uses)
+        return false;
+    for (int unit = 0; symbols.n && unit < n_units; unit++)
+        if (marker->segments->units.items[unit].kind == RF_BLOCK_CODE)
+            uses[unit] = uses_in(rf_segments_unit(marker->segments, unit), &symbols);
 
-void rf_mark_symbols(rf_marker *marker)
-{
-    int n_symbols = 0;
-    size_t at = 0;
-    while (at < marker->question.n && n_symbols < MAX_SYMBOLS) {
-        rf_str name = next_name(marker->question, &at);
-        if (name.n < MIN_SYMBOL_BYTES || !is_symbol(marker->question, name))
-            continue;
-        mark_uses(marker, name);
-        n_symbols++;
+    unsigned rare = 0;
+    for (int i = 0; i < symbols.n; i++) {
+        int n_using = 0;
+        for (int unit = 0; unit < n_units; unit++)
+            n_using += (int)(uses[unit] >> i & 1);
+        if (n_using <= FEW_UNITS || n_using <= COMMON_SHARE * n_units)
+            rare |= 1u << i;
     }
+    for (int unit = 0; unit < n_units; unit++)
+        if (uses[unit] & rare)
+            rf_mark_units(marker, (rf_unit_range){unit, unit + 1}, RF_REASON_MATCH);
+    free(uses);
+    return true;
 }

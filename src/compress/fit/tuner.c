@@ -94,7 +94,7 @@ bool rf_tuner_add(rf_tuner *tuner, rf_str document, rf_str question, const rf_sp
         if (problem->code && problem->code != RF_ERR_UNSUPPORTED)
             return rf_fail(err, problem->code, "the %s failed: %s", rf_signal_name(signal), problem->message);
     }
-    size_t n_units = c->results.segments.units.n;
+    size_t n_units = c->results.segments->units.n;
     c->evidence = rf_arena_alloc(&tuner->arena, n_units, sizeof *c->evidence, err);
     c->features = rf_arena_alloc(&tuner->arena, n_units, sizeof *c->features, err);
     if (!c->evidence || !c->features || !rescore(tuner, c, &tuner->scorer->profile, err))

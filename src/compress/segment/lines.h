@@ -72,3 +72,8 @@ static inline bool rf_is_one_of(char c, const char *set)
 {
     return c && strchr(set, c);
 }
+
+static inline bool rf_same_word(rf_str a, rf_str b) /* whatever the case of its ASCII letters */
+{
+    return a.n == b.n && (a.n == 0 || strncasecmp(a.p, b.p, a.n) == 0);
+}

@@ -20,6 +20,11 @@ typedef enum {
     RF_BLOCK_LOG
 } rf_block_kind;
 
+static inline bool rf_block_is_record(rf_block_kind kind)
+{
+    return kind == RF_BLOCK_TABLE || kind == RF_BLOCK_JSON || kind == RF_BLOCK_LOG;
+}
+
 typedef struct {
     rf_span span; /* of the clean text, which the units tile */
     int passage;
@@ -35,7 +40,7 @@ typedef struct {
 } rf_unit_range;
 
 /* Start from {0}. */
-typedef struct {
+typedef struct rf_segments {
     rf_clean clean;
     RF_ARRAY(rf_segment) units;
     RF_ARRAY(rf_unit_range) passages;

@@ -4,220 +4,6 @@
 #include <math.h>
 
 #include "base/macros.h"
-#include "compress/signals/window_cache.h"
-
-enum {
-    MAX_WINDOW_TOKENS = 672, /* and at least half that: about 512 */
-    MIN_WINDOW_TOKENS = 16,
-    MAX_QUESTION_TOKENS = 128,
-    MAX_HEADER_TOKENS = 16,
-    MIN_GROUP_ROWS = 2048,
-    MIN_GROUP_WINDOWS = 8,
-};
-
-/* A short chat is `opening`, a window, `label`, the question and `header`. */
-typedef struct {
-    rf_tokens opening, label, header;
-    int max_window, max_question; /* tokens */
-} frame;
-
-struct rf_scoring_model {
-    rf_backend *be, *host;
-    rf_model *model;
-    frame frame;
-    int step_rows;
-    /* A group of windows is read in a few steps and then asked the question together. */
-    int group_rows, group_windows;
-    rf_runner *runner;
-    rf_kv_pool *kv_pool;
-    rf_window_cache cache;
-    size_t n_cache_windows; /* about how many the cache has room for */
-    uint64_t n_texts;
-    rf_probe_pass *reader; /* the pass that is part of the way through a group; the KV pool has room for one */
-};
-
-/* Takes the frame from the model's template, by seeing what it puts around a message. */
-static bool frame_as_chat(frame *f, const rf_model *model, rf_error *err)
-{
-    rf_message message = {RF_USER, .content = RF_STR("WINDOW0AND0QUESTION")};
-    rf_prompt prompt = {0};
-    bool ok =
-        model->tpl && rf_template_apply(model->tpl, &(rf_chat){.messages = &message, .n_messages = 1}, &prompt, err);
-    rf_str text = rf_buf_str(&prompt.text);
-    size_t at = rf_str_find(text, message.content, 0);
-    ok = ok && at != RF_NOT_FOUND && at > 0 &&
-         rf_tokenize(model->tokenizer, rf_str_slice(text, 0, at), RF_MARKUP, &f->opening, err) &&
-         rf_tokenize(model->tokenizer, rf_str_from(text, at + message.content.n), RF_MARKUP, &f->header, err);
-    rf_prompt_free(&prompt);
-    return ok && (int)f->opening.n <= RF_MIN(model->config.n_context, MAX_WINDOW_TOKENS) / 4;
-}
-
-static bool begin_with_bos(frame *f, rf_token bos, rf_error *err)
-{
-    if (bos == RF_NO_TOKEN || (f->opening.n && f->opening.items[0] == bos))
-        return true;
-    if (!rf_array_reserve(&f->opening, 1, err))
-        return false;
-    memmove(f->opening.items + 1, f->opening.items, f->opening.n++ * sizeof bos);
-    f->opening.items[0] = bos;
-    return true;
-}
-
-static bool make_frame(frame *f, const rf_model *model, rf_error *err)
-{
-    *err = (rf_error){0};
-    if (!frame_as_chat(f, model, err)) {
-        if (err->code == RF_ERR_MEMORY)
-            return false;
-        f->opening.n = f->header.n = 0;
-        if (!rf_tokenize(model->tokenizer, RF_STR("Text:\n"), RF_PLAIN, &f->opening, err) ||
-            !rf_tokenize(model->tokenizer, RF_STR("\nAnswer:"), RF_PLAIN, &f->header, err))
-            return false;
-    }
-    if (!begin_with_bos(f, rf_tokenizer_bos(model->tokenizer), err) ||
-        !rf_tokenize(model->tokenizer, RF_STR("\n\nQuestion:"), RF_PLAIN, &f->label, err))
-        return false;
-    f->header.n = RF_MIN(f->header.n, MAX_HEADER_TOKENS);
-    int n_free = model->config.n_context - (int)(f->opening.n + f->label.n + f->header.n);
-    f->max_question = RF_MIN(n_free / 3, MAX_QUESTION_TOKENS);
-    /* A hybrid has a large state for each window, and little attention to pay for in a longer one. */
-    int longest = model->config.attention_interval > 1 ? 2 * MAX_WINDOW_TOKENS : MAX_WINDOW_TOKENS;
-    f->max_window = RF_MIN(n_free - f->max_question, longest);
-    return f->max_window >= MIN_WINDOW_TOKENS ||
-           rf_fail(err, RF_ERR_UNSUPPORTED,
-                   "%s reads only %d tokens at once, too few to score with; name another --drafter", model->name,
-                   model->config.n_context);
-}
-
-static int longest_window(const frame *f)
-{
-    return (int)(f->opening.n + f->label.n) + f->max_window;
-}
-
-static int longest_question(const frame *f)
-{
-    return f->max_question + (int)f->header.n;
-}
-
-rf_scoring_model *rf_scoring_model_open(const char *path, rf_backend *be, rf_error *err)
-{
-    rf_scoring_model *drafter = rf_alloc(1, sizeof *drafter, err);
-    if (!drafter)
-        return NULL;
-    drafter->be = be;
-    drafter->model = rf_model_open(path, err);
-    if (!drafter->model || !make_frame(&drafter->frame, drafter->model, err)) {
-        rf_scoring_model_close(drafter);
-        return NULL;
-    }
-    drafter->step_rows = RF_MAX(be->prefill_rows, longest_question(&drafter->frame));
-    drafter->group_rows = RF_MAX(drafter->step_rows, MIN_GROUP_ROWS);
-    drafter->group_windows =
-        RF_MAX(drafter->group_rows * 3 / (2 * RF_MAX(drafter->frame.max_window, MAX_WINDOW_TOKENS)), MIN_GROUP_WINDOWS);
-    return drafter;
-}
-
-void rf_scoring_model_close(rf_scoring_model *drafter)
-{
-    if (!drafter)
-        return;
-    rf_scoring_model_park(drafter);
-    rf_model_close(drafter->model);
-    free(drafter->frame.opening.items);
-    free(drafter->frame.label.items);
-    free(drafter->frame.header.items);
-    free(drafter);
-}
-
-const rf_model *rf_scoring_model_get(const rf_scoring_model *drafter)
-{
-    return drafter->model;
-}
-
-static bool can_stream(const rf_scoring_model *drafter)
-{
-    rf_weight_sizes sizes;
-    rf_model_weight_sizes(&sizes, drafter->model, drafter->be, (rf_placement){0});
-    return sizes.can_stream && !drafter->be->shares_host_memory && !drafter->model->config.n_experts;
-}
-
-static rf_placement placement_of(const rf_scoring_model *drafter, rf_backend *host, int n_layers)
-{
-    rf_placement placement = {.n_layers = n_layers, .quantise = !drafter->be->on_gpu};
-    if (host && can_stream(drafter)) {
-        placement.host = host;
-        placement.n_host_layers = drafter->model->config.n_layers;
-        placement.head_on_host = true;
-    }
-    return placement;
-}
-
-void rf_scoring_model_use_host(rf_scoring_model *drafter, rf_backend *host)
-{
-    rf_scoring_model_park(drafter);
-    rf_model_park(drafter->model);
-    drafter->host = host;
-}
-
-/* Each window may end in a part-filled page, which it copies before the question is added. */
-static int group_pages(const rf_scoring_model *drafter)
-{
-    int each = 2 + RF_CEIL_DIV(longest_question(&drafter->frame), RF_PAGE_TOKENS);
-    return RF_CEIL_DIV(drafter->group_rows, RF_PAGE_TOKENS) + drafter->group_windows * each;
-}
-
-size_t rf_scoring_model_bytes(const rf_scoring_model *drafter, rf_backend *host, int n_layers, int n_heads)
-{
-    rf_kv_pool_layout layout = {0};
-    rf_kv_pool_layout_get(&layout, drafter->be, drafter->model, n_layers, RF_KV_F16, RF_KV_F16, &(rf_error){0});
-    int longest_chat = longest_window(&drafter->frame) + longest_question(&drafter->frame);
-    rf_placement placement = placement_of(drafter, host, n_layers);
-    rf_stream_sizes streams = rf_model_stream_sizes(drafter->model, drafter->be, placement);
-    return rf_model_bytes(drafter->model, drafter->be, placement) +
-           rf_runner_streaming_bytes(&drafter->model->config, &streams, drafter->step_rows) +
-           rf_runner_bytes(drafter->model, drafter->be, drafter->step_rows, longest_chat) +
-           group_pages(drafter) * layout.page_bytes +
-           drafter->group_windows * (layout.state_bytes + (size_t)n_heads * longest_chat * sizeof(float));
-}
-
-static bool make_kv_pool(rf_scoring_model *drafter, int n_layers, size_t window_bytes, rf_error *err)
-{
-    rf_kv_pool_layout layout;
-    if (!rf_kv_pool_layout_get(&layout, drafter->be, drafter->model, n_layers, RF_KV_F16, RF_KV_F16, err))
-        return false;
-    int usual_pages = RF_CEIL_DIV(longest_window(&drafter->frame) - drafter->frame.max_window / 4, RF_PAGE_TOKENS);
-    size_t n_windows = RF_MIN(window_bytes / (usual_pages * layout.page_bytes + layout.state_bytes), 1 << 14);
-    drafter->cache = (rf_window_cache){.n_free_pages = (int)n_windows * usual_pages, .n_free_slots = (int)n_windows};
-    drafter->n_cache_windows = n_windows;
-    drafter->kv_pool = rf_kv_pool_new(drafter->be, &layout, group_pages(drafter) + drafter->cache.n_free_pages,
-                                      drafter->group_windows + drafter->cache.n_free_slots, err);
-    return drafter->kv_pool != NULL;
-}
-
-bool rf_scoring_model_place(rf_scoring_model *drafter, int n_layers, size_t window_bytes, rf_error *err)
-{
-    rf_scoring_model_park(drafter);
-    bool is_placed = drafter->model->weights.be && drafter->model->weights.placement.n_layers == n_layers;
-    if (is_placed || rf_model_place(drafter->model, drafter->be, placement_of(drafter, drafter->host, n_layers), err))
-        drafter->runner = rf_runner_new(drafter->model, err);
-    bool ok = drafter->runner && make_kv_pool(drafter, n_layers, window_bytes, err);
-    if (!ok && drafter->runner && window_bytes)
-        ok = make_kv_pool(drafter, n_layers, 0, err); /* without the window cache */
-    if (!ok)
-        rf_scoring_model_park(drafter);
-    return ok;
-}
-
-void rf_scoring_model_park(rf_scoring_model *drafter)
-{
-    rf_window_cache_free(&drafter->cache);
-    rf_kv_pool_free(drafter->kv_pool);
-    rf_runner_free(drafter->runner);
-    drafter->kv_pool = NULL;
-    drafter->runner = NULL;
-    if (drafter->model && !drafter->model->weights.host)
-        rf_model_park(drafter->model);
-}
 
 typedef struct {
     int start, end; /* in the text's tokens */
@@ -257,7 +43,7 @@ static bool put_tokens(rf_tokens *to, const rf_token *tokens, size_t n_tokens, r
 /* A question that is too long keeps its two ends. */
 static bool make_question(rf_probe_pass *p, rf_error *err)
 {
-    const frame *f = &p->drafter->frame;
+    const rf_window_frame *f = &p->drafter->frame;
     rf_buf text = {0};
     rf_buf_putc(&text, ' ');
     rf_buf_put(&text, p->job->question);
@@ -318,7 +104,7 @@ static void shortlist_windows(rf_probe_pass *p)
     qsort(p->windows.items, p->windows.n, sizeof(window), by_position);
 }
 
-static int framed_length(const frame *f, const window *w)
+static int framed_length(const rf_window_frame *f, const window *w)
 {
     return (int)(f->opening.n + f->label.n) + w->end - w->start;
 }
@@ -327,7 +113,7 @@ static int framed_length(const frame *f, const window *w)
 static void begin_text(rf_probe_pass *p)
 {
     rf_scoring_model *drafter = p->drafter;
-    p->at_once = drafter->group_rows == drafter->step_rows && drafter->kv_pool->n_pages == group_pages(drafter);
+    p->at_once = drafter->group_rows == drafter->step_rows && !drafter->n_cache_windows;
     drafter->cache.text = p->text_id = ++drafter->n_texts;
     for (size_t i = 0; i < p->windows.n; i++)
         rf_window_cache_find(&drafter->cache, p->windows.items[i].key);
@@ -347,7 +133,7 @@ static void free_group(rf_probe_pass *p)
 static bool begin_group(rf_probe_pass *p, rf_error *err)
 {
     rf_scoring_model *drafter = p->drafter;
-    const frame *f = &drafter->frame;
+    const rf_window_frame *f = &drafter->frame;
     if (drafter->reader)
         free_group(drafter->reader);
     drafter->reader = p;
@@ -464,8 +250,8 @@ rf_probe_pass *rf_probe_pass_new(rf_scoring_model *drafter, rf_probe_job *job, r
     if (!p)
         return NULL;
     *p = (rf_probe_pass){drafter, job,
-                         .attention_stride =
-                             n_heads * (longest_window(&drafter->frame) + longest_question(&drafter->frame))};
+                         .attention_stride = n_heads * (rf_frame_longest_window(&drafter->frame) +
+                                                        rf_frame_longest_question(&drafter->frame))};
     memset(job->shares, 0, n_heads * n_units * sizeof *job->shares);
     job->n_fresh = job->n_cached = 0;
     p->items = rf_alloc(drafter->group_windows, sizeof *p->items, err);

@@ -6,28 +6,8 @@
 #pragma once
 
 #include "cache/tenant.h"
+#include "compress/signals/scoring_model.h"
 #include "compress/signals/windows.h"
-#include "model/forward.h"
-
-typedef struct rf_scoring_model rf_scoring_model;
-
-/* Borrows `be`, but takes none of its memory. On failure: NULL, with `err` set. */
-rf_scoring_model *rf_scoring_model_open(const char *path, rf_backend *be, rf_error *err);
-void rf_scoring_model_close(rf_scoring_model *drafter); /* accepts NULL */
-
-const rf_model *rf_scoring_model_get(const rf_scoring_model *drafter);
-
-/* Parks it. With a `host`, which may be NULL, its weights will stay there and be streamed, if its GPU can do that.
- * Placing it is then quick and takes little of the GPU's memory. */
-void rf_scoring_model_use_host(rf_scoring_model *drafter, rf_backend *host);
-
-/* The back-end memory for its first `n_layers` and a probe of `n_heads`, with such a host or NULL. It does not count
- * the window cache. */
-size_t rf_scoring_model_bytes(const rf_scoring_model *drafter, rf_backend *host, int n_layers, int n_heads);
-
-/* Loads it, with a window cache of `window_bytes`. A failure leaves it parked. */
-bool rf_scoring_model_place(rf_scoring_model *drafter, int n_layers, size_t window_bytes, rf_error *err);
-void rf_scoring_model_park(rf_scoring_model *drafter);
 
 typedef struct {
     const rf_tokenized_text *tokenized;

@@ -4,7 +4,7 @@
 
 static const struct {
     const char *evidence, *aside, *question;
-} notes[RF_SAMPLE_NOTES] = {
+} notes[RF_CALIBRATION_NOTES] = {
     {"The ferry to Lundmoor leaves from the north pier at a quarter past six.", "Bicycles travel free of charge.",
      "When does the ferry to Lundmoor leave?"},
     {"The ferry to Skarness was cancelled for the winter because its hull had cracked.", "A bus runs in its place.",
@@ -55,11 +55,11 @@ static const struct {
      "Which exhibit is worth the most?"},
 };
 
-void rf_sample_text(rf_buf *out, uint64_t seed, int n_notes)
+void rf_calibration_text(rf_buf *out, uint64_t seed, int n_notes)
 {
     rf_random random = {seed};
-    int order[RF_SAMPLE_NOTES] = {0};
-    for (int i = 0; i < RF_SAMPLE_NOTES; i++) {
+    int order[RF_CALIBRATION_NOTES] = {0};
+    for (int i = 0; i < RF_CALIBRATION_NOTES; i++) {
         int other = rf_random_below(&random, i + 1);
         order[i] = order[other];
         order[other] = i;
@@ -68,12 +68,12 @@ void rf_sample_text(rf_buf *out, uint64_t seed, int n_notes)
         rf_buf_printf(out, "%s %s\n\n", notes[order[i]].evidence, notes[order[i]].aside);
 }
 
-rf_str rf_sample_question(int note)
+rf_str rf_calibration_question(int note)
 {
     return rf_cstr(notes[note].question);
 }
 
-rf_str rf_sample_evidence(int note)
+rf_str rf_calibration_evidence(int note)
 {
     return rf_cstr(notes[note].evidence);
 }

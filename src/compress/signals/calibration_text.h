@@ -6,10 +6,10 @@
 
 #include "base/buf.h"
 
-enum { RF_SAMPLE_NOTES = 24 };
+enum { RF_CALIBRATION_NOTES = 24 };
 
 /* Appends the first `n_notes` of an order that `seed` decides, as paragraphs. */
-void rf_sample_text(rf_buf *out, uint64_t seed, int n_notes);
+void rf_calibration_text(rf_buf *out, uint64_t seed, int n_notes);
 
-rf_str rf_sample_question(int note);
-rf_str rf_sample_evidence(int note); /* the sentence of the note that answers it */
+rf_str rf_calibration_question(int note);
+rf_str rf_calibration_evidence(int note); /* the sentence of the note that answers it */

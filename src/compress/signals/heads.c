@@ -98,19 +98,19 @@ static bool add_sample_cases(rf_head_search *search, rf_scoring_model *drafter, 
     rf_tokenized_text tokenized = {0};
     rf_probe_job job = {&tokenized, .probe = rf_head_search_probe(search)};
     float *evidence = NULL;
-    rf_sample_text(&text, order, RF_SAMPLE_NOTES);
+    rf_calibration_text(&text, order, RF_CALIBRATION_NOTES);
     bool ok = rf_buf_check(&text, err) && rf_segments_make(&segments, rf_buf_str(&text), err) &&
-              rf_tokenized_text_make(&tokenized, &segments, rf_scoring_model_get(drafter)->tokenizer, err);
+              rf_tokenized_text_make(&tokenized, &segments, drafter->model->tokenizer, err);
     if (ok) {
         evidence = rf_alloc(segments.units.n, sizeof *evidence, err);
         job.shares = rf_alloc(search->heads.n * segments.units.n, sizeof(float), err);
         ok = evidence && job.shares;
     }
-    for (int note = order; ok && note < RF_SAMPLE_NOTES; note += N_SAMPLE_ORDERS) {
+    for (int note = order; ok && note < RF_CALIBRATION_NOTES; note += N_SAMPLE_ORDERS) {
         for (int unit = 0; unit < (int)segments.units.n; unit++)
-            evidence[unit] =
-                rf_str_find(rf_segments_text(&segments, unit, unit + 1), rf_sample_evidence(note), 0) != RF_NOT_FOUND;
-        job.question = rf_sample_question(note);
+            evidence[unit] = rf_str_find(rf_segments_text(&segments, unit, unit + 1), rf_calibration_evidence(note),
+                                         0) != RF_NOT_FOUND;
+        job.question = rf_calibration_question(note);
         ok = rf_scoring_model_probe(drafter, &job, err);
         if (ok)
             rf_head_search_add(search, &tokenized, job.shares, evidence);
@@ -125,7 +125,7 @@ static bool add_sample_cases(rf_head_search *search, rf_scoring_model *drafter, 
 
 bool rf_heads_find(rf_heads *heads, rf_scoring_model *drafter, rf_error *err)
 {
-    const rf_model_config *config = &rf_scoring_model_get(drafter)->config;
+    const rf_model_config *config = &drafter->model->config;
     rf_head_search search = {0};
     bool ok = rf_head_search_begin(&search, config, err) &&
               rf_scoring_model_place(drafter, rf_heads_depth(config), 128 * RF_MIB, err);

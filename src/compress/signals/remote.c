@@ -6,7 +6,7 @@
 #include "os/thread.h"
 
 /* It may have a queue, so it gets several times as long as it should need. */
-enum { PATIENCE_MS = 10000, PATIENCE_FACTOR = 5, UNTIMED_MS_PER_BYTE = 1 };
+enum { BASE_TIMEOUT_MS = 10000, TIMEOUT_FACTOR = 5, UNTIMED_MS_PER_BYTE = 1 };
 
 struct rf_remote {
     rf_peer peer;
@@ -91,11 +91,11 @@ static rf_scores *read_scores(const rf_peer *peer, rf_str content, rf_str text, 
 static bool is_backing_off(rf_remote *remote, rf_error *err)
 {
     pthread_mutex_lock(&remote->lock);
-    bool resting = rf_now_ms() < remote->retry_at_ms;
-    if (resting)
+    bool is_too_soon = rf_now_ms() < remote->retry_at_ms;
+    if (is_too_soon)
         *err = remote->failure;
     pthread_mutex_unlock(&remote->lock);
-    return resting;
+    return is_too_soon;
 }
 
 rf_scores *rf_remote_score(rf_remote *remote, const rf_score_job *job, double expected_ms, bool *was_alone,
@@ -104,14 +104,14 @@ rf_scores *rf_remote_score(rf_remote *remote, const rf_score_job *job, double ex
     if (is_backing_off(remote, err))
         return NULL;
     waiting w = {job, rf_now_ms(), expected_ms};
-    double allowed_ms = expected_ms > 0 ? PATIENCE_FACTOR * expected_ms : UNTIMED_MS_PER_BYTE * (double)job->text.n;
+    double allowed_ms = expected_ms > 0 ? TIMEOUT_FACTOR * expected_ms : UNTIMED_MS_PER_BYTE * (double)job->text.n;
     rf_fetch fetch = {"/v1/compress", .wanted = still_wanted, .context = &w};
 
     pthread_mutex_lock(&remote->lock);
     *was_alone = remote->n_open_calls++ == 0;
     uint64_t call = ++remote->n_calls;
     remote->open_ms += allowed_ms;
-    fetch.patience_ms = PATIENCE_MS + remote->open_ms; /* the remote may finish the other open calls first */
+    fetch.patience_ms = BASE_TIMEOUT_MS + remote->open_ms; /* the remote may finish the other open calls first */
     pthread_mutex_unlock(&remote->lock);
 
     rf_scores *scores = NULL;

@@ -30,7 +30,7 @@ static size_t choose_sentences(const rf_segments *segments, bool *chosen)
     return n_bytes;
 }
 
-bool rf_question_shorten(rf_buf *out, rf_str question, rf_error *err)
+bool rf_query_shorten(rf_buf *out, rf_str question, rf_error *err)
 {
     rf_segments segments = {0};
     bool *chosen = NULL;

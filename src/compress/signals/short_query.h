@@ -5,4 +5,4 @@
 
 /* Appends a short question whole. Of a long one it appends the sentences that ask something, and then those nearest
  * its two ends, as far as they fit and in their order. */
-bool rf_question_shorten(rf_buf *out, rf_str question, rf_error *err);
+bool rf_query_shorten(rf_buf *out, rf_str question, rf_error *err);

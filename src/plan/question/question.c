@@ -19,11 +19,6 @@ static void add_line(rf_buf *query, rf_str text)
     rf_buf_put(query, text);
 }
 
-static void add_query(rf_question *q, rf_str text)
-{
-    add_line(&q->query, text);
-}
-
 /* Adds the candidates to the query. The strongest one decides the task, unless they are `only_for_query`. */
 static bool take_best(rf_question *q, const rf_chat *chat, const rf_candidates *best, bool only_for_query,
                       rf_error *err)
@@ -32,7 +27,7 @@ static bool take_best(rf_question *q, const rf_chat *chat, const rf_candidates *
     for (const rf_candidate *c = best->items; c < RF_END(best); c++) {
         rf_str request = rf_str_trim(rf_passage_text(chat, c->passage));
         if (rf_str_find(rf_buf_str(&q->query), request, 0) == RF_NOT_FOUND)
-            add_query(q, request);
+            add_line(&q->query, request);
         q->found |= !c->is_like_many && !c->is_weak;
         double strength = c->intent.strength + (c->intent.whole && c->edge_score > 0 ? 1.25 : 0);
         if (!only_for_query && !c->is_weak && strength > strongest) {
@@ -76,7 +71,7 @@ static bool borrow_earlier_request(rf_question *q, const rf_chat *chat, int newe
         !take_best(q, chat, &best, q->found || follow_up, err))
         return false;
     if (q->found && follows_reply(chat, newest)) {
-        add_query(q, head_of(chat->messages[newest - 1].content, BORROWED_BYTES));
+        add_line(&q->query, head_of(chat->messages[newest - 1].content, BORROWED_BYTES));
         q->n_borrowed_bytes = q->query.n;
     }
     return true;
@@ -105,7 +100,7 @@ static bool read_short_turn(rf_question *q, const rf_chat *chat, int newest, boo
         ok = borrow_earlier_request(q, chat, newest, follow_up, err);
     else if (text.n <= ELLIPTICAL_BYTES && follows_reply(chat, newest))
         ok = make_query_with_previous_turn(q, chat, newest, err);
-    add_query(q, text);
+    add_line(&q->query, text);
     return ok && rf_passages_add(&q->pins, newest, 0, text.n, err);
 }
 
@@ -117,8 +112,8 @@ static bool read_long_turn(rf_question *q, const rf_chat *chat, int newest, rf_e
         return false;
     if (!q->query.n) {
         size_t head_end = RF_MIN(rf_layout_next_line(text, 0).end, RF_EDGE_BYTES);
-        add_query(q, rf_str_slice(text, 0, rf_utf8_floor(text, head_end)));
-        add_query(q, rf_str_from(text, rf_utf8_floor(text, text.n - RF_EDGE_BYTES)));
+        add_line(&q->query, rf_str_slice(text, 0, rf_utf8_floor(text, head_end)));
+        add_line(&q->query, rf_str_from(text, rf_utf8_floor(text, text.n - RF_EDGE_BYTES)));
     }
     return rf_pin_edges(&q->pins, text, newest, err) && rf_pin_frame(&q->pins, text, newest, err);
 }
@@ -136,7 +131,7 @@ static bool take_named(rf_question *q, const rf_chat *chat, int newest, rf_str n
     size_t last = RF_NOT_FOUND;
     for (size_t at = 0; (at = rf_str_find(text, named, at)) != RF_NOT_FOUND; at += named.n)
         last = at;
-    add_query(q, named);
+    add_line(&q->query, named);
     q->found = true;
     rf_intent intent = named.n <= RF_QUESTION_BYTES ? rf_intent_read(named, follow_up) : (rf_intent){0};
     q->whole = intent.whole;
@@ -159,7 +154,7 @@ static void add_calls(rf_question *q, const rf_chat *chat, int newest)
         const rf_message *m = &chat->messages[i];
         for (int c = 0; c < m->n_calls; c++)
             if (m->calls[c].arguments.n <= RF_EDGE_BYTES)
-                add_query(q, m->calls[c].arguments);
+                add_line(&q->query, m->calls[c].arguments);
         if (m->n_calls)
             return;
     }

@@ -48,6 +48,12 @@ def test_a_look_up_reads_little_and_a_question_without_evidence_reads_all(compre
     assert compress(document, "Mikä on tärkeintä?") == (document, "flat")
 
 
+def test_a_question_about_the_whole_text_keeps_all_of_it(compress):
+    document = among("The boiler was serviced by Ilse in March.")
+    for question in ["Summarise what Ilse did to the boiler.", "Who never serviced the boiler?"]:
+        assert compress(document, question) == (document, "whole")
+
+
 def test_a_tiny_file_keeps_its_answer(riffle):
     text = "The shop opens at nine. The boiler was serviced by Ilse in March.\n"
     assert riffle("compress", *WORDS_ONLY, "Who serviced the boiler?", stdin=text).stdout == text

@@ -118,6 +118,16 @@ def test_a_list_loses_nothing_to_a_note_that_is_cut_short(upstream, server, max_
     assert set(wanted) <= set(re.findall(r"item\d+", notes)) and "NONE" not in notes
 
 
+@pytest.mark.parametrize(
+    "request_text, task", [("What is going on?", "Summarise this part from"), ("Bu metni özetle.", "Write down")]
+)
+def test_a_request_that_names_nothing_is_read_in_pieces(upstream, server, request_text, task):
+    reply = server.chat([user(f"{document(0, 80)}\n\n{request_text}")])
+    assert reply["riffle"]["path"] == "pieces"
+    for call in upstream.calls[:-1]:
+        assert tagged("request", call) == request_text and task in call.body["messages"][-1]["content"]
+
+
 def test_notes_are_merged_until_they_fit(upstream, server):
     def take_note(text):
         marks = re.findall(r"mark\d+", text) or [f"mark{len(upstream.calls)}"]

@@ -176,6 +176,23 @@ def test_a_paste_alone_has_no_question(find, aside):
     assert not found["found"] and not found["whole"] and found["query"]
 
 
+@pytest.mark.parametrize("form", ["{text}\n\n{request}", "{request}.\n\n{text}", "{request}:\n{text}"])
+@pytest.mark.parametrize("text", [A, f"{A}\n\nWho would cross such a bridge?\n\n{B}"], ids=["plain", "rhetorical"])
+def test_a_command_in_an_unknown_language_gets_the_whole_text(find, form, text):
+    requests = [
+        "Bu metni özetle",
+        "Tiivistä tämä teksti",
+        "Hãy tóm tắt văn bản này",
+        "Συνόψισε το κείμενο",
+        "สรุปข้อความ",
+    ]
+    results = find(*([["user", form.format(text=text, request=request)]] for request in requests))
+    for request, found in zip(requests, results, strict=True):
+        assert found["found"] and found["whole"] and request in found["query"]
+    (beside_a_question,) = find([["user", f"{requests[0]}:\n{text}\n\n{QUESTION}"]])
+    assert beside_a_question["query"] == QUESTION and not beside_a_question["whole"]
+
+
 def test_a_follow_up_leans_on_the_question_before_only_if_it_must(find):
     history = [["user", f"{A}\n\n{QUESTION}"], ["assistant", "In 1950."]]
     leaning, fresh, about_the_answer, summary = find(

@@ -98,6 +98,8 @@ def test_compress_keeps_the_evidence(server):
     assert 0 < reply["kept_tokens"] <= 0.11 * reply["document_tokens"]
 
     assert server.post("/v1/compress", body | {"keep": 1})["text"] == body["document"]
+    summary = body | {"question": f"Summarise this. {body['question']}", "keep": None}
+    assert server.post("/v1/compress", summary)["text"] == body["document"]
     assert server.post("/v1/compress", body | {"document": ""})["spans"] == []
     assert server.post("/v1/compress", body | {"question": " "}, 400)["error"]["param"] == "question"
     assert "--max-prompt" in server.post("/v1/compress", body | {"document": "a " * 9000}, 400)["error"]["message"]

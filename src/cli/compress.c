@@ -13,6 +13,7 @@
 #include "compress/trace.h"
 #include "os/file.h"
 #include "os/io.h"
+#include "plan/question/question.h"
 
 typedef struct {
     const rf_config *config;
@@ -83,8 +84,9 @@ static bool print_text(const compressor *c, const rf_explanation *outcome, rf_er
 }
 
 /* Selects, and writes the result in each form that was asked for. */
-static bool show(compressor *c, const rf_scores *scores, rf_str question, double keep, json_t *id, rf_error *err)
+static bool show(compressor *c, rf_scores *scores, rf_str question, double keep, json_t *id, rf_error *err)
 {
+    rf_question_judge(scores, question);
     rf_spans kept = {0};
     rf_explanation outcome = {scores, question, &kept, .fixed_share = keep > 0};
     bool ok = rf_select_default(scores, keep, &kept, err) &&

@@ -91,6 +91,7 @@ typedef enum {
     RF_VERDICT_FLAT,    /* no: nothing stands out */
     RF_VERDICT_SPREAD,  /* no: most of the text is evidence */
     RF_VERDICT_RECORDS, /* no: it is mostly records, and the question has no key for them */
+    RF_VERDICT_WHOLE,   /* no: the question is about the whole text. The scorer never says so; see rf_question_judge. */
     RF_N_VERDICTS,
 } rf_verdict;
 

@@ -1,8 +1,5 @@
 #include "multipass/prompts.h"
 
-#include "base/macros.h"
-#include "plan/question/intent_rules.h"
-
 #define NONE "NONE"
 
 /* For a piece of the text, for a group of notes, and for the final answer. */
@@ -38,13 +35,19 @@ static const struct {
         },
 };
 
-rf_notes_kind rf_notes_kind_of(const char *task)
+rf_notes_kind rf_notes_kind_of(rf_whole_task task)
 {
-    static const char *const summarised[] = {RF_TASK_SUMMARY, "an account of all of it", "a judgement", "new writing"};
-    for (size_t i = 0; i < RF_COUNT(summarised); i++)
-        if (rf_str_is(rf_cstr(task), summarised[i]))
-            return RF_NOTES_SUMMARY;
-    return rf_str_is(rf_cstr(task), "a count") ? RF_NOTES_COUNT : RF_NOTES_FINDINGS;
+    switch (task) {
+    case RF_WHOLE_SUMMARY:
+    case RF_WHOLE_OVERVIEW:
+    case RF_WHOLE_JUDGEMENT:
+    case RF_WHOLE_WRITING:
+        return RF_NOTES_SUMMARY;
+    case RF_WHOLE_COUNT:
+        return RF_NOTES_COUNT;
+    default:
+        return RF_NOTES_FINDINGS;
+    }
 }
 
 static void write_tagged(rf_buf *out, const char *tag, rf_str text)

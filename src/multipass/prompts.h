@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buf.h"
+#include "plan/question/intent_rules.h"
 
 typedef enum {
     RF_NOTES_SUMMARY,  /* every piece is summarised */
@@ -9,8 +10,7 @@ typedef enum {
     RF_NOTES_FINDINGS, /* what the request needs is copied out of each piece; nothing may be lost */
 } rf_notes_kind;
 
-/* `task` is what rf_question says that the request asks for, or NULL. */
-rf_notes_kind rf_notes_kind_of(const char *task);
+rf_notes_kind rf_notes_kind_of(rf_whole_task task);
 
 typedef struct {
     rf_notes_kind kind;

@@ -56,7 +56,7 @@ static bool asks_about_whole_text(const facts *f)
         return false;
     explain(
         f, "the request asks for %s, which needs the whole text (\"compress\": \"on\" or --compress on overrides that)",
-        f->p->question->whole);
+        rf_whole_task_name(f->p->question->whole));
     return true;
 }
 

@@ -20,11 +20,11 @@ bool rf_split_applies(const rf_planning *p, const rf_decision *decision)
     if (rf_chat_uses_tools(p->chat) || rf_chat_newest_user(p->chat) < 0)
         return false;
     /* In a long chat without a paste, most new turns have flat scores. They must not each reread the history. */
-    rf_str task = rf_cstr(p->question->whole);
-    if (!task.n || p->question->self_contained)
+    rf_whole_task task = p->question->whole;
+    if (!task || p->question->self_contained)
         return has_paste(p->chat);
     /* These need the text's own words, which notes do not preserve. */
-    return !rf_str_is(task, "a translation") && !rf_str_is(task, "a rewrite");
+    return task != RF_WHOLE_TRANSLATION && task != RF_WHOLE_REWRITE;
 }
 
 bool rf_split_hand_over(const rf_planning *p, const rf_decision *decision, rf_error *err)
@@ -41,7 +41,7 @@ bool rf_split_hand_over(const rf_planning *p, const rf_decision *decision, rf_er
         .signals = p->report.signals,
     };
     if (p->question->whole)
-        snprintf(split->why, sizeof split->why, "the request asks for %s", p->question->whole);
+        snprintf(split->why, sizeof split->why, "the request asks for %s", rf_whole_task_name(p->question->whole));
     else
         snprintf(split->why, sizeof split->why, "%s", decision->why);
     return rf_fail(err, RF_ERR_OVERFLOW, "the prompt must be read in pieces");

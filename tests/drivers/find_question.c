@@ -10,7 +10,7 @@ static json_t *describe(const rf_chat *chat, const rf_question *q)
     for (size_t i = 0; i < q->pins.n; i++)
         json_array_append_new(pins, rf_json_string(rf_passage_text(chat, q->pins.items[i])));
     return json_pack("{s:o, s:o, s:b, s:s?}", "query", rf_json_string(rf_buf_str(&q->query)), "pins", pins, "found",
-                     q->found, "whole", q->whole);
+                     q->found, "whole", rf_whole_task_name(q->whole));
 }
 
 static bool answer(const json_t *list, rf_error *err)

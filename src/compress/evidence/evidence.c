@@ -32,6 +32,7 @@ static const struct {
     [RF_VERDICT_FLAT] = {"flat", "no part of the text stands out for this question"},
     [RF_VERDICT_SPREAD] = {"spread", "most of the text may matter to this question"},
     [RF_VERDICT_RECORDS] = {"records", "the text is records, and the answer may depend on every one"},
+    [RF_VERDICT_WHOLE] = {"whole", "the question is about the whole text"},
 };
 
 const char *rf_reason_name(rf_reason reason)

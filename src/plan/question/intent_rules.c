@@ -84,6 +84,7 @@ static rf_builtin_regex question_word = {.source =
     "^(?:(?:(?:in|on|at|for|to|by|from|with|of|under|during) )?(?:wh?at|wh?ats|wht|which|who|whom|whose|why|how)\\b|"
     "(?:when|where)(?:['’]?s| " AUXILIARY ")\\b)"};
 static rf_builtin_regex asks_a_limit = {.source = "^how (?:many|much|often|long)\\b[^.?]*" A_LIMIT "[^.?]*\\W*$"};
+static rf_builtin_regex asks_about_a_symbol = {.source = "^\\W*(?:explain|describe|show) `?\\w+_\\w+\\W*$"};
 static rf_builtin_regex inversion = {.source = "^" AUXILIARY "(?:n['’]t)?\\s"};
 static rf_builtin_regex final_mark = {.source = "[?？؟][\\s*_)]*(?:</\\w+>\\s*)?$|(?:\\bask(?:s|ed|ing)?|question(?: is)?|know):? [\"“][^\"“”]+\\?[\"”]\\W*$"};
 static rf_builtin_regex command = {.source =
@@ -115,6 +116,11 @@ static rf_builtin_regex points_elsewhere = {.source =
     "\\b(?:answer|questions?|query|respond|reply|go ahead|assistant|thanks?|ok(?:ay)?|yes|sure|hi|hello)\\b|"
     "^\\W*(?:here|below|read|use|consider|go|the following|this is|" MATERIAL ")\\b"};
 
+/* Few English sentences lack all of these, and other languages have none of them. */
+static rf_builtin_regex english_word = {.source =
+    "\\b(?:the|this|these|that|and|with|from|your?|it|are|be|not|please|thanks?|answers?|only|one)\\b"};
+static rf_builtin_regex several_words = {.source = "^(?!.*[_(=<{])(?:\\pL[\\pL\\pM'’]*[ ,-]+\\pL|[^\\P{L}\\p{Latin}])"};
+
 static rf_builtin_regex leaning = {.source =
     "^(?:and|but|so|what about|how about)\\b|\\b(?:he|she|him|his|hers?|they|them|their|its?|that one|that\\W*$|those)\\b"};
 static rf_builtin_regex about_the_answer = {.source =
@@ -125,11 +131,11 @@ static rf_builtin_regex about_the_answer = {.source =
 typedef enum { ANY, ASKING, TELLING } mood;
 
 static struct {
-    const char *task;
+    rf_whole_task task;
     mood mood;
     rf_builtin_regex pattern;
 } tasks[] = {
-    {RF_TASK_SUMMARY, ANY, {.source =
+    {RF_WHOLE_SUMMARY, ANY, {.source =
         "\\b(?:tl;? ?dr|su+m+[ae]r+[iy][sz]\\w+|synopsis|gist|recap|run-?down|eli5|nutshell|take-?aways?|big picture|"
         "cliff ?notes|(?:an?|short|brief|quick|executive) (?:\\S+ ){0,2}(?:summary|overview|outline|abstract|digest)|"
         "short version|(?:main|key|major|central|core|important|top|recurring|common) (?:\\w+ )?"
@@ -138,42 +144,42 @@ static struct {
         "zusammenfass\\w+|fass\\w* .*zusammen|r[ée]sum(?:[ea]|ez|er|en|ir|o)\\b(?<!^resume)|riassum\\w+|riassunto|"
         "samenvat\\w+|резюм\\w+|кратко\\w*|перескаж\\w+)\\b|^\\W*(?:summary|overview|outline)\\b|^resume (?:est|el|lo|o )|"
         "总结|總結|概括|摘要|要約|まとめ|요약"}},
-    {RF_TASK_SUMMARY, TELLING, {.source = "^(?:" SUMMARISE ")\\b"}},
-    {RF_TASK_SUMMARY, ASKING, {.source =
+    {RF_WHOLE_SUMMARY, TELLING, {.source = "^(?:" SUMMARISE ")\\b"}},
+    {RF_WHOLE_SUMMARY, ASKING, {.source =
         "^what(?:['’]s| is| are| was| does| do)? " THIS " (?:\\w+ )?(?:about|do|doing|for|cover|argue|saying|mean)\\W*$|"
         "^what(?:['’]s| is)? (?:happen\\w+|going on|went on|changed?|was (?:discussed|decided|agreed)) (?:in |at )?" THIS "|"
         "^how does " THIS " work|\\b(?:plot|storyline|moral|purpose|thesis|structure|point) of " THIS}},
-    {"a translation", ANY, {.source =
+    {RF_WHOLE_TRANSLATION, ANY, {.source =
         "\\b(?:übersetz\\w+|tradu[cizk]\\w*|vertaa?l\\w*|переве[дс]\\w+)\\b|翻译|翻譯|翻訳|번역|"
         "\\b(?:english|french|german|spanish|italian|portuguese|dutch|russian|chinese|japanese|korean) "
         "(?:version|translation)\\b"}},
-    {"a translation", TELLING, {.source = "\\btranslat(?!ed)|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
-    {"a rewrite", TELLING, {.source = "^(?:" REWRITE ")\\b"}},
-    {"a count", ASKING, {.source =
+    {RF_WHOLE_TRANSLATION, TELLING, {.source = "\\btranslat(?!ed)|" THIS " (?:in|into|to) (?:\\w+ )?\\w+(?:ish|ese|an|ch|ic|indi)\\b"}},
+    {RF_WHOLE_REWRITE, TELLING, {.source = "^(?:" REWRITE ")\\b"}},
+    {RF_WHOLE_COUNT, ASKING, {.source =
         "^how (?:many times|often|frequently)\\b(?!.*" A_LIMIT ").*(?:appear|occur|mention|use|show|repeat|come up|sa(?:y|id)|call|log|" THIS ")|"
         "^how many (?!.*" A_LIMIT ")(?:\\w+ ){0,2}(?:words|lines|rows|entries|records|sentences|paragraphs|items|errors|warnings|requests|"
         "functions|occurrences|mentions|instances|messages|tests|files|sections|of the(?:se)?)\\b|"
         "^how many (?!.*" A_LIMIT ")(?:different|distinct|unique)\\b|^how long is " THIS "\\W*$|"
         "^how many\\b(?!.*" A_LIMIT ").*(?:\\b(?:are|were)(?: there)? in " THIS "|does " THIS " (?:have|contain|define|list|mention|cite)|"
         "mentioned|listed|named|appear|in (?:total|all)\\b|altogether)"}},
-    {"a count", ANY, {.source =
-        "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the most\\W*$|word count|frequency of|"
+    {RF_WHOLE_COUNT, ANY, {.source =
+        "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the (?:most|least)\\W*$|word count|frequency of|"
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"
         "(?:across|over all|of all|(?:in|of) " THIS ")|(?:highest|lowest|largest|longest|slowest) .*\\bin " THIS "|"
         "altogether|median|average|the mean\\b|correlat\\w+|distribution|what (?:percent\\w*|share|fraction|proportion) (?:of|is|are|were)|"
         "(?:the|grand) total(?! (?:population|area|length|due|price|purchase))|in total|add(?:s|ed)? up|on average|counting)"}},
-    {"a count", ASKING, {.source =
+    {RF_WHOLE_COUNT, ASKING, {.source =
         "\\b(?:ha[sd]|have|gets?|got|appears?|with|in|makes?|made|uses?|used|sent|sold|took|spent|causes?d?|saw) "
         "(?:the )?(?:most|fewest|least|highest|lowest|more|fewer|biggest|largest)\\b"}},
-    {"a list or an aggregate", TELLING, {.source = "^(?!list the (?:two|three|four|five)\\b)(?:" AGGREGATE ")\\b"}},
-    {"a list or an aggregate", ANY, {.source =
+    {RF_WHOLE_LIST, TELLING, {.source = "^(?!list the (?:two|three|four|five)\\b)(?:" AGGREGATE ")\\b"}},
+    {RF_WHOLE_LIST, ANY, {.source =
         "\\b(?:(?<!does |do |is )(?:every|each)(?! (?:day|week|month|year|time|other)\\b)|(?<!^)every(?:one|body)|every(?:thing|where)|"
         "all (?:the|of|(?:\\w+ ){0,2}\\w+s)|an? (?:\\w+ )?(?:list|table|breakdown|inventory|index) of|any ?where|"
         "(?:evolve|develop|change|progress|shift)s?(?= (?:over|across|through|during|from the)|\\W*$)|across (?=the|all|th)|(?<!read the )(?:whole|entire|complete|full) (?:\\w+ )?" MATERIAL "|throughout|timeline|glossary|"
         "(?:line|section|paragraph|chapter)[- ]by[- ]\\w+|start to finish|beginning to end|over the course of|"
         "(?:are|were|get) (?:mentioned|discussed|covered|cited|referenced|listed|named))\\b"}},
-    {"a judgement", TELLING, {.source = "^(?!(?:check|verify) (?:if|whether|wh|how))(?:" JUDGE ")\\b"}},
-    {"a judgement", ANY, {.source =
+    {RF_WHOLE_JUDGEMENT, TELLING, {.source = "^(?!(?:check|verify) (?:if|whether|wh|how))(?:" JUDGE ")\\b"}},
+    {RF_WHOLE_JUDGEMENT, ANY, {.source =
         "\\b(?:(?:un)?biased|consistent(?:ly)?|coherent|convincing|persuasive|readable|repetitive|rambling|wordy|well[- ]\\w+ed|"
         "well[- ]written|genre|mood|pacing|reading level|comes? across|take away|taken together|taking .* together|what did i miss|"
         "would you say|in your (?:view|opinion)|your (?:honest )?(?:assessment|view)|hold (?:up|together)|worth (?:reading|my)|"
@@ -188,17 +194,17 @@ static struct {
         "(?:wrong with|missing from|improve|title for|audience (?:of|for)) " THIS ")\\b|"
         "^(?:is|are|does) " THIS " (?:\\w+ )?(?:good|well|correct|clear|ready|safe|secure|consistent|convincing|"
         "biased|accurate|fair|ok|make sense|flow|read|look|sound)"}},
-    {"a judgement", ASKING, {.source =
+    {RF_WHOLE_JUDGEMENT, ASKING, {.source =
         "^" AUXILIARY "(?:n['’]t)? (?:any of |all of )?(?:this\\b|these\\b|" THE_MATERIAL "|the (?:author|writer|writing|"
         "argument|narrat\\w+|plot|ending|prose)\\b)(?!.*\\b" MENTIONS ")|^how \\w+ (?:is|are|was) (?:this|these|my|" THE_MATERIAL ")\\b|"
         "^(?:how|what|where) (?:\\w+ ){0,2}(?:c(?:an|ould)|should|would) (?:i|we|you|this|it) (?:be )?(?:\\w+ )?"
         "(?:improv|simplif|shorten|tighten|strengthen|restructur|refactor|cut|trim|describ|characteri|rate|grade|title)|"
         "^what (?:kind|sort|type) of (?:" MATERIAL "|person|audience|reader)|^who is " THIS " (?:\\w+ )?(?:for|aimed)|"
         "^how (?:does|did|do|has) .*\\b(?:evolve|develop|change|progress|grow|shift|unfold|var(?:y|ie))"}},
-    {"a list or an aggregate", ANY, {.source =
+    {RF_WHOLE_LIST, ANY, {.source =
         "\\b(?:(?:\\w{3,}est|best|worst|most \\w+) (?:\\w+ )?" TEXT_PART "|(?:which|what) (?:\\w+ )?(?:topics|themes|parts|"
         "ideas|patterns|functions|rows|entries|words|characters|names|sections|chapters|kinds|types)|"
-        "(?:but|and|are|is) never|never (?:get|actually|used)|but not (?:in )?the|generally|on the whole|standard deviation|vibe|"
+        "(?:in )?wh(?:at|ich) order (?:do|does|did|are|were)|(?:but|and|are|is|who|which \\w+) never|never (?:get|actually|used)|but not (?:in )?the|generally|on the whole|standard deviation|vibe|"
         "is the (?:most \\w+|\\w{3,}est)\\W*$|could be (?:cut|removed|reworded|shared|simplified|improved)|any of th(?:is|ese)|again and again|keeps? (?:com|appear|recurr|happen|show)\\w+|recur(?:s|ring)?|repeated(?:ly)?|"
         "over time|(?:per|by) (?:category|type|user|customer|region|speaker|author|endpoint|status|department)|"
         "unused|dead code|unique|distinct|majority|consensus|top (?:\\d+|three|five|ten)|busiest|"
@@ -208,20 +214,38 @@ static struct {
         "architecture|data ?flow|narrative arc|character arc|suitable for|appropriate for|too (?:long|formal|harsh|technical))\\b|"
         "^how often (?:does|do|did)\\b(?!.*" A_LIMIT ")|^(?:pick|choose|select)\\b|^(?:give|make|get|show) (?:me|us) (?:an?|some|\\d+|three|five|ten) "
         "(?!(?:\\w+ )?(?:link|number|date|definition|example|name|quote|contact|reference|figure|price|page)\\b)"}},
-    {"a rewrite", ANY, {.source =
+    {RF_WHOLE_REWRITE, ANY, {.source =
         "\\b(?:[ck]orrig\\w+|corrij\\w+|исправ\\w+|re+scri\\w+|r[ée]+cri\\w+|umschreib\\w+|überarbeit\\w+|перепиш\\w+)\\b|"
         "改写|润色|校对|校正"}},
-    {"a result for every part", ANY, {.source =
+    {RF_WHOLE_EVERY_PART, ANY, {.source =
         "\\b(?:alle[nsr]?|jede[nrs]?|ganzen?|gesamten?|tous|toutes|chaque|todos|todas|cada|tutt[ie]|ogni|wszystki\\w+|все|всех|"
         "кажд\\w+|wie oft|combien de fois|[cq]u[aá]ntas ve[cz]es|quante volte|сколько раз|"
         "worum geht|de qu[ée] (?:se )?trata|de quoi (?:parle|s)|"
         "di cosa parla|о ч[её]м|principa(?:les|is|ux)|wichtigsten|haupt(?:punkte|aussage\\w*)|основные)\\b|"
         "所有|全部|全文|整体|主要|大意|多少次|すべて|全て|全体|모든|전체"}},
-    {"new writing", TELLING, {.source = "^(?:" COMPOSE ")\\b(?! down\\b)|^(?:i|we)\\b.* an? .*\\b(?:of|from|for|on) " THIS}},
-    {"a list or an aggregate", TELLING, {.source = "^(?:extract|pull|get|grab|identify|find|name) (?:out )?(?:the|any) (?:\\w+ )?\\w+[^s\\W]s\\b"}},
+    {RF_WHOLE_WRITING, TELLING, {.source = "^(?:" COMPOSE ")\\b(?! down\\b)|^(?:i|we)\\b.* an? .*\\b(?:of|from|for|on) " THIS}},
+    {RF_WHOLE_LIST, TELLING, {.source = "^(?:extract|pull|get|grab|identify|find|name) (?:out )?(?:the|any) (?:\\w+ )?\\w+[^s\\W]s\\b"}},
 };
 
 /* clang-format on */
+
+const char *rf_whole_task_name(rf_whole_task task)
+{
+    static const char *const names[] = {
+        [RF_WHOLE_SUMMARY] = "a summary",
+        [RF_WHOLE_TRANSLATION] = "a translation",
+        [RF_WHOLE_REWRITE] = "a rewrite",
+        [RF_WHOLE_COUNT] = "a count",
+        [RF_WHOLE_LIST] = "a list or an aggregate",
+        [RF_WHOLE_JUDGEMENT] = "a judgement",
+        [RF_WHOLE_EVERY_PART] = "a result for every part",
+        [RF_WHOLE_WRITING] = "new writing",
+        [RF_WHOLE_OVERVIEW] = "an overview",
+        [RF_WHOLE_OTHER] = "an overview or an aggregate",
+        [RF_WHOLE_UNKNOWN] = "something that riffle cannot classify",
+    };
+    return names[task];
+}
 
 size_t rf_sentence_end(rf_str text, size_t from)
 {
@@ -246,12 +270,12 @@ static rf_str after(rf_builtin_regex *prefix, rf_str text)
     return end == RF_NOT_FOUND ? text : rf_str_from(text, end);
 }
 
-static const char *find_task(rf_str core, bool asking)
+static rf_whole_task find_task(rf_str core, bool asking)
 {
     for (size_t i = 0; i < RF_COUNT(tasks); i++)
         if (tasks[i].mood != (asking ? TELLING : ASKING) && rf_builtin_regex_in(&tasks[i].pattern, core))
             return tasks[i].task;
-    return NULL;
+    return RF_WHOLE_NONE;
 }
 
 bool rf_intent_is_label(rf_str text)
@@ -262,6 +286,11 @@ bool rf_intent_is_label(rf_str text)
 bool rf_intent_is_manner(rf_str sentence)
 {
     return rf_builtin_regex_in(&manner, rf_str_trim(after(&preamble, after(&label, sentence))));
+}
+
+bool rf_intent_may_be_foreign(rf_str text)
+{
+    return rf_builtin_regex_in(&several_words, text) && !rf_builtin_regex_in(&english_word, text);
 }
 
 /* From the first sentence to the last that is neither a label nor an instruction on how to answer. */
@@ -304,7 +333,8 @@ static bool read_sentence(rf_intent *w, rf_str sentence, bool labelled, bool fol
     rf_str lead = quotes ? rf_str_slice(core, 0, colon + 1) : core;
     strength += 1.5 * (quotes && worded);
     bool asking = worded || inverted || (marked && !commands && !polite);
-    const char *task = follow_up && rf_builtin_regex_in(&about_the_answer, lead) ? NULL : find_task(lead, asking);
+    rf_whole_task task =
+        follow_up && rf_builtin_regex_in(&about_the_answer, lead) ? RF_WHOLE_NONE : find_task(lead, asking);
     if (!w->whole)
         w->whole = task;
 
@@ -330,9 +360,11 @@ rf_intent rf_intent_read(rf_str text, bool follow_up)
     w.specific = rf_builtin_regex_in(&content_word, text);
     w.needs_previous = !w.specific || (text.n < 60 && rf_builtin_regex_in(&leaning, rf_str_trim(text)));
     if (!w.whole && !w.specific && !follow_up && w.strength && !rf_builtin_regex_in(&points_elsewhere, text))
-        w.whole = "an overview";
-    if (!w.whole && w.specific && w.strength && !quotes && !follow_up && !rf_builtin_regex_in(&asks_a_limit, text) &&
-        rf_classify_request(text) > whole_text_log_odds)
-        w.whole = "an overview or an aggregate";
+        w.whole = RF_WHOLE_OVERVIEW;
+    if (w.whole || !w.specific || !w.strength || quotes || follow_up)
+        return w;
+    bool is_look_up = rf_builtin_regex_in(&asks_a_limit, text) || rf_builtin_regex_in(&asks_about_a_symbol, text);
+    if (!is_look_up && rf_classify_request(text) > whole_text_log_odds)
+        w.whole = RF_WHOLE_OTHER;
     return w;
 }

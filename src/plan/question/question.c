@@ -9,6 +9,7 @@
 enum {
     ELLIPTICAL_BYTES = 40, /* a follow-up this short may leave out its subject */
     BORROWED_BYTES = 180,  /* of each message that a follow-up refers to */
+    FOREIGN_REQUEST_BYTES = 200,
 };
 
 static void add_line(rf_buf *query, rf_str text)
@@ -94,7 +95,7 @@ static bool read_short_turn(rf_question *q, const rf_chat *chat, int newest, boo
     rf_intent intent = rf_intent_read(text, follow_up);
     q->whole = intent.whole;
     q->found = intent.specific || intent.whole;
-    q->self_contained = intent.whole && strcmp(intent.whole, RF_TASK_SUMMARY) != 0 && is_self_contained(chat, newest);
+    q->self_contained = intent.whole && intent.whole != RF_WHOLE_SUMMARY && is_self_contained(chat, newest);
     bool ok = true;
     if (intent.needs_previous && !intent.whole)
         ok = borrow_earlier_request(q, chat, newest, follow_up, err);
@@ -104,11 +105,52 @@ static bool read_short_turn(rf_question *q, const rf_chat *chat, int newest, boo
     return ok && rf_passages_add(&q->pins, newest, 0, text.n, err);
 }
 
+/* Whether a candidate is the request beyond doubt, and not just a sentence of the paste that reads like one. */
+static bool has_sure_request(const rf_candidates *best, int newest)
+{
+    for (const rf_candidate *c = best->items; c < RF_END(best); c++) {
+        bool is_plain = c->intent.strength >= RF_PLAIN_STRENGTH && !c->is_like_many;
+        if (c->passage.message != newest || c->touches_edge || (is_plain && c->edge_score > 0))
+            return true;
+    }
+    return false;
+}
+
+/* A short last paragraph, or a first line that introduces the paste, that may be a request in another language. */
+static rf_span find_foreign_request(rf_str text)
+{
+    rf_span last = rf_layout_row_beside(text, (rf_span){text.n, text.n}, -1);
+    rf_span first = rf_layout_row_beside(text, (rf_span){0}, 1);
+    rf_str closing = rf_str_slice(text, last.start, last.end);
+    rf_str opening = rf_str_trim(rf_str_slice(text, first.start, first.end));
+    bool introduces = rf_str_ends(opening, ":") || rf_str_ends(opening, "：") ||
+                      (rf_line_ends_sentence(opening) && rf_layout_stands_alone(text, first));
+    if (introduces && opening.n <= FOREIGN_REQUEST_BYTES && rf_intent_may_be_foreign(opening))
+        return first;
+    if (closing.n <= FOREIGN_REQUEST_BYTES && rf_layout_stands_alone(text, last) && rf_intent_may_be_foreign(closing))
+        return last;
+    return (rf_span){0};
+}
+
+/* Nothing tells what such a request needs, so it gets the whole text. */
+static bool take_foreign_request(rf_question *q, rf_str text, int newest, rf_error *err)
+{
+    rf_span request = find_foreign_request(text);
+    if (!request.end)
+        return true;
+    add_line(&q->query, rf_str_slice(text, request.start, request.end));
+    q->found = true;
+    q->whole = RF_WHOLE_UNKNOWN;
+    return rf_passages_add(&q->requests, newest, request.start, request.end, err);
+}
+
 static bool read_long_turn(rf_question *q, const rf_chat *chat, int newest, rf_error *err)
 {
     rf_str text = chat->messages[newest].content;
     rf_candidates best;
     if (!rf_candidates_in(&best, chat, newest, err) || !take_best(q, chat, &best, false, err))
+        return false;
+    if (!has_sure_request(&best, newest) && !take_foreign_request(q, text, newest, err))
         return false;
     if (!q->query.n) {
         size_t head_end = RF_MIN(rf_layout_next_line(text, 0).end, RF_EDGE_BYTES);
@@ -240,4 +282,11 @@ void rf_question_free(rf_question *question)
     free(question->pins.items);
     free(question->requests.items);
     free(question);
+}
+
+void rf_question_judge(rf_scores *scores, rf_str question)
+{
+    if (scores->verdict == RF_VERDICT_FOCUSED && question.n <= RF_QUESTION_BYTES &&
+        rf_intent_read(question, false).whole)
+        scores->verdict = RF_VERDICT_WHOLE;
 }

@@ -6,6 +6,7 @@
 #include "compress/trace.h"
 #include "os/clock.h"
 #include "plan/curve.h"
+#include "plan/question/question.h"
 #include "server/parse/attachment.h"
 #include "server/parse/reader.h"
 #include "server/respond.h"
@@ -88,23 +89,24 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
     double score_ms = round(rf_now_ms() - started_ms);
     rf_spans spans = {0};
     rf_buf kept = {0};
-    bool ok = scores && rf_select_default(scores, keep, &spans, err);
+    /* The trace has the scorer's own verdict, since a riffle that scores here judges the question itself. */
+    json_t *trace = scores && with_trace ? rf_trace_json(scores, rf_field_text(question), err) : NULL;
+    bool ok = scores && (trace || !with_trace);
+    if (ok)
+        rf_question_judge(scores, rf_field_text(question));
+    ok = ok && rf_select_default(scores, keep, &spans, err);
     if (ok)
         rf_splice(&kept, text, (rf_span){0, text.n}, &spans);
     ok = ok && rf_buf_check(&kept, err) && count_tokens(lease, rf_buf_str(&kept), &n_kept, err);
-    json_t *trace = NULL;
-    if (ok && with_trace) {
-        trace = rf_trace_json(scores, rf_field_text(question), err);
-        ok = trace != NULL;
-    }
     if (ok) {
         show_on_dashboard(call, scores, n_document, n_kept, score_ms);
         rf_respond(call->exchange,
                    json_pack("{s:o, s:o, s:i, s:i, s:o, s:o, s:f, s:o*}", "text", rf_json_string(rf_buf_str(&kept)),
                              "spans", rf_spans_json(spans.items, spans.n), "document_tokens", n_document, "kept_tokens",
                              n_kept, "signals", rf_signals_json(scores->signals), "problems", problems_json(scores),
-                             "score_ms", score_ms, "trace", trace));
+                             "score_ms", score_ms, "trace", json_incref(trace)));
     }
+    json_decref(trace);
     rf_buf_free(&kept);
     free(spans.items);
     rf_scores_free(scores);

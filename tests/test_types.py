@@ -42,6 +42,12 @@ def test_encoding_is_close(build, name, deviation):
 
 
 @pytest.mark.parametrize("name", MOST_ERROR)
+def test_encoding_flat_groups(build, name):
+    values = np.repeat(np.random.default_rng(1).normal(0, 1, 1024), 32)
+    assert np.abs(round_trip(build, name, values) - values).max() < 0.07 * np.abs(values).max()
+
+
+@pytest.mark.parametrize("name", MOST_ERROR)
 def test_encoding_odd_blocks(build, name):
     ramp, spike = np.linspace(1, 2, 256), np.eye(256)[77]
     for values in np.zeros(256), np.ones(256), -np.ones(256), ramp, -ramp, spike, -spike, ramp * 1e-38, ramp * 1e4:

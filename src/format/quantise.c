@@ -111,7 +111,8 @@ static float squared_error(const group *g, moments m, quant_params p)
     return p.scale * (p.scale * m.wqq + 2 * (p.offset * m.wq - m.wqx)) + p.offset * (p.offset * g->w - 2 * g->wx);
 }
 
-/* The best scale and offset for given integers. An offset is never positive, since blocks store it without a sign. */
+/* The best scale and offset for given integers. A block with offsets stores both without a sign, so its offset is never
+ * positive and its scale never negative. */
 static quant_params refit(const group *g, moments m, bool has_offset)
 {
     if (has_offset) {
@@ -119,6 +120,8 @@ static quant_params refit(const group *g, moments m, bool has_offset)
         quant_params p = {(g->w * m.wqx - m.wq * g->wx) * inverse_det, (m.wqq * g->wx - m.wq * m.wqx) * inverse_det};
         if (p.offset < 0 && p.scale > 0)
             return p;
+        if (m.wqx < 0)
+            return (quant_params){0, fminf(g->wx * inverse(g->w), 0)};
     }
     return (quant_params){m.wqx * inverse(m.wqq), 0};
 }

@@ -40,7 +40,7 @@ include(gpu.cmake)
 add_custom_target(fuzzers)
 set(stand_ins_dialects rf_exchange_send rf_exchange_stream rf_exchange_wanted rf_exchange_add_header rf_exchange_header
   rf_exchange_id rf_exchange_method rf_exchange_path rf_exchange_reserve rf_exchange_shrink_reservation rf_fetch_run
-  rf_worker_start rf_lease_keep_alive rf_registry_find) # see fuzz/offline.h
+  rf_worker_start rf_lease_keep_alive rf_registry_find rf_registry_state) # see fuzz/offline.h
 set(stand_ins_upstream ${stand_ins_dialects})
 set(stand_ins_retrieval ${stand_ins_dialects} rf_engine_embed rf_engine_reranker rf_engine_rerank rf_call_forward
   rf_call_ask_upstream)

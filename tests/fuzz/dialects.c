@@ -132,6 +132,15 @@ bool __wrap_rf_process_run(const rf_process *process, rf_process_result *result,
     return true;
 }
 
+/* A stand-in that has gone stale could have every request refused, which the fuzzer would not mind. */
+static void check_plain_request_passes(void)
+{
+    lease.model = model;
+    lease.tokenizer = model->tokenizer;
+    json_decref(post(&routes[0], RF_STR("{\"messages\": [{\"role\": \"user\", \"content\": \"Hi.\"}]}")));
+    assert(received.status == 200);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
 {
     static rf_backend no_backend;
@@ -143,6 +152,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
         model = rf_model_open(RF_TINY_MODELS "/qwen35-vision", &err);
         assert(proxy.replicas && model && rf_vision_attach(model, &(rf_vision_options){.max_tokens = 8}, &err));
         model->weights.be = &no_backend; /* no weight is read */
+        check_plain_request_passes();
     }
     rf_str input = {(const char *)bytes, n_bytes};
     const route *to = &routes[(rf_fuzz_byte(&input) - '0') % (sizeof routes / sizeof *routes)];

@@ -25,7 +25,11 @@ SMALL = {"vocab_size": 8, "hidden_size": 32, "num_attention_heads": 2, "num_key_
 # These replace a setting only in a config that has it.
 SMALLER = {"num_experts": 2, "num_local_experts": 2, "num_experts_per_tok": 1, "top_k_experts": 1}
 SMALLER |= {"shared_expert_intermediate_size": 32, "moe_intermediate_size": 32, "global_head_dim": 32}
-SMALLER |= {"no_rope_layers": None, "per_layer_config": {"1": {"head_dim": 32}}, "query_pre_attn_scalar": 16}
+SMALLER |= {
+    "no_rope_layers": None,
+    "per_layer_config": {"1": {"head_dim": 32, "num_key_value_heads": 1}},
+    "query_pre_attn_scalar": 16,
+}
 SMALLER |= {"num_kv_shared_layers": 2, "vocab_size_per_layer_input": 8}
 
 
@@ -38,6 +42,7 @@ def model_config(name):
     elif "layer_types" in config or name == "gemma3":
         kinds = ["sliding_attention", "full_attention"] * (1 + ("num_kv_shared_layers" in config))
         config |= {"num_hidden_layers": len(kinds), "layer_types": kinds}
+        config |= {"num_key_value_heads": 2} if name == "gemma4-e" else {}
     return config
 
 

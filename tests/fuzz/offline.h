@@ -156,6 +156,12 @@ int __wrap_rf_registry_find(const rf_registry *registry, rf_str name)
     return rf_str_starts(name, "a") ? 0 : -1;
 }
 
+rf_model_state __wrap_rf_registry_state(rf_registry *registry, int index)
+{
+    (void)registry, (void)index;
+    return (rf_model_state){.name = "model"};
+}
+
 void __wrap_rf_lease_keep_alive(rf_lease *lease, double seconds)
 {
     (void)lease;
@@ -211,7 +217,7 @@ static rf_engine_status status_of(rf_engine *engine)
 
 static rf_engine engine = {.submit = submit_upstream, .score = score, .status = status_of};
 static rf_service service = {.config = &(rf_server_config){0}, .engine_config = &config, .shared_engine = &engine};
-static const rf_request_defaults no_defaults;
+static const rf_request_defaults no_defaults = {.sampling = RF_SAMPLING_UNSET};
 static rf_lease lease = {"model", .config = &config, .defaults = &no_defaults, .engine = &engine};
 
 static void open_service(void)

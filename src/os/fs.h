@@ -40,7 +40,7 @@ bool rf_fs_is_private_folder(const char *path);            /* as made with the m
 bool rf_fs_real_path(const char *path, rf_path *real);
 bool rf_fs_read_link(const char *path, rf_path *target);
 
-/* The size of the file system that has `path`, and how much of it this user may still fill. */
+/* The size of the file system that has the folder `path`, and how much of it this user may still fill. */
 bool rf_fs_space(const char *path, uint64_t *total_bytes, uint64_t *free_bytes);
 
 /* Calls `visit` with each name in the folder but "." and "..", in no order. If it returns false, so does this. */

@@ -33,6 +33,6 @@ if(WIN32)
   enable_language(RC)
   target_compile_definitions(core PUBLIC _WIN32_WINNT=0x0A00 _POSIX_THREAD_SAFE_FUNCTIONS __USE_MINGW_ANSI_STDIO=0)
   target_link_libraries(core PUBLIC bcrypt pthread winmm ws2_32)
-  target_link_options(core PUBLIC LINKER:--stack,8388608) # RF_STACK_BYTES, for every thread
+  target_link_options(core PUBLIC LINKER:--stack,8388608) # for every thread: see RF_STACK_BYTES
   target_sources(riffle PRIVATE ${CMAKE_CURRENT_LIST_DIR}/windows/riffle.rc)
 endif()

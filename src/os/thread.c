@@ -27,9 +27,7 @@ bool rf_thread_start(pthread_t *thread, void *(*run)(void *context), void *conte
 {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
-#ifndef _WIN32 /* there this would commit the memory; the size is the program's own, which the linker sets */
     pthread_attr_setstacksize(&attributes, RF_STACK_BYTES);
-#endif
     int failure = create_without_signals(thread, &attributes, run, context);
     pthread_attr_destroy(&attributes);
     if (failure)

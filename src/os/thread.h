@@ -10,9 +10,13 @@
 #include "base/error.h"
 #include "os/clock.h"
 
-/* Each thread's stack. The default follows `ulimit -s`, which may be too small for the deepest nesting that is allowed.
- */
+/* The size to ask for each thread's stack. The default follows `ulimit -s`, which may be too small for the deepest
+ * nesting that is allowed. Windows would commit all of it at once, so there the linker sets the default instead. */
+#ifdef _WIN32
+enum { RF_STACK_BYTES = 0 };
+#else
 enum { RF_STACK_BYTES = 8 << 20 };
+#endif
 
 /* The new thread blocks asynchronous signals such as SIGINT, so that the main thread receives them. */
 bool rf_thread_start(pthread_t *thread, void *(*run)(void *context), void *context, rf_error *err);

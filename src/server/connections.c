@@ -37,7 +37,7 @@ struct rf_connection {
 
 struct rf_connections {
     rf_worker watchdog; /* its lock guards the rest */
-    rf_connection *newest;
+    rf_connection *oldest;
     int n_open; /* not counting those that were shut down */
 };
 
@@ -98,13 +98,14 @@ static bool is_overdue(const rf_connection *connection)
     return is_slow && holds_needed_memory(connection);
 }
 
-/* While there are too many connections, shuts down the one that lags most. */
+/* While there are too many connections, shuts down the one that lags most. Each that lags more than those before it
+ * costs a system call, so the oldest come first. */
 static void free_slots(rf_connections *all)
 {
     while (all->n_open > RF_MAX_CONNECTIONS) {
         rf_connection *slowest = NULL;
         double longest_ms = 0;
-        for (rf_connection *connection = all->newest; connection; connection = connection->next) {
+        for (rf_connection *connection = all->oldest; connection; connection = connection->next) {
             double allowed_ms = fmax(max_lag[connection->stage].slot_needed_ms, longest_ms);
             double lag_ms = lag_under_load_ms(connection, allowed_ms);
             if (lag_ms > 0) {
@@ -123,11 +124,11 @@ static void *run_watchdog(void *context)
     rf_connections *all = context;
     rf_worker_lock(&all->watchdog);
     while (!all->watchdog.closing) {
-        for (rf_connection *connection = all->newest; connection; connection = connection->next)
+        for (rf_connection *connection = all->oldest; connection; connection = connection->next)
             if (is_overdue(connection))
                 shut_down(connection);
         free_slots(all);
-        rf_worker_wait(&all->watchdog, all->newest ? rf_deadline(CHECK_MS) : INFINITY);
+        rf_worker_wait(&all->watchdog, all->oldest ? rf_deadline(CHECK_MS) : INFINITY);
     }
     rf_worker_unlock(&all->watchdog);
     return NULL;
@@ -152,6 +153,15 @@ void rf_connections_free(rf_connections *all)
     free(all);
 }
 
+/* The pointer in the list that has this value: with NULL, its end. */
+static rf_connection **link_to(rf_connections *all, const rf_connection *connection)
+{
+    rf_connection **link = &all->oldest;
+    while (*link != connection)
+        link = &(*link)->next;
+    return link;
+}
+
 rf_connection *rf_connection_add(rf_connections *all, rf_socket socket)
 {
     rf_connection *connection = malloc(sizeof *connection);
@@ -162,11 +172,11 @@ rf_connection *rf_connection_add(rf_connections *all, rf_socket socket)
         rf_worker_wait(&all->watchdog, rf_deadline(CHECK_MS));
         free_slots(all);
     }
-    *connection = (rf_connection){.all = all, .socket = socket, .next = all->newest, .resumed_ms = rf_now_ms()};
-    all->newest = connection;
+    *connection = (rf_connection){.all = all, .socket = socket, .resumed_ms = rf_now_ms()};
+    *link_to(all, NULL) = connection;
     all->n_open++;
     free_slots(all);
-    if (!connection->next)
+    if (connection == all->oldest)
         rf_worker_wake(&all->watchdog);
     rf_worker_unlock(&all->watchdog);
     return connection;
@@ -178,10 +188,7 @@ void rf_connection_remove(rf_connection *connection)
         return;
     rf_connections *all = connection->all;
     rf_worker_lock(&all->watchdog);
-    rf_connection **link = &all->newest;
-    while (*link != connection)
-        link = &(*link)->next;
-    *link = connection->next;
+    *link_to(all, connection) = connection->next;
     if (!connection->is_shut_down)
         all->n_open--;
     rf_worker_unlock(&all->watchdog);

@@ -6,6 +6,14 @@
 #include "os/env.h"
 #include "os/file.h"
 
+/* The Store installs a program as an alias, which can be run but not opened. */
+static bool is_program(const char *path)
+{
+    rf_wide_path wide;
+    DWORD attributes = rf_wide_path_of(&wide, path) ? GetFileAttributesW(wide.text) : INVALID_FILE_ATTRIBUTES;
+    return attributes != INVALID_FILE_ATTRIBUTES && !(attributes & FILE_ATTRIBUTE_DIRECTORY);
+}
+
 static bool find_with_extension(rf_path *path, rf_str folder, const char *name)
 {
     static const char *const extensions[] = {".exe", ".cmd", ".bat"};
@@ -13,7 +21,7 @@ static bool find_with_extension(rf_path *path, rf_str folder, const char *name)
         const char *extension = rf_str_ends(rf_cstr(name), extensions[i]) ? "" : extensions[i];
         if (rf_path_format(path, &(rf_error){0}, "%.*s%s%s%s", RF_STR_ARG(folder), folder.n ? "\\" : "", name,
                            extension) &&
-            rf_is_file(path->text))
+            is_program(path->text))
             return true;
     }
     return false;

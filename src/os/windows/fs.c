@@ -105,7 +105,9 @@ bool rf_fs_space(const char *path, uint64_t *total_bytes, uint64_t *free_bytes)
 {
     rf_wide_path wide;
     ULARGE_INTEGER available, total;
-    if (!rf_wide_path_of(&wide, path))
+    char folder[RF_MAX_PATH + 1];
+    snprintf(folder, sizeof folder, "%s/", path); /* a network path must end with a separator */
+    if (!rf_wide_path_of(&wide, folder))
         return false;
     if (!GetDiskFreeSpaceExW(wide.text, &available, &total, NULL))
         return rf_win32_fail();

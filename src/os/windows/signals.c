@@ -16,11 +16,17 @@ static UINT old_input_page, old_output_page;
 /* The console outlives this process. */
 static void restore_console(void)
 {
-    fflush(stdout);
     if (old_output_page) {
         SetConsoleCP(old_input_page);
         SetConsoleOutputCP(old_output_page);
     }
+}
+
+/* Ctrl-C must not flush: it would wait behind a write to a full pipe. */
+static void flush_and_restore_console(void)
+{
+    fflush(stdout);
+    restore_console();
 }
 
 /* The system calls this on a new thread, and ends the process if it returns false. */
@@ -58,7 +64,7 @@ void rf_process_set_up(void)
     old_output_page = GetConsoleOutputCP();
     SetConsoleCP(CP_UTF8);
     SetConsoleOutputCP(CP_UTF8);
-    atexit(restore_console);
+    atexit(flush_and_restore_console);
     SetConsoleCtrlHandler(on_console_event, TRUE);
 }
 

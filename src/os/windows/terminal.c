@@ -12,18 +12,26 @@ enum { CTRL_D = 4, CTRL_Z = 26, CHUNK_UNITS = 8192 };
 
 struct rf_line_editor {
     HANDLE console;
+    DWORD old_mode;
 };
 
+/* The mode is shared with other programs, and one may have left it raw. */
 rf_line_editor *rf_line_editor_open(rf_error *err)
 {
+    const DWORD cooked = ENABLE_LINE_INPUT | ENABLE_ECHO_INPUT | ENABLE_PROCESSED_INPUT;
     rf_line_editor *editor = rf_alloc(1, sizeof *editor, err);
-    if (editor)
-        editor->console = GetStdHandle(STD_INPUT_HANDLE);
+    if (!editor)
+        return NULL;
+    editor->console = GetStdHandle(STD_INPUT_HANDLE);
+    GetConsoleMode(editor->console, &editor->old_mode);
+    SetConsoleMode(editor->console, (editor->old_mode | cooked) & ~ENABLE_VIRTUAL_TERMINAL_INPUT);
     return editor;
 }
 
 void rf_line_editor_close(rf_line_editor *editor)
 {
+    if (editor)
+        SetConsoleMode(editor->console, editor->old_mode);
     free(editor);
 }
 
@@ -41,6 +49,7 @@ static bool has_more_text(HANDLE console)
     return false;
 }
 
+/* Ctrl-C ends the read with no text. Wine lets the read go on. */
 static rf_typed read_text(HANDLE console, rf_buf *text)
 {
     CONSOLE_READCONSOLE_CONTROL control = {sizeof control, .dwCtrlWakeupMask = 1 << CTRL_D};

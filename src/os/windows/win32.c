@@ -16,6 +16,8 @@ bool rf_win32_fail(void)
         {ENOENT,
          {ERROR_FILE_NOT_FOUND, ERROR_PATH_NOT_FOUND, ERROR_INVALID_NAME, ERROR_INVALID_DRIVE, ERROR_BAD_NETPATH,
           ERROR_BAD_PATHNAME}},
+        {ENOENT, {ERROR_BAD_NET_NAME, ERROR_NOT_READY}}, /* a missing share; a drive without a disk */
+        {ENOEXEC, {ERROR_BAD_EXE_FORMAT, ERROR_EXE_MACHINE_TYPE_MISMATCH}},
         {EACCES, {ERROR_ACCESS_DENIED, ERROR_PRIVILEGE_NOT_HELD, ERROR_WRITE_PROTECT, ERROR_DELETE_PENDING}},
         {EBUSY, {ERROR_SHARING_VIOLATION, ERROR_USER_MAPPED_FILE}},
         {EEXIST, {ERROR_FILE_EXISTS, ERROR_ALREADY_EXISTS}},
@@ -131,6 +133,17 @@ static int64_t join_halves(DWORD high, DWORD low)
     return (int64_t)((uint64_t)high << 32 | low);
 }
 
+/* On ReFS, as in a Dev Drive, only the id of 128 bits is unique. Elsewhere its high half is 0, or it is not offered. */
+static uint64_t inode_of(HANDLE file, const BY_HANDLE_FILE_INFORMATION *facts)
+{
+    FILE_ID_INFO id;
+    uint64_t halves[2];
+    if (!GetFileInformationByHandleEx(file, FileIdInfo, &id, sizeof id))
+        return join_halves(facts->nFileIndexHigh, facts->nFileIndexLow);
+    memcpy(halves, &id.FileId, sizeof halves);
+    return halves[0] ^ halves[1] * 0x9E3779B97F4A7C15u;
+}
+
 bool rf_handle_info(HANDLE file, rf_file_info *info)
 {
     BY_HANDLE_FILE_INFORMATION facts;
@@ -143,7 +156,7 @@ bool rf_handle_info(HANDLE file, rf_file_info *info)
     int64_t ticks = join_halves(written.dwHighDateTime, written.dwLowDateTime) - RF_UNIX_EPOCH_TICKS;
     *info = (rf_file_info){
         .kind = kind_of(file, facts.dwFileAttributes),
-        .id = {facts.dwVolumeSerialNumber, join_halves(facts.nFileIndexHigh, facts.nFileIndexLow)},
+        .id = {facts.dwVolumeSerialNumber, inode_of(file, &facts)},
         .n_bytes = join_halves(facts.nFileSizeHigh, facts.nFileSizeLow),
         .modified_s = ticks / RF_TICKS_PER_S,
         .modified_ns = ticks % RF_TICKS_PER_S * 100,

@@ -37,7 +37,7 @@ if(NOT APPLE)
   install(FILES packaging/riffle.service DESTINATION lib/systemd/system)
 endif()
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
-install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR} OPTIONAL)
+install(FILES CHANGELOG.md README.md DESTINATION ${CMAKE_INSTALL_DOCDIR} OPTIONAL)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 
 set(CPACK_GENERATOR TGZ)
@@ -47,7 +47,7 @@ endif()
 string(TOLOWER riffle-${PROJECT_VERSION}-${CMAKE_SYSTEM_NAME}-${CMAKE_SYSTEM_PROCESSOR} CPACK_PACKAGE_FILE_NAME)
 set(CPACK_PACKAGE_CONTACT "The riffle developers")
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "local language model server that is quick on long prompts")
-set(CPACK_PACKAGE_DESCRIPTION "It answers OpenAI and Anthropic clients on the CPU or an NVIDIA GPU. It caches
+set(CPACK_PACKAGE_DESCRIPTION "It answers OpenAI, Anthropic and Ollama clients on the CPU or a GPU. It caches
 prompts, compresses long ones, and decodes speculatively.")
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)

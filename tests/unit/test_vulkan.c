@@ -71,7 +71,7 @@ static void expect_agreement(rf_values got, rf_values want, double tolerance)
 static void test_the_workgroups_of_a_gpu(void **state)
 {
     rf_vk *vk = *state;
-    rf_vk_choose_sizes(vk, RF_VK_SEPARATE);
+    rf_vk_choose_sizes(vk, RF_VK_DISCRETE);
     expect_agreement(run_ffns(&vk->be, 3), run_ffns(rf_reference, 3), 3e-2);
     expect_agreement(run_ffns(&vk->be, LONG_ROWS), run_ffns(rf_reference, LONG_ROWS), 3e-2);
 }

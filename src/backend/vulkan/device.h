@@ -1,10 +1,10 @@
-/* device.h: the state that the files of the Vulkan back end share: the device, its memory, its one queue, its
+/* device.h: the state that the files of the Vulkan back end share: the device, its memory, its queues, its
  * pipelines and its error. Once there is an error, nothing more is recorded until `finish` has reported it. */
 #pragma once
 
 #include "backend/backend.h"
-#include "backend/vulkan/api.h"
 #include "backend/vulkan/params.h"
+#include "backend/vulkan/physical.h"
 #include "base/macros.h"
 #include "base/memory.h"
 

@@ -13,7 +13,7 @@ static size_t lay_out_routes(struct rf_vk_experts_params *p, uint32_t n_rows, rf
     p->logits = base + rf_vk_bump(&bytes, sizeof(float) * n_rows * p->n_experts);
     p->shared_logits = base + rf_vk_bump(&bytes, sizeof(float) * n_rows);
     p->routes = base + rf_vk_bump(&bytes, sizeof(uint32_t) * p->n_routes);
-    p->shares = base + rf_vk_bump(&bytes, sizeof(float) * p->n_routes);
+    p->route_weights = base + rf_vk_bump(&bytes, sizeof(float) * p->n_routes);
     p->sorted = base + rf_vk_bump(&bytes, sizeof(uint32_t) * p->n_routes);
     p->batches = base + rf_vk_bump(&bytes, 4 * sizeof(uint32_t) * p->n_batches);
     return bytes;
@@ -36,7 +36,7 @@ static struct rf_vk_experts_params experts_params(rf_vk *vk, const rf_moe *moe, 
     lay_out_routes(&p, n_rows, rf_vk_scratch_address(vk, RF_VK_SMALL, lay_out_routes(&p, n_rows, 0)));
     if (choices.experts) {
         p.routes = rf_vk_address_of(vk, choices.experts);
-        p.shares = rf_vk_address_of(vk, choices.factors);
+        p.route_weights = rf_vk_address_of(vk, choices.factors);
     }
     return p;
 }
@@ -120,13 +120,8 @@ static void experts(rf_backend *be, rf_tensor x, rf_tensor h, rf_norm norm, cons
     p->y = rf_vk_address_of(vk, x.data);
     p->n_cols = x.n_cols;
     rf_vk_source hidden = rf_vk_hidden_source(vk, ffn, p->n_routes, call.in.is_exact, RF_VK_WIDE);
-    rf_vk_routing to = {p->routes,
-                        moe->given.experts ? p->shares : 0,
-                        p->sorted,
-                        p->batches,
-                        p->n_routes,
-                        p->n_batches,
-                        rf_vk_tile_for(vk, p->n_routes / p->n_experts)};
+    rf_vk_routing to = {p->routes,    moe->given.experts ? p->route_weights : 0,     p->sorted, p->batches, p->n_routes,
+                        p->n_batches, rf_vk_tile_for(vk, p->n_routes / p->n_experts)};
 
     start_experts(vk, &call, h, norm);
     rf_vk_barrier(vk);

@@ -118,7 +118,7 @@ static void run_gemv(rf_vk *vk, const rf_vk_matmul *m, struct rf_vk_matmul_param
         n_rows *= 2;
     if (m->routing) {
         params->routes = m->routing->experts;
-        params->batches = m->routing->shares;
+        params->batches = m->routing->route_weights;
     }
     const rf_vk_shader *shader = format == RF_VK_INT8 ? &rf_vk_gemv_dot_shader : &rf_vk_gemv_shader;
     rf_vk_kernel kernel = rf_vk_weight_kernel(shader, n_threads, m->linear.weight);

@@ -25,8 +25,8 @@ typedef struct {
 
 /* Where the rows of a matmul by a stack of experts go. */
 typedef struct {
-    rf_vk_address experts, shares; /* of each route; the shares only if some may be 0 */
-    rf_vk_address sorted, batches; /* in a long step */
+    rf_vk_address experts, route_weights; /* of each route; the weights only if some may be 0 */
+    rf_vk_address sorted, batches;        /* in a long step */
     uint32_t n_routes, n_batches;
     rf_vk_tile tile;
 } rf_vk_routing;

@@ -57,7 +57,7 @@ static int suitability(const rf_vk *vk, VkMemoryType type, bool on_host)
         return (flags & RF_VK_MAPPABLE) != RF_VK_MAPPABLE ? 0 : 1 + !(flags & local) + 2 * !!(flags & cached);
     if (flags & local && type.heapIndex == vk->memory->main_heap)
         return flags & RF_VK_MAPPABLE ? 2 : 3;
-    return vk->physical.kind != RF_VK_SEPARATE;
+    return vk->physical.kind != RF_VK_DISCRETE;
 }
 
 /* Tries the memory types from the most suitable down. */

@@ -73,7 +73,7 @@ struct rf_vk_matmul_params {
     rf_vk_address codebooks, matrix_scales, bias, y, x, row_scales;
     rf_vk_address routes;  /* GEMV: each route's expert; matmul: the routes, sorted by expert; embed: the tokens */
     rf_vk_address batches; /* matmul: for each workgroup, its expert and its range of the sorted routes; GEMV: the
-                              routes' shares if some may be 0, and those are skipped */
+                              routes' weights if some may be 0, and those are skipped */
     uint32_t n_rows, n_outputs, n_cols, x_stride;
     uint32_t routes_per_input, accumulates, n_slices;
     float scale;
@@ -85,9 +85,9 @@ struct rf_vk_unstrip_params {
     uint32_t tile_words, unit_words, unit_bytes;
 };
 
-/* route.comp, sort_routes.comp and mix_experts.comp. Sorting leaves out the routes whose share is 0. */
+/* route.comp, sort_routes.comp and mix_experts.comp. Sorting leaves out the routes whose weight is 0. */
 struct rf_vk_experts_params {
-    rf_vk_address logits, expert_scales, routes, shares, sorted, batches;
+    rf_vk_address logits, expert_scales, routes, route_weights, sorted, batches;
     rf_vk_address y, routed, shared_out, shared_logits;
     uint32_t n_experts, n_used, is_normalised, n_routes, batch_rows, n_batches, n_cols, accumulates;
 };

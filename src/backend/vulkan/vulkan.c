@@ -8,7 +8,6 @@
 #include "base/size.h"
 #include "os/machine.h"
 #include "os/pool.h"
-#include "os/sensors.h"
 
 RF_VK_SHADER(matmul_coopmat);
 
@@ -128,7 +127,7 @@ void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
     vk->gemv_rows = is_software ? 1 : 8;
     vk->gemv_slices = is_software ? 4 : 32;
     vk->be.prefill_rows = has_coopmat ? 2048 : 512;
-    vk->max_submit_flop = (has_coopmat ? 2e11 : 4e10) * (kind == RF_VK_SEPARATE ? 5 : 1);
+    vk->max_submit_flop = (has_coopmat ? 2e11 : 4e10) * (kind == RF_VK_DISCRETE ? 5 : 1);
 }
 
 static rf_backend *open_gpu(int index, rf_error *err);
@@ -139,9 +138,8 @@ static void fill_table(rf_vk *vk)
     const rf_vk_physical *physical = &vk->physical;
     be->name = "vulkan";
     be->on_gpu = true;
-    be->shares_host_memory = physical->kind != RF_VK_SEPARATE;
-    /* Vulkan does not say, so only NVIDIA's GPUs can be known not to. */
-    be->drives_display = physical->properties.vendorID != RF_VK_NVIDIA || rf_gpu_drives_display();
+    be->shares_host_memory = physical->kind != RF_VK_DISCRETE;
+    be->drives_display = true; /* it may, and Vulkan does not say */
     snprintf(be->device, sizeof be->device, "%.127s", physical->properties.deviceName);
     strcpy(be->layout, "vulkan-1");
     be->close = close_device;

@@ -17,7 +17,7 @@ typedef struct {
     bool skips_check;        /* do not compare the device with the CPU */
 } rf_vulkan_options;
 
-/* Opens the best device that agrees with the CPU: a separate GPU before an integrated one, then by free memory. */
+/* Opens the best device that agrees with the CPU: a discrete GPU before an integrated one, then by free memory. */
 rf_backend *rf_vulkan_open(rf_vulkan_options options, rf_error *err);
 
 /* Appends a line for each device, with its features or the reason why it cannot be used. */

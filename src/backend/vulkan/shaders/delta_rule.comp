@@ -95,13 +95,13 @@ void main()
             fetch(span.first_row + done + RUN, end);
         for (uint t = 0; t < n_rows; t++) {
             vec4 k[OWN];
-            precise vec4 recalled = vec4(0), result = vec4(0);
+            precise vec4 predicted = vec4(0), result = vec4(0);
             [[unroll]] for (uint i = 0; i < OWN; i++) {
                 k[i] = keys[t * KEY_VECTORS + 8 * i + lane];
                 s[i] *= gates[2 * t];
-                recalled = fma(s[i], k[i], recalled);
+                predicted = fma(s[i], k[i], predicted);
             }
-            precise float delta = gates[2 * t + 1] * (values[t * COLUMNS + THREAD / 8] - column_sum(recalled));
+            precise float delta = gates[2 * t + 1] * (values[t * COLUMNS + THREAD / 8] - column_sum(predicted));
             [[unroll]] for (uint i = 0; i < OWN; i++) {
                 s[i] = fma(k[i], vec4(delta), s[i]);
                 result = fma(s[i], queries[t * KEY_VECTORS + 8 * i + lane], result);

@@ -1,4 +1,4 @@
-/* mix_experts.comp: sums the outputs of a token's experts, each times its share. */
+/* mix_experts.comp: sums the outputs of a token's experts, each times its weight. */
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #define PARAMS rf_vk_experts_params
@@ -18,15 +18,15 @@ void main()
     }
     for (uint done = 0; done < p.n_used; done += BATCH) {
         vec4 routed[BATCH];
-        float shares[BATCH];
+        float weights[BATCH];
         [[unroll]] for (uint i = 0; i < BATCH; i++) {
             uint route = GROUP_Z * p.n_used + min(done + i, p.n_used - 1);
             routed[i] = load4(p.routed, route * p.n_cols, first, p.n_cols);
-            shares[i] = F32(p.shares)[route];
+            weights[i] = F32(p.route_weights)[route];
         }
-        [[unroll]] for (uint i = 0; i < BATCH; i++) /* a route whose share is 0 may not have been computed */
-            if (done + i < p.n_used && shares[i] != 0)
-                sum += shares[i] * routed[i];
+        [[unroll]] for (uint i = 0; i < BATCH; i++) /* a route whose weight is 0 may not have been computed */
+            if (done + i < p.n_used && weights[i] != 0)
+                sum += weights[i] * routed[i];
     }
     sum += sigmoid(shared_logit) * shared_out;
     store4(p.y, start, first, p.n_cols, sum);

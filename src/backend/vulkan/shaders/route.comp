@@ -1,4 +1,4 @@
-/* route.comp: chooses a token's experts and their shares. Each expert counts how many come before it. */
+/* route.comp: chooses a token's experts and their weights. Each expert counts how many come before it. */
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #define PARAMS rf_vk_experts_params
@@ -40,7 +40,7 @@ void main()
     for (uint i = 0; i < (p.is_normalised != 0 ? p.n_used : p.n_experts); i++)
         total += exp(logit_of(p.is_normalised != 0 ? chosen[i] : i) - largest);
     uint expert = chosen[THREAD], route = GROUP_Z * p.n_used + THREAD;
-    float share = exp(logit_of(expert) - largest) / total;
+    float weight = exp(logit_of(expert) - largest) / total;
     U32(p.routes)[route] = expert;
-    F32(p.shares)[route] = is_set(p.expert_scales) ? share * F32(p.expert_scales)[expert] : share;
+    F32(p.route_weights)[route] = is_set(p.expert_scales) ? weight * F32(p.expert_scales)[expert] : weight;
 }

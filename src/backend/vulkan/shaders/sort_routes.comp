@@ -17,7 +17,7 @@ void main()
         counts[e] = 0;
     barrier();
     for (uint route = THREAD; route < p.n_routes; route += THREADS)
-        if (F32(p.shares)[route] != 0)
+        if (F32(p.route_weights)[route] != 0)
             increment(counts[U32(p.routes)[route]]);
     barrier();
     for (uint e = THREAD; e < p.n_experts; e += THREADS) {
@@ -36,6 +36,6 @@ void main()
     for (uint batch = n_filled + THREAD; batch < p.n_batches; batch += THREADS)
         U32X4(p.batches)[batch] = uvec4(0);
     for (uint route = THREAD; route < p.n_routes; route += THREADS)
-        if (F32(p.shares)[route] != 0)
+        if (F32(p.route_weights)[route] != 0)
             U32(p.sorted)[increment(cursors[U32(p.routes)[route]])] = route;
 }

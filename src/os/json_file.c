@@ -32,7 +32,8 @@ json_t *rf_json_read(const char *path, rf_error *err)
     return value;
 }
 
-bool rf_json_write(const char *path, const json_t *value, rf_error *err)
+/* Writes as rf_file_replace does, making any missing folder. `value` may be NULL for "out of memory". */
+static bool write_json(const char *path, const json_t *value, rf_error *err)
 {
     rf_path folder;
     rf_buf text = {0};
@@ -90,7 +91,7 @@ bool rf_record_is_replaceable(const char *path, int version, rf_error *err)
 bool rf_record_write(const char *path, int version, json_t *fields, rf_error *err)
 {
     json_t *record = rf_json_merge(json_pack("{s:i}", "version", version), fields);
-    bool ok = rf_record_is_replaceable(path, version, err) && rf_json_write(path, record, err);
+    bool ok = rf_record_is_replaceable(path, version, err) && write_json(path, record, err);
     json_decref(record);
     return ok;
 }

@@ -9,8 +9,6 @@
 json_t *rf_json_read(const char *path, rf_error *err);
 /* Reads the file's text as UTF-8, without parsing it. Free `text` even on failure. */
 bool rf_json_read_text(const char *path, rf_buf *text, rf_error *err);
-/* Writes as rf_file_replace does, making any missing folder. `value` may be NULL for "out of memory". */
-bool rf_json_write(const char *path, const json_t *value, rf_error *err);
 
 /* Returns the record, or NULL. After NULL, `err` has RF_OK if there is no such file. Otherwise it says why the file
  * cannot be used, in words that can follow "ignoring PATH: ". RF_ERR_UNSUPPORTED means a later version. */

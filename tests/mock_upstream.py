@@ -28,6 +28,10 @@ def whole(message=None, finish="stop", **fields):
     return {"id": "up-1", "object": "chat.completion", "choices": [choice | {"finish_reason": finish}]} | fields
 
 
+def fail(status, message="no", headers=None, **details):
+    return lambda call: call.send({"error": {"message": message} | details}, status, headers)
+
+
 class Call(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass

@@ -68,6 +68,13 @@ def test_openai_package(server, minilm):
                 client.embeddings.create(model="any", input=["a", LONG])
 
 
+def test_the_ids_of_another_tokenizer_are_refused(server):
+    """LangChain sends OpenAI's, which would be embedded as other words."""
+    for ids in [[9906, 1917]], [[9906, 99999]]:
+        error = server.post("/v1/embeddings", {"model": MINILM, "input": ids}, 400)["error"]
+        assert "check_embedding_ctx_length" in error["message"]
+
+
 def test_ollama_package(server):
     client, want = ollama.Client(server.url), embed(server, TEXTS[:5], truncate=True)
     reply = client.embed("any", TEXTS[:5])

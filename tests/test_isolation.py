@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from mock_upstream import Upstream, front
+from proxying import LLAMA, OLLAMA
 from serving import serve
 from test_cache import prose
 from test_plan import EAGER, FACTS, FIRST, SECOND, THIRD, document, paste, report, served, then, user
@@ -177,6 +178,42 @@ def test_hits_in_an_upstream_that_cannot_keep_keys_apart_are_hidden(build, names
         assert "cache_salt" not in upstream.last
 
 
+@pytest.mark.parametrize("pages", [LLAMA, OLLAMA, {}])
+def test_two_keys_prompts_differ_from_the_start_in_an_upstream_with_one_cache(build, pages):
+    with Upstream(pages) as upstream, front(build, upstream, flags=keys("a", "b")) as server:
+
+        def sent(key, messages, **fields):
+            assert "a tag" in chat(server, key, messages, **fields)["riffle"]["reason"]
+            return upstream.last["messages"]
+
+        [first] = sent("a", "Hello.")
+        tag = first["content"].removesuffix("Hello.")
+        assert sent("a", then([user("Hello.")], "More."))[0] == first  # its own turns still hit
+        assert sent("a", [user([part := {"type": "text", "text": "Hi."}])])[0]["content"] == [
+            part | {"text": tag},
+            part,
+        ]
+        for key, fields in ("b", {}), ("a", {"cache_salt": "x"}):
+            assert not sent(key, first["content"], **fields)[0]["content"].startswith(tag)
+        if pages is LLAMA:
+            sent("b", "Hello.", n_cache_reuse=8)
+            assert upstream.last["n_cache_reuse"] == 0
+            send(server, "b", "/v1/completions", {"prompt": "Hello.", "cache_prompt": True})
+            assert upstream.last == {"prompt": "Hello.", "cache_prompt": False}
+
+
+def test_relayed_routes_carry_the_salt_too(build):
+    with Upstream(VLLM) as upstream, front(build, upstream, flags=keys("a", "b")) as server:
+        chat(server, "a", "Hello.")
+        assert upstream.last["messages"] == [user("Hello.")]
+        salt = upstream.last["cache_salt"]
+        for path in "/v1/embeddings", "/v1/rerank", "/v1/score", "/v1/classify":
+            send(server, "a", path, {"input": "a"})
+            assert upstream.last["cache_salt"] == salt
+            send(server, "b", path, {"input": "a", "cache_salt": salt})
+            assert upstream.last["cache_salt"] != salt
+
+
 def test_no_secret_stays_in_the_process_list(build):
     with Upstream() as upstream:
         flags = "--api-key=secret-a", *keys("b"), "--hf-token", "secret-c", "--upstream-key", "secret-d"
@@ -211,6 +248,27 @@ def test_an_input_is_not_written_to(riffle, tmp_path):
     for flag in "--html", "--trace":
         assert "name a new file" in riffle("compress", "--file", path, flag, path, "Whose?", fails=True).stderr
     assert path.read_text() == "Mine."
+
+
+def test_only_the_user_can_read_what_is_stored(build, tiny, tmp_path):
+    with serve(build, tiny / "llama", "--cache-dir", tmp_path / "cache", *EAGER, *keys("a")) as server:
+        chat(server, "a", paste(1))
+    modes = {path.name: path.stat().st_mode & 0o077 for path in tmp_path.rglob("*")}
+    assert {"pages", "conversations", "riffle-keys.json"} <= modes.keys() and not any(modes.values())
+
+
+def test_the_log_has_prompts_but_not_their_files(build):
+    data, words = "QUJD" * 5000, "Say " + "ab" * 500
+    parts = [
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
+        {"type": "text", "text": words},
+    ]
+    with Upstream() as upstream, front(build, upstream, flags=["--log-prompts"]) as server:
+        server.chat([user(parts)])
+        server.request("/api/generate", {"prompt": "What?", "images": [data]})
+        assert (
+            server.log.count("[20000 characters of base64]") == 2 and words in server.log and "QUJD" not in server.log
+        )
 
 
 def add_users_files(cache_dir, elsewhere):

@@ -138,5 +138,6 @@ def test_each_api_reads_a_pdf(server, kind):
 def test_a_resent_pdf_hits_the_cache(server):
     history = [user(pdf([f"Shelf {i} holds nothing but dust." for i in range(8)], []))]
     first = server.chat(history, max_tokens=1)["riffle"]
+    assert "PDF had no text" in first["reason"]
     history += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
     assert server.chat(history, max_tokens=1)["riffle"]["cached_tokens"] >= first["prompt_tokens"] - 1

@@ -121,8 +121,9 @@ static bool is_same_origin(const rf_server_config *config, bool is_loopback, con
 /* The Host header, against DNS rebinding */
 
 /* Whether `host` is a name that an outsider could not have pointed at this machine, or one that the user has allowed.
- */
-static bool is_safe_host(const rf_server_config *config, bool is_loopback, const char *host)
+ *
+ * A page's GET to its own origin has no Origin header, so is_same_origin's rule for private names applies here too. */
+static bool is_safe_host(const rf_server_config *config, bool is_loopback, rf_access access, const char *host)
 {
     static const char *const private_domains[] = {".internal", ".local", ".home.arpa"}; /* not in the public DNS */
     if (!host)
@@ -134,7 +135,8 @@ static bool is_safe_host(const rf_server_config *config, bool is_loopback, const
         return true;
     if (!is_loopback && !strchr(name.text, '.')) /* this machine's or container's name on the local network */
         return true;
-    for (size_t i = 0; i < RF_COUNT(private_domains); i++)
+    bool allows_private_names = !is_loopback || access != RF_ACCESS_DASHBOARD;
+    for (size_t i = 0; allows_private_names && i < RF_COUNT(private_domains); i++)
         if (rf_str_ends(rf_cstr(name.text), private_domains[i]))
             return true;
     for (int i = 0; i < config->n_origins; i++) {
@@ -173,13 +175,13 @@ static int check_key_or_host(const rf_server_config *config, bool is_loopback, r
         return 0;
     if (config->n_api_keys && access == RF_ACCESS_STATIC)
         return 0;
-    if (config->n_api_keys && access == RF_ACCESS_KEY) {
+    if (config->n_api_keys && access != RF_ACCESS_NO_KEY) {
         rf_error_set(why, RF_ERR_INPUT,
                      "the API key is missing or wrong; send it as 'Authorization: Bearer KEY' or 'x-api-key'");
         return 401;
     }
     const char *host = rf_exchange_header(exchange, "Host");
-    if (is_safe_host(config, is_loopback, host))
+    if (is_safe_host(config, is_loopback, access, host))
         return 0;
     rf_error_set(
         why, RF_ERR_INPUT,

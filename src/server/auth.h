@@ -7,8 +7,9 @@
 #include "server/server.h"
 
 typedef enum {
-    RF_ACCESS_KEY,    /* needs an API key, if the server has any */
-    RF_ACCESS_NO_KEY, /* needs no key, but has the other guards */
+    RF_ACCESS_KEY,       /* needs an API key, if the server has any */
+    RF_ACCESS_DASHBOARD, /* the same, for the routes that only the dashboard calls */
+    RF_ACCESS_NO_KEY,    /* needs no key, but has the other guards */
     /* The dashboard's static files, which contain no data. They are served without a key and before the model is
      * loaded, because the page itself asks for the key and waits for the model. */
     RF_ACCESS_STATIC,

@@ -70,6 +70,35 @@ void rf_call_log(const rf_call *call, int status, const char *text)
     rf_log("%s", line);
 }
 
+/* A file is a long string of base64 alone, or the end of a data URL. */
+static void put_without_files(rf_buf *out, rf_str json)
+{
+    enum { MIN_FILE_DIGITS = 512 };
+    static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=";
+    for (size_t at = 0; at < json.n;) {
+        size_t n = strspn(json.p + at, digits);
+        rf_str before = rf_str_slice(json, 0, at);
+        bool is_whole = json.p[at + n] == '"' && (rf_str_ends(before, "\"") || rf_str_ends(before, ";base64,"));
+        if (is_whole && n >= MIN_FILE_DIGITS)
+            rf_buf_printf(out, "[%zu characters of base64]", n);
+        else
+            rf_buf_append(out, json.p + at, n);
+        at += n;
+        if (at < json.n)
+            rf_buf_putc(out, json.p[at++]);
+    }
+}
+
+void rf_call_log_body(const rf_call *call)
+{
+    rf_buf json = {0}, line = {0};
+    rf_json_dump(&json, call->body);
+    put_without_files(&line, rf_buf_str(&json));
+    rf_log("req_%s %s: %s", rf_exchange_id(call->exchange).text, call->route, rf_buf_str(&line).p);
+    rf_buf_free(&json);
+    rf_buf_free(&line);
+}
+
 void rf_call_log_batch(const rf_call *call, int n_inputs, size_t n_truncated, size_t n_tokens, double started_ms)
 {
     char text[128];
@@ -85,12 +114,11 @@ void rf_call_log_failure(const rf_call *call, int status, const rf_error *err)
 
 void rf_call_show_failure(const rf_call *call, const rf_error *err)
 {
-    rf_activity_fail(call->service->activity, call->entry, err->code, redact(call, err).message);
+    rf_activity_fail(call->activity, call->entry, err->code, redact(call, err).message);
 }
 
 void rf_call_show_prompt(const rf_call *call, int prompt_tokens, rf_str prompt)
 {
-    const rf_service *service = call->service;
-    rf_activity_set_prompt(service->activity, call->entry, prompt_tokens,
-                           service->config->log_prompts ? prompt : RF_STR(""));
+    rf_activity_set_prompt(call->activity, call->entry, prompt_tokens,
+                           call->service->config->log_prompts ? prompt : RF_STR(""));
 }

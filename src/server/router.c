@@ -1,6 +1,5 @@
 #include "server/router.h"
 
-#include "base/log.h"
 #include "base/macros.h"
 #include "server/api/answer.h"
 #include "server/auth.h"
@@ -54,8 +53,8 @@ static const route routes[] = {
     {"POST", "/v1/images/edits", .serve = rf_route_forward, .needs_no_model = true},
     {"POST", "/v1/images/variations", .serve = rf_route_forward, .needs_no_model = true},
     {"POST", "/v1/moderations", .serve = rf_route_forward, .needs_no_model = true},
-    {"POST", "/v1/score", .serve = rf_route_forward, .needs_no_model = true},
-    {"POST", "/v1/classify", .serve = rf_route_forward, .needs_no_model = true},
+    {"POST", "/v1/score", .serve = rf_route_forward_json, .needs_no_model = true},
+    {"POST", "/v1/classify", .serve = rf_route_forward_json, .needs_no_model = true},
     {"POST", "/tokenize", .serve = rf_route_tokenize},
     {"POST", "/detokenize", .serve = rf_route_detokenize},
     {"POST", "/apply-template", .serve = rf_route_apply_template},
@@ -65,9 +64,10 @@ static const route routes[] = {
     {"GET", "/props", .serve = rf_route_props},
     {"GET", "/metrics", .serve = rf_route_metrics, .needs_no_model = true},
     {"GET", "/", .serve = rf_route_page, .access = RF_ACCESS_STATIC, .needs_no_model = true},
-    {"GET", "/dashboard/state", .serve = rf_route_state, .needs_no_model = true},
-    {"POST", "/dashboard/ask", .dialect = &rf_dashboard_dialect, .is_listed = true},
-    {"POST", "/dashboard/file-text", .serve = rf_route_file_text, .needs_no_model = true},
+    {"GET", "/dashboard/state", .serve = rf_route_state, .access = RF_ACCESS_DASHBOARD, .needs_no_model = true},
+    {"POST", "/dashboard/ask", .dialect = &rf_dashboard_dialect, .access = RF_ACCESS_DASHBOARD, .is_listed = true},
+    {"POST", "/dashboard/file-text", .serve = rf_route_file_text, .access = RF_ACCESS_DASHBOARD,
+     .needs_no_model = true},
     {"GET", "/dashboard/*", .serve = rf_route_page_file, .access = RF_ACCESS_STATIC, .needs_no_model = true},
 };
 
@@ -78,7 +78,7 @@ static bool takes_body(const route *found)
 
 static bool is_forwarded(const route *found)
 {
-    return found->serve == rf_route_forward;
+    return found->serve == rf_route_forward || found->serve == rf_route_forward_json;
 }
 
 /* Clients disagree on whether a base URL ends in /v1, or in a slash, so neither matters. */
@@ -132,7 +132,7 @@ static int check_request(const rf_router *router, rf_exchange *exchange, const r
                      found->path);
         return 404;
     }
-    bool is_dashboard = found->access == RF_ACCESS_STATIC || rf_str_starts(rf_cstr(found->path), "/dashboard/");
+    bool is_dashboard = found->access == RF_ACCESS_STATIC || found->access == RF_ACCESS_DASHBOARD;
     if (is_dashboard && router->service.config->hides_dashboard) {
         rf_error_set(why, RF_ERR_INPUT, "the dashboard is turned off; start the server without --no-webui");
         return 404;
@@ -172,21 +172,13 @@ static void on_headers(void *context, rf_exchange *exchange)
     rf_respond_error(exchange, status, &why);
 }
 
-static void log_body(const rf_call *call)
-{
-    rf_buf line = {0};
-    rf_json_dump(&line, call->body);
-    rf_log("req_%s %s: %s", rf_exchange_id(call->exchange).text, call->route, rf_buf_str(&line).p);
-    rf_buf_free(&line);
-}
-
 static bool parse_body(rf_call *call, rf_str body, rf_error *err)
 {
     call->body_bytes = body.n;
     call->body = rf_payload_parse(call->exchange, body, err);
     rf_exchange_free_body(call->exchange);
     if (call->body && call->service->config->log_prompts)
-        log_body(call);
+        rf_call_log_body(call);
     call->tenant = rf_tenant_with_salt(call->tenant, rf_json_str(json_object_get(call->body, "cache_salt")));
     return call->body != NULL;
 }
@@ -214,7 +206,7 @@ static int serve_route(const route *found, rf_call *call, rf_error *err)
         rf_str body;
         if (!rf_exchange_body(call->exchange, &body, err))
             return err->code == RF_ERR_INPUT ? 413 : rf_error_status(err);
-        if (!is_forwarded(found) && !parse_body(call, body, err))
+        if (found->serve != rf_route_forward && !parse_body(call, body, err))
             return rf_error_status(err);
     }
     if (!found->needs_no_model && !lease_model(call, err))
@@ -228,7 +220,8 @@ static int serve_route(const route *found, rf_call *call, rf_error *err)
 static bool identify_caller(rf_call *call, const route *found)
 {
     const rf_service *service = call->service;
-    if (!service->config->n_api_keys || found->access != RF_ACCESS_KEY)
+    bool needs_key = found->access == RF_ACCESS_KEY || found->access == RF_ACCESS_DASHBOARD;
+    if (!service->config->n_api_keys || !needs_key)
         return true;
     call->key = rf_auth_find_key(service->config, call->exchange);
     if (call->key < 0) {
@@ -248,8 +241,9 @@ static void on_request(void *context, rf_exchange *exchange)
     rf_call call = {.service = service, .exchange = exchange, .route = found->path};
     if (!identify_caller(&call, found))
         return;
+    call.activity = service->activities[call.key];
     if (found->is_listed)
-        call.entry = rf_activity_begin(service->activity, call.key, found->path);
+        call.entry = rf_activity_begin(call.activity, found->path);
     rf_error err = {0};
     int error_status = serve_route(found, &call, &err);
     if (error_status) {

@@ -11,17 +11,18 @@ typedef struct {
     const rf_engine_config *engine_config; /* the default model's, which also has what all models share */
     rf_registry *registry;
     rf_engine *shared_engine; /* the registry's */
-    rf_activity *activity;
-    rf_tenant *tenants;  /* one for each API key */
-    long long started_s; /* Unix time */
+    rf_activity **activities; /* one for each API key, or one if there are none */
+    rf_tenant *tenants;       /* one for each API key */
+    long long started_s;      /* Unix time */
 } rf_service;
 
 typedef struct {
     const rf_service *service;
     rf_exchange *exchange;
-    const char *route;    /* its path, for the dashboard */
-    rf_activity_id entry; /* its row on the dashboard, if the route works on a prompt */
-    json_t *body;         /* an object, for a POST that is not forwarded as it is */
+    const char *route;     /* its path, for the dashboard */
+    rf_activity *activity; /* that of the caller's key */
+    rf_activity_id entry;  /* its row on the dashboard, if the route works on a prompt */
+    json_t *body;          /* an object, for a POST that is not forwarded as it is */
     size_t body_bytes;
     int key;          /* the index of the caller's API key; 0 if the server has none */
     rf_tenant tenant; /* the key's tenant, combined with the body's cache_salt */
@@ -30,6 +31,12 @@ typedef struct {
      * for a route that needs no model. */
     rf_lease *lease;
 } rf_call;
+
+/* The first API key is the operator's, and sees the whole server's counters. Any other sees only its own. */
+static inline bool rf_call_is_operator(const rf_call *call)
+{
+    return call->key == 0;
+}
 
 /* The engine of the call's model. It waits for the model to load, while the client is connected. On failure: NULL, with
  * `err` set. */
@@ -48,6 +55,9 @@ bool rf_service_upstream_offers(const rf_service *service, rf_str name);
 
 /* Logs a line with the request's id, the HTTP status, and its method and path. */
 void rf_call_log(const rf_call *call, int status, const char *text);
+
+/* Logs the parsed body, with the length of each attached file in place of its base64. */
+void rf_call_log_body(const rf_call *call);
 
 /* Logs an embedding or a reranking that has succeeded. */
 void rf_call_log_batch(const rf_call *call, int n_inputs, size_t n_truncated, size_t n_tokens, double started_ms);
@@ -101,13 +111,15 @@ bool rf_route_ollama_embed(const rf_call *call, rf_error *err);
 bool rf_route_ollama_embeddings(const rf_call *call, rf_error *err);
 bool rf_route_rerank(const rf_call *call, rf_error *err);
 
-/* forward.c. The last three need an upstream. */
+/* forward.c. All but the first two need an upstream. */
 bool rf_call_has_upstream(const rf_call *call);
+bool rf_call_has_ollama(const rf_call *call);
 bool rf_route_forward(const rf_call *call, rf_error *err);                   /* for a body that was not parsed */
-bool rf_call_forward(const rf_call *call, const char *route, rf_error *err); /* for one that was */
+bool rf_route_forward_json(const rf_call *call, rf_error *err);              /* for one that was */
+bool rf_call_forward(const rf_call *call, const char *route, rf_error *err); /* the same, to another route */
 
 /* POSTs `body` to the upstream, and returns its reply. On failure: NULL, with `err` set. */
-json_t *rf_call_ask_upstream(const rf_call *call, const char *route, const json_t *body, rf_error *err);
+json_t *rf_call_ask_upstream(const rf_call *call, const char *route, json_t *body, rf_error *err);
 
 /* dashboard/ */
 bool rf_route_page(const rf_call *call, rf_error *err);

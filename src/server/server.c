@@ -3,6 +3,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/macros.h"
 #include "os/clock.h"
 #include "os/signals.h"
 #include "server/router.h"
@@ -63,14 +64,28 @@ static bool assign_tenants(rf_service *service, rf_error *err)
            rf_tenants_from_keys(service->tenants, config->api_keys, config->n_api_keys, cache_dir, err);
 }
 
+static int count_activities(const rf_service *service)
+{
+    return RF_MAX(service->config->n_api_keys, 1);
+}
+
+static bool make_activities(rf_service *service, rf_error *err)
+{
+    service->activities = rf_alloc(count_activities(service), sizeof *service->activities, err);
+    for (int i = 0; service->activities && i < count_activities(service); i++) {
+        service->activities[i] = rf_activity_new(err);
+        if (!service->activities[i])
+            return false;
+    }
+    return service->activities != NULL;
+}
+
 /* HTTP starts before the model loads, so that clients are told to wait. */
 static bool start(rf_router *router, rf_http *http, const rf_registry_config *models, rf_error *err)
 {
     rf_service *service = &router->service;
-    if (!assign_tenants(service, err))
-        return false;
-    service->activity = rf_activity_new(err);
-    if (!service->activity || !rf_http_start(http, rf_router_handler(router), err))
+    if (!assign_tenants(service, err) || !make_activities(service, err) ||
+        !rf_http_start(http, rf_router_handler(router), err))
         return false;
     service->registry = rf_registry_open(models, err);
     return service->registry != NULL;
@@ -93,7 +108,9 @@ bool rf_serve(const rf_server_config *config, const rf_registry_config *models, 
     bool ok = start(&router, http, models, err) && serve_until_stopped(&router, http, err);
     rf_http_close(http);
     rf_registry_close(service->registry);
-    rf_activity_free(service->activity);
+    for (int i = 0; service->activities && i < count_activities(service); i++)
+        rf_activity_free(service->activities[i]);
+    free(service->activities);
     free(service->tenants);
     return ok;
 }

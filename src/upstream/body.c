@@ -183,6 +183,13 @@ static json_t *with_tools(json_t *body, const rf_request *request, bool ignores_
     return rf_json_with(body, "tool_choice", json_string(request->tool_choice == RF_TOOLS_NONE ? "none" : "required"));
 }
 
+static json_t *with_schema(json_t *body, json_t *schema)
+{
+    return rf_json_with(
+        body, "response_format",
+        json_pack("{s:s, s:{s:s, s:O}}", "type", "json_schema", "json_schema", "name", "reply", "schema", schema));
+}
+
 static json_t *translate(json_t *body, const rf_request *request, const rf_plan *plan, bool ignores_tool_name)
 {
     if (request->input == RF_INPUT_CHAT)
@@ -200,9 +207,7 @@ static json_t *translate(json_t *body, const rf_request *request, const rf_plan 
     if (request->grammar.n)
         body = rf_json_with(body, "grammar", rf_json_string(request->grammar));
     if (request->schema)
-        body = rf_json_with(body, "response_format",
-                            json_pack("{s:s, s:{s:s, s:O}}", "type", "json_schema", "json_schema", "name", "reply",
-                                      "schema", request->schema));
+        body = with_schema(body, request->schema);
     return rf_json_merge(body, json_pack("{s:b, s:{s:b}}", "stream", true, "stream_options", "include_usage", true));
 }
 
@@ -255,24 +260,39 @@ static json_t *for_ollama(json_t *body)
     return is_off ? rf_json_with(body, "reasoning_effort", json_string("none")) : body;
 }
 
+/* `grammar` and `json_schema` are llama-server's fields. The other known servers ignore them, and write free text. */
+static bool ignores_llama_constraints(rf_upstream_kind kind)
+{
+    return kind != RF_UPSTREAM_UNKNOWN && kind != RF_UPSTREAM_LLAMA_SERVER;
+}
+
+static json_t *for_kind(json_t *body, const rf_request *request, const rf_plan *plan, rf_upstream_kind kind)
+{
+    static const char budget[] = "thinking_budget_tokens";
+    if (kind == RF_UPSTREAM_LLAMA_SERVER && request->max_reasoning >= 0 && !json_object_get(body, budget))
+        body = rf_json_with(body, budget, json_integer(request->max_reasoning));
+    json_t *schema = json_object_get(body, "json_schema");
+    if (ignores_llama_constraints(kind) && json_is_object(schema) && !json_object_get(body, "response_format"))
+        body = with_schema(body, schema);
+    if (kind == RF_UPSTREAM_OLLAMA && request->input == RF_INPUT_CHAT)
+        body = for_ollama(body);
+    if (kind == RF_UPSTREAM_MLX && request->max_tokens < 0 &&
+        request->input == RF_INPUT_CHAT) /* it would stop at 512 */
+        body = rf_json_with(body, "max_tokens", json_integer(RF_MIN(plan->max_tokens, LONG_REPLY_TOKENS)));
+    return body;
+}
+
 static json_t *body_json(const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks)
 {
+    bool is_chat = request->input == RF_INPUT_CHAT;
+    bool ignores_tool_name = quirks.kind == RF_UPSTREAM_LLAMA_SERVER || quirks.kind == RF_UPSTREAM_OLLAMA;
     json_t *body = rf_shallow_copy(request->passed);
-    body = request->is_relayed ? relay(body, request, plan)
-                               : translate(body, request, plan, quirks.server->ignores_tool_name);
+    body = request->is_relayed ? relay(body, request, plan) : translate(body, request, plan, ignores_tool_name);
     if (quirks.is_blind)
         body = rf_json_with(body, "messages", with_notes_for_images(json_object_get(body, "messages")));
-    if (quirks.plain_history && request->input == RF_INPUT_CHAT)
+    if (quirks.plain_history && is_chat)
         body = rf_json_with(body, "messages", rf_plain_messages(json_object_get(body, "messages")));
-    if (quirks.server->budget_field && request->max_reasoning >= 0 &&
-        !json_object_get(body, quirks.server->budget_field))
-        body = rf_json_with(body, quirks.server->budget_field, json_integer(request->max_reasoning));
-    if (quirks.server->is_ollama && request->input == RF_INPUT_CHAT)
-        body = for_ollama(body);
-    if (quirks.server->is_mlx && request->max_tokens < 0 && request->input == RF_INPUT_CHAT) /* it would stop at 512 */
-        body = rf_json_with(body, "max_tokens", json_integer(RF_MIN(plan->max_tokens, LONG_REPLY_TOKENS)));
-    if (quirks.cache_salt)
-        body = rf_json_with(body, "cache_salt", json_string(quirks.cache_salt));
+    body = rf_isolation_apply(&quirks.isolation, for_kind(body, request, plan, quirks.kind), is_chat);
     return quirks.model ? rf_json_with(body, "model", rf_json_string(rf_cstr(quirks.model))) : body;
 }
 
@@ -280,16 +300,19 @@ bool rf_body_write(rf_buf *out, const rf_request *request, const rf_plan *plan, 
                    rf_error *err)
 {
     json_t *body = body_json(request, plan, quirks);
+    bool has_grammar = rf_text_at(body, "grammar").n > 0;
     rf_json_put(out, body);
     json_decref(body);
+    if (has_grammar && ignores_llama_constraints(quirks.kind))
+        return rf_fail(err, RF_ERR_UNSUPPORTED,
+                       "this upstream would ignore `grammar`; describe the reply with a JSON schema");
     return rf_buf_check(out, err);
 }
 
 bool rf_body_is_plain(const rf_request *request, const rf_plan *plan)
 {
-    const rf_capabilities any = {0};
-    json_t *body = body_json(request, plan, (rf_upstream_quirks){.server = &any});
-    json_t *plain = body_json(request, plan, (rf_upstream_quirks){.plain_history = true, .server = &any});
+    json_t *body = body_json(request, plan, (rf_upstream_quirks){0});
+    json_t *plain = body_json(request, plan, (rf_upstream_quirks){.plain_history = true});
     bool is_plain = json_equal(body, plain);
     json_decref(body);
     json_decref(plain);

@@ -2,19 +2,20 @@
 #pragma once
 
 #include "plan/plan.h"
-#include "upstream/capabilities.h"
+#include "upstream/isolation.h"
 
 /* Adjustments that an upstream needs. */
 typedef struct {
-    const char *model;      /* the name to send in place of the client's, or NULL */
-    bool plain_history;     /* see plain_history.h */
-    const char *cache_salt; /* to send in place of the client's, or NULL */
-    const rf_capabilities *server;
-    bool is_blind; /* it gets a note in place of each image */
+    const char *model;  /* the name to send in place of the client's, or NULL */
+    bool plain_history; /* see plain_history.h */
+    bool is_blind;      /* it gets a note in place of each image */
+    rf_upstream_kind kind;
+    rf_isolation isolation;
 } rf_upstream_quirks;
 
 /* Appends the JSON to post. A relayed request differs from the client's only in its compressed text, a max_tokens
- * that would not fit, and the quirks. Any other request is translated into a streamed completion. */
+ * that would not fit, and the quirks. Any other request is translated into a streamed completion. A grammar is
+ * refused if the upstream is known to ignore it. */
 bool rf_body_write(rf_buf *out, const rf_request *request, const rf_plan *plan, rf_upstream_quirks quirks,
                    rf_error *err);
 

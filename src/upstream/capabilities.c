@@ -40,10 +40,8 @@ static void read_models(const rf_capability_probe *probe, const json_t *models, 
         n_largest = RF_MAX(n_largest, n_context);
         if (probe->model && rf_str_is(rf_text_at(model, "id"), probe->model))
             n_named = n_context;
-        if (rf_str_is(rf_text_at(model, "owned_by"), "vllm") || rf_str_is(rf_text_at(model, "owned_by"), "sglang")) {
-            capabilities->count_field = "prompt";
-            capabilities->honours_salt = true;
-        }
+        if (rf_str_is(rf_text_at(model, "owned_by"), "vllm") || rf_str_is(rf_text_at(model, "owned_by"), "sglang"))
+            capabilities->kind = RF_UPSTREAM_VLLM;
     }
     if (n_largest)
         capabilities->n_context = n_named ? n_named : n_largest;
@@ -67,9 +65,7 @@ static void read_props(const json_t *props, rf_capabilities *capabilities)
     int n_context = rf_count_at(json_object_get(props, "default_generation_settings"), "n_ctx");
     if (n_context) {
         capabilities->n_context = n_context;
-        capabilities->count_field = "content";
-        capabilities->budget_field = "thinking_budget_tokens";
-        capabilities->ignores_tool_name = true;
+        capabilities->kind = RF_UPSTREAM_LLAMA_SERVER;
     }
 }
 
@@ -94,29 +90,30 @@ bool rf_capability_probe_run(const rf_capability_probe *probe, rf_capabilities *
     if (!found.n_context) {
         json_decref(reply);
         reply = fetch_json(probe, "/api/ps", NULL, PROBE_TIMEOUT_MS, &ignored);
-        found.is_ollama = found.ignores_tool_name = json_is_array(json_object_get(reply, "models"));
+        if (json_is_array(json_object_get(reply, "models")))
+            found.kind = RF_UPSTREAM_OLLAMA;
     }
-    if (!found.n_context && !found.is_ollama && may_be_mlx) {
+    if (!found.n_context && !found.kind && may_be_mlx) {
         json_decref(reply);
         reply = fetch_json(probe, "/health", NULL, PROBE_TIMEOUT_MS, &ignored);
-        found.is_mlx = rf_str_is(rf_text_at(reply, "status"), "ok");
+        if (rf_str_is(rf_text_at(reply, "status"), "ok"))
+            found.kind = RF_UPSTREAM_MLX;
     }
     json_decref(reply);
-    if (found.is_mlx && names && json_array_insert_new(names, 0, json_string(RF_MLX_MODEL)) != 0)
+    if (found.kind == RF_UPSTREAM_MLX && names && json_array_insert_new(names, 0, json_string(RF_MLX_MODEL)) != 0)
         return rf_fail_memory(err);
 
     /* If a busy server did not answer the probes, what was known before is kept. */
-    bool is_identified = found.n_context || found.is_ollama || found.is_mlx;
-    bool was_identified = capabilities->n_context || capabilities->is_ollama || capabilities->is_mlx;
+    bool is_identified = found.n_context || found.kind;
+    bool was_identified = capabilities->n_context || capabilities->kind;
     if (is_identified || !was_identified)
         *capabilities = found;
     return true;
 }
 
-int rf_capability_probe_count(const rf_capability_probe *probe, const rf_capabilities *capabilities, rf_str text)
+int rf_capability_probe_count(const rf_capability_probe *probe, rf_upstream_kind kind, rf_str text)
 {
-    json_t *body =
-        capabilities->count_field ? json_pack("{s:o}", capabilities->count_field, rf_json_string(text)) : NULL;
+    json_t *body = json_pack("{s:o}", kind == RF_UPSTREAM_VLLM ? "prompt" : "content", rf_json_string(text));
     json_t *reply = body ? fetch_json(probe, "/tokenize", body, COUNT_TIMEOUT_MS, &(rf_error){0}) : NULL;
     int n_tokens = (int)json_array_size(json_object_get(reply, "tokens"));
     json_decref(reply);

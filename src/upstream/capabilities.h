@@ -16,15 +16,24 @@
  * for the one that it was started with. */
 #define RF_MLX_MODEL "default_model"
 
+typedef enum {
+    RF_UPSTREAM_UNKNOWN,
+    RF_UPSTREAM_LLAMA_SERVER,
+    RF_UPSTREAM_VLLM, /* or SGLang */
+    RF_UPSTREAM_OLLAMA,
+    RF_UPSTREAM_MLX,
+} rf_upstream_kind;
+
 typedef struct {
+    rf_upstream_kind kind;
     int n_context;
-    const char *count_field;  /* the field for the text in its /tokenize, or NULL */
-    const char *budget_field; /* the field of a chat request that limits its reasoning, or NULL */
-    bool is_ollama, is_mlx;
-    bool honours_salt;      /* it keeps a prefix cache for each `cache_salt`, as vLLM and SGLang do */
-    bool ignores_tool_name; /* in tool_choice, as llama-server and Ollama do */
-    char only_model[256];   /* the model's name, if it lists exactly one */
+    char only_model[256]; /* the model's name, if it lists exactly one */
 } rf_capabilities;
+
+static inline bool rf_upstream_counts_tokens(rf_upstream_kind kind)
+{
+    return kind == RF_UPSTREAM_LLAMA_SERVER || kind == RF_UPSTREAM_VLLM;
+}
 
 typedef struct {
     const rf_peer *peer;
@@ -39,7 +48,7 @@ bool rf_capability_probe_run(const rf_capability_probe *probe, rf_capabilities *
                              rf_error *err);
 
 /* The upstream's token count for `text`, or 0 if it gives none. */
-int rf_capability_probe_count(const rf_capability_probe *probe, const rf_capabilities *capabilities, rf_str text);
+int rf_capability_probe_count(const rf_capability_probe *probe, rf_upstream_kind kind, rf_str text);
 
 /* Makes Ollama load the model, and returns the context size that it was loaded with, or 0. */
 int rf_capability_probe_load(const rf_capability_probe *probe, double timeout_ms);

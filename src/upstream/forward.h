@@ -6,7 +6,7 @@
 enum { RF_MAX_FORWARDED_REPLY_MIB = 128 };
 
 typedef struct {
-    const char *route;        /* under /v1, and never text from a client */
+    const char *route;        /* never text from a client */
     rf_str body;              /* to POST */
     const char *content_type; /* the body's; NULL for JSON */
     double patience_s;

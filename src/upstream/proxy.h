@@ -4,6 +4,7 @@
  *
  *   the replica is down or busy      on the next replica
  *   the prompt overflows             once, compressed harder
+ *   images are refused               with a note for each
  *   the history is refused           with a plain history (plain_history.h)
  *   the model's name is unknown      with the name of the upstream's only model */
 #pragma once

@@ -116,12 +116,16 @@ static void *run_health_checks(void *context)
     return NULL;
 }
 
-static void mark_down(rf_replicas *replicas, int index, const rf_error *failure)
+void rf_replicas_fail(rf_replicas *replicas, int index, rf_error *err)
 {
     rf_worker_lock(&replicas->checker);
-    set_health(&replicas->states[index], failure);
+    set_health(&replicas->states[index], err);
     rf_worker_wake(&replicas->checker);
     rf_worker_unlock(&replicas->checker);
+    int status = err->http.status;
+    rf_error_set(err, RF_ERR_IO, "the upstream failed: %s; check that it runs%s", err->message,
+                 status == 504 ? ", or raise --upstream-timeout" : "");
+    err->http.status = status;
 }
 
 /* Routing */
@@ -258,14 +262,10 @@ static bool probe_at_start(rf_replicas *replicas, replica_state *state, rf_error
     int n_context = min_nonzero(state->capabilities.n_context, replicas->config->n_context);
     if (n_context)
         rf_log("upstream %s: a context of %d tokens", state->peer.url, n_context);
-    else if (state->capabilities.is_ollama)
+    else if (state->capabilities.kind == RF_UPSTREAM_OLLAMA)
         rf_log("upstream %s: Ollama, which tells each model's context when it loads it", state->peer.url);
     else if (!state->is_down)
         rf_warn("%s does not tell its context; give --context, or only an overflow can show it", state->peer.url);
-    if (replicas->config->upstream.n_client_keys > 1 && !state->is_down && !state->capabilities.honours_salt)
-        rf_warn("%s is not known to keep a cache for each API key, so its cached token counts are hidden; its response "
-                "times can still show one key that another sent the same text, unless you turn its prompt cache off",
-                state->peer.url);
     return true;
 }
 
@@ -311,13 +311,4 @@ void rf_replicas_close(rf_replicas *replicas)
 const json_t *rf_replicas_models(const rf_replicas *replicas)
 {
     return replicas->names;
-}
-
-void rf_replicas_fail(rf_replicas *replicas, int index, rf_error *err)
-{
-    int status = err->http.status;
-    mark_down(replicas, index, err);
-    rf_error_set(err, RF_ERR_IO, "the upstream failed: %s; check that it runs%s", err->message,
-                 status == 504 ? ", or raise --upstream-timeout" : "");
-    err->http.status = status;
 }

@@ -27,23 +27,23 @@ typedef struct {
     upstream *engine;
     const rf_request *request; /* owned by the stream */
     rf_stream *stream;
-} proxied_request;
+} thread_start;
 
 static void *run_request(void *context)
 {
-    proxied_request proxied = *(proxied_request *)context;
+    thread_start proxied = *(thread_start *)context;
     free(context);
     rf_engine_status *status = &proxied.engine->status;
-    rf_proxy_result ending = {0};
+    rf_proxy_result result = {0};
     rf_error err;
-    bool ok = rf_proxy_run(&proxied.engine->proxy, proxied.request, proxied.stream, &ending, &err);
+    bool ok = rf_proxy_run(&proxied.engine->proxy, proxied.request, proxied.stream, &result, &err);
 
     pthread_mutex_lock(&proxied.engine->lock);
-    rf_engine_count(status, proxied.request, &(rf_report){0}, &ending.report);
-    rf_engine_count_end(status, proxied.request, &ending.report, ok ? NULL : &err);
+    rf_engine_count(status, proxied.request, &(rf_report){0}, &result.report);
+    rf_engine_count_end(status, proxied.request, &result.report, ok ? NULL : &err);
     status->n_running--;
     if (ok)
-        rf_stream_finish(proxied.stream, ending.finish, ending.stop, &ending.report);
+        rf_stream_finish(proxied.stream, result.finish, result.stop, &result.report);
     else
         rf_stream_fail(proxied.stream, &err);
     pthread_cond_signal(&proxied.engine->request_ended);
@@ -51,7 +51,7 @@ static void *run_request(void *context)
     return NULL;
 }
 
-static bool start_request(proxied_request *proxied, rf_error *err)
+static bool start_request(thread_start *proxied, rf_error *err)
 {
     upstream *engine = proxied->engine;
     pthread_t thread;
@@ -81,16 +81,16 @@ static rf_stream *submit(rf_engine *base, rf_request *request, rf_error *err)
 {
     upstream *engine = (upstream *)base;
     int n_tokens;
-    proxied_request *proxied = can_serve(engine, request, err) && rf_proxy_estimate_tokens(request, &n_tokens, err)
-                                   ? rf_alloc(1, sizeof *proxied, err)
-                                   : NULL;
+    thread_start *proxied = can_serve(engine, request, err) && rf_proxy_estimate_tokens(request, &n_tokens, err)
+                                ? rf_alloc(1, sizeof *proxied, err)
+                                : NULL;
     rf_stream *stream = proxied ? rf_stream_new(request, n_tokens, err) : NULL;
     if (!stream) {
         free(proxied);
         rf_request_free(request);
         return NULL;
     }
-    *proxied = (proxied_request){engine, request, stream};
+    *proxied = (thread_start){engine, request, stream};
     if (!start_request(proxied, err)) {
         free(proxied);
         rf_stream_fail(stream, err);

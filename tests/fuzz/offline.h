@@ -220,13 +220,15 @@ static rf_service service = {.config = &(rf_server_config){0}, .engine_config = 
 static const rf_request_defaults no_defaults = {.sampling = RF_SAMPLING_UNSET};
 static rf_lease lease = {"model", .config = &config, .defaults = &no_defaults, .engine = &engine};
 
+static rf_activity *activity;
+
 static void open_service(void)
 {
     rf_error err;
     rf_runtime_init(&runtime, rf_backend_open(RF_DEVICE_CPU, 1, &err), &config, &err);
     rf_runtime_open_scorer(&runtime, &config, &err);
-    service.activity = rf_activity_new(&err);
-    assert(runtime.scorer && service.activity);
+    activity = rf_activity_new(&err);
+    assert(runtime.scorer && activity);
 }
 
 /* Yields the objects that the client gets. Whatever it sends, it gets some, and a refusal says why. */
@@ -238,8 +240,11 @@ static json_t *post(const route *to, rf_str body)
     received.path = to->path;
     received.status = 0;
     received.objects = json_array();
-    rf_call call = {
-        .service = &service, .route = to->path, .body = rf_payload_parse(NULL, body, &err), .lease = &lease};
+    rf_call call = {.service = &service,
+                    .activity = activity,
+                    .route = to->path,
+                    .body = rf_payload_parse(NULL, body, &err),
+                    .lease = &lease};
     if (!call.body || !(to->dialect ? rf_answer_serve(&call, to->dialect, &err) : to->serve(&call, &err))) {
         assert(err.code && err.code != RF_ERR_MEMORY && *err.message);
         rf_respond_error(NULL, rf_error_status(&err), &err);

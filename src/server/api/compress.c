@@ -56,7 +56,7 @@ static void show_on_dashboard(const rf_call *call, const rf_scores *scores, int 
                         .score_ms = score_ms,
                         .ttft_ms = score_ms,
                         .signals = scores->signals};
-    rf_activity_update(call->service->activity, call->entry, &(rf_event){RF_EVENT_DONE, .report = &report});
+    rf_activity_update(call->activity, call->entry, &(rf_event){RF_EVENT_DONE, .report = &report});
 }
 
 bool rf_route_compress(const rf_call *call, rf_error *err)
@@ -81,7 +81,7 @@ bool rf_route_compress(const rf_call *call, rf_error *err)
         keep = rf_curve_keep(&curve, n_document);
 
     rf_call_show_prompt(call, n_document, rf_field_text(question));
-    rf_activity_update(service->activity, call->entry, &(rf_event){RF_EVENT_PROGRESS, .scoring = true});
+    rf_activity_update(call->activity, call->entry, &(rf_event){RF_EVENT_PROGRESS, .scoring = true});
     double started_ms = rf_now_ms();
     rf_str text = rf_field_text(document);
     rf_score_job job = {text, rf_field_text(question), RF_ALL_SIGNALS, lease->tokenizer, .tenant = call->tenant};

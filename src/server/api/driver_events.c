@@ -71,7 +71,7 @@ bool rf_driver_begin_choice(rf_driver *d, int index)
     const rf_service *service = d->call.service;
     const rf_lease *lease = d->call.lease;
     if (index)
-        d->call.entry = rf_activity_begin(service->activity, d->call.key, d->call.route);
+        d->call.entry = rf_activity_begin(d->call.activity, d->call.route);
     rf_request *request = rf_read_request(relays(d) ? d->dialect->read_relayed : d->dialect->read, answer->body, lease,
                                           index, &answer->options, &answer->error);
     if (!request)
@@ -171,7 +171,7 @@ static json_t *prefill_json(rf_prefill_progress progress)
 
 static void handle_event(rf_driver *d, const rf_event *event)
 {
-    rf_activity_update(d->call.service->activity, d->call.entry, event);
+    rf_activity_update(d->call.activity, d->call.entry, event);
     release_prompt_scratch(d, event);
     d->answer.n_tokens_so_far = event->n_reply_tokens;
     switch (event->kind) {

@@ -188,6 +188,16 @@ static int read_dimensions(const api *a, rf_field body, int n_dims)
     return n_wanted > 0 && n_wanted < n_dims ? (int)n_wanted : n_dims;
 }
 
+static bool read_normalises(rf_field body, bool by_default)
+{
+    enum { NO_NORM = -1, EUCLIDEAN = 2 }; /* llama-server's values */
+    rf_field field = rf_field_get(body, "embd_normalize");
+    long long norm = rf_field_integer(field, INT_MIN, INT_MAX, by_default ? EUCLIDEAN : NO_NORM);
+    if (norm != NO_NORM && norm != EUCLIDEAN)
+        rf_field_fail(field, RF_ERR_UNSUPPORTED, "is not supported with that value; use 2, or -1 for none");
+    return rf_field_flag(rf_field_get(body, "normalize"), norm == EUCLIDEAN);
+}
+
 static void read_settings(embedding *e, const api *a, rf_field body)
 {
     const rf_embedder_info *info = rf_embedder_info_get(e->input.embedder);
@@ -195,14 +205,8 @@ static void read_settings(embedding *e, const api *a, rf_field body)
     e->stride = info->n_dims;
     e->n_dims = read_dimensions(a, body, info->n_dims);
     e->in_base64 = rf_field_word(rf_field_get(body, "encoding_format"), "float, base64", 0) == 1;
-
-    enum { NO_NORM = -1, EUCLIDEAN = 2 }; /* llama-server's values */
-    rf_field norm_field = rf_field_get(body, "embd_normalize");
-    bool usually_normalises = (a->normalises || info->normalises) && !e->is_per_token;
-    long long norm = rf_field_integer(norm_field, INT_MIN, INT_MAX, usually_normalises ? EUCLIDEAN : NO_NORM);
-    if (norm != NO_NORM && norm != EUCLIDEAN)
-        rf_field_fail(norm_field, RF_ERR_UNSUPPORTED, "is not supported with that value; use 2, or -1 for none");
-    e->normalises = rf_field_flag(rf_field_get(body, "normalize"), norm == EUCLIDEAN);
+    e->normalises = read_normalises(body, (a->normalises || info->normalises) && !e->is_per_token);
+    e->input.model = a == &openai ? rf_json_str(rf_field_get(body, "model").value) : (rf_str){0};
 
     long long n_kept = rf_field_integer(rf_field_get(body, "truncate_prompt_tokens"), -1, INT_MAX, 0); /* vLLM's */
     bool truncates = a->truncates || n_kept || e->call->service->engine_config->embedding.truncates;
@@ -238,20 +242,26 @@ static bool read_upstream_vectors(embedding *e, const json_t *reply, rf_error *e
     const json_t *data = json_object_get(reply, "data");
     json_int_t n_tokens = json_integer_value(json_object_get(json_object_get(reply, "usage"), "prompt_tokens"));
     e->n_tokens = RF_MAX(n_tokens, 0);
-    e->n_inputs = (int)json_array_size(data);
     e->n_dims = e->stride = (int)json_array_size(json_object_get(json_array_get(data, 0), "embedding"));
-    if (!e->n_dims)
+    if (!e->n_dims || json_array_size(data) != (size_t)e->n_inputs)
         return fail_bad_upstream(err);
     if (!allocate_vectors(e, err))
         return false;
+    for (int i = 0; i < e->n_inputs; i++)
+        e->vectors[(size_t)i * e->stride] = NAN; /* marks a vector that has not come yet */
     for (int i = 0; i < e->n_inputs; i++) {
         const json_t *item = json_array_get(data, i), *vector = json_object_get(item, "embedding");
         const json_t *stated = json_object_get(item, "index");
         json_int_t index = stated ? json_integer_value(stated) : i;
-        if (json_array_size(vector) != (size_t)e->n_dims || index < 0 || index >= e->n_inputs)
+        if (json_array_size(vector) != (size_t)e->n_dims || index < 0 || index >= e->n_inputs ||
+            !isnan(e->vectors[index * e->stride]))
             return fail_bad_upstream(err);
-        for (int j = 0; j < e->n_dims; j++)
-            e->vectors[index * e->stride + j] = (float)json_number_value(json_array_get(vector, j));
+        for (int j = 0; j < e->n_dims; j++) {
+            const json_t *value = json_array_get(vector, j);
+            if (!json_is_number(value))
+                return fail_bad_upstream(err);
+            e->vectors[index * e->stride + j] = (float)json_number_value(value);
+        }
     }
     return true;
 }
@@ -259,6 +269,10 @@ static bool read_upstream_vectors(embedding *e, const json_t *reply, rf_error *e
 /* An upstream is asked in OpenAI's API, whatever the client's is. */
 static bool embed_upstream(embedding *e, const api *a, rf_field input, rf_error *err)
 {
+    e->normalises = read_normalises(rf_field_root(e->call->body, err), a->normalises);
+    e->n_inputs = (int)rf_embedding_input_count(input.value);
+    if (err->code)
+        return false;
     json_t *dimensions = json_object_get(e->call->body, "dimensions");
     json_t *body = json_pack("{s:O, s:O*, s:s}", "input", input.value, "dimensions",
                              json_number_value(dimensions) > 0 ? dimensions : NULL, "encoding_format", "float");
@@ -267,7 +281,6 @@ static bool embed_upstream(embedding *e, const api *a, rf_field input, rf_error 
                             rf_json_string(a->is_ollamas ? rf_ollama_upstream_name(e->call, e->model) : e->model));
     if (!body)
         return rf_fail_memory(err);
-    e->normalises = a->normalises;
     json_t *reply = rf_call_ask_upstream(e->call, "/v1/embeddings", body, err);
     bool ok = reply && read_upstream_vectors(e, reply, err);
     json_decref(reply);
@@ -303,6 +316,8 @@ static bool serve(const rf_call *call, const api *a, rf_error *err)
                        "this server has no embedding model; start it with --embedding-model MODEL");
     else if (a == &openai)
         return rf_call_forward(call, "/v1/embeddings", err);
+    else if (a->is_ollamas && rf_call_has_ollama(call)) /* its /v1/embeddings always truncates, and always scales */
+        return rf_call_forward(call, call->route, err);
     else
         e.model = rf_json_str(json_object_get(call->body, "model"));
 

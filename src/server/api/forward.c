@@ -4,12 +4,25 @@
 #include "upstream/forward.h"
 #include "net/fetch.h"
 #include "server/routes.h"
+#include "upstream/isolation.h"
+#include "upstream/json_fields.h"
 
 enum { MAX_CONTENT_TYPE_BYTES = 256 };
 
 bool rf_call_has_upstream(const rf_call *call)
 {
     return call->service->engine_config->upstream.n_urls > 0;
+}
+
+/* The replicas serve one model, so they are taken to be of one kind. */
+static rf_upstream_kind upstream_kind(const rf_call *call)
+{
+    return rf_replicas_get(rf_engine_status_get(call->service->shared_engine).replicas, 0, 0).capabilities.kind;
+}
+
+bool rf_call_has_ollama(const rf_call *call)
+{
+    return rf_call_has_upstream(call) && upstream_kind(call) == RF_UPSTREAM_OLLAMA;
 }
 
 static bool send_upstream(const rf_call *call, rf_forwarded *request, rf_error *err)
@@ -20,10 +33,14 @@ static bool send_upstream(const rf_call *call, rf_forwarded *request, rf_error *
     return rf_upstream_forward(rf_engine_status_get(call->service->shared_engine).replicas, request, err);
 }
 
-static bool send_json(const rf_call *call, const json_t *body, rf_forwarded *request, rf_error *err)
+/* vLLM's prefix cache also serves the decoders that embed, score and classify. */
+static bool send_json(const rf_call *call, json_t *body, rf_forwarded *request, rf_error *err)
 {
+    rf_isolation isolation = {call->tenant, call->service->config->n_api_keys, .kind = upstream_kind(call)};
+    json_t *salted = rf_isolation_add_salt(&isolation, rf_shallow_copy(body));
     rf_buf text = {0};
-    rf_json_dump(&text, body);
+    rf_json_dump(&text, salted);
+    json_decref(salted);
     request->body = rf_buf_str(&text);
     bool ok = rf_buf_check(&text, err) && send_upstream(call, request, err);
     rf_buf_free(&text);
@@ -47,7 +64,7 @@ bool rf_call_forward(const rf_call *call, const char *route, rf_error *err)
     return ok;
 }
 
-json_t *rf_call_ask_upstream(const rf_call *call, const char *route, const json_t *body, rf_error *err)
+json_t *rf_call_ask_upstream(const rf_call *call, const char *route, json_t *body, rf_error *err)
 {
     enum { TREE_BYTES_PER_BYTE = 8 }; /* for a list of numbers, and the response that is made of it */
     rf_forwarded request = {.route = route};
@@ -81,4 +98,9 @@ bool rf_route_forward(const rf_call *call, rf_error *err)
               send_upstream(call, &request, err) && pass_on_reply(call, &request, err);
     rf_buf_free(&request.reply);
     return ok;
+}
+
+bool rf_route_forward_json(const rf_call *call, rf_error *err)
+{
+    return rf_call_forward(call, call->route, err);
 }

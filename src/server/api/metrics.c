@@ -59,6 +59,8 @@ static void write_model_memory(rf_buf *text, rf_registry *registry)
 bool rf_route_metrics(const rf_call *call, rf_error *err)
 {
     rf_engine_status s = rf_engine_status_get(call->service->shared_engine);
+    if (!rf_call_is_operator(call))
+        rf_activity_set_totals(call->activity, &s);
     s.methods = loaded_methods(call->service->registry);
     const struct {
         const char *name;

@@ -222,7 +222,7 @@ bool rf_route_ollama_answer(const rf_call *call, rf_error *err)
     rewritten.body = rf_json_with(rewritten.body, "model", model_name(call));
     if (!rewritten.body)
         return rf_fail_memory(err);
-    rewritten.entry = rf_activity_begin(call->service->activity, call->key, call->route);
+    rewritten.entry = rf_activity_begin(call->activity, call->route);
     bool ok = rf_answer_serve(&rewritten, &dialect, err);
     if (!ok)
         rf_call_show_failure(&rewritten, err);

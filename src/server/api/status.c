@@ -132,14 +132,17 @@ json_t *rf_speculation_json(const rf_engine_status *status)
     return methods;
 }
 
-static json_t *props_json(const rf_call *call, const rf_engine_status *status)
+static json_t *props_json(const rf_call *call, const rf_engine_status *whole)
 {
+    rf_engine_status visible = *whole, *status = &visible;
+    if (!rf_call_is_operator(call))
+        rf_activity_set_totals(call->activity, status);
+    json_t *fallbacks = rf_call_is_operator(call) ? rf_planner_fallbacks(status->planner) : json_object();
     const rf_lease *lease = call->lease;
     const rf_engine_config *config = lease->config;
-    json_t *riffle =
-        json_pack("{s:s, s:o, s:i, s:o, s:o}", "backend", status->backend, "device",
-                  rf_json_string(rf_cstr(status->device)), "max_prompt", config->plan.max_prompt, "signals",
-                  rf_signals_json(status->signals), "fallbacks", rf_planner_fallbacks(status->planner));
+    json_t *riffle = json_pack("{s:s, s:o, s:i, s:o, s:o}", "backend", status->backend, "device",
+                               rf_json_string(rf_cstr(status->device)), "max_prompt", config->plan.max_prompt,
+                               "signals", rf_signals_json(status->signals), "fallbacks", fallbacks);
     riffle = rf_json_with(riffle, "speculation", rf_speculation_json(status));
     return json_pack("{s:o, s:i, s:o, s:o, s:o, s:{s:b, s:b}, s:s, s:b, s:o}", "default_generation_settings",
                      rf_generation_settings_json(lease, status->n_context), "total_slots", config->n_parallel,

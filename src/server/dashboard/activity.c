@@ -4,6 +4,7 @@
 
 #include "base/macros.h"
 #include "base/utf8.h"
+#include "engine/interface.h"
 #include "os/clock.h"
 #include "os/thread.h"
 
@@ -15,7 +16,6 @@ static const char *const stage_names[] = {"waiting", "scoring", "reading", "writ
 
 typedef struct {
     rf_activity_id entry;
-    int key;
     const char *route;
     time_t began_s;
     double began_ms, ended_ms;
@@ -28,7 +28,8 @@ typedef struct {
 struct rf_activity {
     pthread_mutex_t lock; /* guards the rest */
     rf_activity_id latest;
-    json_int_t sent_tokens, cached_tokens, dropped_tokens;
+    rf_engine_status totals;
+    json_int_t dropped_tokens;
     int n_records;
     record records[RF_ACTIVITY_ENTRIES]; /* oldest first */
 };
@@ -64,13 +65,13 @@ static void evict_oldest(rf_activity *activity)
     activity->n_records--;
 }
 
-rf_activity_id rf_activity_begin(rf_activity *activity, int key, const char *route)
+rf_activity_id rf_activity_begin(rf_activity *activity, const char *route)
 {
     pthread_mutex_lock(&activity->lock);
     if (activity->n_records == RF_ACTIVITY_ENTRIES)
         evict_oldest(activity);
     rf_activity_id entry = ++activity->latest;
-    activity->records[activity->n_records++] = (record){entry, key, route, time(NULL), .began_ms = rf_now_ms()};
+    activity->records[activity->n_records++] = (record){entry, route, time(NULL), .began_ms = rf_now_ms()};
     pthread_mutex_unlock(&activity->lock);
     return entry;
 }
@@ -113,8 +114,9 @@ static void apply_event(record *r, const rf_event *event)
 
 static void add_to_totals(rf_activity *activity, const rf_report *report)
 {
-    activity->sent_tokens += report->prompt_tokens;
-    activity->cached_tokens += report->cached_tokens;
+    const rf_request request = {0};
+    rf_engine_count(&activity->totals, &request, &(rf_report){0}, report);
+    rf_engine_count_end(&activity->totals, &request, report, NULL);
     activity->dropped_tokens += RF_MAX(report->prompt_tokens - report->cached_tokens - report->prefilled_tokens, 0);
 }
 
@@ -134,6 +136,8 @@ void rf_activity_fail(rf_activity *activity, rf_activity_id entry, rf_status cod
     pthread_mutex_lock(&activity->lock);
     record *r = find_running(activity, entry);
     if (r) {
+        if (r->report.prompt_tokens) /* it reached the engine */
+            rf_engine_count_end(&activity->totals, &(rf_request){0}, &r->report, &(rf_error){.code = code});
         r->stage = code == RF_ERR_CANCELLED ? CANCELLED : FAILED;
         r->ended_ms = rf_now_ms();
         snprintf(r->problem, sizeof r->problem, "%s", message);
@@ -144,10 +148,29 @@ void rf_activity_fail(rf_activity *activity, rf_activity_id entry, rf_status cod
 json_t *rf_activity_tokens_json(rf_activity *activity)
 {
     pthread_mutex_lock(&activity->lock);
-    json_t *sums = json_pack("{s:I, s:I, s:I}", "sent", activity->sent_tokens, "cached", activity->cached_tokens,
-                             "dropped", activity->dropped_tokens);
+    json_t *sums = json_pack("{s:I, s:I, s:I}", "sent", (json_int_t)activity->totals.prompt_tokens, "cached",
+                             (json_int_t)activity->totals.cached_tokens, "dropped", activity->dropped_tokens);
     pthread_mutex_unlock(&activity->lock);
     return sums;
+}
+
+void rf_activity_set_totals(rf_activity *activity, rf_engine_status *status)
+{
+    pthread_mutex_lock(&activity->lock);
+    const rf_engine_status *own = &activity->totals;
+    status->n_requests = own->n_requests;
+    status->n_failed = own->n_failed;
+    status->n_compressed = own->n_compressed;
+    status->prompt_tokens = own->prompt_tokens;
+    status->cached_tokens = own->cached_tokens;
+    status->prefilled_tokens = own->prefilled_tokens;
+    status->reply_tokens = own->reply_tokens;
+    status->background_tokens = own->background_tokens;
+    status->score_ms = own->score_ms;
+    status->prefill_ms = own->prefill_ms;
+    status->decode_ms = own->decode_ms;
+    memcpy(status->speculation, own->speculation, sizeof own->speculation);
+    pthread_mutex_unlock(&activity->lock);
 }
 
 static json_t *record_json(const record *r)
@@ -160,13 +183,12 @@ static json_t *record_json(const record *r)
     return r->stage == DONE ? rf_json_with(object, "report", rf_activity_report_json(&r->report)) : object;
 }
 
-json_t *rf_activity_json(rf_activity *activity, int key)
+json_t *rf_activity_json(rf_activity *activity)
 {
     json_t *list = json_array();
     pthread_mutex_lock(&activity->lock);
     for (int i = activity->n_records; i--;)
-        if (activity->records[i].key == key)
-            list = rf_json_push(list, record_json(&activity->records[i]));
+        list = rf_json_push(list, record_json(&activity->records[i]));
     pthread_mutex_unlock(&activity->lock);
     return list;
 }

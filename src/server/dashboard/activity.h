@@ -1,7 +1,7 @@
-/* activity.h: the most recent requests, running and finished, for the dashboard. Any thread. */
+/* activity.h: one API key's totals and most recent requests, for the dashboard. Any thread. */
 #pragma once
 
-#include "request/stream.h"
+#include "engine/engine.h"
 
 enum { RF_ACTIVITY_ENTRIES = 100 };
 
@@ -13,9 +13,9 @@ typedef long long rf_activity_id;
 rf_activity *rf_activity_new(rf_error *err);  /* on failure: NULL, with `err` set */
 void rf_activity_free(rf_activity *activity); /* accepts NULL */
 
-/* `key` is the index of the caller's API key. `route` must outlive the activity. When the list is full, the oldest
+/* `route` must outlive the activity. When the list is full, the oldest
  * finished entry is evicted, or else the oldest running one. */
-rf_activity_id rf_activity_begin(rf_activity *activity, int key, const char *route);
+rf_activity_id rf_activity_begin(rf_activity *activity, const char *route);
 
 /* Sets the prompt's length, and an excerpt from the end of `prompt`, which may be empty. */
 void rf_activity_set_prompt(rf_activity *activity, rf_activity_id entry, int prompt_tokens, rf_str prompt);
@@ -28,8 +28,11 @@ void rf_activity_fail(rf_activity *activity, rf_activity_id entry, rf_status cod
 /* {"sent", "cached", "dropped"}: prompt tokens, summed over all answered requests. NULL when out of memory. */
 json_t *rf_activity_tokens_json(rf_activity *activity);
 
-/* The requests that were made with this key, newest first; NULL when out of memory. */
-json_t *rf_activity_json(rf_activity *activity, int key);
+/* Replaces the totals in `status`, which count every key's requests, with this key's. */
+void rf_activity_set_totals(rf_activity *activity, rf_engine_status *status);
+
+/* The requests, newest first; NULL when out of memory. */
+json_t *rf_activity_json(rf_activity *activity);
 
 /* A reply's "riffle" object, plus its token count and decode time. */
 json_t *rf_activity_report_json(const rf_report *report);

@@ -164,9 +164,13 @@ static int choose_shown(rf_registry *registry)
     return shown;
 }
 
-static json_t *state_json(const rf_call *call, const rf_engine_status *status)
+static json_t *state_json(const rf_call *call, const rf_engine_status *whole)
 {
     const rf_service *service = call->service;
+    bool has_other_keys = service->config->n_api_keys > 1;
+    rf_engine_status own = *whole, *status = &own;
+    if (has_other_keys)
+        rf_activity_set_totals(call->activity, status);
     const char *mode = "local";
     if (!service->engine_config->model)
         mode = service->engine_config->upstream.n_urls ? "upstream" : "scorer";
@@ -178,10 +182,10 @@ static json_t *state_json(const rf_call *call, const rf_engine_status *status)
     state = rf_json_with(state, "memory", memory_json(service->registry, status));
     state = rf_json_with(state, "paths", rf_fast_paths_json(service, status));
     state = rf_json_with(state, "totals",
-                         rf_json_with(totals_json(status), "answered", rf_activity_tokens_json(service->activity)));
+                         rf_json_with(totals_json(status), "answered", rf_activity_tokens_json(call->activity)));
     state = rf_json_with(state, "speculation", rf_speculation_json(status));
-    state = rf_json_with(state, "fallbacks", rf_planner_fallbacks(status->planner));
-    return rf_json_with(state, "requests", rf_activity_json(service->activity, call->key));
+    state = rf_json_with(state, "fallbacks", has_other_keys ? json_object() : rf_planner_fallbacks(status->planner));
+    return rf_json_with(state, "requests", rf_activity_json(call->activity));
 }
 
 bool rf_route_state(const rf_call *call, rf_error *err)

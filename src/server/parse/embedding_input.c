@@ -4,6 +4,8 @@
 
 enum { INPUTS_PER_CHECK = 64 }; /* for a hang-up */
 
+#define SEND_TEXT "send text, as LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False"
+
 static bool read_parts(rf_embedding_input *in, rf_field list)
 {
     rf_error *err = list.err;
@@ -14,12 +16,29 @@ static bool read_parts(rf_embedding_input *in, rf_field list)
         if (json_is_string(part.value))
             (void)rf_embedder_tokenize_part(in->embedder, rf_field_text(part), &in->tokens, err);
         else if (id < 0 || id >= n_vocab)
-            rf_field_fail(part, RF_ERR_INPUT, "is not a token of this model, whose ids run from 0 to %d; send text",
+            rf_field_fail(part, RF_ERR_INPUT, "is not a token of this model, whose ids run from 0 to %d; " SEND_TEXT,
                           n_vocab - 1);
         else if (!rf_array_push(&in->tokens, (rf_token)id, err))
             return false;
     }
     return !err->code;
+}
+
+/* LangChain sends the ids of OpenAI's tokenizer, whatever the model. They lack the special token that this model ends
+ * every input with. For a model that has none, only the name of one of OpenAI's models gives them away. */
+static bool check_ids_are_own(const rf_embedding_input *in, rf_field field)
+{
+    bool is_foreign = rf_str_starts(in->model, "text-embedding-");
+    if (rf_embedder_info_get(in->embedder)->has_end_token) {
+        rf_tokens special = {0};
+        if (rf_embedder_tokenize(in->embedder, RF_STR(""), &special, field.err))
+            is_foreign = in->tokens.items[in->tokens.n - 1] != special.items[special.n - 1];
+        free(special.items);
+    }
+    if (is_foreign)
+        rf_field_fail(field, RF_ERR_INPUT,
+                      "is not made of this model's token ids, with its special tokens; " SEND_TEXT);
+    return !field.err->code;
 }
 
 static bool read_input(rf_embedding_input *in, rf_field field, int index)
@@ -40,6 +59,8 @@ static bool read_input(rf_embedding_input *in, rf_field field, int index)
         rf_field_fail(field, RF_ERR_INPUT, "is empty; send some text");
         return false;
     }
+    if (!is_text && in->model.n && !check_ids_are_own(in, field))
+        return false;
     if (n_tokens > (size_t)in->max_tokens) {
         if (!in->truncates) {
             rf_field_fail(field, RF_ERR_INPUT,
@@ -58,10 +79,15 @@ static bool read_input(rf_embedding_input *in, rf_field field, int index)
     return true;
 }
 
+size_t rf_embedding_input_count(const json_t *value)
+{
+    return rf_has_several_prompts(value) ? json_array_size(value) : 1;
+}
+
 bool rf_embedding_input_read(rf_embedding_input *in, rf_field field, const rf_exchange *exchange)
 {
     bool is_one = !rf_has_several_prompts(field.value);
-    size_t n_inputs = is_one ? 1 : rf_field_count(field);
+    size_t n_inputs = rf_embedding_input_count(field.value);
     if (n_inputs > RF_MAX_RETRIEVAL_INPUTS)
         rf_field_fail(field, RF_ERR_INPUT, "has more than %d inputs; send several requests", RF_MAX_RETRIEVAL_INPUTS);
     in->inputs = field.err->code ? NULL : rf_alloc(n_inputs, sizeof *in->inputs, field.err);

@@ -7,11 +7,12 @@
 
 enum { RF_MAX_RETRIEVAL_INPUTS = 16384 }; /* texts to embed, or documents to rerank */
 
-/* Set the first three fields, and zero the rest. */
+/* Set the first four fields, and zero the rest. */
 typedef struct {
     const rf_embedder *embedder;
     int max_tokens; /* of one input */
     bool truncates; /* a longer input; otherwise it is an error */
+    rf_str model;   /* the name that an OpenAI client gave, or empty. Its token ids are then checked. */
 
     rf_encoder_text *inputs;
     int n_inputs;
@@ -23,3 +24,5 @@ typedef struct {
  * ids and texts, which gets none. Stops if the client hangs up. Free `input` even on failure. */
 bool rf_embedding_input_read(rf_embedding_input *input, rf_field field, const rf_exchange *exchange);
 void rf_embedding_input_free(rf_embedding_input *input);
+
+size_t rf_embedding_input_count(const json_t *value); /* the inputs in such a field */

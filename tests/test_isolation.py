@@ -224,6 +224,15 @@ def test_no_secret_stays_in_the_process_list(build):
             assert upstream.calls[-1].headers["Authorization"] == "Bearer secret-e"
 
 
+def test_a_scorers_password_is_neither_stored_nor_quoted(riffle, tiny, tmp_path):
+    with Upstream() as scorer:
+        url = scorer.url.replace("//", "//me:hunter2@")
+        flags = "--drafter", url, "--reranker", "none", "--context", 256, "--threads", 1, "--cache-dir", tmp_path
+        printed = riffle("tune", "--model", tiny / "llama", "--json", *flags).stdout
+        assert scorer.url in printed and "hunter2" not in printed + str(files_in(tmp_path))
+        assert "hunter2" not in riffle("compress", "--reranker", url, "Why?", fails=True).stderr
+
+
 # Files
 
 

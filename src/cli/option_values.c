@@ -4,6 +4,7 @@
 #include "base/macros.h"
 #include "cli/options.h"
 #include "model/draft/head.h"
+#include "net/peer.h"
 #include "plan/curve.h"
 
 static bool has_spelling(const rf_option *option, rf_str word)
@@ -158,6 +159,9 @@ static bool read_value(rf_config *config, const rf_option *option, const char *t
     case RF_OPT_LIST:
         return rf_array_push((rf_words *)field, text, err);
     case RF_OPT_MODEL:
+        /* A later error would quote the URL, with any password, to clients. */
+        if (rf_is_url(text) && option->offset != offsetof(rf_config, engine.drafter))
+            return rf_fail(err, RF_ERR_INPUT, "a URL is not allowed; give a path, or OWNER/REPO on huggingface.co");
         *(const char **)field = strcmp(text, "none") == 0 ? NULL : text;
         return true;
     case RF_OPT_CURVE:

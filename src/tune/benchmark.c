@@ -115,6 +115,9 @@ static json_t *with_scorer(json_t *files, const benchmark *b, rf_signal signal)
 {
     const char *names[RF_N_SIGNALS] = {[RF_DRAFTER] = b->config->drafter, [RF_RERANKER] = b->config->reranker};
     const char *name = names[signal];
+    rf_peer peer;
+    if (name && rf_is_url(name)) /* it may contain a password, which rf_peer removes */
+        name = rf_peer_init(&peer, name, NULL, &(rf_error){0}) ? peer.url : NULL;
     return name ? rf_json_with(files, rf_signal_name(signal), rf_json_string(rf_cstr(name))) : files;
 }
 

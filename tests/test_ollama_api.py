@@ -117,6 +117,10 @@ def test_what_go_clients_send_is_read_as_ollama_reads_it(server):
     wanted = ask(HELLO, tools=TOOLS)
     reply = ask([{"role": "USER", "content": "Hello."}], tools=[TOOLS[0] | {"type": ""}], top_logprobs=2, model="TINY")
     assert (reply["message"], reply["prompt_eval_count"]) == (wanted["message"], wanted["prompt_eval_count"])
+    blank = {"name": "f", "parameters": {"type": "", "properties": None, "required": None}}
+    plain = {"name": "f", "parameters": {"type": "object", "properties": {}}}
+    first, second = (ask(HELLO, tools=[{"function": function}], format="json") for function in (blank, plain))
+    assert first["prompt_eval_count"] == second["prompt_eval_count"]
     assert "logprobs" not in reply and "context" not in reply
     assert (reply["model"], ask(HELLO, model="unknown")["model"]) == ("TINY", "tiny")
 

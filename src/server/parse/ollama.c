@@ -154,6 +154,27 @@ static json_t *take_call_id(json_t *unanswered, rf_field result)
     return rf_json_string(id);
 }
 
+/* Go's clients write the parameters of a tool that has none as {"type": "", "properties": null}, which is no schema. */
+static json_t *tools_of(rf_field tools)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < rf_field_count(tools); i++) {
+        json_t *tool = json_deep_copy(json_array_get(tools.value, i));
+        json_t *parameters = json_object_get(json_object_get(tool, "function"), "parameters");
+        json_t *type = json_object_get(parameters, "type");
+        bool ok = true;
+        if (json_is_string(type) && !json_string_length(type))
+            ok = json_object_set_new(parameters, "type", json_string("object")) == 0;
+        if (ok && json_is_null(json_object_get(parameters, "properties")))
+            ok = json_object_set_new(parameters, "properties", json_object()) == 0;
+        if (json_is_null(json_object_get(parameters, "required")))
+            json_object_del(parameters, "required");
+        list = rf_json_push(list, ok ? json_incref(tool) : NULL);
+        json_decref(tool);
+    }
+    return list;
+}
+
 json_t *rf_ollama_chat_body(rf_field body)
 {
     rf_field given = rf_field_get(body, "messages");
@@ -173,7 +194,7 @@ json_t *rf_ollama_chat_body(rf_field body)
         messages = rf_json_push(messages, message);
     }
     json_decref(unanswered);
-    json_t *out = with_field(chat_of(body, messages), "tools", rf_field_get(body, "tools"));
+    json_t *out = rf_json_with(chat_of(body, messages), "tools", tools_of(rf_field_get(body, "tools")));
     return checked(rf_json_with(out, "continue_final_message", json_true()), body.err);
 }
 

@@ -25,7 +25,7 @@ SAMPLING = {
     **dict.fromkeys(["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"], 0.5),
     **dict.fromkeys(["top_k", "repeat_last_n", "seed", "n", "top_logprobs", "n_predict"], 2),
     **dict.fromkeys(["ignore_eos", "logprobs", "enable_thinking", "add_generation_prompt"], True),
-    "logit_bias": {"5": 1},
+    "logit_bias": {"5": 1, "the end": -1},
     "stream_options": {"include_usage": True},
     "chat_template_kwargs": {"a": 1},
     "reasoning_effort": "low",
@@ -67,6 +67,7 @@ CHATS = [
 ]
 ITEMS = [
     {"role": "user", "content": [text("A", "input_text"), {"type": "input_file"} | FILE]},
+    {"type": "agent_message", "author": "a", "recipient": "b", "content": [text("A", "input_text")]},
     {"type": "reasoning", "summary": [text("B", "summary_text")], "content": []},
     {"type": "message", "role": "assistant", "content": [text("C", "output_text"), {"type": "refusal"}]},
     {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": '{"cut'},
@@ -90,6 +91,7 @@ DOCUMENTS = [
     {"type": "document", "source": {"type": "content", "content": [text("C")]}},
     {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0xLjQKAAE="}},
     {"type": "image", "source": {"type": "base64", "data": IMAGE}},
+    {"type": "tool_reference", "tool_name": "f"},
     {"type": "search_result", "title": "D", "content": [text("E")]},
 ]
 BLOCKS = [{"type": "thinking", "thinking": "F"}, {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]

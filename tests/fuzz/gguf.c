@@ -1,4 +1,4 @@
-/* GGUF files: a model, whole or in two parts, and a draft head for it. */
+/* GGUF files: a model, whole or in two parts, and a draft head for it; an embedding model; or a vision encoder. */
 #include "model_files.h"
 
 enum { WHOLE, FIRST_PART, SECOND_PART, HEAD, N_FILES };
@@ -31,7 +31,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     write_files(files, names, N_FILES, input, options);
     rf_path model = path_of(names[files[WHOLE].p ? WHOLE : FIRST_PART]), head = path_of(names[HEAD]);
     read_values(model.text);
-    try_model(model.text, files[HEAD].p ? head.text : NULL, options);
+    if (options & SEE)
+        try_vision(model.text);
+    else if (options & EMBED)
+        try_embedder(model.text);
+    else
+        try_model(model.text, files[HEAD].p ? head.text : NULL, options);
     remove_files(files, names, N_FILES);
     return 0;
 }

@@ -1,4 +1,4 @@
-"""Seeds: a GGUF of each architecture and weight type, Ollama's forms, a rotated one, parts, and draft heads."""
+"""Seeds: a GGUF of each architecture, weight type and role, Ollama's forms, a rotated one, and one in parts."""
 
 import struct
 import subprocess
@@ -10,14 +10,19 @@ from model_seeds import (
     ARCHITECTURES,
     BPE,
     CONVERT,
+    EMBED,
     QUANTISE,
     RAW,
+    SEE,
     TEMPLATE,
+    bert,
     head_config,
     head_shapes,
     model_config,
     model_shapes,
     tiny_models,
+    tiny_vision,
+    tower,
     write_folder,
     write_seed,
 )
@@ -29,7 +34,7 @@ from test_ollama import BLOBS, fields_of
 
 WHOLE, FIRST_PART, SECOND_PART, HEAD = range(4)
 F32, F16 = 0, 1
-NEW_TYPES = 19, 29, 34, 35, 39, 40, 41, 42, 142, 143
+WEIGHT_TYPES = 2, 8, 12, 19, 29, 30, 34, 35, 39, 40, 41, 42, 43, 142, 143
 KINDS = {int: (5, "<i"), float: (6, "<f"), bool: (7, "<?"), str: (8, None)}
 
 
@@ -62,6 +67,11 @@ def renamed(shapes, *tables):
     return shapes
 
 
+def read(path):
+    keys = {key: value for key, value in fields_of(path).items() if not key.startswith("GGUF.")}
+    return keys, {tensor.name: tuple(map(int, tensor.shape[::-1])) for tensor in gguf.GGUFReader(path).tensors}
+
+
 def model(name, **settings):
     """The keys and shapes that `riffle convert` writes."""
     config = model_config(name) | settings
@@ -71,8 +81,7 @@ def model(name, **settings):
         command = [Path(sys.argv[2]).parent / "riffle", "convert", folder, path, "--type", "f16"]
         done = subprocess.run(command, stderr=subprocess.PIPE, text=True)
         assert done.returncode == 0, done.stderr
-        keys = {key: value for key, value in fields_of(path).items() if not key.startswith("GGUF.")}
-        return keys, {tensor.name: tuple(map(int, tensor.shape[::-1])) for tensor in gguf.GGUFReader(path).tensors}
+        return read(path)
 
 
 for name in ARCHITECTURES:
@@ -85,8 +94,9 @@ for name in ARCHITECTURES:
         write_seed(f"ollama-{name}", 0, {WHOLE: header(keys, renamed(shapes, names) | dict.fromkeys(extras, (32,)))})
 
 keys, shapes = model("qwen3", intermediate_size=256)
-for kind in NEW_TYPES:
-    write_seed(f"type-{kind}", 0, {WHOLE: header(keys, shapes, {"blk.0.ffn_down.weight": kind})})
+for kind in WEIGHT_TYPES:
+    scale = {"blk.0.ffn_down.scale": (1,)} if kind in (40, 43) else {}
+    write_seed(f"type-{kind}", 0, {WHOLE: header(keys, shapes | scale, {"blk.0.ffn_down.weight": kind})})
 rotation = {"version": 1, "block_size": 32, "transform": "normalized-sylvester-walsh-hadamard"}
 rotation |= {"axis": "input-last-dimension", "sign_mode": "explicit", "sign_widths": [32], "sign_values": [1, -1] * 16}
 rotation |= {"weight_names": ["blk.0.attn_output.weight"], "inverse_weight_names": ["token_embd.weight"]}
@@ -111,3 +121,22 @@ keys, shapes = model("qwen35")
 write_seed("converted-hybrid", CONVERT | QUANTISE, {WHOLE: header(keys, shapes)})
 mtp = {name: shapes.pop(name) for name in list(shapes) if name.startswith("blk.2")}
 write_seed("mtp-beside", 0, {WHOLE: header(keys, shapes), HEAD: header({}, mtp | {"output_norm.weight": (32,)})})
+
+with tempfile.TemporaryDirectory() as folder:
+    write_seed("mmproj", SEE, {WHOLE: header(*read(tiny_vision.write_mmproj(Path(folder, "a.gguf"), tower()[1])))})
+
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, 1)
+shapes = {names.get_name(name.removeprefix("bert."), (".weight", ".bias")): shape for name, shape in bert()[1].items()}
+shapes.pop(None, None)
+keys = {"block_count": 1, "embedding_length": 32, "feed_forward_length": 32, "attention.head_count": 2}
+keys |= {"attention.layer_norm_epsilon": 1e-12, "pooling_type": 1}
+keys = {"general.architecture": "bert"} | {f"bert.{key}": value for key, value in keys.items()}
+VOCABULARIES = {
+    "bert": {"tokens": ["[UNK]", "[CLS]", "[SEP]", "▁a"]},
+    "t5": {"tokens": ["<s>", "a", "</s>", "<unk>"], "scores": [0.0] * 4, "token_type": [3, 1, 3, 2]},
+}
+for name, vocab in VOCABULARIES.items():
+    own = {f"tokenizer.ggml.{key}": value for key, value in (vocab | {"model": name}).items()}
+    write_seed(f"embedder-{name}", EMBED, {WHOLE: header(keys | own, shapes)})
+keys, shapes = model("qwen3")
+write_seed("embedder-decoder", EMBED, {WHOLE: header(keys | {"tokenizer.ggml.add_eos_token": True}, shapes)})

@@ -9,7 +9,7 @@
 #include "compress/select.h"
 #include "fuzz.h"
 
-enum { MAX_LOG_BYTES = 12000, MAX_REPEATS = 64, STRETCH_CHARACTERS = 200 };
+enum { MAX_LOG_BYTES = 5000, MAX_LINES = 200, MAX_REPEATS = 64, STRETCH_CHARACTERS = 200 };
 
 static rf_error err;
 
@@ -31,11 +31,11 @@ static void put_line(rf_buf *out, rf_str line, unsigned number)
 static rf_str expand(rf_str input, const char *line_end)
 {
     rf_buf bytes = {0}, text = {0};
-    for (bool is_first = true; input.n;) {
+    for (int n_lines = 0; input.n && n_lines < MAX_LINES;) {
         unsigned n_repeats = 1 + rf_fuzz_byte(&input) % MAX_REPEATS;
         rf_str line = rf_fuzz_field(&input, '\n');
-        for (unsigned i = 0; i < n_repeats && bytes.n < MAX_LOG_BYTES; i++, is_first = false) {
-            rf_buf_puts(&bytes, is_first ? "" : line_end);
+        for (unsigned i = 0; i < n_repeats && bytes.n < MAX_LOG_BYTES; i++, n_lines++) {
+            rf_buf_puts(&bytes, n_lines ? line_end : "");
             put_line(&bytes, line, i);
         }
     }

@@ -11,11 +11,13 @@
 #include "format/scaled.h"
 #include "fuzz.h"
 #include "model/draft/head.h"
+#include "model/embedding/embedder.h"
 #include "model/load/checkpoint.h"
 #include "model/tools/convert.h"
+#include "model/vision/vision.h"
 
 /* Weights are zeros that the target appends, so a seed is only a header. RAW leaves every file as the input has it. */
-enum { RAW = 1, QUANTISE = 2, CONVERT = 0xF0, ZERO_BYTES = 1 << 18, MAX_PAGE_BYTES = 1 << 20 };
+enum { RAW = 1, QUANTISE = 2, EMBED = 4, SEE = 8, CONVERT = 0xF0, ZERO_BYTES = 1 << 18, MAX_PAGE_BYTES = 1 << 20 };
 
 static char folder[] = "/tmp/riffle-fuzz-XXXXXX";
 static rf_backend *be;
@@ -221,4 +223,47 @@ static void try_model(const char *path, const char *head, unsigned options)
     if ((options & CONVERT) == CONVERT)
         convert_model(model, options);
     rf_model_close(model);
+}
+
+static void try_embedder(const char *path)
+{
+    rf_embedder *embedder = rf_embedder_open(path, (rf_embedder_config){.n_context = 0}, be, &err);
+    rf_tokens tokens = {0};
+    if (passes(embedder) && rf_embedder_bytes(embedder) < 64 * RF_MIB && passes(rf_embedder_place(embedder, &err)) &&
+        passes(rf_embedder_tokenize(embedder, RF_STR("Aa b[SEP]"), &tokens, &err)) && tokens.n) {
+        const rf_embedder_info *info = rf_embedder_info_get(embedder);
+        for (size_t i = 0; i < tokens.n; i++)
+            assert(tokens.items[i] >= 0 && tokens.items[i] < info->n_vocab);
+        rf_encoder_text text = {tokens.items, RF_MIN((int)tokens.n, info->max_tokens)};
+        rf_embedding_pass pass = {&text, 1, .vectors = rf_alloc(tokens.n * info->n_dims, sizeof(float), &err)};
+        while (!pass.n_done && passes(rf_embedding_pass_step(embedder, &pass, &err)))
+            continue;
+        rf_embedding_pass_stop(embedder, &pass);
+        free(pass.vectors);
+    }
+    free(tokens.items);
+    rf_embedder_close(embedder);
+}
+
+/* Encodes an image of one token, for a model that is always the same. */
+static void try_vision(const char *path)
+{
+    enum { MAX_SIDE = 128 };
+    static uint8_t black[3 * MAX_SIDE * MAX_SIDE];
+    static rf_model *model;
+    model = model ? model : rf_model_open(RF_TINY_MODELS "/qwen35-vision", &err);
+    assert(model);
+    rf_vision *vision = rf_vision_new(model, 0, 4, &err);
+    if (passes(rf_vision_open(vision, path, &err)) && rf_vision_bytes_on(vision, be).pass_bytes < 64 * RF_MIB) {
+        int side = vision->spec.token_pixels;
+        assert(side <= MAX_SIDE && 1 <= vision->spec.min_tokens && vision->spec.min_tokens <= vision->spec.max_tokens);
+        float *out = rf_alloc(model->config.hidden_size, sizeof *out, &err);
+        rf_pixels pixels = {black, side, side};
+        rf_vision_pass *pass = rf_vision_pass_new(vision, be, NULL, &pixels, out, &err);
+        for (double share_done = 0; share_done < 1;)
+            assert(pass && rf_vision_pass_step(pass, &share_done, &err));
+        rf_vision_pass_free(pass);
+        free(out);
+    }
+    rf_vision_free(vision);
 }

@@ -6,8 +6,9 @@ from pathlib import Path
 sys.path[0] = str(Path(__file__).parent.parent)  # in place of this folder, whose names would hide packages
 import numpy as np  # noqa: E402
 import tiny_models  # noqa: E402
+import tiny_vision  # noqa: E402
 
-RAW, QUANTISE, CONVERT = 1, 2, 0xF0
+RAW, QUANTISE, EMBED, SEE, CONVERT = 1, 2, 4, 8, 0xF0
 TOKENS = ["a", "b", "ab", "Ġ", "<|im_end|>", "<think>"]
 TEMPLATE = "{{ messages[0].content }}"
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "smollm3-yarn", "granite", "gemma3"]
@@ -77,6 +78,13 @@ def bert():
     model = {"continuing_subword_prefix": "##", "unk_token": "[UNK]", "vocab": vocab}
     tokenizer = {"model": model, "normalizer": {"type": "BertNormalizer"}}
     return config, shapes, tokenizer
+
+
+def tower():
+    """A vision encoder's config and tensors, for the tiny model that can see."""
+    tiny_vision.TOWER |= {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_position_embeddings": 4}
+    width = tiny_models.CONFIGS["qwen35"]["hidden_size"]
+    return tiny_vision.TOWER | {"out_hidden_size": width}, tiny_vision.tower_weights(width, 0)
 
 
 def write_folder(folder, config, shapes, tokenizer):

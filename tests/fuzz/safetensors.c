@@ -1,15 +1,28 @@
-/* A Hugging Face folder: a model or a reranker, whole or in shards, and a draft head. Also the hub's list of files. */
+/* A Hugging Face folder: a model of any kind, whole or in shards, and a draft head. Also the hub's list of files. */
 #include "hub/listing.h"
 #include "model/encoder/encoder.h"
 #include "model_files.h"
 
-enum { CONFIG, HEAD_WEIGHTS, LISTING, N_FILES = 14 };
+enum { CONFIG, HEAD_WEIGHTS, LISTING, N_FILES = 18 };
 static const char *const names[N_FILES] = {
-    "config.json",           "head/model.safetensors",  "listing",
-    "head/config.json",      "model.safetensors",       "model.safetensors.index.json",
-    "a.safetensors",         "b.safetensors",           "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "generation_config.json",
-    "chat_template.json",    "chat_template.jinja",
+    "config.json",
+    "head/model.safetensors",
+    "listing",
+    "head/config.json",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "a.safetensors",
+    "b.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "preprocessor_config.json",
 };
 
 static void try_encoder(unsigned options)
@@ -55,7 +68,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t n_bytes)
     rf_path head = path_of("head");
     if (files[LISTING].p)
         try_listing(files[LISTING]);
-    if (rf_str_find(files[CONFIG], RF_STR("bert"), 0) != RF_NOT_FOUND)
+    if (options & SEE)
+        try_vision(folder);
+    else if (options & EMBED)
+        try_embedder(folder);
+    else if (rf_str_find(files[CONFIG], RF_STR("bert"), 0) != RF_NOT_FOUND)
         try_encoder(options);
     else
         try_model(folder, files[HEAD_WEIGHTS].p ? head.text : NULL, options);

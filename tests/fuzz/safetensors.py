@@ -7,8 +7,10 @@ from model_seeds import (
     ARCHITECTURES,
     BPE,
     CONVERT,
+    EMBED,
     QUANTISE,
     RAW,
+    SEE,
     TEMPLATE,
     TOKENS,
     bert,
@@ -17,11 +19,13 @@ from model_seeds import (
     model_config,
     model_shapes,
     tiny_models,
+    tiny_vision,
+    tower,
     write_seed,
 )
 
 CONFIG, HEAD, LISTING, HEAD_CONFIG, WEIGHTS, INDEX, A, B, TOKENIZER, SETTINGS, SPECIAL, GENERATION = range(12)
-TEMPLATE_JSON, JINJA = 12, 13
+TEMPLATE_JSON, JINJA, MODULES, TRANSFORMER, PROMPTS, PROCESSOR = range(12, 18)
 
 
 def dump(value):
@@ -110,6 +114,31 @@ def write_reranker():
     write_seed("xlm-r", 0, files | {TOKENIZER: dump({"model": model, "pre_tokenizer": {"type": "Metaspace"}})})
 
 
+def write_embedders():
+    config, shapes, tokenizer = bert()
+    modules = [{"type": f"a.{name}", "path": "head"} for name in ("Transformer", "Pooling", "Normalize")]
+    settings = {
+        MODULES: dump(modules),
+        HEAD_CONFIG: dump({"pooling_mode_mean_tokens": True, "include_prompt": True, "pooling_mode": []}),
+        TRANSFORMER: dump({"max_seq_length": 8, "do_lower_case": True}),
+        PROMPTS: dump({"default_prompt_name": "a", "prompts": {"a": "b"}}),
+    }
+    write_seed(
+        "embedder", EMBED, settings | {CONFIG: dump(config), WEIGHTS: header(shapes), TOKENIZER: dump(tokenizer)}
+    )
+    write_seed("embedder-decoder", EMBED, settings | folder("qwen3"))
+
+
+def write_vision():
+    config, tensors = tower()
+    weights = header({f"visual.{name}": values.shape for name, values in tensors.items()})
+    write_seed(
+        "vision",
+        SEE,
+        {CONFIG: dump({"vision_config": config}), WEIGHTS: weights, PROCESSOR: dump(tiny_vision.PROCESSOR)},
+    )
+
+
 def write_listings():
     def page(*paths):
         return dump([{"type": "file", "path": path, "oid": "a" * 40, "size": 1} for path in paths])
@@ -125,4 +154,6 @@ write_models()
 write_scaled()
 write_shards()
 write_reranker()
+write_embedders()
+write_vision()
 write_listings()

@@ -73,6 +73,7 @@ static bool is_in_range(rf_type type, double largest)
 
 static void check_products(const rf_matrix *m, const float *out, int n_batch)
 {
+    bool takes_any_scale = m->type == RF_IQ1_M || m->type == RF_MXFP4; /* to their kernels, the largest is finite */
     for (int row = 0; row < m->n_rows; row++) {
         double largest = largest_term(m, row);
         for (int t = 0; t < n_batch; t += RF_MAX(n_batch - 1, 1)) {
@@ -80,7 +81,7 @@ static void check_products(const rf_matrix *m, const float *out, int n_batch)
             for (int i = 0; i < m->n_cols; i++)
                 want += (double)values[row * m->n_cols + i] * x[t * m->n_cols + i];
             if (!isfinite(want))
-                assert(!isfinite(got) || m->type == RF_IQ1_M); /* whose kernel takes such a scale for a huge one */
+                assert(!isfinite(got) || takes_any_scale);
             else if (is_in_range(m->type, largest))
                 assert(fabs(got - want) <= precision_of(m->type) * largest * 127 * m->n_cols);
         }

@@ -554,3 +554,13 @@ def test_a_strict_tool_is_constrained_once_the_model_opens_a_call(server, path):
         reply = server.post(path, request(schema, strict))
         answer = reply[{CHAT: "choices", RESPONSES: "output", MESSAGES: "content"}[path]]
         assert ("zebra" in json.dumps(answer)) == strict
+
+
+def test_a_chat_can_go_without_the_generation_prompt(server):
+    def served(**fields):
+        prompt = server.post("/apply-template", {"messages": HELLO} | fields)["prompt"]
+        n_tokens = server.chat(HELLO, max_tokens=1, **fields)["usage"]["prompt_tokens"]
+        assert n_tokens == len(server.post("/tokenize", {"content": prompt})["tokens"])
+        return n_tokens
+
+    assert served(add_generation_prompt=False) < served()

@@ -58,6 +58,7 @@ void rf_chat_read(rf_reader *reader, rf_thinking_mode thinking)
 {
     rf_field body = reader->body;
     read_messages(reader);
+    reader->request->chat.no_opening = !rf_field_flag(rf_field_get(body, "add_generation_prompt"), true);
     rf_field_refuse(rf_field_get(body, "functions"), "send them as `tools`");
     rf_field_refuse(rf_field_get(body, "audio"), "riffle writes only text");
     rf_field_refuse(rf_field_get(body, "web_search_options"), "define a search function in `tools`");

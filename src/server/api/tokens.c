@@ -121,16 +121,10 @@ static bool render(const rf_call *call, void (*read)(rf_reader *reader), rf_prom
     return ok;
 }
 
-static void read_for_template(rf_reader *reader)
-{
-    rf_chat_read(reader, RF_THINKING_AUTO);
-    reader->request->chat.no_opening = !rf_field_flag(rf_field_get(reader->body, "add_generation_prompt"), true);
-}
-
 bool rf_route_apply_template(const rf_call *call, rf_error *err)
 {
     rf_prompt prompt = {.max_tokens = 1}; /* only its text is needed */
-    bool ok = require_model(call, err) && render(call, read_for_template, &prompt, err);
+    bool ok = require_model(call, err) && render(call, rf_chat_dialect.read, &prompt, err);
     if (ok)
         rf_respond(call->exchange, json_pack("{s:o}", "prompt", rf_json_string(rf_buf_str(&prompt.text))));
     rf_prompt_free(&prompt);

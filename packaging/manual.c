@@ -7,7 +7,7 @@ static const char beginning[] =
     ".SH NAME\nriffle \\- local language model server that is quick on long prompts\n"
     ".SH SYNOPSIS\n.B riffle\n.I COMMAND\n.RI [ OPTIONS ]\n"
     ".SH DESCRIPTION\n"
-    "riffle runs a language model on the CPU or an NVIDIA GPU, or stands in front of another server.\n"
+    "riffle runs a language model on the CPU or a GPU, or stands in front of another server.\n"
     "It caches prompts, compresses long ones, and decodes speculatively.\n"
     ".PP\n.B riffle serve\nwith no options proposes the best model for this machine, answers OpenAI and Anthropic\n"
     "clients at http://127.0.0.1:8080/v1, and has a dashboard at http://127.0.0.1:8080/.\n";
@@ -56,6 +56,10 @@ static void print_line(rf_str text)
 
 static void print_option(const rf_option *option)
 {
+    if (option->heading)
+        printf(".SS %s\n", option->heading);
+    if (option->remedy)
+        return;
     rf_buf spellings = {0}, meaning = {0};
     rf_option_spell(&spellings, option);
     rf_option_explain(&meaning, option);

@@ -3,13 +3,36 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 INTRODUCTION = """# Commands and options
 
 `tools/command_page.py` makes this page from `riffle --help`. The exit status is 0 on success, 2 for a bad command
 line, and 1 for any other failure. Options may be written `--name value` or `--name=value`, and `--` ends them.
+`riffle serve --help` also lists the flags of llama-server that are accepted and have no effect.
 """
+
+Options = dict[tuple[str, str], list[str]]  # the commands that take each, by its spellings and meaning
+
+
+def cell(text: str) -> str:
+    return " ".join(text.split()).replace("|", r"\|")
+
+
+def section(heading: str, options: Options) -> list[str]:
+    """The commands are named only where they are not the section's usual ones."""
+    users = {option: ", ".join(names) for option, names in options.items()}
+    usual = Counter(users.values()).most_common(1)[0][0]
+    if set(users.values()) == {usual}:
+        table = ["| option | meaning |", "|---|---|", *(f"| `{flags}` | {meaning} |" for flags, meaning in users)]
+    else:
+        table = ["| option | meaning | for, if not those |", "|---|---|---|"]
+        table += [
+            f"| `{flags}` | {meaning} | {'' if names == usual else names} |"
+            for (flags, meaning), names in users.items()
+        ]
+    return ["", f"## {heading}", "", f"For {usual}.", "", *table]
 
 
 def make(riffle: Path) -> str:
@@ -17,15 +40,15 @@ def make(riffle: Path) -> str:
         return subprocess.run([riffle, *words, "--help"], capture_output=True, text=True, check=True).stdout
 
     lines = [INTRODUCTION, "| command | does |", "|---|---|"]
-    users: dict[tuple[str, str], list[str]] = {}
+    sections: dict[str, Options] = {}
     for name, summary in re.findall(r"^  (\S+) +(.+)$", help_for(), re.MULTILINE):
         page = help_for(name)
-        usage = page.splitlines()[0].removeprefix("usage: ").replace("|", r"\|")
-        lines.append(f"| `{usage}` | {summary} |")
-        for spellings, meaning in re.findall(r"^  (-.*)\n((?: {6}.*\n)+)", page, re.MULTILINE):
-            users.setdefault((spellings.replace("|", r"\|"), " ".join(meaning.split())), []).append(name)
-    lines += ["", "| option | for | meaning |", "|---|---|---|"]
-    lines += [f"| `{spellings}` | {', '.join(names)} | {meaning} |" for (spellings, meaning), names in users.items()]
+        lines.append(f"| `{cell(page.splitlines()[0].removeprefix('usage: '))}` | {summary} |")
+        for heading, entries in re.findall(r"^(\S.*):\n((?:  .*\n)+)", page, re.MULTILINE):
+            for flags, meaning in re.findall(r"^  (-.*)\n(?! +Has no effect)((?: {6}.*\n)+)", entries, re.MULTILINE):
+                sections.setdefault(heading, {}).setdefault((cell(flags), cell(meaning)), []).append(name)
+    for heading, options in sections.items():
+        lines += section(heading, options)
     return "\n".join(lines) + "\n"
 
 

@@ -50,9 +50,15 @@ static void print_wrapped(FILE *out, const char *text)
 
 void rf_options_help(FILE *out, unsigned command)
 {
+    const char *unprinted_heading = NULL;
     for (const rf_option *option = rf_options; option < rf_options + rf_n_options; option++) {
+        if (option->heading)
+            unprinted_heading = option->heading;
         if (!(option->commands & command) || option->remedy)
             continue;
+        if (unprinted_heading)
+            fprintf(out, "\n%s:\n", unprinted_heading);
+        unprinted_heading = NULL;
         rf_buf spellings = {0}, meaning = {0};
         rf_option_spell(&spellings, option);
         rf_option_explain(&meaning, option);

@@ -32,7 +32,7 @@ static void print_overview(FILE *out)
 
 static void print_help(const rf_command *c)
 {
-    printf("usage: riffle %s %s\n\n%s\n\n", c->name, c->usage, c->summary);
+    printf("usage: riffle %s %s\n\n%s\n", c->name, c->usage, c->summary);
     rf_options_help(stdout, c->bit);
 }
 

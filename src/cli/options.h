@@ -56,7 +56,8 @@ typedef struct {
     const char *initial; /* the default, which is parsed like a given value */
     double min, max;
     const rf_option_choice *choices;
-    unsigned required; /* the commands that require it */
+    unsigned required;   /* the commands that require it */
+    const char *heading; /* of the group that this option begins; or NULL */
     const char *help;
     bool is_secret; /* its value is hidden from the process list */
     bool has_auto;  /* -1 means the default, as in llama-server */

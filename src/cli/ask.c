@@ -5,26 +5,13 @@
 #include "cli/commands.h"
 #include "cli/input.h"
 #include "cli/turn.h"
-#include "launch/launch.h"
-
-static bool read_question(const rf_config *config, rf_buf *question, rf_error *err)
-{
-    rf_input_question(config, question);
-    if (!rf_buf_check(question, err))
-        return false;
-    if (!rf_str_trim(rf_buf_str(question)).n)
-        return rf_fail(err, RF_ERR_INPUT, "the question is empty; put it after the options, in quotes");
-    return true;
-}
 
 static bool print_json(const rf_cli_turn *turn, rf_error *err)
 {
     json_t *object = json_pack("{s:o, s:o*, s:s, s:o}", "text", rf_json_string(rf_buf_str(&turn->text)), "reasoning",
                                turn->reasoning.n ? rf_json_string(rf_buf_str(&turn->reasoning)) : NULL, "finish_reason",
                                turn->is_cut_short ? "length" : "stop", "riffle", rf_report_json(&turn->report));
-    bool ok = rf_print_json(object, err);
-    json_decref(object);
-    return ok;
+    return rf_print_json(object, err);
 }
 
 static void adjust_engine(rf_engine_config *engine)
@@ -34,24 +21,13 @@ static void adjust_engine(rf_engine_config *engine)
     engine->cache_ram_bytes = engine->cache_disk_bytes = 0;
 }
 
-/* On failure: NULL, with `err` set. */
-static rf_engine *open_engine(const rf_config *config, rf_config *chosen, rf_error *err)
-{
-    rf_config adjusted = *config;
-    adjust_engine(&adjusted.engine);
-    if (!rf_choose_model(&adjusted, chosen, err))
-        return NULL;
-    adjust_engine(&chosen->engine);
-    return rf_engine_open(&chosen->engine, err);
-}
-
 bool rf_command_ask(const rf_config *config, rf_error *err)
 {
     rf_config chosen;
     rf_buf document = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, question = {0};
     rf_input_images images = {0};
-    bool ok = rf_input_read(config, &document, &images, err) && read_question(config, &question, err);
-    rf_engine *engine = ok ? open_engine(config, &chosen, err) : NULL;
+    bool ok = rf_input_question(config, &question, err) && rf_input_read(config, &document, &images, err);
+    rf_engine *engine = ok ? rf_open_chosen_model(config, adjust_engine, &chosen, err) : NULL;
     rf_cli_turn turn = {.document = rf_buf_str(&document),
                         .question = rf_buf_str(&question),
                         .images = &images,

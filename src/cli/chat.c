@@ -7,7 +7,6 @@
 #include "cli/editor.h"
 #include "cli/input.h"
 #include "cli/turn.h"
-#include "launch/launch.h"
 #include "os/file.h"
 #include "os/io.h"
 #include "os/signals.h"
@@ -179,17 +178,14 @@ static void adjust_engine(rf_engine_config *engine)
 
 bool rf_command_chat(const rf_config *config, rf_error *err)
 {
-    rf_config adjusted = *config, chosen;
-    adjust_engine(&adjusted.engine);
+    rf_config chosen;
     conversation c = {config, .files = {.max_bytes = RF_MAX_DOCUMENT_BYTES}};
-    bool ok = attach(&c, rf_input_files_of(config), err);
-    if (ok && rf_choose_model(&adjusted, &chosen, err)) {
-        adjust_engine(&chosen.engine);
+    if (attach(&c, rf_input_files_of(config), err))
+        c.engine = rf_open_chosen_model(config, adjust_engine, &chosen, err);
+    if (c.engine)
         c.config = &chosen;
-        c.engine = rf_engine_open(&chosen.engine, err);
-    }
     rf_editor *editor = c.engine && admit_images(&c, err) ? rf_editor_open(config->encoding, err) : NULL;
-    ok = editor && run_chat(&c, editor, err);
+    bool ok = editor && run_chat(&c, editor, err);
 
     rf_editor_close(editor);
     rf_engine_close(c.engine);

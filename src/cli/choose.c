@@ -5,6 +5,7 @@
 #include "cli/confirm.h"
 #include "cli/settings.h"
 #include "hub/settings.h"
+#include "launch/launch.h"
 #include "os/progress.h"
 #include "tune/decode_rate.h"
 #include "tune/recommend.h"
@@ -170,6 +171,17 @@ bool rf_choose_model(const rf_config *config, rf_config *chosen, rf_error *err)
     if (config->engine.model)
         rf_warn_if_too_large(&chosen->engine);
     return true;
+}
+
+rf_engine *rf_open_chosen_model(const rf_config *config, void (*adjust)(rf_engine_config *engine), rf_config *chosen,
+                                rf_error *err)
+{
+    rf_config adjusted = *config;
+    adjust(&adjusted.engine); /* it affects which model fits */
+    if (!rf_choose_model(&adjusted, chosen, err))
+        return NULL;
+    adjust(&chosen->engine);
+    return rf_engine_open(&chosen->engine, err);
 }
 
 void rf_offer_next_entry(const char *name, const rf_engine_config *engine, rf_error *err)

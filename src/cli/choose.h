@@ -7,6 +7,11 @@
  * best for this machine and downloads it. It asks first if the download is large, unless --yes was given. */
 bool rf_choose_model(const rf_config *config, rf_config *chosen, rf_error *err);
 
+/* Chooses a model and opens its engine, which borrows `chosen`. `adjust` sets what the command fixes, whatever the
+ * model's section says. On failure: NULL, with `err` set. */
+rf_engine *rf_open_chosen_model(const rf_config *config, void (*adjust)(rf_engine_config *engine), rf_config *chosen,
+                                rf_error *err);
+
 /* For a model from the catalog that is not downloaded. It only warns, since the estimate may be wrong. */
 void rf_warn_if_too_large(const rf_engine_config *engine);
 

@@ -31,13 +31,22 @@ const rf_command rf_commands[] = {
 
 const size_t rf_n_commands = RF_COUNT(rf_commands);
 
-bool rf_print_json(const json_t *value, rf_error *err)
+bool rf_print(rf_buf *text, rf_error *err)
 {
+    bool ok = rf_buf_check(text, err);
+    if (ok)
+        fwrite(rf_buf_str(text).p, 1, text->n, stdout);
+    rf_buf_free(text);
+    return ok && (fflush(stdout) == 0 || rf_fail(err, RF_ERR_IO, "cannot write the output; check where it goes"));
+}
+
+bool rf_print_json(json_t *value, rf_error *err)
+{
+    if (!value)
+        return rf_fail_memory(err);
     rf_buf line = {0};
     rf_json_dump(&line, value);
-    bool ok = rf_buf_check(&line, err);
-    if (ok)
-        puts(line.p);
-    rf_buf_free(&line);
-    return ok;
+    rf_buf_putc(&line, '\n');
+    json_decref(value);
+    return rf_print(&line, err);
 }

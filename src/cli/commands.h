@@ -30,4 +30,6 @@ bool rf_command_clear_cache(const rf_config *config, rf_error *err);
 bool rf_command_ps(const rf_config *config, rf_error *err);
 bool rf_command_rm(const rf_config *config, rf_error *err);
 
-bool rf_print_json(const json_t *value, rf_error *err); /* on one line, for --json */
+/* These write to standard output, and free what they are given. `value` is NULL if memory ran out. */
+bool rf_print(rf_buf *text, rf_error *err);
+bool rf_print_json(json_t *value, rf_error *err); /* on one line */

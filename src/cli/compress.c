@@ -26,41 +26,15 @@ typedef struct {
     rf_scores *scores; /* and its scores */
 } compressor;
 
-static bool print(rf_buf *out, rf_error *err)
-{
-    bool ok = rf_buf_check(out, err);
-    if (ok)
-        fwrite(rf_buf_str(out).p, 1, out->n, stdout);
-    rf_buf_free(out);
-    return ok && (fflush(stdout) == 0 || rf_fail(err, RF_ERR_IO, "cannot write the output; check where it goes"));
-}
-
-/* Takes ownership of `value`, which is NULL if memory ran out. */
-static bool print_json(json_t *value, rf_error *err)
-{
-    if (!value)
-        return rf_fail_memory(err);
-    rf_buf out = {0};
-    rf_json_dump(&out, value);
-    rf_buf_putc(&out, '\n');
-    json_decref(value);
-    return print(&out, err);
-}
-
 static bool print_spans(json_t *id, const rf_explanation *outcome, rf_error *err)
 {
     json_t *kept = json_array();
-    for (size_t i = 0; i < outcome->kept->n; i++) {
-        rf_span span = outcome->kept->items[i];
-        if (json_array_append_new(kept, json_pack("[II]", (json_int_t)span.start, (json_int_t)span.end))) {
-            json_decref(kept);
-            return rf_fail_memory(err);
-        }
-    }
-    return print_json(json_pack("{s:O?, s:o, s:o, s:b, s:s}", "id", id, "kept", kept, "signals",
-                                rf_signals_json(outcome->scores->signals), "flat", outcome->scores->flat, "verdict",
-                                rf_verdict_name(outcome->scores->verdict)),
-                      err);
+    for (const rf_span *span = outcome->kept->items; span < RF_END(outcome->kept); span++)
+        kept = rf_json_push(kept, json_pack("[II]", (json_int_t)span->start, (json_int_t)span->end));
+    return rf_print_json(json_pack("{s:O?, s:o, s:o, s:b, s:s}", "id", id, "kept", kept, "signals",
+                                   rf_signals_json(outcome->scores->signals), "flat", outcome->scores->flat, "verdict",
+                                   rf_verdict_name(outcome->scores->verdict)),
+                         err);
 }
 
 static bool print_text(const compressor *c, const rf_explanation *outcome, rf_error *err)
@@ -75,7 +49,7 @@ static bool print_text(const compressor *c, const rf_explanation *outcome, rf_er
         rf_splice(&out, text, (rf_span){0, text.n}, outcome->kept);
     if (!rf_str_ends(rf_buf_str(&out), "\n"))
         rf_buf_putc(&out, '\n');
-    bool ok = print(&out, err);
+    bool ok = rf_print(&out, err);
     rf_explain_summary(&summary, outcome);
     if (ok)
         rf_log("%s%s", rf_buf_str(&summary).p, outcome->kept->n ? "" : "; no whole sentence fits, so raise --keep");
@@ -121,18 +95,20 @@ static bool score(compressor *c, rf_str text, rf_str question, rf_error *err)
     return !trace || rf_trace_append(trace, c->scores, question, err);
 }
 
+static bool read_input(const rf_config *config, rf_buf *document, rf_buf *question, rf_error *err)
+{
+    if (!rf_input_question(config, question, err) || !rf_input_read(config, document, NULL, err))
+        return false;
+    if (!rf_str_trim(rf_buf_str(document)).n)
+        return rf_fail(err, RF_ERR_INPUT, "there is no text to compress; name a file with --file, or pipe one in");
+    return true;
+}
+
 static bool compress_text(compressor *c, rf_error *err)
 {
     rf_buf document = {.max_bytes = RF_MAX_DOCUMENT_BYTES}, question = {0};
-    rf_input_question(c->config, &question);
-    bool ok = rf_buf_check(&question, err) &&
-              (rf_str_trim(rf_buf_str(&question)).n ||
-               rf_fail(err, RF_ERR_INPUT,
-                       "there is no question; give one, as in: riffle compress --file FILE \"Who signed?\"")) &&
-              rf_input_read(c->config, &document, NULL, err) &&
-              (rf_str_trim(rf_buf_str(&document)).n ||
-               rf_fail(err, RF_ERR_INPUT, "there is no text to compress; name a file with --file, or pipe one in")) &&
-              start(c, err) && score(c, rf_buf_str(&document), rf_buf_str(&question), err) &&
+    bool ok = read_input(c->config, &document, &question, err) && start(c, err) &&
+              score(c, rf_buf_str(&document), rf_buf_str(&question), err) &&
               show(c, c->scores, rf_buf_str(&question), c->keep, NULL, err);
     rf_buf_free(&document);
     rf_buf_free(&question);
@@ -162,7 +138,7 @@ static bool compress_line(void *context, json_t *line, rf_error *err)
     json_t *id = json_object_get(line, "id");
     if (!line || !rf_line_string(line, "document", &document, err) ||
         !rf_line_string(line, "question", &question, err) || !read_keep(line, &keep, err))
-        return print_json(json_pack("{s:O?, s:o}", "id", id, "error", rf_json_string(rf_cstr(err->message))), err);
+        return rf_print_json(json_pack("{s:O?, s:o}", "id", id, "error", rf_json_string(rf_cstr(err->message))), err);
     if (!repeats(line, c->last_line)) {
         json_decref(c->last_line);
         c->last_line = json_incref(line);

@@ -268,11 +268,16 @@ bool rf_input_read(const rf_config *config, rf_buf *document, rf_input_images *i
     return rf_input_read_files(&files, document, err);
 }
 
-void rf_input_question(const rf_config *config, rf_buf *question)
+bool rf_input_question(const rf_config *config, rf_buf *question, rf_error *err)
 {
     for (size_t i = 0; i < config->arguments.n; i++) {
         if (i)
             rf_buf_putc(question, ' ');
         rf_utf8_repair(question, rf_cstr(config->arguments.items[i]));
     }
+    if (!rf_buf_check(question, err))
+        return false;
+    if (!rf_str_trim(rf_buf_str(question)).n)
+        return rf_fail(err, RF_ERR_INPUT, "the question is empty; put it after the options, in quotes");
+    return true;
 }

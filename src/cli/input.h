@@ -26,8 +26,8 @@ rf_input_files rf_input_files_of(const rf_config *config);
 /* Appends the --file documents, or else what is piped in. `images` is as above. */
 bool rf_input_read(const rf_config *config, rf_buf *document, rf_input_images *images, rf_error *err);
 
-/* Appends the command's arguments, joined by spaces, as UTF-8. */
-void rf_input_question(const rf_config *config, rf_buf *question);
+/* Appends the command's arguments, joined by spaces, as UTF-8. Fails if they are blank. */
+bool rf_input_question(const rf_config *config, rf_buf *question, rf_error *err);
 
 /* Tells the user which encoding was detected, unless it is UTF-8. */
 void rf_input_log_encoding(const char *name, const rf_encoding *encoding);

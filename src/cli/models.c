@@ -99,12 +99,7 @@ static bool print_json(const rf_recommendation *fits, const rf_recommendation *b
     json_t *list = json_array();
     for (const rf_recommendation *fit = fits; fit < fits + rf_catalog_get()->n; fit++)
         list = rf_json_push(list, fit_json(fit, fit == best, rates));
-    json_t *all = json_pack("{s:s, s:o}", "device", be->device, "models", list);
-    if (!all)
-        return rf_fail_memory(err);
-    bool ok = rf_print_json(all, err);
-    json_decref(all);
-    return ok;
+    return rf_print_json(json_pack("{s:s, s:o}", "device", be->device, "models", list), err);
 }
 
 static void print_value(const char *label, const json_t *value)

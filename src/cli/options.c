@@ -148,7 +148,7 @@ const rf_option rf_options[] = {
      .help = "The same, read from a file."},
     {"--upstream-model --prefill-upstream-model", "NAME", RF_SERVE, RF_OPT_TEXT, AT(engine.upstream.model),
      .help = "The model to request, whichever one the client names."},
-    {"--upstream-timeout", "SECONDS", RF_SERVE, RF_OPT_REAL, AT(engine.upstream.patience_s), .initial = "600",
+    {"--upstream-timeout", "SECONDS", RF_SERVE, RF_OPT_REAL, AT(engine.upstream.idle_timeout_s), .initial = "600",
      .min = 0.1, .max = 1e6, .help = "How long the upstream may be silent."},
 
     {"--max-tokens -n --predict --n-predict", "N", ANSWER, RF_OPT_INT, AT(server.defaults.max_tokens), .min = 1,

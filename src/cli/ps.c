@@ -63,7 +63,7 @@ bool rf_command_ps(const rf_config *config, rf_error *err)
     bool ok =
         json_is_array(models) || rf_fail(err, RF_ERR_IO, "%s lists no models; check that it is riffle", server.url);
     if (ok && config->json)
-        ok = rf_print_json(reply, err);
+        ok = rf_print_json(json_incref(reply), err);
     else if (ok)
         print_table(models);
     json_decref(reply);

@@ -6,7 +6,7 @@
 #include "net/fetch.h"
 #include "os/clock.h"
 
-enum { PATIENCE_MS = 10000, MAX_WAIT_S = 600 };
+enum { TIMEOUT_MS = 10000, MAX_WAIT_S = 600 };
 
 bool rf_remote_find(const rf_config *config, rf_peer *server, rf_error *err)
 {
@@ -21,7 +21,7 @@ static bool fetch_when_ready(const rf_peer *server, const char *route, rf_fetch 
 {
     for (int n_waited_s = 0;; n_waited_s++) {
         rf_buf_free(&fetch->content);
-        *fetch = (rf_fetch){route, .patience_ms = PATIENCE_MS};
+        *fetch = (rf_fetch){route, .idle_timeout_ms = TIMEOUT_MS};
         if (!rf_fetch_run(server, fetch, err))
             return rf_fail(err, RF_ERR_IO, "%s; start `riffle serve`, or give its --port or --url", err->message);
         if (fetch->status != 503 || n_waited_s == MAX_WAIT_S)

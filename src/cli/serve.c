@@ -9,7 +9,7 @@ typedef struct {
     const rf_config *config;
     RF_ARRAY(rf_offer) offers;
     rf_downloaded found;
-} menu;
+} model_list;
 
 static rf_offer offer_of(const rf_config *settings)
 {
@@ -17,7 +17,7 @@ static rf_offer offer_of(const rf_config *settings)
                       .keep_alive_s = settings->keep_alive_s, .tags = settings->server.tags};
 }
 
-static bool offer_named(menu *m, const char *name, rf_error *err)
+static bool offer_named(model_list *m, const char *name, rf_error *err)
 {
     rf_config settings = rf_settings_for_model(m->config, (rf_downloaded_model){.name = name}, !m->offers.n);
     rf_warn_if_too_large(&settings.engine);
@@ -48,7 +48,7 @@ static bool has_other_purpose(const rf_config *config, const rf_downloaded_model
     return rf_downloaded_matches(model, rf_option_find(RF_SERVE, RF_STR("--drafter"), &(rf_error){0})->initial);
 }
 
-static bool is_older_revision(const menu *m, const rf_downloaded_model *model)
+static bool is_older_revision(const model_list *m, const rf_downloaded_model *model)
 {
     for (const rf_downloaded_model *other = m->found.models.items; other < model; other++)
         if (!strcmp(other->name, model->name) && rf_str_equal(rf_cstr(other->gguf_path), rf_cstr(model->gguf_path)))
@@ -56,7 +56,7 @@ static bool is_older_revision(const menu *m, const rf_downloaded_model *model)
     return false;
 }
 
-static bool offer_found(menu *m, rf_error *err)
+static bool offer_found(model_list *m, rf_error *err)
 {
     for (size_t i = 0; i < m->found.models.n; i++) {
         const rf_downloaded_model *model = &m->found.models.items[i];
@@ -73,7 +73,7 @@ static bool offer_found(menu *m, rf_error *err)
 }
 
 /* The best model is served as it would be alone, whatever else happens to be downloaded. */
-static bool offer_downloads(menu *m, rf_error *err)
+static bool offer_downloads(model_list *m, rf_error *err)
 {
     rf_config best;
     if (!rf_choose_model(m->config, &best, err))
@@ -85,7 +85,7 @@ static bool offer_downloads(menu *m, rf_error *err)
     return rf_array_push(&m->offers, offer, err) && rf_downloaded_add_cache(&m->found, err) && offer_found(m, err);
 }
 
-static bool make_menu(menu *m, rf_error *err)
+static bool list_models(model_list *m, rf_error *err)
 {
     const rf_config *config = m->config;
     if (config->is_modelless)
@@ -106,7 +106,7 @@ static bool make_menu(menu *m, rf_error *err)
                                   config->models_dir);
 }
 
-static void mention_unused_sections(const menu *m)
+static void mention_unused_sections(const model_list *m)
 {
     for (size_t i = 0; i < m->config->sections.n && !m->config->is_modelless; i++) {
         const rf_config_section *section = m->config->sections.items[i];
@@ -127,8 +127,8 @@ bool rf_command_serve(const rf_config *config, rf_error *err)
         return rf_fail(err, RF_ERR_INPUT,
                        "this server needs an API key; give --api-key or --api-key-file (in a container, -e "
                        "RIFFLE_API_KEY=KEY will do), or --no-api-key to serve anyone who can reach it");
-    menu m = {.config = config};
-    bool ok = make_menu(&m, err);
+    model_list m = {.config = config};
+    bool ok = list_models(&m, err);
     if (ok)
         mention_unused_sections(&m);
     ok = ok &&

@@ -10,7 +10,7 @@ typedef struct {
     const char *const *urls; /* of its replicas */
     int n_urls;
     const char *key, *model; /* each may be NULL; the second replaces the name that a client gives */
-    double patience_s;       /* the longest wait for its next byte */
+    double idle_timeout_s;   /* the longest wait for its next byte */
     int n_client_keys;       /* this server's API keys, whose prompts the upstream must keep apart */
 } rf_upstream_config;
 

@@ -187,7 +187,7 @@ static bool try_once(hub_request *r, const char *url)
     r->response = (rf_hub_response){0};
     r->in_body = false;
     r->fetch = (rf_fetch){
-        .patience_ms = 1e3 * (uses_short_timeout(r->client) ? SHORT_TIMEOUT_S : TIMEOUT_S),
+        .idle_timeout_ms = 1e3 * (uses_short_timeout(r->client) ? SHORT_TIMEOUT_S : TIMEOUT_S),
         .download_url = url,
         .range_start = r->offset,
         .range_end = r->file && r->end < r->file->n_bytes ? r->end : 0,

@@ -5,12 +5,12 @@
 #include "hub/cached.h"
 #include "hub/settings.h"
 
-typedef struct rf_doomed_file {
+typedef struct rf_removed_file {
     const char *path; /* in the snapshot */
     const char *blob; /* the blob to delete with it, or NULL */
     bool is_link;
     rf_file_info target;
-} doomed_file;
+} removed_file;
 
 void rf_removal_free(rf_removal *removal)
 {
@@ -54,7 +54,7 @@ static bool add_file(rf_removal *removal, const char *snapshot, const char *insi
         return rf_fail(err, RF_ERR_INPUT,
                        "%s is reached through a link, which riffle does not follow; delete it yourself", path.text);
     rf_file_info own;
-    doomed_file file = {0};
+    removed_file file = {0};
     if (!rf_fs_own_info(path.text, &own) || !rf_fs_real_path(path.text, &target) ||
         !rf_fs_info(target.text, &file.target))
         return rf_fail(err, RF_ERR_IO, "cannot read %s: %s", path.text, strerror(errno));
@@ -97,11 +97,11 @@ static bool add_files(rf_removal *removal, const rf_downloaded_model *model, rf_
 static void spare_if_used(void *context, const char *user_path, rf_file_id used)
 {
     rf_removal *removal = context;
-    doomed_file *end = RF_END(&removal->files);
-    for (const doomed_file *file = removal->files.items; file < end; file++)
+    removed_file *end = RF_END(&removal->files);
+    for (const removed_file *file = removal->files.items; file < end; file++)
         if (strcmp(file->path, user_path) == 0)
             return;
-    for (doomed_file *file = removal->files.items; file < end; file++)
+    for (removed_file *file = removal->files.items; file < end; file++)
         if (rf_is_same_file(file->target.id, used))
             file->blob = NULL;
 }
@@ -110,7 +110,7 @@ static void count_bytes(rf_removal *removal)
 {
     removal->n_files = removal->files.n;
     for (size_t i = 0; i < removal->files.n; i++) {
-        const doomed_file *file = &removal->files.items[i];
+        const removed_file *file = &removal->files.items[i];
         if (file->blob || !file->is_link)
             removal->freed_bytes += file->target.n_bytes;
         else
@@ -163,7 +163,7 @@ static bool forget_branch(const rf_removal *removal, rf_error *err)
 
 bool rf_removal_run(const rf_removal *removal, rf_error *err)
 {
-    for (const doomed_file *file = removal->files.items; file < RF_END(&removal->files); file++) {
+    for (const removed_file *file = removal->files.items; file < RF_END(&removal->files); file++) {
         if (!delete_file(file->path, err) || (file->blob && !delete_file(file->blob, err)))
             return false;
         remove_empty_parents(removal, file->path);

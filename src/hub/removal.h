@@ -16,7 +16,7 @@ typedef struct {
 
     rf_path folder; /* the repository's, with no link in it */
     const char *commit;
-    RF_ARRAY(struct rf_doomed_file) files;
+    RF_ARRAY(struct rf_removed_file) files;
     rf_arena arena;
 } rf_removal;
 

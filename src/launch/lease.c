@@ -1,4 +1,4 @@
-/* lease.c: requests' holds on a registry's models, and the line in which they wait for one. */
+/* lease.c: requests' holds on a registry's models, and the queue in which they wait for one. */
 #include "launch/registry_internal.h"
 
 rf_model *rf_entry_open_files(rf_registry_entry *entry, rf_error *err)
@@ -22,55 +22,55 @@ void rf_entry_close_files(rf_registry_entry *entry)
     pthread_mutex_unlock(&entry->files_lock);
 }
 
-/* The line */
+/* The queue */
 
 static rf_registry_entry *entry_of(const rf_held_lease *held)
 {
     return &held->registry->entries[held->lease.index];
 }
 
-/* The link that points to `held`; with NULL, the end of the line. */
+/* The link that points to `held`; with NULL, the end of the queue. */
 static rf_held_lease **link_to(rf_registry *registry, const rf_held_lease *held)
 {
-    rf_held_lease **link = &registry->line;
+    rf_held_lease **link = &registry->waiters;
     while (*link != held)
         link = &(*link)->next;
     return link;
 }
 
-static void leave_line(rf_held_lease *held)
+static void leave_queue(rf_held_lease *held)
 {
     *link_to(held->registry, held) = held->next;
     held->is_waiting = false;
     rf_worker_wake(&held->registry->loader);
 }
 
-void rf_line_grant(rf_registry *registry)
+void rf_waiters_grant(rf_registry *registry)
 {
-    for (rf_held_lease *held = registry->line; held; held = held->next) {
+    for (rf_held_lease *held = registry->waiters; held; held = held->next) {
         rf_registry_entry *entry = entry_of(held);
         if (!entry->engine || entry == registry->draining)
             continue;
         held->granted = entry->engine;
         entry->n_users++;
         entry->last_used_ms = rf_now_ms();
-        leave_line(held);
+        leave_queue(held);
     }
 }
 
-void rf_line_fail(rf_registry *registry, const rf_registry_entry *entry, const rf_error *failure)
+void rf_waiters_fail(rf_registry *registry, const rf_registry_entry *entry, const rf_error *failure)
 {
-    for (rf_held_lease *held = registry->line; held; held = held->next)
+    for (rf_held_lease *held = registry->waiters; held; held = held->next)
         if (entry_of(held) == entry) {
             held->failure = *failure;
-            leave_line(held);
+            leave_queue(held);
         }
 }
 
-int rf_line_count(const rf_registry *registry, const rf_registry_entry *entry)
+int rf_waiters_count(const rf_registry *registry, const rf_registry_entry *entry)
 {
     int n = 0;
-    for (const rf_held_lease *held = registry->line; held; held = held->next)
+    for (const rf_held_lease *held = registry->waiters; held; held = held->next)
         n += entry_of(held) == entry;
     return n;
 }
@@ -115,7 +115,7 @@ bool rf_lease_load(rf_lease *lease, double timeout_ms, rf_error *err)
     if (!held->granted && !held->is_waiting && !held->failure.code) {
         *link_to(registry, NULL) = held;
         held->is_waiting = true;
-        rf_line_grant(registry);
+        rf_waiters_grant(registry);
         rf_worker_wake(&registry->loader);
     }
     while (held->is_waiting && rf_worker_wait(&registry->loader, deadline_ms))
@@ -145,7 +145,7 @@ void rf_lease_release(rf_lease *lease)
     bool sets_keep_alive = lease->model && !isnan(held->keep_alive_s);
     rf_worker_lock(&registry->loader);
     if (held->is_waiting)
-        leave_line(held);
+        leave_queue(held);
     entry->n_users -= held->granted != NULL;
     if (sets_keep_alive)
         entry->keep_alive_s = held->keep_alive_s;

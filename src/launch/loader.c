@@ -48,7 +48,7 @@ static bool make_room(rf_registry *registry, const rf_registry_entry *entry, con
 {
     bool is_wanted = true;
     while (count_loaded(registry) >= registry->max_loaded || !rf_instance_fits(instance)) {
-        is_wanted = rf_line_count(registry, entry) > 0;
+        is_wanted = rf_waiters_count(registry, entry) > 0;
         if (!is_wanted)
             break;
         rf_registry_entry *victim = choose_victim(registry);
@@ -64,7 +64,7 @@ static bool make_room(rf_registry *registry, const rf_registry_entry *entry, con
         rf_worker_wait(&registry->loader, INFINITY);
     }
     registry->draining = NULL;
-    rf_line_grant(registry);
+    rf_waiters_grant(registry);
     return is_wanted;
 }
 
@@ -112,13 +112,13 @@ bool rf_loader_load(rf_registry *registry, rf_registry_entry *entry, rf_error *e
     entry->v_type = plan->layout.v_type;
     entry->last_used_ms = rf_now_ms();
     entry->keep_alive_s = entry->usual_keep_alive_s;
-    rf_line_grant(registry);
+    rf_waiters_grant(registry);
     return true;
 }
 
-static void serve_first_in_line(rf_registry *registry)
+static void serve_oldest_waiter(rf_registry *registry)
 {
-    rf_registry_entry *entry = &registry->entries[registry->line->lease.index];
+    rf_registry_entry *entry = &registry->entries[registry->waiters->lease.index];
     rf_log("loading %s", entry->name);
     double start_ms = rf_now_ms();
     rf_error cause, failure;
@@ -129,7 +129,7 @@ static void serve_first_in_line(rf_registry *registry)
     }
     rf_error_set(&failure, RF_ERR_IO, "%.128s cannot be loaded: %.600s", entry->name, cause.message);
     rf_warn("%s", failure.message);
-    rf_line_fail(registry, entry, &failure);
+    rf_waiters_fail(registry, entry, &failure);
 }
 
 static double expiry_ms(const rf_registry_entry *entry)
@@ -157,8 +157,8 @@ void *rf_loader_run(void *context)
         if (expiry_ms(idle) <= rf_now_ms()) {
             rf_log("unloading %s, which has been idle for its keep-alive time", idle->name);
             unload(registry, idle);
-        } else if (registry->line) {
-            serve_first_in_line(registry);
+        } else if (registry->waiters) {
+            serve_oldest_waiter(registry);
         } else {
             rf_worker_wait(&registry->loader, fmin(expiry_ms(idle), rf_deadline(LONGEST_SLEEP_MS)));
         }

@@ -105,7 +105,7 @@ rf_model_state rf_registry_state(rf_registry *registry, int index)
         .k_type = entry->engine ? entry->k_type : entry->config.k_type,
         .v_type = entry->engine ? entry->v_type : entry->config.v_type,
         .on_gpu = registry->shared && registry->shared->runtime.be->on_gpu,
-        .n_requests = entry->n_users + rf_line_count(registry, entry),
+        .n_requests = entry->n_users + rf_waiters_count(registry, entry),
         .idle_s = idle_s,
     };
     if (entry->engine && entry->keep_alive_s >= 0)

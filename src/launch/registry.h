@@ -92,7 +92,7 @@ rf_lease *rf_registry_lease(rf_registry *registry, rf_str name, rf_error *err);
 void rf_lease_release(rf_lease *lease); /* close its streams first; accepts NULL */
 
 /* Has the model loaded, and waits up to `timeout_ms` for that. If `engine` is then still NULL, call again: the lease
- * keeps its place in the line. Fails if the model cannot be loaded. */
+ * keeps its place in the queue. Fails if the model cannot be loaded. */
 bool rf_lease_load(rf_lease *lease, double timeout_ms, rf_error *err);
 
 /* Sets how long the model stays loaded once it is idle, from this lease's release until it is unloaded or a request

@@ -2,7 +2,7 @@
  *
  * A request whose model is not ready waits in one line. The loader's thread serves that line in order, and a load
  * serves all who wait for that model. To make room it unloads idle models, LRU first. If none is idle, one is drained:
- * its new requests wait in the line too, so that a busy model cannot starve another. */
+ * its new requests wait in the queue too, so that a busy model cannot starve another. */
 #pragma once
 
 #include "engine/local.h"
@@ -36,7 +36,7 @@ typedef struct rf_held_lease {
     rf_registry *registry;
     double keep_alive_s; /* NAN unless the request has set it */
 
-    /* Guarded by the loader's lock, until the lease has left the line. */
+    /* Guarded by the loader's lock, until the lease has left the queue. */
     struct rf_held_lease *next;
     bool is_waiting;
     rf_engine *granted;
@@ -50,7 +50,7 @@ struct rf_registry {
     rf_engine *shared_engine; /* that, or else the one entry's engine, inside multipass/ */
 
     rf_worker loader;
-    rf_held_lease *line; /* oldest first */
+    rf_held_lease *waiters; /* oldest first */
     rf_registry_entry *draining;
 };
 
@@ -60,10 +60,10 @@ void rf_entry_close_files(rf_registry_entry *entry);
 
 /* The rest need the loader's lock. */
 
-/* Gives their engines to the leases in the line whose models are loaded and not draining. */
-void rf_line_grant(rf_registry *registry);
-void rf_line_fail(rf_registry *registry, const rf_registry_entry *entry, const rf_error *failure);
-int rf_line_count(const rf_registry *registry, const rf_registry_entry *entry);
+/* Gives their engines to the leases in the queue whose models are loaded and not draining. */
+void rf_waiters_grant(rf_registry *registry);
+void rf_waiters_fail(rf_registry *registry, const rf_registry_entry *entry, const rf_error *failure);
+int rf_waiters_count(const rf_registry *registry, const rf_registry_entry *entry);
 
 /* Releases the lock while it works. It gives up, and succeeds, if nobody wants the model any more while it waits for
  * memory. Only the loader's thread may call it once that runs. */

@@ -155,7 +155,7 @@ static bool fail_silent_peer(transfer *t)
 {
     rf_fetch *fetch = t->fetch;
     fetch->failure = RF_FETCH_TIMEOUT;
-    snprintf(fetch->detail, sizeof fetch->detail, "it sent nothing for %.3g s", fetch->patience_ms / 1e3);
+    snprintf(fetch->detail, sizeof fetch->detail, "it sent nothing for %.3g s", fetch->idle_timeout_ms / 1e3);
     rf_error_set(t->err, RF_ERR_IO, "%s timed out: %s", t->peer->url, fetch->detail);
     t->err->http.status = 504;
     return false;
@@ -170,7 +170,7 @@ static bool perform(transfer *t, CURLM *multi)
             return rf_fail_memory(t->err);
         if (!n_running)
             break;
-        if (rf_now_ms() - t->last_byte_ms > fetch->patience_ms)
+        if (rf_now_ms() - t->last_byte_ms > fetch->idle_timeout_ms)
             return fail_silent_peer(t);
         if (fetch->wanted && !fetch->wanted(fetch->context))
             return rf_fail(t->err, RF_ERR_CANCELLED, "the client hung up");

@@ -17,11 +17,11 @@ typedef enum {
 typedef struct {
     const char *route;        /* "/v1/NAME" is under the peer's URL; any other route is beside its /v1 */
     rf_str body;              /* JSON to POST; with none, the request is a GET */
-    double patience_ms;       /* how long to wait for the next byte */
+    double idle_timeout_ms;   /* how long to wait for the next byte */
     const char *content_type; /* of a body that is not JSON; it must be safe in a header */
 
     /* A download has a full URL in place of a route. It follows redirects, but never from HTTPS to HTTP, and sends the
-     * peer's credentials only to the first host. It also has all of `patience_ms` to connect. */
+     * peer's credentials only to the first host. It also has all of `idle_timeout_ms` to connect. */
     const char *download_url;
     uint64_t range_start, range_end; /* bytes to ask for, excluding the end; an end of 0 means all the rest */
     double max_ms;                   /* for the whole transfer; 0 means no limit */

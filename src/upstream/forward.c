@@ -34,8 +34,8 @@ static bool send_to(rf_replicas *replicas, int index, rf_forwarded *request, rf_
 {
     const rf_peer *peer = rf_replicas_get(replicas, index, 0).peer;
     rf_fetch fetch = {
-        request->route,         request->body,    request->patience_s * 1e3, .content_type = request->content_type,
-        .on_header = on_header, .take = on_bytes, .wanted = is_wanted,       .context = request};
+        request->route,         request->body,    request->idle_timeout_s * 1e3, .content_type = request->content_type,
+        .on_header = on_header, .take = on_bytes, .wanted = is_wanted,           .context = request};
     rf_buf_truncate(&request->reply, 0);
     snprintf(request->reply_type, sizeof request->reply_type, "application/octet-stream");
     bool ok = rf_fetch_run(peer, &fetch, err);

@@ -9,7 +9,7 @@ typedef struct {
     const char *route;        /* never text from a client */
     rf_str body;              /* to POST */
     const char *content_type; /* the body's; NULL for JSON */
-    double patience_s;
+    double idle_timeout_s;
     bool (*wanted)(void *context); /* returning false cancels */
     void *context;
 

@@ -100,7 +100,7 @@ static bool send_plan(rf_proxied *p, rf_error *err)
     free_attempt(p);
     p->fetch = (rf_fetch){p->request->input == RF_INPUT_CHAT ? "/v1/chat/completions" : "/v1/completions",
                           rf_buf_str(&body),
-                          p->proxy->config->upstream.patience_s * 1e3,
+                          p->proxy->config->upstream.idle_timeout_s * 1e3,
                           .take = on_bytes,
                           .wanted = rf_proxied_is_wanted,
                           .context = p};

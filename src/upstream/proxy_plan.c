@@ -67,7 +67,7 @@ bool rf_proxied_measure(rf_proxied *p, rf_error *err)
     p->target = (rf_target){render, &p->token_scale, capabilities->n_context, .margin = estimated_margin};
 
     if (capabilities->kind == RF_UPSTREAM_OLLAMA && n_estimated > SHORT_TOKENS) {
-        int n_context = rf_capability_probe_load(&probe, config->upstream.patience_s * 1e3);
+        int n_context = rf_capability_probe_load(&probe, config->upstream.idle_timeout_s * 1e3);
         if (n_context)
             p->target.n_context = RF_MIN(p->target.n_context, n_context);
     }

@@ -180,7 +180,7 @@ bool __wrap_rf_worker_start(void *worker, void *(*run)(void *context), void *con
 
 static const char *const urls[] = {"http://one.invalid/v1", "http://two.invalid/v1"};
 static rf_engine_config config = {
-    .upstream = {urls, 1, .key = "the-upstream-key", .patience_s = 1},
+    .upstream = {urls, 1, .key = "the-upstream-key", .idle_timeout_s = 1},
     .device = RF_DEVICE_CPU,
     .n_threads = 1,
     .plan = {RF_COMPRESS_AUTO, .min_tokens = 2048, .tool_results = true, .max_prompt = 4096}};

@@ -111,7 +111,7 @@ rf_scores *rf_remote_score(rf_remote *remote, const rf_score_job *job, double ex
     *was_alone = remote->n_open_calls++ == 0;
     uint64_t call = ++remote->n_calls;
     remote->open_ms += allowed_ms;
-    fetch.patience_ms = BASE_TIMEOUT_MS + remote->open_ms; /* the remote may finish the other open calls first */
+    fetch.idle_timeout_ms = BASE_TIMEOUT_MS + remote->open_ms; /* the remote may finish the other open calls first */
     pthread_mutex_unlock(&remote->lock);
 
     rf_scores *scores = NULL;

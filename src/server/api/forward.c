@@ -27,7 +27,7 @@ bool rf_call_has_ollama(const rf_call *call)
 
 static bool send_upstream(const rf_call *call, rf_forwarded *request, rf_error *err)
 {
-    request->patience_s = call->service->engine_config->upstream.patience_s;
+    request->idle_timeout_s = call->service->engine_config->upstream.idle_timeout_s;
     request->wanted = rf_exchange_is_wanted;
     request->context = call->exchange;
     return rf_upstream_forward(rf_engine_status_get(call->service->shared_engine).replicas, request, err);

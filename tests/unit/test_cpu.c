@@ -4,6 +4,7 @@
 #include "base/macros.h"
 #include "format/blocks.h"
 #include "format/half.h"
+#include "os/machine.h"
 #include "support/check.h"
 #include "support/rig.h"
 
@@ -137,6 +138,39 @@ static void test_freeing_a_weight_spares_its_neighbours(void **state)
     end(&rig);
 }
 
+/* As when models are swapped while the scoring model stays. */
+static void test_freed_weights_leave_no_memory_beside_one_that_stays(void **state)
+{
+    (void)state;
+    enum { N_ROWS = 33, N_COLS = 1057, N_SWAPS = 16 };
+    rf_error err;
+    rf_rig rig = rf_rig_start(open_cpu(1, NULL), 1);
+    rf_matrix matrix = {RF_F32, 1, N_ROWS, N_COLS, .data = rf_rig_numbers(&rig, (size_t)N_ROWS * N_COLS, 0, 1)};
+    const rf_weight *staying = rf_rig_load(&rig, &matrix);
+    rf_tensor x = rf_rig_input(&rig, 1, N_COLS), want = linear(&rig, staying, x);
+    size_t first_bytes = 0;
+    for (int swap = 0; swap < N_SWAPS; swap++) {
+        rf_weight *weights[100];
+        for (size_t i = 0; i < RF_COUNT(weights); i++)
+            rf_expect_ok(weights[i] = rig.be->weight_load(rig.be, &matrix, &err), &err);
+        for (size_t i = 0; i < RF_COUNT(weights); i++) {
+            if (!swap)
+                assert_memory_equal(linear(&rig, weights[i], x).data, want.data, N_ROWS * sizeof(float));
+            rig.be->weight_free(rig.be, weights[i]);
+        }
+        if (!swap)
+            first_bytes = rf_machine_resident_bytes();
+    }
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer) /* their shadow memory stays */
+    first_bytes = SIZE_MAX / 2;
+#endif
+#endif
+    assert_in_range(rf_machine_resident_bytes(), 0, first_bytes + RF_MIB);
+    assert_memory_equal(linear(&rig, staying, x).data, want.data, N_ROWS * sizeof(float));
+    end(&rig);
+}
+
 static void test_a_failed_step_is_reported_once(void **state)
 {
     (void)state;
@@ -167,6 +201,7 @@ int main(void)
         cmocka_unit_test(test_a_nan_reaches_its_own_row_only),
         cmocka_unit_test(test_threads_that_share_a_sequence_give_the_same_bits),
         cmocka_unit_test(test_freeing_a_weight_spares_its_neighbours),
+        cmocka_unit_test(test_freed_weights_leave_no_memory_beside_one_that_stays),
         cmocka_unit_test(test_a_failed_step_is_reported_once),
         cmocka_unit_test(test_an_unknown_instruction_set_is_refused),
     };

@@ -59,9 +59,31 @@ void rf_cpu_free(void *memory)
 
 enum { HUGE_BLOCK_BYTES = 256 << 20, MAX_SHARED_BYTES = HUGE_BLOCK_BYTES / 8 };
 
+/* The start of a block that weights are placed in side by side. */
 struct rf_cpu_huge_block {
     size_t used, n_weights;
+    uint8_t n_users[HUGE_BLOCK_BYTES / HUGE_PAGE]; /* of each huge page: the weights in it, and this struct */
 };
+
+_Static_assert(sizeof(rf_cpu_huge_block) <= ALIGNMENT, "the first weight follows the struct");
+
+static void count_users(rf_cpu_huge_block *block, size_t start, size_t end, int n_more)
+{
+    for (size_t page = start / HUGE_PAGE; page * HUGE_PAGE < end; page++)
+        block->n_users[page] += n_more;
+}
+
+/* Returns a freed weight's pages to the OS. A huge page goes whole with its last user: Linux would otherwise make it
+ * resident again, for the sake of the small pages that two weights shared. */
+static void discard(rf_cpu_huge_block *block, size_t start, size_t end)
+{
+    count_users(block, start, end, -1);
+    bool frees_first = !block->n_users[start / HUGE_PAGE], frees_last = !block->n_users[(end - 1) / HUGE_PAGE];
+    start = frees_first ? start - start % HUGE_PAGE : RF_ROUND_UP(start, rf_page_bytes());
+    end = frees_last ? RF_ROUND_UP(end, HUGE_PAGE) : end - end % rf_page_bytes();
+    block->used = RF_MAX(block->used, end);
+    rf_pages_discard((char *)block + start, end - start);
+}
 
 rf_cpu_weight_memory rf_cpu_weight_memory_new(rf_cpu *cpu, size_t n_bytes, rf_error *err)
 {
@@ -72,15 +94,16 @@ rf_cpu_weight_memory rf_cpu_weight_memory_new(rf_cpu *cpu, size_t n_bytes, rf_er
         cpu->huge_block = rf_cpu_alloc(HUGE_BLOCK_BYTES, err);
         if (!cpu->huge_block)
             return (rf_cpu_weight_memory){0};
-        *cpu->huge_block = (rf_cpu_huge_block){.used = ALIGNMENT};
+        *cpu->huge_block = (rf_cpu_huge_block){.used = ALIGNMENT, .n_users = {1}};
     }
     rf_cpu_weight_memory memory = {(uint8_t *)cpu->huge_block + cpu->huge_block->used, n_bytes, cpu->huge_block};
+    count_users(cpu->huge_block, cpu->huge_block->used, cpu->huge_block->used + n_bytes, 1);
     cpu->huge_block->used += n_bytes;
     cpu->huge_block->n_weights++;
     return memory;
 }
 
-/* A freed weight's addresses in a huge block are not reused, but its whole pages are returned to the OS at once. */
+/* A freed weight's addresses in a huge block are not reused. */
 void rf_cpu_weight_memory_free(rf_cpu *cpu, rf_cpu_weight_memory memory)
 {
     if (!memory.huge_block) {
@@ -90,8 +113,8 @@ void rf_cpu_weight_memory_free(rf_cpu *cpu, rf_cpu_weight_memory memory)
             cpu->huge_block = NULL;
         rf_cpu_free(memory.huge_block);
     } else {
-        size_t page = rf_page_bytes(), skipped = -(uintptr_t)memory.bytes % page;
-        rf_pages_discard(memory.bytes + skipped, (memory.n_bytes - skipped) / page * page);
+        size_t start = memory.bytes - (uint8_t *)memory.huge_block;
+        discard(memory.huge_block, start, start + memory.n_bytes);
     }
 }
 

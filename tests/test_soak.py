@@ -104,7 +104,7 @@ def test_it_notices_steady_growth_but_not_a_warm_up(growing):
 
 
 def test_it_fails_if_something_never_happens(pair, monkeypatch):
-    monkeypatch.setattr(soak, "ROUNDS_TO_CHECK_GROWTH", 0)
+    monkeypatch.setattr(soak, "ROUNDS_FOR_ALL_EVENTS", 0)
     monkeypatch.setattr(soak, "KEYS", [])
     with pytest.raises(SoakError, match="there were none of: .*models unloaded"):
         soak.soak([pair], pair.watchdog, 0, 1, random.Random())

@@ -49,7 +49,8 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from serving import serve  # noqa: E402
 
 N_REMEMBERED, N_NEW, N_VISITS = 40, 2, 12  # conversations of a server: in all, and in each round
-MIN_ROUNDS, ROUNDS_TO_CHECK_GROWTH = 3, 60
+MIN_ROUNDS, ROUNDS_FOR_ALL_EVENTS = 3, 60
+ROUNDS_TO_CHECK_GROWTH = 120  # in fewer, the caches are still filling after the first third
 PAGE_TOKENS = 64  # two made-up conversations never begin with so many of the same tokens
 COMMON_FLAGS = ["--device", "cpu", "--context", "1280"]
 SMALL_LIMITS = ["--parallel", "3", "--queue", "4", "--cache-ram", "512KiB", "--cache-disk", "3MiB"]
@@ -107,6 +108,7 @@ class ServerPair:
     is_swapping: bool = False
     kinds: Iterator[Kind] = field(default_factory=lambda: cycle(KINDS))
     conversations: deque[Conversation] = field(default_factory=lambda: deque(maxlen=N_REMEMBERED))
+    last_alone: Conversation | None = None
     senders: list[list[str]] = field(default_factory=list)  # the keys of every conversation so far, by its number
     measurements: list[Measurement] = field(default_factory=list)  # the first is from before any request
     files: set[Path] = field(default_factory=set)
@@ -260,7 +262,7 @@ def visit_alone(pair: ServerPair, rng: random.Random) -> None:
     """Goes on with an old conversation while no model is loaded. Then it has a new one, with a pause between its turns
     that a background prefill may or may not finish in."""
     new = write_conversation(pair, ConversationWriter.background_chat, rng)
-    for old in list(pair.conversations)[-1:]:
+    if old := pair.last_alone:
         with pair.connect(old.keys[0], rng) as client:
             n_cached = ask_and_check(pair, client, old.turns[0]).report().get("cached_tokens", 0)
         pair.count_event("... warm after an unloading", n_cached >= PAGE_TOKENS)
@@ -269,6 +271,7 @@ def visit_alone(pair: ServerPair, rng: random.Random) -> None:
         time.sleep(rng.choice([0.003, 0.03, 0.3]))
         ask_and_check(pair, client, new.turns[1])
     pair.conversations.append(new)
+    pair.last_alone = new
 
 
 def poll_dashboard(pair: ServerPair, key: str) -> bool:
@@ -362,7 +365,7 @@ def soak(pairs: list[ServerPair], watchdog: Watchdog, minutes: float, cores: flo
         measure_at_rest(pair)
     started, cpu_before, n_rounds = time.monotonic(), cpu_seconds(watchdog.pids), 0
     while n_rounds < MIN_ROUNDS or missing_events(pairs) or time.monotonic() - started < 60 * minutes:
-        if n_rounds == ROUNDS_TO_CHECK_GROWTH and missing_events(pairs):
+        if n_rounds == ROUNDS_FOR_ALL_EVENTS and missing_events(pairs):
             raise SoakError(f"there were none of: {', '.join(missing_events(pairs))}")
         run_round(pairs, n_rounds, rng)
         for pair in pairs:

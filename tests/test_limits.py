@@ -6,11 +6,13 @@ import os
 import re
 import resource
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from image_tools import file_of, message, picture, png, raw_png
+from image_tools import file_of, in_base64, message, picture, png, raw_png
 from mock_upstream import Upstream, front
+from model_tools import linked_copy
 from serving import serve
 
 ROOT = Path(__file__).parent.parent
@@ -36,7 +38,7 @@ ROWS = {
     "a line in a log's summary": ("compress/**/log_summary.c", "MAX_LINE_BYTES"),
     "log lines that a question picks out": ("compress/**/log_summary.c", "MAX_KEYED_LINES, MAX_QUESTION_TERMS"),
     "a piece of a text, and its note": ("multipass/*", "MAX_PIECE_TOKENS, MAX_NOTE_TOKENS"),
-    "remote scoring": ("compress/signals/remote.c", "PATIENCE_MS / 1000, PATIENCE_FACTOR"),
+    "remote scoring": ("compress/signals/remote.c", "BASE_TIMEOUT_MS / 1000, TIMEOUT_FACTOR"),
     "remembered selections": ("plan/*", "MAX_IN_MEMORY, MAX_ON_DISK"),
     "queued background prefills": ("engine/*", "RF_MAX_BACKGROUND_PROMPTS"),
     "connections": ("server/*", "RF_MAX_CONNECTIONS"),
@@ -62,12 +64,13 @@ ROWS = {
     "`patternProperties`": ("chat/grammar/*", "RFG_MAX_KEY_PATTERNS"),
     "a GBNF grammar": ("chat/grammar/gbnf*", "MAX_SOURCE_BYTES >> 20, MAX_DEPTH"),
     "a count in GBNF": ("chat/grammar/gbnf*", "MAX_COUNT, MAX_EMPTY_REPEATS"),
+    "following an ambiguous grammar": ("chat/grammar/vm.c", "MAX_STEPS, MAX_WORDS * 4 >> 20"),
     "the config file": ("cli/*", "RF_MAX_CONFIG_BYTES >> 20, MAX_SECTIONS"),
     "a file of keys, a grammar or a schema": ("cli/*", "MAX_OPTION_FILE_MIB"),
     "API keys": ("cli/*", "MAX_API_KEYS"),
-    "files in a repository or `--models-dir`": ("hub/*.c", "MAX_FILES"),
+    "files in a repository or `--models-dir`": ("hub/*.h", "RF_MAX_LISTED_FILES"),
     "subfolders of `--models-dir`": ("hub/*.c", "MAX_DEPTH"),
-    "a Unigram vocabulary": ("tokenizer/unigram*", "MAX_PIECES, MAX_PIECE_BYTES"),
+    "a Unigram vocabulary": ("tokenizer/unigram* base/json.c", "MAX_PIECE_BYTES, MAX_PIECES, MAX_VALUES // 3"),
     "an attention head": ("backend/*.h model/vision/*", "RF_MAX_HEAD_DIM, MAX_HEAD_DIM"),
     "GPUs": ("model/*.h", "RF_MAX_GPUS"),
     "cached conversations and snapshots on the device": ("cache/*", "RF_MAX_CACHE_ENTRIES"),
@@ -189,12 +192,12 @@ def cpu_seconds(pid):
 
 
 @contextlib.contextmanager
-def capped(server, sanitizer):
-    """To 200 MiB more memory and 2 s of CPU time, though a sanitizer's own cannot be capped so."""
+def capped(server, sanitizer, mib):
+    """To so much more memory and 2 s of CPU time, though a sanitizer's own cannot be capped so."""
     pid = server.process.pid
     if not sanitizer:
         used = int(Path(f"/proc/{pid}/statm").read_text().split()[5]) * resource.getpagesize()
-        resource.prlimit(pid, resource.RLIMIT_DATA, (used + 200 * MIB, resource.RLIM_INFINITY))
+        resource.prlimit(pid, resource.RLIMIT_DATA, (used + mib * MIB, resource.RLIM_INFINITY))
     before = cpu_seconds(pid)
     yield
     assert sanitizer or cpu_seconds(pid) - before < 2
@@ -206,10 +209,10 @@ def server(build, tiny):
         yield server
 
 
-def refusal(server, request, sanitizer):
-    with capped(server, sanitizer):
+def refusal(server, request, sanitizer, status=400, mib=200):
+    with capped(server, sanitizer, mib):
         response = server.request(*request)
-    assert response.status == 400, response.text[:300]
+    assert response.status == status, response.text[:300]
     return response.text
 
 
@@ -234,6 +237,23 @@ def test_too_many_inputs_are_refused_before_a_model_reads_any(build, reranker, s
             assert "16384" in refusal(server, ("/embedding", {"input": ["a"] * n}), sanitizer)
             assert "16384" in refusal(server, ("/v1/rerank", {"query": "a", "documents": ["a"] * n}), sanitizer)
         assert "16777216 numbers" in refusal(server, ("/embedding", {"input": ["a " * 400] * 200}), sanitizer)
+
+
+def test_the_pdfs_of_a_prompt_share_their_limit(build, tiny, sanitizer, tmp_path):
+    (tmp_path / "pdftotext").write_text(f"#!{sys.executable}\nprint('a' * (6 << 20))")
+    (tmp_path / "pdftotext").chmod(0o755)
+    part = {"type": "file", "file": {"file_data": in_base64(b"%PDF-1.4")}}
+    with serve(build, tiny / "llama", "--device", "cpu", env=os.environ | {"PATH": str(tmp_path)}) as server:
+        said = refusal(server, chat(messages=user([part] * 3)), sanitizer)
+    assert "content[2]" in said and "limit of 16 MiB" in said
+
+
+def test_an_upstreams_huge_reply_is_a_bad_gateway(build, sanitizer):
+    with Upstream() as upstream, front(build, upstream) as server:
+        upstream.script = [lambda call: call.send(bytes(128 * MIB + 1))]
+        assert "128 MiB" in refusal(server, ("/v1/moderations", {"input": "a"}), sanitizer, 502, mib=400)
+        upstream.script = [lambda call: call.send(b'{"data": [{"embedding": [' + b"0," * 2_000_000 + b"0]}]}")]
+        assert "2000000" in refusal(server, ("/api/embed", {"input": "a"}), sanitizer, 502)
 
 
 def test_a_result_finds_its_call_among_the_next_256(build):
@@ -284,3 +304,30 @@ def test_a_commands_images_have_a_limit_together(complaint, tmp_path):
     assert "over the limit of 512 MiB" in complaint(
         "ask", "-m", "./absent", "--file", *["a.png"] * 1000, "What?", mib=800
     )
+
+
+def test_a_folder_of_models_has_limits(complaint, tmp_path):
+    (tmp_path / "deep/1/2/3/4").mkdir(parents=True)
+    for level in "1/2/3/4", "1/2/3":
+        (tmp_path / "deep" / level / "m.gguf").touch()
+        said = complaint("serve", "--port", "0", "--models-dir", "deep")
+        assert ("m.gguf is not offered" in said) == (level == "1/2/3")
+
+    (tmp_path / "wide").mkdir()
+    for i in range(20):  # so there are 20 ** 4 files
+        (tmp_path / "wide" / f"file{i}").touch()
+        (tmp_path / "wide" / f"link{i}").symlink_to(".")
+    assert "more than 100000 files; name a folder with fewer" in complaint("serve", "--models-dir", "wide")
+
+
+def test_a_ninth_gpu_has_no_share(complaint):
+    assert "up to 8 GPUs" in complaint("serve", "--tensor-split", ",".join("1" * 9))
+
+
+def test_a_unigram_piece_has_a_limit(complaint, multilingual_reranker, tmp_path):
+    folder = linked_copy(multilingual_reranker, tmp_path / "model")
+    model = {"type": "Unigram", "unk_id": 0, "vocab": [["a" * 256, 0], ["a" * 257, 0]]}
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Metaspace"}}))
+    said = complaint("serve", "--port", "0", "--embedding-model", folder, "--pooling", "mean", mib=1000)
+    assert "token 1 is over the limit of 256 bytes" in said

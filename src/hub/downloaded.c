@@ -53,6 +53,9 @@ bool rf_downloaded_add_folder(rf_downloaded *list, const char *folder, rf_error 
         root.text[n - 1] = '\0';
     rf_listing listing = {0};
     bool ok = list_in_order(&listing, root.text, err);
+    if (!ok && listing.files.n == RF_MAX_LISTED_FILES)
+        rf_error_set(err, RF_ERR_INPUT, "%s has more than %d files; name a folder with fewer", folder,
+                     RF_MAX_LISTED_FILES);
     for (size_t i = 0; ok && i < listing.files.n; i++) {
         const char *file = listing.files.items[i].path, *name = rf_path_name(file);
         bool is_safetensors = !strcmp(name, "model.safetensors") || !strcmp(name, "model.safetensors.index.json");

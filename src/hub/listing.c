@@ -7,7 +7,7 @@
 #define MTP_PREFIX "mtp-"
 #define MAX_FILE_BYTES (1LL << 44) /* so that no sum of them overflows */
 
-enum { MAX_FILES = 100000, MAX_PATH_BYTES = 1024 };
+enum { MAX_PATH_BYTES = 1024 };
 
 static const char *const setting_files[] = {
     "config.json",           "generation_config.json",    "tokenizer.json",
@@ -24,8 +24,9 @@ bool rf_hub_file_is_weights(const rf_hub_file *file)
 
 bool rf_listing_add(rf_listing *listing, rf_hub_file file, rf_error *err)
 {
-    if (listing->files.n == MAX_FILES)
-        return rf_fail(err, RF_ERR_UNSUPPORTED, "it has more than %d files; " RF_DOWNLOAD_IT_YOURSELF, MAX_FILES);
+    if (listing->files.n == RF_MAX_LISTED_FILES)
+        return rf_fail(err, RF_ERR_UNSUPPORTED, "it has more than %d files; " RF_DOWNLOAD_IT_YOURSELF,
+                       RF_MAX_LISTED_FILES);
     file.path = rf_arena_copy(&listing->arena, rf_cstr(file.path), err).p;
     if (!file.path)
         return false;

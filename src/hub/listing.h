@@ -8,6 +8,8 @@
 
 #define RF_DOWNLOAD_IT_YOURSELF "download the model with `hf download`, and name its file or folder"
 
+enum { RF_MAX_LISTED_FILES = 100000 };
+
 typedef struct {
     const char *path; /* inside the repository */
     uint64_t n_bytes;

@@ -94,7 +94,10 @@ static bool check_pre_tokenizer(const json_t *pre_tokenizer, rf_error *err)
 
 static bool allocate_pieces(rf_unigram *vocab, size_t n_pieces, rf_error *err)
 {
-    if (!n_pieces || n_pieces > MAX_PIECES)
+    if (n_pieces > MAX_PIECES)
+        return rf_fail(err, RF_ERR_INPUT, "its vocabulary is over the limit of %d pieces; use another model",
+                       MAX_PIECES);
+    if (!n_pieces)
         return rf_fail(err, RF_ERR_INPUT, "it has no usable vocabulary; download it again");
     vocab->n_pieces = (int)n_pieces;
     vocab->unknown_score = INFINITY;
@@ -104,7 +107,10 @@ static bool allocate_pieces(rf_unigram *vocab, size_t n_pieces, rf_error *err)
 
 static bool set_piece(rf_unigram *vocab, rf_token token, rf_str spelling, double score, rf_error *err)
 {
-    if (!spelling.p || spelling.n > MAX_PIECE_BYTES || isnan(score))
+    if (spelling.n > MAX_PIECE_BYTES)
+        return rf_fail(err, RF_ERR_INPUT, "its token %d is over the limit of %d bytes; use another model", token,
+                       MAX_PIECE_BYTES);
+    if (!spelling.p || isnan(score))
         return rf_fail(err, RF_ERR_INPUT, "its token %d is damaged; download it again", token);
     vocab->pieces[token] = (piece){vocab->spellings.n, spelling.n, score};
     rf_buf_put(&vocab->spellings, spelling);

@@ -24,7 +24,7 @@ sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("tests", 
 from growth_jobs import GROUPS, Command, Request, Text
 from huggingface_hub import hf_hub_download
 from mock_hub import Hub
-from mock_upstream import Upstream, front
+from mock_upstream import Upstream, chunk, front
 from serving import serve
 from test_vocabularies import sentencepiece
 from text_support import trained
@@ -82,6 +82,9 @@ def measure_request(build: Path, job: Request) -> Cost:
         if job.model
         else front(build, upstream, flags=flags) as server,
     ):
+        if job.upstream_deltas:
+            events = [*map(chunk, job.upstream_deltas), chunk(finish="stop"), "[DONE]"]
+            upstream.usual = lambda call: call.stream(*events)
         return cost_of(server.process.pid, send)
 
 
@@ -98,7 +101,7 @@ def measure_text(build: Path, job: Text, folder: Path) -> Cost:
         assert driver.stdin and driver.stdout
         print(json.dumps(request), file=driver.stdin, flush=True)
         answer = driver.stdout.readline() or '{"error": "it was killed"}'
-        if answer.startswith('{"error"'):
+        if answer.startswith(('{"error"', '{"accepts":[false')):
             raise RuntimeError(answer)
 
     command = [str(build / "tests" / "text_driver"), tokenizer_file(job.tokenizer, folder)]

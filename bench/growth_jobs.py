@@ -21,6 +21,7 @@ class Request:
     body: Json | bytes
     flags: tuple[Any, ...] = ()
     model: str | None = "qwen35"  # None is a mock upstream
+    upstream_deltas: list[Json] = field(default_factory=list)  # what that streams, if not its usual short reply
 
 
 @dataclass
@@ -101,6 +102,10 @@ def ollama_context(text: str) -> Request:
     return Request("/api/generate", body, FIRST_MESSAGE_ONLY)
 
 
+TOOL_TURN: list[Json] = [
+    {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f0", "arguments": '{"ba": "x"}'}}]},
+    {"role": "tool", "tool_call_id": "c", "content": "Done."},
+]
 REQUESTS: Jobs = {
     "counting the tokens of 1 MB of prose": lambda k: count(user(prose(k * MB))),
     "the same, sent as UTF-16": lambda k: Request(
@@ -108,6 +113,7 @@ REQUESTS: Jobs = {
     ),
     "10,000 messages": lambda k: count(turns(k * 10_000)),
     "a message of 10,000 parts": lambda k: count(user([{"type": "text", "text": "Word."}] * k * 10_000)),
+    "3,000 calls and results": lambda k: count(user("Go.") + TOOL_TURN * k * 3000, tools=tools(1)),
     "2,000 tools": lambda k: count(user("Go."), tools=tools(k * 2000)),
     "a tool of 10,000 parameters": lambda k: count(user("Go."), tools=tools(1, k * 10_000)),
     "6,000 calls and results in Ollama's API": lambda k: ollama_calls(k * 6000),
@@ -144,6 +150,13 @@ PAGE = [("The mill stood beside the ferry for years.", "Nobody knew why it had b
 ATTACHMENTS: Jobs = {
     "counting the tokens of 400 images": lambda k: count(
         [message("user", *[blank_png(64)] * k * 400)], "qwen35-vision"
+    ),
+    "compressing 300 KB of prose around 12 images": lambda k: Request(
+        "/v1/chat/completions",
+        {"messages": [message("user", *[prose(25 * KB), blank_png(64)] * k * 12, "Where is mill 7?")], "max_tokens": 1}
+        | {"riffle": {"compress": "on"}},
+        ("--image-max-tokens", 4, "--context", 4096),
+        "qwen35-vision",
     ),
     "reading 12 images": lambda k: look_at(*(blank_png(64 + i) for i in range(k * 12))),
     "an image of 6 megapixels": lambda k: look_at(blank_png(int((k * 6e6) ** 0.5))),
@@ -287,7 +300,27 @@ CALL = '<tool_call>\n{"name": "f0", "arguments": {"ba": "%s"}}\n</tool_call>\n'
 XML_CALL = "<tool_call>\n<function=f0>\n%s</function>\n</tool_call>"
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 N = 100 * KB
+STREAMED: dict[str, Json] = {
+    "/v1/chat/completions": {"messages": user("Go.")},
+    "/v1/messages": {"messages": user("Go."), "max_tokens": MB},
+    "/v1/responses": {"input": "Go."},
+    "/api/chat": {"messages": user("Go.")},
+}
+
+
+def streaming(route: str) -> Callable[[int], Request]:
+    def job(k: int) -> Request:
+        call = {"tool_calls": [{"index": 0, "id": "c", "function": {"name": "f0", "arguments": '{"ba": "'}}]}
+        more, end = ({"tool_calls": [{"index": 0, "function": {"arguments": text}}]} for text in ("word ", '"}'))
+        deltas: list[Json] = [{"reasoning_content": "word "}, {"content": "word "}] * k * 2000
+        deltas += [call, *[more] * k * 2000, end]
+        return Request(route, STREAMED[route] | {"stream": True}, model=None, upstream_deltas=deltas)
+
+    return job
+
+
 REPLIES: Jobs = {
+    **{f"streaming 6,000 pieces through {route}": streaming(route) for route in STREAMED},
     "100 KB of text": lambda k: parse(prose(k * N)),
     "10 KB of line ends": lambda k: parse("a" + "\n" * k * 10 * KB),
     "100 KB of unfinished tags": lambda k: parse('<tool_call> {"name' * (k * N // 18)),
@@ -307,7 +340,8 @@ REPLIES: Jobs = {
         ("a" * k * 10 * KB + "c") * 10, stops=["a" * k * 10 * KB + str(i) for i in range(8)]
     ),
     "a grammar of 3,000 rules": lambda k: match(
-        "", gbnf="root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(k * 3000)) + f'r{k * 3000} ::= ""'
+        "a" * k * 3000,
+        gbnf="root ::= r0\n" + "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(k * 3000)) + f'r{k * 3000} ::= ""',
     ),
     "a choice of 6,000 words": lambda k: match(
         "ba", gbnf="root ::= " + "|".join(f'"{word(i)}"' for i in range(k * 6000))
@@ -320,7 +354,7 @@ REPLIES: Jobs = {
     "2,000 unique items under a schema": lambda k: match(
         json.dumps(list(range(k * 2000))), schema={"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
     ),
-    "a required call to one of 100 tools": lambda k: match("", tools=tools(k * 100), must_call=True),
+    "a required call to one of 100 tools": lambda k: match(CALL.strip() % "x", tools=tools(k * 100), must_call=True),
 }
 
 

@@ -1,15 +1,18 @@
 # The tests that need a real GPU, which only `ctest -C gpu` runs. Most are one case each, so that many cores can share
-# the reference's arithmetic and the compiling of shaders. Their labels are cuda and vulkan, and for the CUDA tests
-# under compute-sanitizer, the name of its tool.
+# the reference's arithmetic and the compiling of shaders. Their labels are cuda, vulkan, and compute-sanitizer's tools.
 
-# add_gpu_test(LABEL PROGRAM ARGUMENT...)
+# add_gpu_test(LABEL PROGRAM ARGUMENT...). The program reads `stdin_command`'s output, if the caller has set that.
 function(add_gpu_test label program)
   string(JOIN "." name ${label} ${program} ${ARGN})
-  string(REPLACE "*" "all" name ${name})
-  if(label MATCHES "check$") # riffle asks for more memory than there is, on purpose, so API errors are expected
-    set(sanitizer ${COMPUTE_SANITIZER} --tool ${label} --report-api-errors no --error-exitcode 1)
+  string(REPLACE "*" "" name ${name})
+  set(command $<TARGET_FILE:${program}> ${ARGN})
+  if(label MATCHES "check$") # some tests ask for more memory than there is, so API errors are expected
+    list(PREPEND command ${COMPUTE_SANITIZER} --tool ${label} --report-api-errors no --error-exitcode 1)
   endif()
-  add_test(NAME ${name} CONFIGURATIONS gpu COMMAND ${sanitizer} $<TARGET_FILE:${program}> ${ARGN})
+  if(stdin_command)
+    list(PREPEND command sh -c "${stdin_command} | \"$@\"" sh)
+  endif()
+  add_test(NAME ${name} CONFIGURATIONS gpu COMMAND ${command} WORKING_DIRECTORY ${CMAKE_BINARY_DIR})
   set_tests_properties(${name} PROPERTIES LABELS ${label} FAIL_REGULAR_EXPRESSION "Running 0 test;^skipped")
   if(name MATCHES "a_full_gpu")
     set_tests_properties(${name} PROPERTIES RUN_SERIAL ON)
@@ -19,9 +22,9 @@ endfunction()
 # The same for each case of the program, whose name follows the arguments.
 function(add_gpu_cases label program)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS unit/${program}.c)
-  file(STRINGS unit/${program}.c cases REGEX "^ +(cmocka_unit_test|TEST_ON_BOTH|WITH_DEVICE)\\([a-z0-9_]+\\),$")
+  file(STRINGS unit/${program}.c cases REGEX "^ +[A-Za-z_]+\\([a-z0-9_]+\\),$")
   list(TRANSFORM cases REPLACE ".*\\((.*)\\)," "\\1")
-  if(label MATCHES "check$")
+  if(label STREQUAL "memcheck")
     list(REMOVE_ITEM cases test_a_fault_loses_the_gpu)
   endif()
   foreach(case ${cases})
@@ -29,23 +32,37 @@ function(add_gpu_cases label program)
   endforeach()
 endfunction()
 
+# Decode steps, and prefill in f16 and in int8, of Hopper and of the other GPUs.
+function(add_forward_passes label model)
+  set(stdin_command "seq -s ' ' 18")
+  add_gpu_test(${label} logprobs tiny/${model} device=cuda step=16)
+  set(stdin_command "seq -s ' ' 300")
+  foreach(geforce 0 1)
+    set(arguments tiny/${model} device=cuda step=256 geforce=${geforce})
+    add_gpu_test(${label} logprobs ${arguments})
+    add_gpu_test(${label} logprobs ${arguments} precision=int8 k=q8_0 v=q8_0)
+  endforeach()
+endfunction()
+
 set(op_tests test_ops_rows test_ops_attention test_ops_delta_net test_ops_placement)
 
 if(CMAKE_CUDA_COMPILER AND RIFFLE_CUDA)
   find_program(COMPUTE_SANITIZER compute-sanitizer HINTS ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/bin)
-  foreach(label cuda memcheck racecheck synccheck)
-    foreach(program ${op_tests})
+  foreach(label cuda memcheck)
+    foreach(program ${op_tests} test_placement)
       add_gpu_cases(${label} ${program} cuda)
     endforeach()
     add_gpu_cases(${label} test_gpu)
     add_gpu_cases(${label} test_gpu_int8)
     add_gpu_test(${label} test_sparse_attention)
-  endforeach()
-  foreach(label cuda memcheck)
-    add_gpu_cases(${label} test_placement cuda)
     add_gpu_test(${label} test_cache *CUDA*)
     add_gpu_test(${label} test_draft_heads)
     add_gpu_test(${label} test_speculate *on_a_gpu)
+  endforeach()
+  # These two tools are too slow for the operations' many shapes.
+  foreach(model qwen3 qwen35moe gemma4-moe gpt-oss)
+    add_forward_passes(racecheck ${model})
+    add_forward_passes(synccheck ${model})
   endforeach()
 endif()
 

@@ -331,3 +331,11 @@ def test_a_unigram_piece_has_a_limit(complaint, multilingual_reranker, tmp_path)
     (folder / "tokenizer.json").write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "Metaspace"}}))
     said = complaint("serve", "--port", "0", "--embedding-model", folder, "--pooling", "mean", mib=1000)
     assert "token 1 is over the limit of 256 bytes" in said
+
+
+def test_an_ambiguous_grammar_ends_its_reply_at_the_limit(build, tiny, sanitizer):
+    palindromes = 'root ::= "a" root "a" | "a"?'
+    request = "/completion", {"prompt": "Hi.", "grammar": palindromes, "logit_bias": [["a", 100]], "temperature": 0}
+    with serve(build, tiny / "llama", "--device", "cpu", "--context", 8192, "--speculate", "off") as server:
+        response = server.request(*request)
+    assert "limit of 64 MiB" in response.text, response.text[:300]

@@ -219,8 +219,16 @@ TOKENIZERS: Jobs = {
 }
 
 
+BY_WORDS = "compress", "--drafter", "none", "--reranker", "none"
+
+
 def compress(document: str, question: str = "Where is mill 7?") -> Request:
     return Request("/v1/compress", {"document": document, "question": question})
+
+
+def compress_file(document: str) -> Command:
+    """A command tokenises nothing, so that less hides the cost of scoring."""
+    return Command([*BY_WORDS, "--file", "text", "Where is mill 7?"], {"text": document})
 
 
 def ask(document: str, question: str, **options: Any) -> Request:
@@ -248,7 +256,11 @@ DOCUMENTS: Jobs = {
     "300 KB of JSON values on one line": lambda k: compress('{"a":1} ' * (k * 300 * KB // 8)),
     "300 KB of one-letter lines": lambda k: compress("a\n" * (k * 150 * KB)),
     "a table of 300 KB": lambda k: compress("name,mill,size\n" + repeated("{word},{i},12\n", k * 200 * KB)),
-    "a table of 3,000 columns": lambda k: compress(("|" + repeated(" {word} |", k * 27 * KB) + "\n") * 10),
+    "a table of 9,000 columns": lambda k: compress_file(("|" + repeated(" {word} |", k * 81 * KB) + "\n") * 10),
+    "a heading of 100 KB over 1 MB": lambda k: compress_file(f"# {'mill ' * k * 20 * KB}\n\n{prose(k * MB)}"),
+    "a signature of 100 KB over 1 MB": lambda k: compress_file(
+        f"def mill({'a, ' * k * 33 * KB}b):\n" + repeated("    x{i} = grind({i})\n", k * MB)
+    ),
     "300 KB of JSON records": lambda k: compress(repeated('{{"mill": {i}, "owner": "{word}"}}\n', k * 300 * KB)),
     "300 KB of records that all have the key": lambda k: compress(repeated("mill: 7\nowner: {word}\n\n", k * 300 * KB)),
     "300 KB of records that refer to each other": lambda k: compress(
@@ -386,7 +398,7 @@ COMMANDS: Jobs = {
         {"c.ini": sections(256), **dict.fromkeys(f"d/m{i}" for i in range(k * 100))},
     ),
     "a folder of 2,000 files": lambda k: Command(
-        ["compress", "--drafter", "none", "--reranker", "none", "--file", "d", "Where is mill 7?"],
+        [*BY_WORDS, "--file", "d", "Where is mill 7?"],
         {f"d/{i}.txt": f"Mill {i} stood here." for i in range(k * 2000)},
     ),
     "a repository of 9,000 files": lambda k: Command(["pull", "some/model"], {}, listing(k * 9000), exit_status=1),

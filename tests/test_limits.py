@@ -35,6 +35,7 @@ ROWS = {
     "inputs to embed or rerank": ("server/*/embedding*", "RF_MAX_RETRIEVAL_INPUTS, MAX_VALUES"),
     "units in a text": ("compress/segment/*", "MAX_UNITS"),
     "a question, as the scoring models read it": ("compress/signals/*", "MAX_QUESTION_BYTES"),
+    "a heading or table header": ("compress/segment/*", "MAX_HEADING_BYTES"),
     "a line in a log's summary": ("compress/**/log_summary.c", "MAX_LINE_BYTES"),
     "log lines that a question picks out": ("compress/**/log_summary.c", "MAX_KEYED_LINES, MAX_QUESTION_TERMS"),
     "a piece of a text, and its note": ("multipass/*", "MAX_PIECE_TOKENS, MAX_NOTE_TOKENS"),

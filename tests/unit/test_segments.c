@@ -56,6 +56,24 @@ static void test_sentences_keep_their_headings(void **state)
     EXPECT_UNIT(&text, "400", "人口は約1,400万人で、今も少しずつ増えています。");
 }
 
+static void test_a_huge_header_is_kept_but_not_scored_with_each_row(void **state)
+{
+    (void)state;
+    for (int n_columns = 100; n_columns <= 1000; n_columns *= 10) {
+        rf_buf text = {0};
+        for (int row = 0; row < 10; row++)
+            for (int column = 0; column < n_columns; column++)
+                rf_buf_puts(&text, column + 1 < n_columns ? "| cell " : "| cell |\n");
+        rf_segments segments = outline_of(rf_buf_str(&text));
+        rf_unit_range last = segments.passages.items[segments.passages.n - 1];
+        int header = segments.units.items[last.first].needs;
+        assert_int_not_equal(header, RF_NO_UNIT);
+        assert_int_equal(rf_segments_heading(&segments, last), n_columns == 100 ? header : RF_NO_UNIT);
+        rf_segments_free(&segments);
+        rf_buf_free(&text);
+    }
+}
+
 static void test_a_method_keeps_its_class_and_file(void **state)
 {
     (void)state;
@@ -236,6 +254,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_sentences_keep_their_headings),
+        cmocka_unit_test(test_a_huge_header_is_kept_but_not_scored_with_each_row),
         cmocka_unit_test(test_a_method_keeps_its_class_and_file),
         cmocka_unit_test(test_a_row_keeps_its_header),
         cmocka_unit_test(test_records_stay_whole),

@@ -63,9 +63,13 @@ static inline rf_str rf_segments_unit(const rf_segments *segments, int unit)
     return text;
 }
 
-/* The unit before a passage that says what it is about, or RF_NO_UNIT. */
+/* The unit before a passage that says what it is about, or RF_NO_UNIT. It is scored with each of its passages, so a
+ * very long one is left out: it would cost its length each time, and leave the reranker no room for the passage. */
 static inline int rf_segments_heading(const rf_segments *segments, rf_unit_range passage)
 {
+    enum { MAX_HEADING_BYTES = 2000 };
     int needs = segments->units.items[passage.first].needs;
-    return needs < passage.first ? needs : RF_NO_UNIT;
+    if (needs == RF_NO_UNIT || needs >= passage.first)
+        return RF_NO_UNIT;
+    return rf_segments_unit(segments, needs).n <= MAX_HEADING_BYTES ? needs : RF_NO_UNIT;
 }

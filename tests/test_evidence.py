@@ -100,6 +100,15 @@ def test_a_section_that_is_named_is_kept_whole(compress, title, question, n):
     assert sections[n - 1] in kept and verdict == "focused"
 
 
+def test_a_section_may_be_named_by_its_neighbour_and_is_not_named_by_chance(compress):
+    sections = ["\n\n".join(paragraphs(i, 3)) for i in range(12)]
+    document = "\n\n".join(f"{i + 1}. {name.upper()}\n\n{sections[i]}" for i, name in enumerate(NAMES.split()))
+    for question, wanted in [("What comes after the section on lilies?", 6), ("Which section precedes section 6?", 4)]:
+        kept, verdict = compress(document, question)
+        assert sections[wanted] in kept and sections[8] not in kept and verdict == "focused"
+    assert compress(document, "Where am I liable?") == (document, "flat")
+
+
 @pytest.mark.parametrize("bullet", ["- ", "{letter}) ", "({letter}) ", "• ", ""])
 @pytest.mark.parametrize("between", ["\n", "\n\n"])
 def test_a_list_is_kept_with_its_introduction(compress, bullet, between):

@@ -187,7 +187,8 @@ def test_a_command_in_an_unknown_language_gets_the_whole_text(find, form, text):
         "สรุปข้อความ",
     ]
     results = find(*([["user", form.format(text=text, request=request)]] for request in requests))
-    for request, found in zip(requests, results, strict=True):
+    results += find(*([["user", text], ["assistant", "I have read it."], ["user", request]] for request in requests))
+    for request, found in zip(requests * 2, results, strict=True):
         assert found["found"] and found["whole"] and request in found["query"]
     (beside_a_question,) = find([["user", f"{requests[0]}:\n{text}\n\n{QUESTION}"]])
     assert beside_a_question["query"] == QUESTION and not beside_a_question["whole"]

@@ -24,16 +24,20 @@ static const rf_signal SIGNAL_OF[N_SIGNAL_FEATURES] = {RF_WORDS, RF_WORDS, RF_DR
 /* A signal's peak is what its best passage reaches: for words the share of the question's terms, for the scoring model
  * the log of its attention per token over the median passage's, and for the reranker the logit.
  *
- * The reranker is the best judge of whether anything answers the question, so beside it the others need higher peaks.
- */
+ * The reranker is the best judge of whether anything answers the question. Beside it, the words need a higher peak, and
+ * the drafter's is not enough: it attends to some passage for any question. */
 static const struct {
     float stands_out, stands_out_beside_reranker;
     float doubtful, sure; /* confidence goes from 0 to 1 between these */
 } PEAKS[RF_N_SIGNALS] = {
-    [RF_WORDS] = {0.3f, 0.5f, 0.2f, 1.1f},
-    [RF_DRAFTER] = {2.2f, 4.0f, 2.0f, 4.0f},
-    [RF_RERANKER] = {-9.8f, -9.8f, -8.0f, 2.0f},
+    [RF_WORDS] = {0.3f, 1.0f, 0.2f, 1.1f},
+    [RF_DRAFTER] = {2.2f, INFINITY, 2.0f, 4.0f},
+    [RF_RERANKER] = {-3.0f, -3.0f, -8.0f, 2.0f},
 };
+
+/* A vague question's chance matches have low logits, but so has an answer that shares no word with its question. Such
+ * an answer is far ahead of the second passage, or somewhat ahead and high in the drafter's standard scores too. */
+static const float FAR_AHEAD_LOGITS = 4, AHEAD_LOGITS = 1.5f, HIGH_DRAFTER_SCORE = 1.5f, UNRELATED_LOGIT = -11;
 
 const char *rf_feature_name(rf_feature feature)
 {
@@ -249,9 +253,22 @@ static bool set_link_feature(fuser *f, rf_error *err)
     return true;
 }
 
+static bool has_lone_peak(const fuser *f, const rf_unit *units)
+{
+    const float *logits = f->results->logits;
+    int best = index_of_largest(logits, f->n_passages);
+    float second = UNRELATED_LOGIT, by_drafter = 0;
+    for (int p = 0; p < f->n_passages; p++)
+        second = p == best ? second : fmaxf(second, logits[p]);
+    for (int i = f->passages[best].first; i < f->passages[best].end; i++)
+        by_drafter = fmaxf(by_drafter, units[i].by_signal[RF_DRAFTER]);
+    return logits[best] - second >= (by_drafter >= HIGH_DRAFTER_SCORE ? AHEAD_LOGITS : FAR_AHEAD_LOGITS);
+}
+
 static void judge_peaks(const fuser *f, rf_scores *scores)
 {
     bool has_reranker = f->results->signals & RF_SIGNAL(RF_RERANKER);
+    scores->flat = !has_reranker || !has_lone_peak(f, scores->units);
     for (rf_signal signal = 0; signal < RF_N_SIGNALS; signal++) {
         if (!(f->results->signals & RF_SIGNAL(signal)))
             continue;

@@ -2,7 +2,7 @@
  * follow it. Those often share no word with the question. */
 #include "base/macros.h"
 #include "base/regex.h"
-#include "compress/evidence/marker.h"
+#include "compress/evidence/search.h"
 #include "compress/segment/lines.h"
 
 enum {
@@ -60,43 +60,43 @@ static size_t list_end(rf_str text, size_t at, rf_str introduction)
     return end;
 }
 
-static bool overlaps_anchor(const rf_marker *marker, rf_span span)
+static bool overlaps_anchor(const rf_search *search, rf_span span)
 {
-    for (int i = 0; i < marker->n_anchors; i++) {
-        rf_span anchor = rf_marker_passage_span(marker, marker->anchors[i]);
+    for (int i = 0; i < search->n_anchors; i++) {
+        rf_span anchor = rf_search_passage_span(search, search->anchors[i]);
         if (anchor.start < span.end && span.start < anchor.end)
             return true;
     }
     return false;
 }
 
-static bool is_prose_at(const rf_marker *marker, size_t offset)
+static bool is_prose_at(const rf_search *search, size_t offset)
 {
-    int unit = rf_marker_unit_at(marker, offset);
-    rf_block_kind kind = marker->segments->units.items[unit].kind;
+    int unit = rf_search_unit_at(search, offset);
+    rf_block_kind kind = search->segments->units.items[unit].kind;
     return kind == RF_BLOCK_PROSE || kind == RF_BLOCK_HEADING;
 }
 
 /* Every line is tried as an introduction, so a list inside a long list is found too. */
-static void mark_lists(rf_marker *marker)
+static void mark_lists(rf_search *search)
 {
-    rf_str text = marker->text;
+    rf_str text = search->text;
     size_t outer_end = 0, marked_end = 0;
     for (size_t at = 0; at < text.n;) {
         rf_str line = rf_line_at(text, at);
         rf_span introduction = {at, at + line.n};
         at += line.n;
-        if (at <= marked_end || rf_line_blank(line) || !is_prose_at(marker, introduction.start))
+        if (at <= marked_end || rf_line_blank(line) || !is_prose_at(search, introduction.start))
             continue;
-        bool matches = overlaps_anchor(marker, introduction);
+        bool matches = overlaps_anchor(search, introduction);
         if (at <= outer_end && !(matches && ends_in_colon(line)))
             continue;
         rf_span items = {at, list_end(text, at, line)};
         outer_end = RF_MAX(outer_end, items.end);
         if (items.end == items.start)
             continue;
-        if (matches || (items.end - items.start <= MAX_SIBLINGS_BYTES && overlaps_anchor(marker, items))) {
-            rf_mark_span(marker, (rf_span){introduction.end - 1, items.end}, RF_REASON_LIST);
+        if (matches || (items.end - items.start <= MAX_SIBLINGS_BYTES && overlaps_anchor(search, items))) {
+            rf_mark_span(search, (rf_span){introduction.end - 1, items.end}, RF_REASON_LIST);
             marked_end = items.end;
         }
     }
@@ -131,9 +131,9 @@ static rf_span indented_block(rf_str text, size_t start, size_t max_bytes)
 }
 
 /* Marks the largest indented block around `offset` that is not too long: a function, or an entry of a manual. */
-static void mark_block(rf_marker *marker, size_t offset, size_t max_bytes)
+static void mark_block(rf_search *search, size_t offset, size_t max_bytes)
 {
-    rf_str text = marker->text;
+    rf_str text = search->text;
     size_t indent = SIZE_MAX;
     for (size_t at = line_start(text, offset); indent > 0 && offset - at <= max_bytes; at = line_start(text, at - 1)) {
         rf_str line = rf_line_at(text, at);
@@ -142,7 +142,7 @@ static void mark_block(rf_marker *marker, size_t offset, size_t max_bytes)
             rf_span block = indented_block(text, at, max_bytes);
             if (block.end - block.start > max_bytes)
                 return;
-            rf_mark_span(marker, block, RF_REASON_CONTEXT);
+            rf_mark_span(search, block, RF_REASON_CONTEXT);
         }
         if (at == 0)
             return;
@@ -150,25 +150,25 @@ static void mark_block(rf_marker *marker, size_t offset, size_t max_bytes)
 }
 
 /* An answer often follows the heading, comment or question that matches. */
-static void mark_context(rf_marker *marker, int rank)
+static void mark_context(rf_search *search, int rank)
 {
-    int passage = marker->anchors[rank];
-    rf_unit_range units = marker->segments->passages.items[passage];
-    rf_span span = rf_marker_passage_span(marker, passage);
-    rf_str words = rf_str_trim(rf_str_slice(marker->text, span.start, span.end));
+    int passage = search->anchors[rank];
+    rf_unit_range units = search->segments->passages.items[passage];
+    rf_span span = rf_search_passage_span(search, passage);
+    rf_str words = rf_str_trim(rf_str_slice(search->text, span.start, span.end));
     bool is_marker = words.n <= MARKER_BYTES && (!rf_line_ends_sentence(words) || rf_str_ends(words, "?"));
     size_t n_following = rank == 0 || is_marker ? FOLLOWING_BYTES : 0;
-    rf_mark_span(marker, (rf_span){span.start, RF_MIN(span.end + n_following, marker->text.n)}, RF_REASON_CONTEXT);
-    if (passage > 0 && !marker->segments->units.items[units.first].opens_block)
-        rf_mark_units(marker, marker->segments->passages.items[passage - 1], RF_REASON_CONTEXT);
+    rf_mark_span(search, (rf_span){span.start, RF_MIN(span.end + n_following, search->text.n)}, RF_REASON_CONTEXT);
+    if (passage > 0 && !search->segments->units.items[units.first].opens_block)
+        rf_mark_units(search, search->segments->passages.items[passage - 1], RF_REASON_CONTEXT);
     size_t max_bytes = rank == 0 ? MAX_BLOCK_BYTES : MAX_BLOCK_BYTES / 2;
-    mark_block(marker, span.start, max_bytes);
-    mark_block(marker, (size_t)(words.p + words.n - marker->text.p), max_bytes);
+    mark_block(search, span.start, max_bytes);
+    mark_block(search, (size_t)(words.p + words.n - search->text.p), max_bytes);
 }
 
-void rf_mark_extents(rf_marker *marker)
+void rf_mark_extents(rf_search *search)
 {
-    for (int rank = 0; rank < RF_MIN(marker->n_anchors, N_ANCHORS_WITH_CONTEXT); rank++)
-        mark_context(marker, rank);
-    mark_lists(marker);
+    for (int rank = 0; rank < RF_MIN(search->n_anchors, N_ANCHORS_WITH_CONTEXT); rank++)
+        mark_context(search, rank);
+    mark_lists(search);
 }

@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "base/macros.h"
-#include "compress/evidence/marker.h"
+#include "compress/evidence/search.h"
 #include "compress/segment/lines.h"
 
 enum { MAX_FIELDS = 32 };
@@ -66,11 +66,11 @@ static void note_value(field_range *range, double value, int unit)
     range->n_values++;
 }
 
-void rf_mark_extremes(rf_marker *marker, rf_unit_range run)
+void rf_mark_extremes(rf_search *search, rf_unit_range run)
 {
     field_range ranges[MAX_FIELDS] = {0};
     for (int unit = run.first; unit < run.end; unit++) {
-        rf_str record = rf_segments_unit(marker->segments, unit);
+        rf_str record = rf_segments_unit(search->segments, unit);
         bool has_columns = memchr(record.p, '|', record.n) || memchr(record.p, '\t', record.n);
         size_t at = 0;
         for (int i = 0; i < MAX_FIELDS && at < record.n; i++) {
@@ -82,7 +82,7 @@ void rf_mark_extremes(rf_marker *marker, rf_unit_range run)
     for (const field_range *range = ranges; range < ranges + MAX_FIELDS; range++) {
         if (range->n_values < (run.end - run.first) / 4)
             continue;
-        rf_mark_units(marker, (rf_unit_range){range->least_unit, range->least_unit + 1}, RF_REASON_CONTEXT);
-        rf_mark_units(marker, (rf_unit_range){range->greatest_unit, range->greatest_unit + 1}, RF_REASON_CONTEXT);
+        rf_mark_units(search, (rf_unit_range){range->least_unit, range->least_unit + 1}, RF_REASON_CONTEXT);
+        rf_mark_units(search, (rf_unit_range){range->greatest_unit, range->greatest_unit + 1}, RF_REASON_CONTEXT);
     }
 }

@@ -4,7 +4,7 @@
  * that count, so the largest is taken. */
 
 #include "base/macros.h"
-#include "compress/evidence/marker.h"
+#include "compress/evidence/search.h"
 #include "compress/segment/lines.h"
 
 enum { MIN_QUOTE_BYTES = 6, MAX_QUOTE_BYTES = 120, USUAL_LINES = 12, MAX_LINES = 300, MAX_LINE_BYTES = 160 };
@@ -26,12 +26,7 @@ static rf_str words_of(rf_str line)
 
 static bool quotes(rf_str question, rf_str words)
 {
-    if (words.n < MIN_QUOTE_BYTES || words.n > MAX_QUOTE_BYTES)
-        return false;
-    for (size_t at = 0; at + words.n <= question.n; at++)
-        if (strncasecmp(question.p + at, words.p, words.n) == 0)
-            return true;
-    return false;
+    return words.n >= MIN_QUOTE_BYTES && words.n <= MAX_QUOTE_BYTES && rf_has_phrase(question, words);
 }
 
 /* The largest number in the question that could be a count of lines, or 0. */
@@ -59,24 +54,24 @@ static size_t end_of_lines(rf_str text, size_t at, int n_lines)
     return at;
 }
 
-static void mark_around(rf_marker *marker, size_t start, size_t end)
+static void mark_around(rf_search *search, size_t start, size_t end)
 {
-    int n_asked = count_in(marker->question);
-    size_t last = end_of_lines(marker->text, end, RF_MAX(n_asked, USUAL_LINES));
-    rf_mark_span(marker, (rf_span){start, last}, RF_REASON_SECTION);
-    marker->names_section = true;
+    int n_asked = count_in(search->question);
+    size_t last = end_of_lines(search->text, end, RF_MAX(n_asked, USUAL_LINES));
+    rf_mark_span(search, (rf_span){start, last}, RF_REASON_SECTION);
+    search->names_section = true;
     if (n_asked) /* they may be the lines above it */
-        rf_mark_span(marker, (rf_span){start - RF_MIN(start, last - end), start}, RF_REASON_CONTEXT);
+        rf_mark_span(search, (rf_span){start - RF_MIN(start, last - end), start}, RF_REASON_CONTEXT);
 }
 
-void rf_mark_quoted_lines(rf_marker *marker)
+void rf_mark_quoted_lines(rf_search *search)
 {
-    for (int i = 0; i < marker->n_anchors; i++) {
-        rf_span passage = rf_marker_passage_span(marker, marker->anchors[i]);
+    for (int i = 0; i < search->n_anchors; i++) {
+        rf_span passage = rf_search_passage_span(search, search->anchors[i]);
         for (size_t at = passage.start; at < passage.end;) {
-            rf_str line = rf_line_at(marker->text, at);
-            if (quotes(marker->question, words_of(line))) {
-                mark_around(marker, at, at + line.n);
+            rf_str line = rf_line_at(search->text, at);
+            if (quotes(search->question, words_of(line))) {
+                mark_around(search, at, at + line.n);
                 return;
             }
             at += line.n;

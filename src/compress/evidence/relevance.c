@@ -4,7 +4,7 @@
 #include <math.h>
 
 #include "base/macros.h"
-#include "compress/evidence/marker.h"
+#include "compress/evidence/search.h"
 
 enum {
     N_HOP_SOURCES = 6,
@@ -77,14 +77,14 @@ static void note_best_target(passage *passages, const rf_bm25_hop *hops, int n, 
 
 /* The second pass. Each of the best passages in turn is the query, and what it finds can be the next one, so a chain of
  * several hops is followed. */
-static bool follow_hops(const rf_marker *marker, passage *passages, int n, float trust, rf_error *err)
+static bool follow_hops(const rf_search *search, passage *passages, int n, float trust, rf_error *err)
 {
     rf_bm25_hop *hops = rf_alloc(n, sizeof *hops, err);
     bool ok = hops != NULL;
     for (int rank = 0; ok && rank < RF_MIN(N_HOP_SOURCES, n); rank++) {
         int source = best_unfollowed(passages, n);
         passages[source].followed = true;
-        ok = rf_bm25_follow(&marker->results->words, source, hops, err);
+        ok = rf_bm25_follow(&search->results->words, source, hops, err);
         if (rank == 0 || passages[source].is_best_target)
             note_best_target(passages, hops, n, trust);
         for (int p = 0; ok && p < n; p++) {
@@ -105,56 +105,56 @@ static float largest(const float *values, int n)
     return best;
 }
 
-static void mark_at_least(rf_marker *marker, const float *values, float threshold)
+static void mark_at_least(rf_search *search, const float *values, float threshold)
 {
-    for (size_t p = 0; p < marker->segments->passages.n; p++)
+    for (size_t p = 0; p < search->segments->passages.n; p++)
         if (values[p] >= threshold)
-            rf_mark_units(marker, marker->segments->passages.items[p], RF_REASON_MATCH);
+            rf_mark_units(search, search->segments->passages.items[p], RF_REASON_MATCH);
 }
 
 /* Standard scores hide the matches when many passages match alike, so the raw signals are consulted too. */
-static void mark_near_best(rf_marker *marker)
+static void mark_near_best(rf_search *search)
 {
-    const rf_signal_results *results = marker->results;
-    int n = (int)marker->segments->passages.n;
-    if (results->signals & RF_SIGNAL(RF_RERANKER) && rf_marker_is_confident(marker))
-        mark_at_least(marker, results->logits, largest(results->logits, n) - NEAR_BEST_LOGIT);
+    const rf_signal_results *results = search->results;
+    int n = (int)search->segments->passages.n;
+    if (results->signals & RF_SIGNAL(RF_RERANKER) && rf_search_is_confident(search))
+        mark_at_least(search, results->logits, largest(results->logits, n) - NEAR_BEST_LOGIT);
     if (results->signals & RF_SIGNAL(RF_WORDS) && largest(results->words.passages, n) > 0)
-        mark_at_least(marker, results->words.passages, NEAR_BEST_BM25 * largest(results->words.passages, n));
+        mark_at_least(search, results->words.passages, NEAR_BEST_BM25 * largest(results->words.passages, n));
 }
 
 /* How much of the question the best passage leaves unanswered, from 0 to 1. */
-static float unanswered_share(const rf_marker *marker, passage best)
+static float unanswered_share(const rf_search *search, passage best)
 {
-    if (!(marker->results->signals & RF_SIGNAL(RF_WORDS)))
+    if (!(search->results->signals & RF_SIGNAL(RF_WORDS)))
         return 1;
-    return fminf(rf_bm25_missing_idf(&marker->results->words, best.index) / MUCH_UNANSWERED_IDF, 1);
+    return fminf(rf_bm25_missing_idf(&search->results->words, best.index) / MUCH_UNANSWERED_IDF, 1);
 }
 
-static float background_threshold(const rf_marker *marker, passage best, float unanswered)
+static float background_threshold(const rf_search *search, passage best, float unanswered)
 {
     float threshold = BASE_THRESHOLD + PEAK_WEIGHT * best.score - UNANSWERED_DISCOUNT * unanswered;
     for (rf_signal signal = RF_DRAFTER; signal <= RF_RERANKER; signal++)
-        if (!(marker->scores->signals & RF_SIGNAL(signal)))
+        if (!(search->scores->signals & RF_SIGNAL(signal)))
             threshold -= MISSING_MODEL_DISCOUNT;
     return threshold;
 }
 
 /* `passages` are sorted by their totals. */
-static void mark_above_background(rf_marker *marker, const passage *passages, int n, float peak, float background)
+static void mark_above_background(rf_search *search, const passage *passages, int n, float peak, float background)
 {
     size_t n_kept_bytes = 0;
     for (const passage *p = passages; p < passages + n; p++) {
-        rf_unit_range units = marker->segments->passages.items[p->index];
-        size_t n_bytes = rf_segments_text(marker->segments, units.first, units.end).n;
+        rf_unit_range units = search->segments->passages.items[p->index];
+        size_t n_bytes = rf_segments_text(search->segments, units.first, units.end).n;
         float relative_length = (float)RF_MAX(n_bytes, SHORT_PASSAGE_BYTES) / USUAL_PASSAGE_BYTES;
         float threshold = background + LENGTH_DISCOUNT * logf(relative_length);
         if (p->score > threshold || p->score == peak)
-            rf_mark_units(marker, units, RF_REASON_MATCH);
+            rf_mark_units(search, units, RF_REASON_MATCH);
         else if (p->score + p->hop > threshold || p->is_best_target)
-            rf_mark_units(marker, units, RF_REASON_HOP);
+            rf_mark_units(search, units, RF_REASON_HOP);
         else if (n_kept_bytes < MIN_KEPT_BYTES)
-            rf_mark_units(marker, units, RF_REASON_MARGIN);
+            rf_mark_units(search, units, RF_REASON_MARGIN);
         else
             continue;
         n_kept_bytes += n_bytes;
@@ -162,42 +162,42 @@ static void mark_above_background(rf_marker *marker, const passage *passages, in
 }
 
 /* `passages` are sorted by their own scores. */
-static void choose_anchors(rf_marker *marker, const passage *passages, int n, float peak, float background)
+static void choose_anchors(rf_search *search, const passage *passages, int n, float peak, float background)
 {
-    for (int rank = 0; rank < n && marker->n_anchors < RF_MAX_ANCHORS; rank++) {
+    for (int rank = 0; rank < n && search->n_anchors < RF_MAX_ANCHORS; rank++) {
         float score = passages[rank].score;
         bool leads = rank < MIN_ANCHORS && score > background;
         if (leads || score >= fminf(peak, ANCHOR_SHARE * peak))
-            marker->anchors[marker->n_anchors++] = passages[rank].index;
+            search->anchors[search->n_anchors++] = passages[rank].index;
     }
 }
 
-bool rf_mark_relevant(rf_marker *marker, rf_error *err)
+bool rf_mark_relevant(rf_search *search, rf_error *err)
 {
-    int n = (int)marker->segments->passages.n;
+    int n = (int)search->segments->passages.n;
     passage *passages = rf_alloc(n, sizeof *passages, err);
     if (!passages)
         return false;
     for (int p = 0; p < n; p++) {
-        rf_unit_range units = marker->segments->passages.items[p];
+        rf_unit_range units = search->segments->passages.items[p];
         passages[p] = (passage){.score = -INFINITY, .index = p};
         for (int i = units.first; i < units.end; i++)
-            passages[p].score = fmaxf(passages[p].score, marker->scores->units[i].score);
+            passages[p].score = fmaxf(passages[p].score, search->scores->units[i].score);
     }
     passage best = passages[best_unfollowed(passages, n)];
-    float unanswered = unanswered_share(marker, best);
-    float background = background_threshold(marker, best, unanswered);
+    float unanswered = unanswered_share(search, best);
+    float background = background_threshold(search, best, unanswered);
 
     /* Hops count less if one passage answers all of the question, and if none seems to answer any of it. */
-    float trust = fmaxf(marker->scores->confidence, MIN_HOP_TRUST) * (1 - ANSWERED_HOP_DISCOUNT * (1 - unanswered));
+    float trust = fmaxf(search->scores->confidence, MIN_HOP_TRUST) * (1 - ANSWERED_HOP_DISCOUNT * (1 - unanswered));
 
-    bool ok = !(marker->results->signals & RF_SIGNAL(RF_WORDS)) || follow_hops(marker, passages, n, trust, err);
+    bool ok = !(search->results->signals & RF_SIGNAL(RF_WORDS)) || follow_hops(search, passages, n, trust, err);
     if (ok) {
         qsort(passages, n, sizeof *passages, by_total_descending);
-        mark_above_background(marker, passages, n, best.score, background);
-        mark_near_best(marker);
+        mark_above_background(search, passages, n, best.score, background);
+        mark_near_best(search);
         qsort(passages, n, sizeof *passages, by_score_descending);
-        choose_anchors(marker, passages, n, best.score, background);
+        choose_anchors(search, passages, n, best.score, background);
     }
     free(passages);
     return ok;

@@ -2,7 +2,7 @@
  *
  * "Who calls parse_line?" is answered by all the uses of that name, and a score cannot rank one above another. */
 #include "base/macros.h"
-#include "compress/evidence/marker.h"
+#include "compress/evidence/search.h"
 #include "compress/segment/lines.h"
 
 enum { MAX_SYMBOLS = 16, MIN_SYMBOL_BYTES = 3, FEW_UNITS = 12 };
@@ -66,16 +66,16 @@ static unsigned uses_in(rf_str code, const symbol_list *symbols)
     return uses;
 }
 
-bool rf_mark_symbols(rf_marker *marker, rf_error *err)
+bool rf_mark_symbols(rf_search *search, rf_error *err)
 {
-    symbol_list symbols = symbols_in(marker->question);
-    int n_units = marker->scores->n_units;
+    symbol_list symbols = symbols_in(search->question);
+    int n_units = search->scores->n_units;
     unsigned *uses = rf_alloc(n_units, sizeof *uses, err);
     if (!uses)
         return false;
     for (int unit = 0; symbols.n && unit < n_units; unit++)
-        if (marker->segments->units.items[unit].kind == RF_BLOCK_CODE)
-            uses[unit] = uses_in(rf_segments_unit(marker->segments, unit), &symbols);
+        if (search->segments->units.items[unit].kind == RF_BLOCK_CODE)
+            uses[unit] = uses_in(rf_segments_unit(search->segments, unit), &symbols);
 
     unsigned rare = 0;
     for (int i = 0; i < symbols.n; i++) {
@@ -87,7 +87,7 @@ bool rf_mark_symbols(rf_marker *marker, rf_error *err)
     }
     for (int unit = 0; unit < n_units; unit++)
         if (uses[unit] & rare)
-            rf_mark_units(marker, (rf_unit_range){unit, unit + 1}, RF_REASON_MATCH);
+            rf_mark_units(search, (rf_unit_range){unit, unit + 1}, RF_REASON_MATCH);
     free(uses);
     return true;
 }

@@ -356,3 +356,11 @@ bool rf_script_unspaced(int32_t code_point)
             return true;
     return false;
 }
+
+bool rf_has_phrase(rf_str text, rf_str word)
+{
+    for (size_t at = 0; at + word.n <= text.n; at++)
+        if (rf_same_word(rf_str_slice(text, at, at + word.n), word))
+            return true;
+    return false;
+}

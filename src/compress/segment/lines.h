@@ -77,3 +77,5 @@ static inline bool rf_same_word(rf_str a, rf_str b) /* whatever the case of its 
 {
     return a.n == b.n && (a.n == 0 || strncasecmp(a.p, b.p, a.n) == 0);
 }
+
+bool rf_has_phrase(rf_str text, rf_str word); /* likewise, anywhere in the text */

@@ -199,7 +199,7 @@ static struct {
         "argument|narrat\\w+|plot|ending|prose)\\b)(?!.*\\b" MENTIONS ")|^how \\w+ (?:is|are|was) (?:this|these|my|" THE_MATERIAL ")\\b|"
         "^(?:how|what|where) (?:\\w+ ){0,2}(?:c(?:an|ould)|should|would) (?:i|we|you|this|it) (?:be )?(?:\\w+ )?"
         "(?:improv|simplif|shorten|tighten|strengthen|restructur|refactor|cut|trim|describ|characteri|rate|grade|title)|"
-        "^what (?:kind|sort|type) of (?:" MATERIAL "|person|audience|reader)|^who is " THIS " (?:\\w+ )?(?:for|aimed)|"
+        "^what (?:kind|sort|type) of (?:" MATERIAL "|person|man|woman|character|audience|reader)|^who is " THIS " (?:\\w+ )?(?:for|aimed)|"
         "^how (?:does|did|do|has) .*\\b(?:evolve|develop|change|progress|grow|shift|unfold|var(?:y|ie))"}},
     {RF_WHOLE_LIST, ANY, {.source =
         "\\b(?:(?:\\w{3,}est|best|worst|most \\w+) (?:\\w+ )?" TEXT_PART "|(?:which|what) (?:\\w+ )?(?:topics|themes|parts|"

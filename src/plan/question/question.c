@@ -89,10 +89,23 @@ static bool is_self_contained(const rf_chat *chat, int newest)
     return newest >= RF_LONG_CHAT_MESSAGES && !rf_builtin_regex_in(&refers_back, chat->messages[newest].content);
 }
 
+/* For a text that is a request by its place. Without a question mark or a number, one in another language is likelier
+ * a command than a look-up. English keywords are told from it by their letters. */
+static rf_intent read_request(rf_str text, bool follow_up)
+{
+    static rf_builtin_regex beyond_ascii = {.source = "^(?!.*[\\d?？؟]).*[^\\P{L}\\x00-\\x7F]"};
+    rf_intent intent = rf_intent_read(text, follow_up);
+    text = rf_str_trim(text);
+    bool is_unread = intent.strength < RF_PLAIN_STRENGTH && rf_intent_may_be_foreign(text);
+    if (!intent.whole && is_unread && rf_builtin_regex_in(&beyond_ascii, text))
+        intent.whole = RF_WHOLE_UNKNOWN;
+    return intent;
+}
+
 static bool read_short_turn(rf_question *q, const rf_chat *chat, int newest, bool follow_up, rf_error *err)
 {
     rf_str text = chat->messages[newest].content;
-    rf_intent intent = rf_intent_read(text, follow_up);
+    rf_intent intent = read_request(text, follow_up);
     q->whole = intent.whole;
     q->found = intent.specific || intent.whole;
     q->self_contained = intent.whole && intent.whole != RF_WHOLE_SUMMARY && is_self_contained(chat, newest);
@@ -286,7 +299,6 @@ void rf_question_free(rf_question *question)
 
 void rf_question_judge(rf_scores *scores, rf_str question)
 {
-    if (scores->verdict == RF_VERDICT_FOCUSED && question.n <= RF_QUESTION_BYTES &&
-        rf_intent_read(question, false).whole)
+    if (scores->verdict == RF_VERDICT_FOCUSED && question.n <= RF_QUESTION_BYTES && read_request(question, false).whole)
         scores->verdict = RF_VERDICT_WHOLE;
 }

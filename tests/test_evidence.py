@@ -50,7 +50,11 @@ def test_a_look_up_reads_little_and_a_question_without_evidence_reads_all(compre
 
 def test_a_question_about_the_whole_text_keeps_all_of_it(compress):
     document = among("The boiler was serviced by Ilse in March.")
-    for question in ["Summarise what Ilse did to the boiler.", "Who never serviced the boiler?"]:
+    for question in [
+        "Summarise what Ilse did to the boiler.",
+        "Who never serviced the boiler?",
+        "Did Ilse ever fail the boiler?",
+    ]:
         assert compress(document, question) == (document, "whole")
 
 

@@ -24,14 +24,14 @@ static const rf_signal SIGNAL_OF[N_SIGNAL_FEATURES] = {RF_WORDS, RF_WORDS, RF_DR
 /* A signal's peak is what its best passage reaches: for words the share of the question's terms, for the scoring model
  * the log of its attention per token over the median passage's, and for the reranker the logit.
  *
- * The reranker is the best judge of whether anything answers the question. Beside it, the words need a higher peak, and
- * the drafter's is not enough: it attends to some passage for any question. */
+ * The reranker is the best judge of whether anything answers the question, so beside it the others need higher peaks.
+ * The drafter attends to some passage for any question, so its peak must also be the reranker's. */
 static const struct {
     float stands_out, stands_out_beside_reranker;
     float doubtful, sure; /* confidence goes from 0 to 1 between these */
 } PEAKS[RF_N_SIGNALS] = {
     [RF_WORDS] = {0.3f, 1.0f, 0.2f, 1.1f},
-    [RF_DRAFTER] = {2.2f, INFINITY, 2.0f, 4.0f},
+    [RF_DRAFTER] = {2.2f, 4.0f, 2.0f, 4.0f},
     [RF_RERANKER] = {-3.0f, -3.0f, -8.0f, 2.0f},
 };
 
@@ -69,6 +69,7 @@ typedef struct {
     float *unit_values;           /* scratch, [units] */
     float *passage_values, *best; /* scratch, [passages] */
     float peaks[RF_N_SIGNALS];    /* see PEAKS */
+    int most_attended;            /* the passage of the drafter's peak */
     double n_read_tokens;         /* by the drafter */
 } fuser;
 
@@ -158,6 +159,9 @@ static void set_drafter_features(fuser *f)
     for (int p = 0; p < f->n_passages; p++)
         f->passage_values[p] = attention_density(f, f->passages[p].first, f->passages[p].end);
     set_by_passage(f, RF_DRAFTER_PASSAGE, f->passage_values);
+    for (int p = 0; p < f->n_passages; p++)
+        if (f->passage_values[p] > f->passage_values[f->most_attended] || isnan(f->passage_values[f->most_attended]))
+            f->most_attended = p;
     f->peaks[RF_DRAFTER] = peak_over_median(f->passage_values, f->n_passages);
 }
 
@@ -273,7 +277,10 @@ static void judge_peaks(const fuser *f, rf_scores *scores)
         if (!(f->results->signals & RF_SIGNAL(signal)))
             continue;
         float peak = f->peaks[signal];
-        if (peak >= (has_reranker ? PEAKS[signal].stands_out_beside_reranker : PEAKS[signal].stands_out))
+        float needed = has_reranker ? PEAKS[signal].stands_out_beside_reranker : PEAKS[signal].stands_out;
+        bool is_disputed = signal == RF_DRAFTER && has_reranker &&
+                           f->most_attended != index_of_largest(f->results->logits, f->n_passages);
+        if (peak >= needed && !is_disputed)
             scores->flat = false;
         float confidence = (peak - PEAKS[signal].doubtful) / (PEAKS[signal].sure - PEAKS[signal].doubtful);
         if (signal == RF_RERANKER || !has_reranker)

@@ -41,6 +41,7 @@ static bool compression_is_off(const facts *f)
     return f->p->is_off;
 }
 
+/* An agent acts on the exact text of its results, and its next need is unknown when they are scored. */
 static bool uses_tools(const facts *f)
 {
     explain(f, "conversations with tools are read whole");

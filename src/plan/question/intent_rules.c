@@ -162,6 +162,7 @@ static struct {
         "^how many (?!.*" A_LIMIT ")(?:different|distinct|unique)\\b|^how long is " THIS "\\W*$|"
         "^how many\\b(?!.*" A_LIMIT ").*(?:\\b(?:are|were)(?: there)? in " THIS "|does " THIS " (?:have|contain|define|list|mention|cite)|"
         "mentioned|listed|named|appear|in (?:total|all)\\b|altogether)"}},
+    {RF_WHOLE_LIST, ASKING, {.source = "^" AUXILIARY " (?:\\S+ ){1,4}ever\\b"}},
     {RF_WHOLE_COUNT, ANY, {.source =
         "\\b(?:(?:most|least) (?:common|frequent|often|used|mentioned|active)\\w*|the (?:most|least)\\W*$|word count|frequency of|"
         "(?:average|mean|median|sum|total|percentage|share|proportion|fraction|number) (?:\\w+ ){0,4}"

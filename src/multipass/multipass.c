@@ -7,7 +7,7 @@
 #include "request/stream_writer.h"
 
 typedef struct multipass {
-    rf_engine calls;
+    rf_engine base;
     rf_engine *inner;
     const rf_engine_config *config;
     struct multipass *counter; /* the one that has its totals: itself, or the shared one */
@@ -97,9 +97,9 @@ static void start_thread(supervised *s)
     end_request(engine, &s->run, &err);
 }
 
-static rf_stream *submit(rf_engine *calls, rf_request *request, rf_error *err)
+static rf_stream *submit(rf_engine *base, rf_request *request, rf_error *err)
 {
-    multipass *engine = (multipass *)calls;
+    multipass *engine = (multipass *)base;
     if (!may_need_passes(engine, request))
         return rf_engine_submit(engine->inner, request, err);
 
@@ -122,15 +122,15 @@ static rf_stream *submit(rf_engine *calls, rf_request *request, rf_error *err)
     return stream;
 }
 
-static rf_scores *score(rf_engine *calls, rf_score_job job, bool (*wanted)(void *context), void *context, rf_error *err)
+static rf_scores *score(rf_engine *base, rf_score_job job, bool (*wanted)(void *context), void *context, rf_error *err)
 {
-    return rf_engine_score(((multipass *)calls)->inner, job, wanted, context, err);
+    return rf_engine_score(((multipass *)base)->inner, job, wanted, context, err);
 }
 
-static rf_engine_status get_status(rf_engine *calls)
+static rf_engine_status get_status(rf_engine *base)
 {
-    rf_engine_status status = rf_engine_status_get(((multipass *)calls)->inner);
-    multipass *engine = ((multipass *)calls)->counter;
+    rf_engine_status status = rf_engine_status_get(((multipass *)base)->inner);
+    multipass *engine = ((multipass *)base)->counter;
     pthread_mutex_lock(&engine->lock);
     status.n_requests += engine->totals.n_requests;
     status.n_failed += engine->totals.n_failed;
@@ -140,9 +140,9 @@ static rf_engine_status get_status(rf_engine *calls)
     return status;
 }
 
-static void close_engine(rf_engine *calls)
+static void close_engine(rf_engine *base)
 {
-    multipass *engine = (multipass *)calls;
+    multipass *engine = (multipass *)base;
     pthread_mutex_lock(&engine->lock);
     while (engine->n_threads)
         pthread_cond_wait(&engine->thread_ended, &engine->lock);
@@ -160,11 +160,11 @@ rf_engine *rf_multipass_open(rf_engine *inner, rf_engine *shared, const rf_engin
         rf_engine_close(inner);
         return NULL;
     }
-    engine->calls = (rf_engine){close_engine, submit, score, get_status, inner->runtime};
+    engine->base = (rf_engine){close_engine, submit, score, get_status, inner->runtime};
     engine->inner = inner;
     engine->config = config;
     engine->counter = shared ? (multipass *)shared : engine;
     pthread_mutex_init(&engine->lock, NULL);
     rf_cond_init(&engine->thread_ended);
-    return &engine->calls;
+    return &engine->base;
 }

@@ -17,7 +17,7 @@ from test_plan import EAGER
 
 
 def test_a_short_soak(build, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["soak.py", str(build), "0", "--cores", "16", "--seed", "1"])
+    monkeypatch.setattr("sys.argv", ["soak.py", str(build), "0", "--cores", "16", "--seed", "3"])
     assert soak.main() == 0, capsys.readouterr().out
 
 

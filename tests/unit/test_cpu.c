@@ -161,10 +161,8 @@ static void test_freed_weights_leave_no_memory_beside_one_that_stays(void **stat
         if (!swap)
             first_bytes = rf_machine_resident_bytes();
     }
-#if defined(__has_feature)
-#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer) /* their shadow memory stays */
+#ifdef RF_SANITIZED /* the shadow memory stays */
     first_bytes = SIZE_MAX / 2;
-#endif
 #endif
     assert_in_range(rf_machine_resident_bytes(), 0, first_bytes + RF_MIB);
     assert_memory_equal(linear(&rig, staying, x).data, want.data, N_ROWS * sizeof(float));

@@ -55,6 +55,8 @@ PAGE_TOKENS = 64  # two made-up conversations never begin with so many of the sa
 COMMON_FLAGS = ["--device", "cpu", "--context", "1280"]
 SMALL_LIMITS = ["--parallel", "3", "--queue", "4", "--cache-ram", "512KiB", "--cache-disk", "3MiB"]
 REFERENCE_FLAGS = ["--parallel", "1", "--cache-ram", "0", "--cache-disk", "0", "--speculate", "off"]
+# Each glibc arena keeps some freed memory. That is bounded, but many arenas fill so slowly that it looks like a leak.
+ONE_ARENA = {"MALLOC_ARENA_MAX": "1"}
 SWAPPED_MODELS = ["llama", VISION_MODEL, "gemma3"]  # with full attention, recurrent layers and sliding windows
 KEYS = ["key-of-a", "key-of-b", "key-of-c"]
 
@@ -132,7 +134,7 @@ def open_pairs(stack: contextlib.ExitStack, build: Path, watchdog: Watchdog) -> 
     def open_pair(name: str, model: Path | str, both: list[Any], busy: list[Any], reference: list[Any]) -> ServerPair:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         start = [build, model, *COMMON_FLAGS, *both]
-        servers = serve(*start, *busy, "--cache-dir", folder), serve(*start, *reference)
+        servers = serve(*start, *busy, "--cache-dir", folder, env=os.environ | ONE_ARENA), serve(*start, *reference)
         first, second = map(stack.enter_context, servers)
         watchdog.pids += [first.process.pid, second.process.pid]
         return ServerPair(name, first, second, folder, watchdog, model == "none", name == "swapping")
@@ -346,7 +348,7 @@ def count_at_rest(pair: ServerPair) -> None:
 
 def print_figures(pairs: list[ServerPair]) -> None:
     def row(label: str, cells: list[str]) -> None:
-        print(f"{label:36}" + "".join(f"{cell:>20}" for cell in cells))
+        print(f"{label:36}" + "".join(f" {cell:>20}" for cell in cells))
 
     row("", [pair.name for pair in pairs])
     for name in EVENTS:

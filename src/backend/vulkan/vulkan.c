@@ -121,8 +121,10 @@ void rf_vk_choose_sizes(rf_vk *vk, rf_vk_kind kind)
     bool has_coopmat = vk->physical.has_coopmat, is_software = kind == RF_VK_SOFTWARE;
     for (size_t i = 0; i < RF_COUNT(vk->tiles); i++)
         vk->tiles[i] = (has_coopmat ? coopmat : plain)[is_software ? 0 : i];
-    if (has_coopmat && vk->physical.properties.limits.maxComputeSharedMemorySize < LARGE_TILE_BYTES)
-        vk->tiles[RF_COUNT(vk->tiles) - 1].step_groups = 1;
+    /* On AMD, the largest tile's sums do not stay in registers. */
+    const VkPhysicalDeviceProperties *gpu = &vk->physical.properties;
+    if (has_coopmat && (gpu->vendorID != RF_VK_NVIDIA || gpu->limits.maxComputeSharedMemorySize < LARGE_TILE_BYTES))
+        vk->tiles[2] = vk->tiles[1];
     vk->attend_batch = is_software ? 2 : 8;
     vk->gemv_rows = is_software ? 1 : 8;
     vk->gemv_slices = is_software ? 4 : 32;

@@ -86,14 +86,11 @@ void multiply_tiles()
     }
 }
 
-/* Mesa does not unroll a loop that holds another, and an index that varies would move all of `sums` to memory. */
 void emit_sums()
 {
     uint own = gl_SubgroupID * SIDE_VECTORS;
-    [[dont_unroll]] for (uint i = 0; i < OWN_M * OWN_N; i++) {
-        [[unroll]] for (uint k = 0; k < OWN_M * OWN_N; k++)
-            if (k == i)
-                coopMatStore(sums[k], staged, own, SIDE / 4, BY_ROWS);
+    [[unroll]] for (uint i = 0; i < OWN_M * OWN_N; i++) {
+        coopMatStore(sums[i], staged, own, SIDE / 4, BY_ROWS);
         sync_subgroup();
         [[dont_unroll]] for (uint v = gl_SubgroupInvocationID; v < SIDE_VECTORS; v += LANES)
             emit(FIRST_M + i / OWN_N * SIDE + 4 * v / SIDE, FIRST_N + i % OWN_N * SIDE + 4 * v % SIDE, staged[own + v]);

@@ -4,7 +4,7 @@
     bench/gpu.py build/riffle --llama-bench PATH 27b.gguf 27b.gguf:12 35b-a3b.gguf:8:4096
 
 A case is MODEL[:GIB[:UBATCH]]. GIB limits GPU memory; llama.cpp's own fitter then chooses what stays on the GPU.
-llama.cpp gets flash attention, pinned host memory and that micro-batch, by default 2048. It decodes from an empty
+llama.cpp gets flash attention and that micro-batch, by default 2048. It decodes from an empty
 context, and riffle after the prompt. The peaks come from nvidia-smi, so nothing else may use the GPU.
 """
 
@@ -47,11 +47,12 @@ def measure(args: argparse.Namespace, model: str, gib: str = "", ubatch: str = "
     if not args.llama_bench:
         return
 
-    flags = ["-p", args.prompt, "-n", args.generate, "-r", args.repeat, "-fa", 1, "--load-mode", "none"]
+    flags = ["-p", args.prompt, "-n", args.generate, "-r", args.repeat, "-fa", 1]
     flags += ["-b", max(int(ubatch), 2048), "-ub", ubatch]
     if gib:
         total_mib = int(subprocess.run(gpu_query("memory.total"), capture_output=True, check=True).stdout)
         flags += ["-fitt", total_mib - int(float(gib) * 1024), "-fitc", args.prompt + args.generate]
+        flags += ["--load-mode", "none"]  # pins the weights on the host
     (prefill, decode), peak = run_watched([args.llama_bench, *common, *flags, "-o", "json"])
     print_row(name, "llama.cpp", prefill["avg_ts"], decode["avg_ts"], peak)
 

@@ -98,7 +98,7 @@ sanitize: $(VENV)/ready
 
 oracle: test-programs
 	$(VENV)/bin/pip install -q -r tests/oracle/requirements.txt
-	$(VENV)/bin/pytest --build=$(BUILD) -o addopts=-ra tests/oracle
+	$(VENV)/bin/pytest --build=$(BUILD) -o addopts=-ra tests/oracle $(PYTEST_FLAGS)
 
 benches: all
 	@cmake --build $(BUILD) --parallel $(JOBS) --target benches

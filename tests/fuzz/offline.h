@@ -212,7 +212,7 @@ static rf_scores *score(rf_engine *engine, rf_score_job job, bool (*wanted)(void
 static rf_engine_status status_of(rf_engine *engine)
 {
     (void)engine;
-    return (rf_engine_status){.n_context = 1024};
+    return (rf_engine_status){.n_context = 1024, .replicas = proxy.replicas};
 }
 
 static rf_engine engine = {.submit = submit_upstream, .score = score, .status = status_of};

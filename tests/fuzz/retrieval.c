@@ -54,8 +54,9 @@ bool __wrap_rf_engine_rerank(rf_engine *self, rf_rerank_pass *pass, size_t n_tok
 
 bool __wrap_rf_fetch_run(const rf_peer *peer, rf_fetch *fetch, rf_error *err)
 {
-    (void)peer, (void)fetch, (void)err;
-    abort();
+    (void)peer, (void)err;
+    fetch->status = 404; /* only capability probes come here */
+    return true;
 }
 
 /* A body that is relayed whole gets its reply unread. */
@@ -79,6 +80,7 @@ static void open_models(void)
     rf_error err;
     open_service();
     engine.runtime = &runtime;
+    assert((proxy.replicas = rf_replicas_open(&config, &err)));
     config.embedding.model = config.reranker = "tiny";
     rf_backend *be = rf_cpu_open(1, NULL, &err);
     embedders[DECODER] = rf_embedder_open(RF_TINY_MODELS "/qwen2", (rf_embedder_config){RF_POOLING_NONE, 16}, be, &err);

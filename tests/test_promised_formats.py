@@ -59,16 +59,20 @@ def machine(riffle, model):
     return json.loads(rates.stdout)["device"], named[1] if named else platform.machine()
 
 
+def copy_for_every_layout(paths, identity_of, made_on):
+    for path in list(paths):
+        data = path.read_bytes()
+        assert path.name.startswith(f"{identity_of(made_on):016x}")
+        for layout in LAYOUTS:
+            renamed = path.with_name(f"{identity_of(layout):016x}{path.name[16:]}")
+            renamed.write_bytes(data[:16] + struct.pack("<Q", identity_of(layout)) + data[24:])
+
+
 @pytest.fixture
 def cache(machine, tmp_path):
     """The sample, as it would be named had it been made on this machine, whichever kernels that uses."""
     folder = shutil.copytree(SAMPLE / "cache", tmp_path / "cache", copy_function=shutil.copyfile)
-    for path in list(folder.glob("prompts/*/*-*")):
-        data = path.read_bytes()
-        assert path.name.startswith(f"{identity(MADE_ON['layout']):016x}")
-        for layout in LAYOUTS:
-            renamed = path.with_name(f"{identity(layout):016x}{path.name[16:]}")
-            renamed.write_bytes(data[:16] + struct.pack("<Q", identity(layout)) + data[24:])
+    copy_for_every_layout(folder.glob("prompts/*/*-*"), identity, MADE_ON["layout"])
     for layout in LAYOUTS:
         shutil.copyfile(SAMPLE / "cache" / self_test_name(MADE_ON["layout"]), folder / self_test_name(layout))
         shutil.copyfile(SAMPLE / "cache" / tuning_name(**MADE_ON), folder / tuning_name(layout, *machine))

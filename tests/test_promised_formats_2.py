@@ -6,7 +6,6 @@ The sample is tests/data/stored-2, which stored_sample_2.py describes and which 
 import json
 import re
 import shutil
-import struct
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from mock_upstream import Upstream, front
 from serving import serve
 from stored_sample import SETTINGS
 from stored_sample_2 import HEIR, OTHER, SALT, ask_about_log, ask_upstream, continue_prompt, write_sliding_model
-from test_promised_formats import LAYOUTS, ROUNDING, hashed
+from test_promised_formats import ROUNDING, copy_for_every_layout, hashed
 
 SAMPLE = Path(__file__).parent / "data/stored-2"
 FACTS = json.loads((SAMPLE / "facts.json").read_text())
@@ -35,12 +34,7 @@ def model(tmp_path_factory):
 def cache(tmp_path):
     """The sample, with its pages named for every set of kernels."""
     folder = shutil.copytree(SAMPLE / "cache", tmp_path / "cache", copy_function=shutil.copyfile)
-    for path in list(folder.glob("prompts/pages/*")):
-        data = path.read_bytes()
-        assert path.name.startswith(f"{identity(MADE_ON):016x}")
-        for layout in LAYOUTS:
-            renamed = path.with_name(f"{identity(layout):016x}{path.name[16:]}")
-            renamed.write_bytes(data[:16] + struct.pack("<Q", identity(layout)) + data[24:])
+    copy_for_every_layout(folder.glob("prompts/pages/*"), identity, MADE_ON)
     return folder
 
 

@@ -204,7 +204,7 @@ def test_gguf_with_a_scale_for_each_matrix(build, riffle, as_gguf, tmp_path, kin
     stored, plain, rng = {}, {}, np.random.default_rng(3)
 
     def fuse(tensors):
-        for at in {name.removesuffix("up_exps.weight") for name in tensors if name.endswith("ffn_up_exps.weight")}:
+        for at in [name.removesuffix("up_exps.weight") for name in tensors if name.endswith("ffn_up_exps.weight")]:
             halves = [tensors.pop(f"{at}{half}_exps.weight")[0] for half in ("gate", "up")]
             tensors[f"{at}gate_up_exps.weight"] = np.concatenate(halves, axis=1), Type.F16
         for name, data in matrices(tensors).items():

@@ -1,10 +1,15 @@
 #include "base/error.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/macros.h"
 #include "base/utf8.h"
+
+/* A message that is too long loses its middle, because the cause comes first and the remedy last. */
+#define GAP "..."
+enum { KEPT_TAIL = 320, KEPT_HEAD = sizeof(rf_error){0}.message - KEPT_TAIL - sizeof GAP };
 
 /* A message may quote bad input or be truncated mid-character, but it must be valid UTF-8 to be sent in JSON. */
 static void replace_invalid_utf8(char *message)
@@ -45,14 +50,28 @@ static void find_unquoted(rf_error *err, const char *format, va_list args)
     err->n_tail = rf_str_ends(rf_cstr(err->message + err->n_head), tail) ? (int)strlen(tail) : 0;
 }
 
+static void restore_tail(rf_error *err, int n_bytes, const char *format, va_list args)
+{
+    char *whole = malloc((size_t)n_bytes + 1);
+    if (!whole)
+        return;
+    vsnprintf(whole, (size_t)n_bytes + 1, format, args);
+    snprintf(err->message + KEPT_HEAD, sizeof err->message - KEPT_HEAD, GAP "%s", whole + n_bytes - KEPT_TAIL);
+    free(whole);
+}
+
 void rf_error_vset(rf_error *err, rf_status code, const char *format, va_list args)
 {
     rf_error fresh = {.code = code}; /* a copy, because an argument may point to the old message */
-    va_list again;
-    va_copy(again, args);
-    vsnprintf(fresh.message, sizeof fresh.message, format, args);
-    find_unquoted(&fresh, format, again);
-    va_end(again);
+    va_list for_tail, for_head;
+    va_copy(for_tail, args);
+    va_copy(for_head, args);
+    int n_bytes = vsnprintf(fresh.message, sizeof fresh.message, format, args);
+    if (n_bytes >= (int)sizeof fresh.message)
+        restore_tail(&fresh, n_bytes, format, for_tail);
+    find_unquoted(&fresh, format, for_head);
+    va_end(for_tail);
+    va_end(for_head);
     replace_invalid_utf8(fresh.message);
     *err = fresh;
 }
@@ -86,11 +105,11 @@ void rf_error_prepend(rf_error *err, const char *text)
 {
     rf_error longer;
     rf_error_set(&longer, err->code, "%s%s", text, err->message);
-    int n_bytes = (int)strlen(longer.message);
-    bool is_truncated = (size_t)n_bytes < strlen(text) + strlen(err->message);
-    err->n_head = RF_MIN(err->n_head + (int)strlen(text), n_bytes);
-    if (is_truncated)
-        err->n_tail = 0;
+    err->n_head += (int)strlen(text);
+    if (strlen(longer.message) < strlen(text) + strlen(err->message)) {
+        err->n_head = RF_MIN(err->n_head, KEPT_HEAD);
+        err->n_tail = RF_MIN(err->n_tail, KEPT_TAIL);
+    }
     memcpy(err->message, longer.message, sizeof err->message);
 }
 

@@ -1,6 +1,7 @@
 /* Limits and invalid bytes that the Python tests cannot reach through their JSON driver. */
 #include "support/check.h"
 
+#include "base/utf8.h"
 #include "chat/grammar/grammar.h"
 #include "support/vocabulary.h"
 
@@ -27,6 +28,25 @@ static void test_json_has_limits(void **state)
     rf_expect_ok(most && commas, &err);
     json_decref(most);
     json_decref(commas);
+}
+
+static void test_a_long_error_keeps_its_cause_and_remedy(void **state)
+{
+    (void)state;
+    char input[2000];
+    for (int i = 0; i < (int)sizeof input; i++)
+        input[i] = "\xC3\xA9"[i % 2];
+    for (int n = 600; n < (int)sizeof input; n += 2) {
+        rf_error err;
+        rf_error_set(&err, RF_ERR_INPUT, "the merge \"%.*s\" is bad; download it again", n, input);
+        rf_error_prefix(&err, "part %d", 7);
+        rf_str message = rf_cstr(err.message);
+        assert_true(rf_str_starts(message, "part 7: the merge \"\xC3\xA9"));
+        assert_true(rf_str_ends(message, "\xC3\xA9\" is bad; download it again"));
+        assert_int_equal(rf_utf8_valid_prefix(message), message.n);
+        rf_error_redact(&err);
+        assert_string_equal(err.message, "part 7: the merge \"...\" is bad; download it again");
+    }
 }
 
 static void test_a_template_must_be_utf8(void **state)
@@ -84,6 +104,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_json_has_limits),
+        cmocka_unit_test(test_a_long_error_keeps_its_cause_and_remedy),
         cmocka_unit_test(test_a_template_must_be_utf8),
         cmocka_unit_test(test_a_stop_string_cannot_cut_a_character),
         cmocka_unit_test(test_a_very_ambiguous_schema_meets_a_limit),

@@ -193,6 +193,11 @@ static void convert_model(const rf_model *model, unsigned options)
     assert(config.rope_col_pairs == RF_MIN(model->config.rope_col_pairs, n_pairs / 3));
     config.rope_row_pairs = model->config.rope_row_pairs;
     config.rope_col_pairs = model->config.rope_col_pairs;
+
+    /* It lists the layers that slide, so it cannot tell apart intervals that are past the last layer. */
+    for (int layer = 0; layer < config.n_layers; layer++)
+        assert(rf_layer_slides(&config, layer) == rf_layer_slides(&model->config, layer));
+    config.full_interval = model->config.full_interval;
     assert(memcmp((const char *)&config, (const char *)&model->config, sizeof config) == 0);
     assert(copy->eos == model->eos && rf_str_equal(copy->template_source, model->template_source));
     rf_model_close(copy);

@@ -82,41 +82,40 @@ static bool check_recurrent_layers(const rf_model_config *c, const rf_gguf_metad
 
 /* Keys with a value for each layer */
 
-/* These have one number, or a list if the layers differ. */
+/* These settings have one number, or a list if the layers differ. Each is an int in both structs. */
 static const struct {
-    const char *key;
-    size_t offset; /* of an int in rf_layer_spec */
+    size_t in_config, in_layer_spec;
 } layer_sizes[] = {
-    {"attention.head_count", offsetof(rf_layer_spec, n_heads)},
-    {"attention.head_count_kv", offsetof(rf_layer_spec, n_kv_heads)},
-    {"feed_forward_length", offsetof(rf_layer_spec, ffn_size)},
+    {offsetof(rf_model_config, n_heads), offsetof(rf_layer_spec, n_heads)},
+    {offsetof(rf_model_config, n_kv_heads), offsetof(rf_layer_spec, n_kv_heads)},
+    {offsetof(rf_model_config, ffn_size), offsetof(rf_layer_spec, ffn_size)},
 };
 
-/* The index of a key in `layer_sizes`, or -1. */
-static int find_layer_size(const char *key)
+/* The index of a setting in `layer_sizes`, or -1. */
+static int find_layer_size(const rf_setting *setting)
 {
     for (int i = 0; i < (int)RF_COUNT(layer_sizes); i++)
-        if (strcmp(layer_sizes[i].key, key) == 0)
+        if (layer_sizes[i].in_config == setting->offset)
             return i;
     return -1;
 }
 
-static int size_in_layer(const rf_model_config *c, int which, int layer)
+static int size_in_layer(const rf_model_config *c, const rf_setting *setting, int layer)
 {
     rf_layer_spec spec = rf_layer_spec_of(c, layer);
-    if (!spec.ffn_size) /* a family with only experts may state their size as the FFN's */
-        spec.ffn_size = c->expert_size;
-    return *(const int *)((const char *)&spec + layer_sizes[which].offset);
+    return *(const int *)((const char *)&spec + layer_sizes[find_layer_size(setting)].in_layer_spec);
 }
 
 static bool check_layer_sizes(const rf_model_config *c, const rf_gguf_metadata *metadata, rf_error *err)
 {
-    for (int which = 0; which < (int)RF_COUNT(layer_sizes); which++) {
-        const char *key = layer_sizes[which].key;
-        for (int layer = 0; family_reads(c->arch, key) && layer < c->n_layers; layer++) {
-            double stated = rf_gguf_layer_setting(c, metadata, key, layer);
-            if (!isnan(stated) && stated != size_in_layer(c, which, layer))
-                return rf_setting_refuse_gguf(err, c, key);
+    for (int i = 0; rf_setting_at(c->arch, i); i++) {
+        const rf_setting *setting = rf_setting_at(c->arch, i);
+        if (!setting->gguf || find_layer_size(setting) < 0)
+            continue;
+        for (int layer = 0; layer < c->n_layers; layer++) {
+            double stated = rf_gguf_layer_setting(c, metadata, setting->gguf, layer);
+            if (!isnan(stated) && stated != size_in_layer(c, setting, layer))
+                return rf_setting_refuse_gguf(err, c, setting->gguf);
         }
     }
     return true;
@@ -203,7 +202,7 @@ static bool read_rope(rf_model_config *c, const rf_gguf_metadata *metadata, rf_e
 /* Of a list, it is the first layer's number. The family's own reader takes any others. */
 static double stated_number(const rf_model_config *c, const rf_gguf_metadata *metadata, const rf_setting *setting)
 {
-    if (find_layer_size(setting->gguf) >= 0)
+    if (find_layer_size(setting) >= 0)
         return rf_gguf_layer_setting(c, metadata, setting->gguf, 0);
     return setting->max ? rf_gguf_setting(c, metadata, setting->gguf) : nonzero_setting(c, metadata, setting->gguf);
 }
@@ -275,18 +274,18 @@ static void put_real(const rf_model_config *c, rf_gguf_header *header, const cha
     rf_gguf_put_f32(header, rf_gguf_key_of(c, suffix).text, (float)real);
 }
 
-static void put_layer_size(const rf_model_config *c, rf_gguf_header *header, int which)
+static void put_layer_size(const rf_model_config *c, rf_gguf_header *header, const rf_setting *setting)
 {
     bool differs = false;
     for (int layer = 1; layer < c->n_layers; layer++)
-        differs = differs || size_in_layer(c, which, layer) != size_in_layer(c, which, 0);
+        differs = differs || size_in_layer(c, setting, layer) != size_in_layer(c, setting, 0);
     if (!differs) {
-        put_size(c, header, layer_sizes[which].key, size_in_layer(c, which, 0));
+        put_size(c, header, setting->gguf, size_in_layer(c, setting, 0));
         return;
     }
-    rf_gguf_put_array(header, rf_gguf_key_of(c, layer_sizes[which].key).text, RF_GGUF_I32, c->n_layers);
+    rf_gguf_put_array(header, rf_gguf_key_of(c, setting->gguf).text, RF_GGUF_I32, c->n_layers);
     for (int layer = 0; layer < c->n_layers; layer++)
-        rf_gguf_put_i32_item(header, size_in_layer(c, which, layer));
+        rf_gguf_put_i32_item(header, size_in_layer(c, setting, layer));
 }
 
 static void put_pattern(const rf_model_config *c, rf_gguf_header *header)
@@ -303,8 +302,8 @@ static void put_settings(const rf_model_config *c, rf_gguf_header *header)
         const void *field = (const char *)c + setting->offset;
         if (!setting->gguf)
             continue;
-        if (find_layer_size(setting->gguf) >= 0)
-            put_layer_size(c, header, find_layer_size(setting->gguf));
+        if (find_layer_size(setting) >= 0)
+            put_layer_size(c, header, setting);
         else if (setting->max)
             put_size(c, header, setting->gguf, *(const int *)field);
         else

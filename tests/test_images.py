@@ -615,10 +615,25 @@ def test_compression_keeps_every_image(server, seed):
     assert reply["riffle"]["prefilled_tokens"] < reply["riffle"]["prompt_tokens"] / 2
 
 
+@pytest.mark.parametrize("turns_before", [0, 1])
+def test_a_question_with_an_image_is_read_whole_by_default(build, model, turns_before):
+    def path(server, *images, **riffle):
+        earlier = [message("user", *images, "Look."), {"role": "assistant", "content": "Yes."}] * turns_before
+        asked = message("user", document(0), *([] if earlier else images), FIRST)
+        return server.chat([*earlier, asked], max_tokens=1, riffle=riffle, **new_salt())["riffle"]["path"]
+
+    with serve(build, model, *EAGER) as server:
+        assert path(server) == "compressed"
+        assert path(server, png(64, 64)) == "full"
+        assert path(server, png(64, 64), query=FIRST) == "compressed"
+    with serve(build, model, "--context", 1536, *EAGER) as server:
+        assert path(server, png(64, 64)) == "compressed"
+
+
 def test_a_compressed_chat_is_prefilled_whole_in_the_background(build, model, server):
     messages = [message("user", *around_a_document(0))]
     with serve(build, model, *BIT_EXACT, *EAGER, "--background-prefill", "on") as idle:
-        first = ask_log_probs(idle, messages)
+        first = ask_log_probs(idle, messages, riffle={"query": FIRST})
         idle.wait_for_log("now cached")
         second = ask_log_probs(idle, follow_up(messages, first))
     assert first["riffle"]["path"] == "compressed" and second["riffle"]["background_prefill"] and work(second)[0] == 0

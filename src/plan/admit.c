@@ -40,7 +40,7 @@ bool rf_plan_admit(const rf_planner *planner, const rf_target *target, const rf_
     plan->may_stay_whole = !p.is_forced && rf_planning_fits(&p, p.sent);
 
     bool is_long = !plan->may_stay_whole || n_tokens >= planner->config.min_tokens;
-    if (is_long && rf_policy_decide(&p, NULL, true).outcome == RF_OUTCOME_COMPRESS) {
+    if (is_long && rf_policy_decide(&p, NULL, rf_planning_fits(&p, p.sent)).outcome == RF_OUTCOME_COMPRESS) {
         plan->question = rf_question_find(p.chat, request->compress.query, err);
         if (!plan->question)
             return false;

@@ -69,6 +69,17 @@ static bool is_huge_without_question(const facts *f)
            !rf_planning_fits(f->p, f->p->sent);
 }
 
+/* A screenshot of an error may be what says where to look, and no signal can read it. */
+static bool user_sent_an_image(const facts *f)
+{
+    explain(f, "an image may be part of the question (\"compress\": \"on\" or --compress on overrides that)");
+    const rf_chat *chat = f->p->chat;
+    for (int i = 0; i < chat->n_messages && !f->p->request->compress.query.n; i++)
+        if (chat->messages[i].role == RF_USER && chat->messages[i].n_images)
+            return true;
+    return false;
+}
+
 static bool has_little_new_text(const facts *f)
 {
     explain(f, "%d new tokens could be dropped, under the threshold of %d", f->pass->n_droppable,
@@ -142,6 +153,7 @@ static const struct {
     {uses_tools,               REQUEST, IN_AUTO, RF_OUTCOME_OVERFLOW,       RF_FALLBACK_TOOLS},
     {asks_about_whole_text,    REQUEST, IN_AUTO, RF_OUTCOME_NEEDS_ALL_TEXT, RF_FALLBACK_WHOLE_TASK},
     {is_huge_without_question, REQUEST, IN_AUTO, RF_OUTCOME_OVERFLOW,       RF_NOT_COUNTED},
+    {user_sent_an_image,       REQUEST, IN_AUTO, RF_OUTCOME_COMPRESS,       RF_NOT_COUNTED},
     {has_little_new_text,      PASS,    IN_AUTO, RF_OUTCOME_COMPRESS,       RF_NOT_COUNTED},
     {saves_little_time,        PASS,    IN_AUTO, RF_OUTCOME_COMPRESS,       RF_NOT_COUNTED},
     {has_no_question,          PASS,    IN_AUTO, RF_OUTCOME_KEEP_MOST,      RF_FALLBACK_NO_QUESTION},

@@ -83,13 +83,14 @@ static void on_progress(j_common_ptr jpeg)
     longjmp(d->escape, 1);
 }
 
-/* Where data is missing or garbled, libjpeg only warns and makes pixels up. Cameras' files often cause its other
- * warnings. */
+/* Where data is missing or garbled, libjpeg only warns and makes pixels up. The warnings that pass are about the
+ * markers, and cameras' files often cause them. */
 static void on_message(j_common_ptr jpeg, int level)
 {
     int code = jpeg->err->msg_code;
-    bool is_missing = code == JWRN_JPEG_EOF || code == JWRN_HIT_MARKER || code == JWRN_MUST_RESYNC;
-    if (level < 0 && (is_missing || code == JWRN_HUFF_BAD_CODE))
+    bool is_harmless = code == JWRN_EXTRANEOUS_DATA || code == JWRN_NOT_SEQUENTIAL || code == JWRN_BOGUS_PROGRESSION ||
+                       code == JWRN_JFIF_MAJOR || code == JWRN_ADOBE_XFORM;
+    if (level < 0 && !is_harmless)
         on_error(jpeg);
 }
 

@@ -57,6 +57,7 @@ static bool decode(rf_str file, rf_pixels *pixels, rf_error *err)
     config.output.is_external_memory = true;
     config.output.u.RGBA = (WebPRGBABuffer){pixels->rgb + start, (int)row_bytes, row_bytes * pixels->height - start};
     VP8StatusCode status = WebPDecode(frame.bitstream.bytes, frame.bitstream.size, &config);
+    WebPFreeDecBuffer(&config.output); /* it leaves external memory alone */
     if (status == VP8_STATUS_OUT_OF_MEMORY)
         return rf_fail_memory(err);
     if (status != VP8_STATUS_OK)

@@ -36,6 +36,12 @@ endif()
 include(vulkan.cmake)
 include(gpu.cmake)
 
+add_library(keep_libraries OBJECT keep_libraries.c)
+if(RIFFLE_SANITIZE STREQUAL "address")
+  target_sources(test_support INTERFACE $<TARGET_OBJECTS:keep_libraries>)
+  target_sources(riffle PRIVATE $<TARGET_OBJECTS:keep_libraries>)
+endif()
+
 # Other builds only compile the fuzz targets, which shows them to the linter.
 add_custom_target(fuzzers)
 set(stand_ins_dialects rf_exchange_send rf_exchange_stream rf_exchange_wanted rf_exchange_add_header rf_exchange_header

@@ -88,7 +88,7 @@ def tower():
 
 
 def write_folder(folder, config, shapes, tokenizer):
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     tensors = {name: np.full(shape, 0.1) for name, shape in shapes.items()}
     tiny_models.write_safetensors(folder / "model.safetensors", tensors, "F32")
     tiny_models.write_json(folder / "config.json", config)

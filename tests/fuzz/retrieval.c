@@ -85,8 +85,8 @@ static void open_models(void)
     rf_backend *be = rf_cpu_open(1, NULL, &err);
     embedders[DECODER] = rf_embedder_open(RF_TINY_MODELS "/qwen2", (rf_embedder_config){RF_POOLING_NONE, 16}, be, &err);
     embedders[ENCODER] =
-        rf_embedder_open(RF_TINY_MODELS "/fuzz-bert", (rf_embedder_config){RF_POOLING_MEAN, 0}, be, &err);
-    reranker = rf_reranker_open(RF_TINY_MODELS "/fuzz-bert", NULL, be, &err);
+        rf_embedder_open(RF_TINY_MODELS "/fuzz/bert", (rf_embedder_config){RF_POOLING_MEAN, 0}, be, &err);
+    reranker = rf_reranker_open(RF_TINY_MODELS "/fuzz/bert", NULL, be, &err);
     assert(embedders[DECODER] && embedders[ENCODER] && reranker && rf_reranker_place(reranker, &err));
 }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from model_seeds import bert, write_folder
 
-write_folder(Path(sys.argv[2], "fuzz-bert"), *bert())
+write_folder(Path(sys.argv[2], "fuzz/bert"), *bert())  # a level down, where no test takes it for a chat model
 
 LONG = "a aa, " * 12
 OPTIONS = {"dimensions": 2, "encoding_format": "base64", "embd_normalize": 2, "truncate_prompt_tokens": 5}

@@ -165,6 +165,12 @@ def write_gguf(folder, path):
     writer.close()
 
 
+def test_an_encoder_given_as_the_chat_model_is_told_its_option(riffle, minilm, tmp_path):
+    write_gguf(minilm, path := tmp_path / "mini.gguf")
+    for model in minilm, path:
+        assert "--embedding-model" in riffle("ask", "--model", model, "Hello?", fails=True).stderr
+
+
 def test_a_gguf_with_llama_servers_flags(build, server, minilm, tmp_path):
     write_gguf(minilm, path := tmp_path / "mini.gguf")
     want = embed(server, SHORT)

@@ -2,6 +2,7 @@
 #include "model/arch/arch.h"
 
 #include "base/macros.h"
+#include "model/encoder/encoder.h"
 
 /* clang-format off */
 #define FAMILIES(ROW)         \
@@ -46,7 +47,11 @@ const rf_arch *rf_arch_named(const char *name)
 
 static void explain_unknown(rf_str name, rf_error *err)
 {
-    if (name.n)
+    if (rf_encoder_is_family(name))
+        rf_error_set(
+            err, RF_ERR_UNSUPPORTED,
+            "it is an encoder, which writes no text; give it to riffle serve as --embedding-model or --reranker");
+    else if (name.n)
         rf_setting_refuse(err, "the architecture", name);
     else
         rf_error_set(err, RF_ERR_INPUT, "no architecture is named; check that this is a language model");

@@ -158,6 +158,14 @@ def test_all_outside_a_marked_paste_is_pinned(find, opening, closing):
     assert found["pins"][0] == f"{before}\n{opening}" and found["pins"][-1].endswith(f"{closing}\n{after}")
 
 
+@pytest.mark.parametrize("rule", "-=~")
+@pytest.mark.parametrize("title", ["Old mills", "Mühlenweg"])
+def test_two_underlined_headings_mark_no_paste(find, rule, title):
+    first, last = (f"{heading}\n{rule * 9}" for heading in (title, "New walls"))
+    (found,) = find([["user", "\n\n".join([filler(5, 2), first, A, last, filler(6, 2), QUESTION])]])
+    assert QUESTION in found["query"] and not any(rule * 9 in pin for pin in found["pins"])
+
+
 def test_a_stated_limit_is_looked_up_and_not_counted(find):
     limits = ["How many words may a title have at most?", "How many files can I upload?", "How often must I call?"]
     counts = ["How many words does this have?", "How many errors can you find?", "How many requests came in May?"]

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/regex.h"
+#include "base/utf8.h"
 #include "plan/question/layout.h"
 
 enum {
@@ -79,6 +80,18 @@ bool rf_pin_edges(rf_passages *pins, rf_str text, int message, rf_error *err)
            (text.n - last > RF_EDGE_BYTES || rf_passages_add(pins, message, last, text.n, err));
 }
 
+/* Whether the rule in `row` is exactly as wide as the line just above it, which makes that line a heading. */
+static bool underlines_heading(rf_str text, rf_span row, size_t rule_width)
+{
+    rf_span above = rf_layout_row_beside(text, row, -1);
+    if (!above.end || !rf_layout_shares_paragraph(text, above, -1))
+        return false;
+    size_t width = 0;
+    for (size_t at = above.start; at < above.end; width++)
+        rf_utf8_next(text, &at);
+    return width == rule_width;
+}
+
 /* Where the paste that `row` opens ends, if `row` is a tag, or a fence or rule that comes just once more. Otherwise 0.
  */
 static size_t end_of_frame(rf_str text, rf_span row)
@@ -95,7 +108,7 @@ static size_t end_of_frame(rf_str text, rf_span row)
         return last;
     }
     words.n = rf_builtin_regex_end(&fence, words);
-    if (words.n == RF_NOT_FOUND)
+    if (words.n == RF_NOT_FOUND || underlines_heading(text, row, words.n))
         return 0;
     last = rf_str_find(text, words, row.end);
     if (last == RF_NOT_FOUND || rf_str_find(text, words, last + words.n) != RF_NOT_FOUND)

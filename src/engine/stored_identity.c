@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "base/log.h"
 #include "model/load/fingerprint.h"
 #include "os/json_file.h"
 
@@ -52,6 +53,8 @@ uint64_t rf_stored_identity(const rf_model *model, const char *cache_dir)
     snprintf(stamp, sizeof stamp, "%016" PRIx64, stamp_of(&model->checkpoint->tensor_file));
 
     json_t *record = rf_record_read(path.text, VERSION, &problem), *copies = json_object_get(record, "copies");
+    if (problem.code)
+        rf_warn("ignoring %s, so this model's stored prompts may be prefilled again: %s", path.text, problem.message);
     uint64_t first = hash_at(record, "first"), hash = hash_at(copies, stamp);
     if (!hash) {
         hash = rf_checkpoint_hash_weights(model->checkpoint);

@@ -4,7 +4,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${failing_source}
 file(STRINGS ${failing_source} wrappers REGEX "^(FALLIBLE|WRAP)\\(")
 list(TRANSFORM wrappers REPLACE "^[A-Z]+\\([^,]+, ([A-Za-z0-9_]+),.*" "LINKER:--wrap=\\1")
 
-add_executable(failing_riffle ${PROJECT_SOURCE_DIR}/src/cli/main.c ${failing_source})
+add_executable(failing_riffle ${PROJECT_SOURCE_DIR}/src/cli/main.c ${failing_source} $<TARGET_OBJECTS:keep_libraries>)
 target_link_libraries(failing_riffle PRIVATE cli)
 target_link_options(failing_riffle PRIVATE ${wrappers})
 add_dependencies(test_programs failing_riffle)

@@ -158,6 +158,13 @@ def test_all_outside_a_marked_paste_is_pinned(find, opening, closing):
     assert found["pins"][0] == f"{before}\n{opening}" and found["pins"][-1].endswith(f"{closing}\n{after}")
 
 
+@pytest.mark.parametrize("label, fence", [("Doc", "```"), ("Doc", '"""'), ("Text:", "-----"), ("Text:", "~~~~~")])
+def test_a_label_as_wide_as_its_fence_is_no_heading(find, label, fence):
+    before, after = f"{filler(5, 2)}\n\n{label}\n{fence}", f"{fence}\n{QUESTION}"
+    (found,) = find([["user", "\n".join([before, A, after])]])
+    assert found["pins"][0] == before and found["pins"][-1].endswith(after)
+
+
 @pytest.mark.parametrize("rule", "-=~")
 @pytest.mark.parametrize("title", ["Old mills", "Mühlenweg"])
 def test_two_underlined_headings_mark_no_paste(find, rule, title):

@@ -34,6 +34,14 @@ int32_t rf_utf8_next(rf_str text, size_t *at)
     return n > 0 ? code_point : RF_REPLACEMENT_CHARACTER;
 }
 
+size_t rf_utf8_length(rf_str text)
+{
+    size_t n = 0;
+    for (size_t at = 0; at < text.n; n++)
+        rf_utf8_next(text, &at);
+    return n;
+}
+
 size_t rf_utf8_floor(rf_str text, size_t at)
 {
     for (int steps = 0; steps < 3 && at > 0 && at < text.n && is_continuation(text.p[at]); steps++)

@@ -10,6 +10,8 @@
 /* Returns the code point at `*at` and advances `*at` past it. A bad byte reads as U+FFFD. Needs *at < text.n. */
 int32_t rf_utf8_next(rf_str text, size_t *at);
 
+size_t rf_utf8_length(rf_str text); /* in code points */
+
 /* The start of the character that contains byte `at`, which may be text.n. */
 size_t rf_utf8_floor(rf_str text, size_t at);
 

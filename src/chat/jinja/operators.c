@@ -71,14 +71,6 @@ int rfj_compare(rfj_run *run, rfj_value a, rfj_value b)
     return order;
 }
 
-static size_t count_characters(rf_str s)
-{
-    size_t n = 0;
-    for (size_t at = 0; at < s.n; n++)
-        rf_utf8_next(s, &at);
-    return n;
-}
-
 rfj_items rfj_iterate(rfj_run *run, rfj_value v)
 {
     if (rfj_is_list(v))
@@ -104,7 +96,7 @@ rfj_items rfj_iterate(rfj_run *run, rfj_value v)
 size_t rfj_length(rfj_run *run, rfj_value v)
 {
     if (v.kind == RFJ_STRING)
-        return rfj_step(run, v.text.s.n * 4) ? count_characters(v.text.s) : 0;
+        return rfj_step(run, v.text.s.n * 4) ? rf_utf8_length(v.text.s) : 0;
     if (rfj_is_list(v) || v.kind == RFJ_DICT || v.kind == RFJ_LOOP)
         return v.list.n;
     if (v.kind != RFJ_UNDEFINED)

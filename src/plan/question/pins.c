@@ -80,16 +80,15 @@ bool rf_pin_edges(rf_passages *pins, rf_str text, int message, rf_error *err)
            (text.n - last > RF_EDGE_BYTES || rf_passages_add(pins, message, last, text.n, err));
 }
 
-/* Whether the rule in `row` is exactly as wide as the line just above it, which makes that line a heading. */
-static bool underlines_heading(rf_str text, rf_span row, size_t rule_width)
+/* Whether the `rule` in `row` is exactly as wide as the line just above it, which makes that line a heading. A line
+ * that ends with a colon is a paste's label, whatever its width. */
+static bool underlines_heading(rf_str text, rf_span row, rf_str rule)
 {
     rf_span above = rf_layout_row_beside(text, row, -1);
-    if (!above.end || !rf_layout_shares_paragraph(text, above, -1))
+    if (!strchr("-=~", rule.p[0]) || !above.end || !rf_layout_shares_paragraph(text, above, -1))
         return false;
-    size_t width = 0;
-    for (size_t at = above.start; at < above.end; width++)
-        rf_utf8_next(text, &at);
-    return width == rule_width;
+    rf_str title = rf_str_trim(rf_str_slice(text, above.start, above.end));
+    return rf_utf8_length(title) == rule.n && title.p[title.n - 1] != ':';
 }
 
 /* Where the paste that `row` opens ends, if `row` is a tag, or a fence or rule that comes just once more. Otherwise 0.
@@ -108,7 +107,7 @@ static size_t end_of_frame(rf_str text, rf_span row)
         return last;
     }
     words.n = rf_builtin_regex_end(&fence, words);
-    if (words.n == RF_NOT_FOUND || underlines_heading(text, row, words.n))
+    if (words.n == RF_NOT_FOUND || underlines_heading(text, row, words))
         return 0;
     last = rf_str_find(text, words, row.end);
     if (last == RF_NOT_FOUND || rf_str_find(text, words, last + words.n) != RF_NOT_FOUND)

@@ -56,6 +56,11 @@ static json_t *parse_file(const char *path, rf_error *err)
     return value;
 }
 
+bool rf_record_fail_damaged(rf_error *err)
+{
+    return rf_fail(err, RF_ERR_INPUT, "it is damaged");
+}
+
 json_t *rf_record_read(const char *path, int version, rf_error *err)
 {
     *err = (rf_error){0};
@@ -68,9 +73,21 @@ json_t *rf_record_read(const char *path, int version, rf_error *err)
     if (found > version)
         rf_error_set(err, RF_ERR_UNSUPPORTED, "it is from a later version of riffle");
     else if (record || err->code == RF_ERR_INPUT)
-        rf_error_set(err, RF_ERR_INPUT, "it is damaged");
+        rf_record_fail_damaged(err);
     json_decref(record);
     return NULL;
+}
+
+bool rf_record_unpack(json_t *value, rf_error *err, const char *format, ...)
+{
+    json_error_t problem;
+    va_list arguments;
+    va_start(arguments, format);
+    int failed = json_vunpack_ex(value, &problem, 0, format, arguments);
+    va_end(arguments);
+    if (!failed)
+        return true;
+    return json_error_code(&problem) == json_error_out_of_memory ? rf_fail_memory(err) : rf_record_fail_damaged(err);
 }
 
 bool rf_record_is_replaceable(const char *path, int version, rf_error *err)

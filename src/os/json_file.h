@@ -14,6 +14,12 @@ bool rf_json_read_text(const char *path, rf_buf *text, rf_error *err);
  * cannot be used, in words that can follow "ignoring PATH: ". RF_ERR_UNSUPPORTED means a later version. */
 json_t *rf_record_read(const char *path, int version, rf_error *err);
 
+/* Reads fields of a record as json_unpack does. It fails with RF_ERR_MEMORY, or as rf_record_read does on damage. */
+bool rf_record_unpack(json_t *value, rf_error *err, const char *format, ...);
+
+/* Returns false, with the error of a record that is damaged. */
+bool rf_record_fail_damaged(rf_error *err);
+
 /* Whether `path` may be overwritten: it does not exist, is damaged, or is not from a later version. */
 bool rf_record_is_replaceable(const char *path, int version, rf_error *err);
 

@@ -153,12 +153,10 @@ static bool parse_record(record *r, json_t *root, uint64_t key, rf_error *err)
     const char *options_hash, *check, *defaults_hash = "0";
     int is_ambiguous = false;
     json_t *passages;
-    json_error_t problem;
-    if (json_unpack_ex(root, &problem, 0, "{s:i, s:F, s:s, s:o, s:s, s?s, s?b}", "messages", &selection->n_messages,
-                       "keep", &selection->keep, "wish", &options_hash, "passages", &passages, "check", &check,
-                       "defaults", &defaults_hash, "ambiguous", &is_ambiguous) != 0)
-        return json_error_code(&problem) == json_error_out_of_memory ? rf_fail_memory(err)
-                                                                     : rf_fail(err, RF_ERR_INPUT, "it is damaged");
+    if (!rf_record_unpack(root, err, "{s:i, s:F, s:s, s:o, s:s, s?s, s?b}", "messages", &selection->n_messages, "keep",
+                          &selection->keep, "wish", &options_hash, "passages", &passages, "check", &check, "defaults",
+                          &defaults_hash, "ambiguous", &is_ambiguous))
+        return false;
     r->options_hash = strtoull(options_hash, NULL, 16);
     r->defaults_hash = strtoull(defaults_hash, NULL, 16);
     r->is_ambiguous = is_ambiguous;
@@ -174,7 +172,7 @@ static bool parse_record(record *r, json_t *root, uint64_t key, rf_error *err)
             return false;
     }
     if (strtoull(check, NULL, 16) != checksum(r, key))
-        return rf_fail(err, RF_ERR_INPUT, "it is damaged");
+        return rf_record_fail_damaged(err);
     return true;
 }
 

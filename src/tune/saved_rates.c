@@ -88,7 +88,7 @@ static bool apply(rf_instance *instance, const json_t *tuning, rf_error *err)
 {
     const json_t *results = json_object_get(tuning, "results"), *prefill = json_object_get(results, "prefill");
     if (!median_of(prefill))
-        return rf_fail(err, RF_ERR_INPUT, "it is damaged");
+        return rf_record_fail_damaged(err);
     const char *date = json_string_value(condition_of(prefill, "date"));
     rf_buf used = {0};
     rf_prefill_rate_assume(&instance->scheduler.prefill_rate, median_of(prefill));

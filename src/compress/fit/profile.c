@@ -37,22 +37,34 @@ static bool parse_heads(rf_heads *heads, json_t *list, const rf_model_config *co
     return true;
 }
 
-static bool parse_profile(rf_profile *profile, json_t *root, const rf_model *drafter)
+static bool parse_profile(rf_profile *profile, json_t *root, const rf_model *drafter, rf_error *err)
 {
     double lift;
     json_t *heads, *weights = NULL;
-    if (json_unpack(root, "{s:o, s:F, s?o}", "heads", &heads, "lift", &lift, "weights", &weights) ||
-        (drafter && !parse_heads(&profile->heads, heads, &drafter->config)))
+    if (!rf_record_unpack(root, err, "{s:o, s:F, s?o}", "heads", &heads, "lift", &lift, "weights", &weights))
         return false;
+    if (drafter && !parse_heads(&profile->heads, heads, &drafter->config))
+        return rf_record_fail_damaged(err);
     profile->heads.lift = (float)lift;
     profile->tuned = weights != NULL;
     for (rf_feature feature = 0; weights && feature < RF_N_FEATURES; feature++) {
         double weight;
-        if (json_unpack(weights, "{s:F}", rf_feature_name(feature), &weight) || weight < 0 || weight > MAX_WEIGHT)
+        if (!rf_record_unpack(weights, err, "{s:F}", rf_feature_name(feature), &weight))
             return false;
+        if (weight < 0 || weight > MAX_WEIGHT)
+            return rf_record_fail_damaged(err);
         profile->weights.of[feature] = (float)weight;
     }
     return true;
+}
+
+/* On failure, `err` is as rf_record_read leaves it. */
+static bool read_profile(rf_profile *profile, const char *path, const rf_model *drafter, rf_error *err)
+{
+    json_t *root = rf_record_read(path, VERSION, err);
+    bool ok = root && parse_profile(profile, root, drafter, err);
+    json_decref(root);
+    return ok;
 }
 
 rf_profile rf_profile_load(const char *cache_dir, const rf_model *drafter)
@@ -66,9 +78,7 @@ rf_profile rf_profile_load(const char *cache_dir, const rf_model *drafter)
     rf_path path;
     if (!rf_profile_path(&path, cache_dir, drafter, &err))
         return initial;
-    json_t *root = rf_record_read(path.text, VERSION, &err);
-    bool ok = root && (parse_profile(&saved, root, drafter) || rf_fail(&err, RF_ERR_INPUT, "it is damaged"));
-    json_decref(root);
+    bool ok = read_profile(&saved, path.text, drafter, &err);
     if (!ok && err.code)
         rf_warn("ignoring %s: %s", path.text, err.message);
     return ok ? saved : initial;
@@ -89,22 +99,17 @@ static json_t *profile_json(const rf_profile *profile)
     return rf_json_with(fields, "weights", weights);
 }
 
-/* Reads the file again, since a tuned profile that was unreadable at the start must not be overwritten. */
-static bool is_tuned(const char *path, const rf_model *drafter)
-{
-    rf_profile saved = {0};
-    json_t *root = rf_record_read(path, VERSION, &(rf_error){0});
-    bool tuned = root && parse_profile(&saved, root, drafter) && saved.tuned;
-    json_decref(root);
-    return tuned;
-}
-
 bool rf_profile_save(const rf_profile *profile, const char *cache_dir, const rf_model *drafter, rf_error *err)
 {
     rf_path path;
     if (!rf_profile_path(&path, cache_dir, drafter, err))
         return false;
-    if (!profile->tuned && is_tuned(path.text, drafter))
-        return true;
+    if (!profile->tuned) { /* a tuned profile must not be overwritten, even if it could not be read at the start */
+        rf_profile saved = {0};
+        if (read_profile(&saved, path.text, drafter, err) && saved.tuned)
+            return true;
+        if (err->code == RF_ERR_MEMORY || err->code == RF_ERR_IO)
+            return false;
+    }
     return rf_record_write(path.text, VERSION, profile_json(profile), err);
 }

@@ -3,7 +3,7 @@
 import pytest
 from mock_upstream import Call, Upstream, count_tokens, fail, front
 from proxying import CHAT, HELLO, LLAMA, OLLAMA, ON, VLLM, fixtures
-from test_plan import FACTS, FIRST, TOOLS, paste
+from test_plan import FACTS, FIRST, TOOLS, document, paste, user
 
 pair, upstream, server = fixtures()
 
@@ -20,6 +20,36 @@ def test_a_prompt_is_fitted_to_the_context(build, pages, flags, bytes_per_token)
         assert server.chat(messages, 400, model="big", tools=TOOLS)["error"]["code"] == "context_length_exceeded"
         server.chat(paste(6, paragraphs=8), model="big", max_tokens=9999, riffle={"keep": 0.5, "compress": "on"})
         assert 700 < upstream.last["max_tokens"] < 1400
+
+
+@pytest.mark.parametrize("options", [{}, {"keep": 0.3}, {"compress": "on"}])
+def test_a_look_up_gets_its_passage_or_the_overflow_error(build, options):
+    """The system prompt grows until it fills the context."""
+    fact = "The harbour wall was repaired in 1950, " + "and then again, " * 12 + "by the same masons."
+    question = user(f"{document(1, 30)}\n\n{fact}\n\n{document(2, 30)}\n\n{FIRST}".replace(FACTS[FIRST], ""))
+    errors = []
+    with Upstream() as upstream, front(build, upstream, flags=("--context", 1500)) as server:
+        for n_words in range(500, 1100, 12):
+            messages = [{"role": "system", "content": "calm " * n_words}, question]
+            reply = server.request(CHAT, {"messages": messages, "max_tokens": 10, "riffle": options})
+            if reply.status == 200:
+                assert fact in upstream.last["messages"][-1]["content"] and not errors
+            else:
+                assert reply.json["error"]["code"] == "context_length_exceeded"
+                errors.append(reply.json["error"]["message"])
+    assert 0 < len(errors) < 45 and "leaves no room" in errors[0] and "too long by itself" in errors[-1]
+
+
+@pytest.mark.parametrize("n_paragraphs, path", [(3, "compressed"), (40, "pieces")])
+def test_a_named_section_is_read_whole(build, n_paragraphs, path):
+    sizes = {1: 60, 2: n_paragraphs, 3: 60}
+    text = "\n\n".join(f"# Chapter {i}\n\n{document(i, n)}" for i, n in sizes.items())
+    messages = [user(f"{text}\n\nWhat stood beside the mill in chapter 2?")]
+    with Upstream() as upstream, front(build, upstream, flags=("--context", 2000)) as server:
+        assert server.chat(messages, max_tokens=10)["riffle"]["path"] == path
+        assert path == "pieces" or document(2, n_paragraphs) in upstream.last["messages"][0]["content"]
+        forced = server.chat(messages, max_tokens=10, riffle={"compress": "on"})["riffle"]
+        assert forced["path"] == "compressed" and (path == "compressed" or "evidence did not fit" in forced["reason"])
 
 
 @pytest.mark.parametrize("pages, shown, choice", [(LLAMA, ["b"], "required"), (VLLM, ["a", "b"], None)])

@@ -214,6 +214,25 @@ int rf_kept_tokens(const rf_scores *scores, const rf_spans *kept)
     return n_tokens;
 }
 
+rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept)
+{
+    rf_left_out left_out = {0};
+    const rf_unit *best = NULL;
+    size_t span = 0;
+    for (const rf_unit *unit = scores->units; unit < scores->units + scores->n_units; unit++) {
+        if (unit->reason < RF_REASON_HOP)
+            continue;
+        bool is_missing = !rf_unit_kept(unit, kept, &span);
+        left_out.n_tokens += is_missing ? unit->n_tokens : 0;
+        left_out.has_named |= is_missing && unit->reason >= RF_REASON_SECTION;
+        if (!best || unit->score > best->score) {
+            best = unit;
+            left_out.has_best = is_missing;
+        }
+    }
+    return left_out;
+}
+
 /* The marker has a line to itself if the gap begins or ends with one. */
 static void put_marker(rf_buf *out, rf_str text, rf_span within, rf_span gap)
 {

@@ -24,6 +24,15 @@ bool rf_select_missing(const rf_scores *scores, const rf_spans *served, int max_
 
 int rf_kept_tokens(const rf_scores *scores, const rf_spans *kept); /* without the markers */
 
+/* The evidence that a selection lacks, not counting mere context. */
+typedef struct {
+    int n_tokens;
+    bool has_best;  /* its unit with the highest score is among that */
+    bool has_named; /* so is part of a section or of the records that the question names */
+} rf_left_out;
+
+rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept);
+
 /* Whether the unit is in `kept`. Call it for the units in order; `*span` is a cursor that starts at 0. */
 bool rf_unit_kept(const rf_unit *unit, const rf_spans *kept, size_t *span);
 

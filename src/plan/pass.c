@@ -3,7 +3,6 @@
 #include "base/log.h"
 #include "base/macros.h"
 #include "compress/evidence/records.h"
-#include "compress/select.h"
 #include "compress/trace.h"
 #include "os/clock.h"
 #include "plan/client_pins.h"
@@ -151,7 +150,7 @@ static bool adopt_spans(const rf_pass *pass, rf_planning *p, const rf_spans *kep
 
 /* The scorer counts neither in the target's tokens nor the template's markup, so the budget is lowered for as long as
  * the prompt comes out too long. The last try keeps only the pins. */
-bool rf_pass_select(const rf_pass *pass, rf_planning *p, double share, int max_tokens, rf_error *err)
+bool rf_pass_select(rf_pass *pass, rf_planning *p, double share, int max_tokens, rf_error *err)
 {
     enum { N_TRIES = 8 };
     double budget = (share ? share : 1) * pass->scores->n_tokens;
@@ -168,6 +167,7 @@ bool rf_pass_select(const rf_pass *pass, rf_planning *p, double share, int max_t
         budget = RF_MIN(budget, rf_kept_tokens(pass->scores, &kept));
         budget *= 0.97 * (max_tokens - pass->n_floor) / n_kept;
     }
+    pass->left_out = rf_evidence_left_out(pass->scores, &kept);
     free(pins.items);
     free(kept.items);
     return ok;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compress/segment/segments.h"
+#include "compress/select.h"
 #include "plan/droppable.h"
 #include "plan/planning.h"
 
@@ -24,6 +25,9 @@ typedef struct {
     /* After rf_pass_score: */
     rf_scores *scores; /* NULL if scoring failed altogether */
     rf_error failure;  /* set if it did, or if one signal broke */
+
+    /* After rf_pass_select: */
+    rf_left_out left_out;
 } rf_pass;
 
 void rf_pass_free(rf_pass *pass);
@@ -39,4 +43,4 @@ bool rf_pass_score(rf_pass *pass, rf_planning *p, rf_error *err);
 
 /* Makes the selection the best `share` of the parts, or their evidence if `share` is 0. It keeps less if the prompt
  * would have more than `max_tokens`. */
-bool rf_pass_select(const rf_pass *pass, rf_planning *p, double share, int max_tokens, rf_error *err);
+bool rf_pass_select(rf_pass *pass, rf_planning *p, double share, int max_tokens, rf_error *err);

@@ -75,4 +75,5 @@ static inline rf_uncached rf_planning_uncached(const rf_planning *p, const rf_pr
 /* Returns false, with RF_ERR_OVERFLOW. `why` is a clause that says why compression is no remedy. */
 bool rf_planning_fail_overflow(const rf_planning *p, const char *why, rf_error *err);
 
-#define RF_PINS_TOO_LONG "what must be kept (system text, tools, images, the request and pins) is too long by itself"
+#define RF_PINS "what must be kept (system text, tools, images, the request and pins)"
+#define RF_PINS_TOO_LONG RF_PINS " is too long by itself"

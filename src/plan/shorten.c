@@ -8,6 +8,8 @@
 /* A prompt that is compressed to fit takes at most this share of its room, and leaves the rest to later turns. */
 static const double SHARE_OF_ROOM = 0.75;
 
+enum { LEAST_ROOM_TOKENS = 256 };
+
 /* A scoring model that the user named and that is broken fails the pass. One that is absent only drops out. */
 static void check_scoring_model(const rf_planning *p, rf_pass *pass)
 {
@@ -71,23 +73,50 @@ static void report_compressed(rf_planning *p, const rf_pass *pass, double share,
     rf_buf_free(&evidence);
 }
 
+/* The least room for evidence that an answer can be trusted with: a passage or two. */
+static int least_room(const rf_planning *p)
+{
+    return RF_MIN(LEAST_ROOM_TOKENS, p->max_prompt / 8);
+}
+
 /* The longest that the prompt may be after the pass. */
 static int max_tokens_after(const rf_planning *p, const rf_pass *pass, bool fits)
 {
     int n_room = p->max_prompt - pass->n_floor;
-    if (!fits)
-        n_room = RF_MAX((int)(SHARE_OF_ROOM * p->max_prompt) - pass->n_floor, n_room / 2);
-    return pass->n_floor + n_room;
+    if (fits || n_room < 2 * least_room(p))
+        return p->max_prompt;
+    return RF_MAX((int)(SHARE_OF_ROOM * p->max_prompt), pass->n_floor + n_room / 2);
 }
 
-static bool select_from(rf_planning *p, const rf_pass *pass, const rf_decision *decision, bool fits, rf_error *err)
+/* Deals with evidence that was left out for lack of room. Mostly that is the weakest, and the report says so. */
+static bool handle_left_out(rf_planning *p, const rf_pass *pass, rf_error *err)
+{
+    int n_room = p->max_prompt - pass->n_floor;
+    if (n_room < 0)
+        return rf_planning_fail_overflow(p, RF_PINS_TOO_LONG, err);
+    if (pass->left_out.has_best || n_room < least_room(p))
+        return rf_planning_fail_overflow(p, RF_PINS " leaves no room for the passages that answer the question", err);
+
+    rf_decision decision = {RF_OUTCOME_NEEDS_ALL_TEXT,
+                            .why = "the section or records that the question names do not fit"};
+    if (pass->left_out.has_named && !p->is_forced && !pass->share && rf_split_applies(p, &decision))
+        return rf_split_hand_over(p, &decision, err);
+    rf_report_note(&p->report, "%d tokens of the evidence did not fit", pass->left_out.n_tokens);
+    return true;
+}
+
+static bool select_from(rf_planning *p, rf_pass *pass, const rf_decision *decision, bool fits, rf_error *err)
 {
     double share = choose_share(p, pass, decision->outcome);
-    if (!rf_pass_select(pass, p, share, max_tokens_after(p, pass, fits), err))
+    int max_tokens = max_tokens_after(p, pass, fits);
+    if (!rf_pass_select(pass, p, share, max_tokens, err))
         return false;
     report_compressed(p, pass, share, fits);
     rf_policy_warn_of_missing_text(p, decision);
-    return true;
+
+    bool is_look_up = decision->outcome == RF_OUTCOME_COMPRESS && pass->scores->verdict == RF_VERDICT_FOCUSED;
+    bool lacks_room = !fits && (!share || pass->n_floor + share * pass->n_droppable > max_tokens);
+    return !(is_look_up && lacks_room && pass->left_out.n_tokens) || handle_left_out(p, pass, err);
 }
 
 /* Goes back no further than it must: to the new text, or else to all the long turns, or else to the short ones too. */

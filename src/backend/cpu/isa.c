@@ -114,6 +114,7 @@ static const rf_isa isas[] = {{"portable", "portable C", always, KERNELS(portabl
 #endif
 
 rf_grids rf_cpu_grids;
+bool rf_cpu_prefetches_in_order;
 
 static void expand_grid(void *out, const uint16_t *grid, size_t n_entries, const uint8_t *levels, int bits)
 {
@@ -139,10 +140,18 @@ static void expand_grids(void)
     expand_grid(rf_cpu_grids.iq3_s, iq3_s, RF_COUNT(iq3_s), iq3_s_levels, 4);
 }
 
+static void prepare_kernels(void)
+{
+    expand_grids();
+#if defined(__x86_64__)
+    rf_cpu_prefetches_in_order = read_cpuid(0, 0).b == signature_AMD_ebx;
+#endif
+}
+
 const rf_isa *rf_isa_get(int index)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, expand_grids);
+    pthread_once(&once, prepare_kernels);
     for (size_t i = 0; i < RF_COUNT(isas); i++)
         if (isas[i].usable() && index-- == 0)
             return &isas[i];

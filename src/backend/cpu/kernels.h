@@ -30,10 +30,11 @@ static inline void rf_prefetch(const void *from, size_t n_bytes)
         __builtin_prefetch((const char *)from + at);
 }
 
-/* A matmul of up to RF_STREAMING_ROWS rows is bound by memory, and a core gets more bandwidth from several pages at
- * once than from one. So it prefetches each aligned window of RF_STREAMS pages as that many streams, a line from each
- * in turn.
- */
+/* A matmul of up to RF_STREAMING_ROWS rows is bound by memory, and a Xeon core gets more bandwidth from several pages
+ * at once than from one. So it prefetches each aligned window of RF_STREAMS pages as that many streams, a line from
+ * each in turn. That is a fifth slower on Zen 5, so AMD's processors prefetch the window in order. */
+extern bool rf_cpu_prefetches_in_order; /* set by rf_isa_get */
+
 enum {
     RF_STREAMING_ROWS = 16,
     RF_STREAMS = 4,

@@ -144,6 +144,10 @@ static const uint8_t *prefetch_address(const unit *u, const rf_cpu_weight *w, co
 /* Prefetches what the kernels will not: the lines from `start` on whose turn has passed. */
 static void start_streams(const uint8_t *start)
 {
+    if (rf_cpu_prefetches_in_order) {
+        rf_prefetch(start, PREFETCH_BYTES);
+        return;
+    }
     const uint8_t *next_window = window_of(start) + RF_WINDOW_BYTES;
     rf_prefetch(start, next_window - start);
     for (const uint8_t *at = next_window; at < start + PREFETCH_BYTES; at += RF_STREAMS * RF_CACHE_LINE)

@@ -79,11 +79,11 @@ INLINE void add_block(float *sums, const rf_fixed_block *x, int n_rows, words w[
     }
 }
 
-INLINE void multiply_blocks(rf_fixed_job job, rf_type type)
+INLINE void multiply_blocks(rf_fixed_job job, rf_type type, bool in_streams)
 {
     for (int i = 0; i < job.n_fixed_blocks;
          i++, job.x += job.n_rows, job.strip += BLOCK_BYTES, job.ahead += BLOCK_BYTES) {
-        prefetch_weights(job.ahead, BLOCK_BYTES, job.n_rows);
+        prefetch_weights(job.ahead, BLOCK_BYTES, in_streams);
         for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
             words w[VECTORS][PAIRS];
             UNROLLED
@@ -98,12 +98,20 @@ INLINE void multiply_blocks(rf_fixed_job job, rf_type type)
     }
 }
 
+INLINE void multiply_type(const rf_fixed_job *job, rf_type type)
+{
+    if (uses_streams(job->n_rows))
+        multiply_blocks(*job, type, true);
+    else
+        multiply_blocks(*job, type, false);
+}
+
 static void multiply(const rf_fixed_job *job, rf_type type)
 {
     if (type == RF_F16)
-        multiply_blocks(*job, RF_F16);
+        multiply_type(job, RF_F16);
     else
-        multiply_blocks(*job, RF_BF16);
+        multiply_type(job, RF_BF16);
 }
 
 static void scale_back(float *sums, int n_rows, const rf_row_scales *scales)

@@ -83,7 +83,7 @@ INLINE void unpack_rows(unpacked *w, const uint8_t *block, int first, int j, unp
 /* The single-row path. One row cannot amortise unpacking, which for the K-quants takes longer than the dot products.
  * Unrolling a block's groups makes their shifts constant and lets them share the decoding of scales. */
 INLINE void multiply_one(float *sums, const rf_q8_group *x, const uint8_t *block, int n_groups, const uint8_t *ahead,
-                         unpacker *unpack, format f)
+                         bool in_streams, unpacker *unpack, format f)
 {
     const int n_rows = VECTORS * LANES, step_bytes = f.block_bytes * n_rows / f.block_groups;
     for (int g = 0; g < n_groups; g += f.block_groups, x += f.block_groups, block += f.block_bytes * RF_STRIP)
@@ -95,7 +95,7 @@ INLINE void multiply_one(float *sums, const rf_q8_group *x, const uint8_t *block
                 unpacked w[VECTORS];
                 /* stops the compiler from issuing a block's prefetches in one burst, which stalls */
                 __asm__ volatile("");
-                prefetch_weights(ahead + j * step_bytes, step_bytes, 1);
+                prefetch_weights(ahead + j * step_bytes, step_bytes, in_streams);
                 unpack_rows(w, block, first, j, unpack);
                 add_group(row_sums, x + j, 1, w, f);
             }
@@ -104,16 +104,16 @@ INLINE void multiply_one(float *sums, const rf_q8_group *x, const uint8_t *block
 }
 
 INLINE void multiply(float *sums, const rf_q8_group *x, int n_rows, const uint8_t *strip, int n_groups,
-                     const uint8_t *ahead, unpacker *unpack, format f)
+                     const uint8_t *ahead, bool in_streams, unpacker *unpack, format f)
 {
     if (n_rows == 1 && f.block_groups > 1 && f.bits <= 6 && LANES > 4) {
-        multiply_one(sums, x, strip, n_groups, ahead, unpack, f);
+        multiply_one(sums, x, strip, n_groups, ahead, in_streams, unpack, f);
         return;
     }
     const int group_bytes = f.block_bytes * RF_STRIP / f.block_groups;
     for (unsigned g = 0; g < (unsigned)n_groups; g++, x += n_rows, ahead += group_bytes) {
         const uint8_t *block = strip + (size_t)(g / f.block_groups) * f.block_bytes * RF_STRIP;
-        prefetch_weights(ahead, group_bytes, n_rows);
+        prefetch_weights(ahead, group_bytes, in_streams);
         for (int first = 0; first < RF_STRIP; first += VECTORS * LANES) {
             unpacked w[VECTORS];
             unpack_rows(w, block, first, (int)(g % f.block_groups), unpack);
@@ -157,7 +157,11 @@ INLINE void multiply(float *sums, const rf_q8_group *x, int n_rows, const uint8_
     static void multiply_##name(float *sums, const rf_q8_group *x, int n_rows, const uint8_t *strip, int n_groups, \
                                 const uint8_t *ahead)                                                              \
     {                                                                                                              \
-        multiply(sums, x, n_rows, strip, n_groups, ahead, name, (format){sizeof(rf_block_##name), __VA_ARGS__});   \
+        const format f = {sizeof(rf_block_##name), __VA_ARGS__};                                                   \
+        if (uses_streams(n_rows))                                                                                  \
+            multiply(sums, x, n_rows, strip, n_groups, ahead, true, name, f);                                      \
+        else                                                                                                       \
+            multiply(sums, x, n_rows, strip, n_groups, ahead, false, name, f);                                     \
     }
 #define LIST(id, name, ...) [id] = multiply_##name,
 

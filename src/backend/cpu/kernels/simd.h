@@ -115,10 +115,16 @@ INLINE void prefetch_fixed(const uint8_t *from, int n_bytes)
         __builtin_prefetch(from + at);
 }
 
-/* The same for the weights of a matmul of `n_rows`. */
-INLINE void prefetch_weights(const uint8_t *from, int n_bytes, int n_rows)
+/* Whether a matmul of `n_rows` prefetches its weights in streams. A kernel is compiled once for each answer, since a
+ * branch in its loop would cost most of the gain. */
+INLINE bool uses_streams(int n_rows)
 {
-    if (n_rows > RF_STREAMING_ROWS) {
+    return n_rows <= RF_STREAMING_ROWS && !rf_cpu_prefetches_in_order;
+}
+
+INLINE void prefetch_weights(const uint8_t *from, int n_bytes, bool in_streams)
+{
+    if (!in_streams) {
         prefetch_fixed(from, n_bytes);
         return;
     }

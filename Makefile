@@ -30,7 +30,7 @@ endif
 BUILD_PACKAGES = build-essential ca-certificates cmake pkg-config libcurl4-openssl-dev libedit-dev libjansson-dev \
 	libmicrohttpd-dev libpcre2-dev libssl-dev libuchardet-dev libutf8proc-dev libxxhash-dev \
 	libjpeg-dev libpng-dev libwebp-dev zlib1g-dev glslang-tools libvulkan-dev
-SERVER_TESTS = cache dashboard dialects embeddings http images isolation routes server soak switching upstream_*
+SERVER_TESTS = cache dashboard dialects embeddings http image_files images isolation routes server soak switching upstream_*
 C_FILES = $(shell find src tests bench packaging -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: all configure install package demo test test-gpu test-programs lint fuzz sanitize oracle benches clean

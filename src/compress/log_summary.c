@@ -4,7 +4,9 @@
 #include <math.h>
 
 #include "base/macros.h"
+#include "base/regex.h"
 #include "base/utf8.h"
+#include "compress/segment/lines.h"
 #include "compress/signals/terms.h"
 
 enum {
@@ -71,13 +73,47 @@ static bool is_log_line(rf_str line)
     return !is_markup && !is_sentence && !rf_str_ends(line, ";") && !rf_str_ends(line, ",");
 }
 
+/* The table that the line is the header of. A log that was exported as a table does not count, nor does one whose lines
+ * all have the same separators. */
+static rf_table table_headed_by(const rf_log_templates *log, int line)
+{
+    static rf_builtin_regex log_column = {.source = "\\b(?:(?:log_?)?level(?:name)?|severity)\\b"};
+    if (is_common(template_of(log, line)))
+        return (rf_table){0};
+    rf_table table = rf_table_at(log->text, log->lines.items[line].span.start);
+    if (!table.found || rf_builtin_regex_in(&log_column, rf_log_line_text(log, line)))
+        return (rf_table){0};
+    bool continues_rows = line > 0 && rf_row_fits(table, rf_log_line_text(log, line - 1));
+    return table.separator && (table.n_separators < 2 || continues_rows) ? (rf_table){0} : table;
+}
+
+static bool is_row_of(rf_table table, rf_str line)
+{
+    if (table.separator)
+        return rf_row_fits(table, line);
+    return memchr(line.p, '|', line.n) || !(rf_line_blank(line) || rf_line_is_log(line));
+}
+
+/* The line after the table's last row. A quoted field may take a few lines, which do not look like rows. */
+static int end_of_table(const rf_log_templates *log, int header, rf_table table)
+{
+    enum { MAX_FIELD_LINES = 8 };
+    int end = header + 1, max_gap = table.separator ? MAX_FIELD_LINES : 0;
+    for (int line = end; line < (int)log->lines.n && line - end <= max_gap; line++)
+        if (is_row_of(table, rf_log_line_text(log, line)))
+            end = line + 1;
+    return end;
+}
+
 bool rf_log_is_repetitive(const rf_log_templates *log)
 {
     size_t n_repeated_bytes = 0;
-    for (int line = 0; line < (int)log->lines.n; line++) {
+    for (int line = 0; line < (int)log->lines.n;) {
         rf_str text = rf_log_line_text(log, line);
         if (is_common(template_of(log, line)) && is_log_line(text))
             n_repeated_bytes += text.n;
+        rf_table table = table_headed_by(log, line);
+        line = table.found ? end_of_table(log, line, table) : line + 1;
     }
     return log->lines.n >= MIN_LOG_LINES && 2 * n_repeated_bytes > log->text.n;
 }

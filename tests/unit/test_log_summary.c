@@ -111,26 +111,36 @@ static void test_data_and_prose_are_not_logs(void **state)
     static const struct {
         const char *before, *after;
         bool is_log;
+        const char *header;
     } lines[] = {
-        {"2026-01-01 10:00:00,123 INFO worker ", " is ready.", true},
-        {"   Compiling crate v1.", "", true},
-        {"{\"level\":\"info\",\"ms\":", "}", true},
-        {"2026-01-01 10:00:00,New York,", ",paid", false},
-        {"2026-01-01 10:00:00\tNew York\t", "\tpaid", false},
-        {"| New York | ", " | paid in full |", false},
-        {"{\"city\": \"New York\", \"total\": ", "}", false},
-        {"- shelf ", " is empty", false},
-        {"Shelf ", " of the store room is empty.", false},
-        {"INSERT INTO t VALUES (", ");", false},
+        {"2026-01-01 10:00:00,123 INFO worker ", " is ready.", true, ""},
+        {"   Compiling crate v1.", "", true, ""},
+        {"{\"level\":\"info\",\"ms\":", "}", true, ""},
+        {"2026-01-01 10:00:00,New York,", ",paid", false, ""},
+        {"2026-01-01 10:00:00\tNew York\t", "\tpaid", false, ""},
+        {"| New York | ", " | paid in full |", false, ""},
+        {"{\"city\": \"New York\", \"total\": ", "}", false, ""},
+        {"- shelf ", " is empty", false, ""},
+        {"Shelf ", " of the store room is empty.", false, ""},
+        {"INSERT INTO t VALUES (", ");", false, ""},
+        {"", ",C-77,left at the back door of the house", false, "order,customer,note\n"},
+        {"", "\t10:00:00\tleft at the back door of the house\r", false, "Orders\r\n\r\norder\ttime\tnote\r\n"},
+        {" ", " | 10:00:00 | left at the back door", false, " order | time | note\n-------+------+-----\n"},
+        {"10:00:00,INFO,worker ", " is ready for the next job", true, "time,level,message\n"},
+        {"web  | GET /items/", " took a while", true, "db   | starting up\n"},
+        {"web | INFO | GET /items/", " took a while", true,
+         "web | INFO | GET /items/1 took a while\ndb | WARN | slow\n"},
+        {"10:00:00 INFO worker ", " is ready", true, "name    state\n------- -----\nworker  up\n"},
     };
     for (size_t i = 0; i < RF_COUNT(lines); i++) {
         rf_buf text = {0};
+        rf_buf_puts(&text, lines[i].header);
         for (int n = 0; n < 300; n++)
             rf_buf_printf(&text, "%s%d%s\n", lines[i].before, n, lines[i].after);
         rf_log_templates log = {0};
         rf_expect_ok(rf_log_templates_find(&log, rf_buf_str(&text), &err), &err);
         if (rf_log_is_repetitive(&log) != lines[i].is_log)
-            fail_msg("misjudged: %s", lines[i].before);
+            fail_msg("misjudged: %s1%s", lines[i].before, lines[i].after);
         rf_log_templates_free(&log);
         rf_buf_free(&text);
     }

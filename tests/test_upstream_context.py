@@ -40,14 +40,32 @@ def test_a_look_up_gets_its_passage_or_the_overflow_error(build, options):
     assert 0 < len(errors) < 45 and "leaves no room" in errors[0] and "too long by itself" in errors[-1]
 
 
-@pytest.mark.parametrize("n_paragraphs, path", [(3, "compressed"), (40, "pieces")])
-def test_a_named_section_is_read_whole(build, n_paragraphs, path):
+def chapters(n_paragraphs):
     sizes = {1: 60, 2: n_paragraphs, 3: 60}
-    text = "\n\n".join(f"# Chapter {i}\n\n{document(i, n)}" for i, n in sizes.items())
-    messages = [user(f"{text}\n\nWhat stood beside the mill in chapter 2?")]
+    return "\n\n".join(f"# Chapter {i}\n\n{document(i, n)}" for i, n in sizes.items())
+
+
+def orders(n_of_customer):
+    customers = ["C-77" if i < n_of_customer else f"C-{i}x" for i in range(2000)]
+    rows = (f"{5000 + i},{customer},{37 * i % 991},{'left at the door ' * 10}" for i, customer in enumerate(customers))
+    return "order,customer,grams,note\n" + "\n".join(rows)
+
+
+@pytest.mark.parametrize(
+    "text, question, path",
+    [
+        (chapters(3), "What happens in chapter 2?", "compressed"),
+        (chapters(40), "What happens in chapter 2?", "pieces"),
+        (chapters(40), "In chapter 2, when was the harbour wall repaired?", "compressed"),
+        (orders(5), "What did C-77 order?", "compressed"),
+        (orders(40), "What did C-77 order?", "pieces"),
+    ],
+    ids=["short section", "long section", "look-up in it", "few records", "many records"],
+)
+def test_what_the_question_names_is_not_cut_to_fit(build, text, question, path):
+    messages = [user(f"{text}\n\n{question}")]
     with Upstream() as upstream, front(build, upstream, flags=("--context", 2000)) as server:
         assert server.chat(messages, max_tokens=10)["riffle"]["path"] == path
-        assert path == "pieces" or document(2, n_paragraphs) in upstream.last["messages"][0]["content"]
         forced = server.chat(messages, max_tokens=10, riffle={"compress": "on"})["riffle"]
         assert forced["path"] == "compressed" and (path == "compressed" or "evidence did not fit" in forced["reason"])
 

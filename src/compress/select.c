@@ -224,7 +224,8 @@ rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept)
             continue;
         bool is_missing = !rf_unit_kept(unit, kept, &span);
         left_out.n_tokens += is_missing ? unit->n_tokens : 0;
-        left_out.has_named |= is_missing && unit->reason >= RF_REASON_SECTION;
+        left_out.has_section |= is_missing && unit->reason == RF_REASON_SECTION;
+        left_out.has_key |= is_missing && unit->reason == RF_REASON_KEY;
         if (!best || unit->score > best->score) {
             best = unit;
             left_out.has_best = is_missing;

@@ -27,8 +27,8 @@ int rf_kept_tokens(const rf_scores *scores, const rf_spans *kept); /* without th
 /* The evidence that a selection lacks, not counting mere context. */
 typedef struct {
     int n_tokens;
-    bool has_best;  /* its unit with the highest score is among that */
-    bool has_named; /* so is part of a section or of the records that the question names */
+    bool has_best;             /* the unit with the highest score */
+    bool has_section, has_key; /* part of a section, or some of the records, that the question names */
 } rf_left_out;
 
 rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept);

@@ -9,9 +9,6 @@
 #include "plan/cost.h"
 #include "plan/turns.h"
 
-/* Below this confidence, a short follow-up is scored again together with the turn before it. */
-static const float MIN_CONFIDENCE_ALONE = 0.7f;
-
 void rf_pass_free(rf_pass *pass)
 {
     free(pass->parts.items);
@@ -111,6 +108,11 @@ static bool score_with_previous_turn(rf_pass *pass, rf_planning *p, rf_error *er
     return true;
 }
 
+bool rf_pass_is_doubtful(const rf_pass *pass)
+{
+    return pass->scores->confidence < 0.7f;
+}
+
 bool rf_pass_score(rf_pass *pass, rf_planning *p, rf_error *err)
 {
     pass->scores = score_for(rf_buf_str(&p->question->query), pass, p, err);
@@ -122,8 +124,8 @@ bool rf_pass_score(rf_pass *pass, rf_planning *p, rf_error *err)
         return true;
     }
     note_signal_problems(pass, p);
-    bool is_doubtful = pass->scores->confidence < MIN_CONFIDENCE_ALONE;
-    if (is_doubtful && p->question->with_previous_turn.n && !score_with_previous_turn(pass, p, err))
+    /* A short follow-up may make sense only with the turn before it. */
+    if (rf_pass_is_doubtful(pass) && p->question->with_previous_turn.n && !score_with_previous_turn(pass, p, err))
         return false;
     rf_turns_link(pass->scores, &pass->parts, p->chat);
     return true;

@@ -41,6 +41,9 @@ bool rf_pass_prepare(rf_pass *pass, const rf_planning *p, int n_tokens, rf_error
 /* Fails only if the request was cancelled. Any other trouble is left in `failure`. */
 bool rf_pass_score(rf_pass *pass, rf_planning *p, rf_error *err);
 
+/* Whether the scores leave it in doubt that any one passage answers the question. */
+bool rf_pass_is_doubtful(const rf_pass *pass);
+
 /* Makes the selection the best `share` of the parts, or their evidence if `share` is 0. It keeps less if the prompt
  * would have more than `max_tokens`. */
 bool rf_pass_select(rf_pass *pass, rf_planning *p, double share, int max_tokens, rf_error *err);

@@ -99,7 +99,8 @@ static bool handle_left_out(rf_planning *p, const rf_pass *pass, rf_error *err)
 
     rf_decision decision = {RF_OUTCOME_NEEDS_ALL_TEXT,
                             .why = "the section or records that the question names do not fit"};
-    if (pass->left_out.has_named && !p->is_forced && !pass->share && rf_split_applies(p, &decision))
+    bool needs_all = pass->left_out.has_key || (pass->left_out.has_section && rf_pass_is_doubtful(pass));
+    if (needs_all && !p->is_forced && !pass->share && rf_split_applies(p, &decision))
         return rf_split_hand_over(p, &decision, err);
     rf_report_note(&p->report, "%d tokens of the evidence did not fit", pass->left_out.n_tokens);
     return true;

@@ -69,6 +69,12 @@ def test_a_model_with_no_recommendation_gets_llama_servers(build, tiny):
     assert [shown[name][0] for name in ("temperature", "top_k", "top_p", "min_p")] == [0.8, 40, 0.95, 0.05]
 
 
+def test_smollm2_gets_the_settings_of_its_model_card(build, smol):
+    with serve(build, smol) as server:
+        shown = settings(server)
+    assert (shown["temperature"], shown["top_p"]) == ((0.2, "family"), (0.9, "family"))
+
+
 @pytest.mark.parametrize(("reasoning", "temperature", "top_p"), [("auto", 0.6, 0.95), ("off", 0.7, 0.8)])
 def test_the_family_tells_thinking_from_not(build, tiny, qwen_template, reasoning, temperature, top_p):
     with serve(build, tiny / "qwen3", "--chat-template-file", qwen_template, "--reasoning", reasoning) as server:

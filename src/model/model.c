@@ -23,6 +23,8 @@ void rf_model_resolve_sampling(const rf_model *model, bool thinks, rf_sampling *
 {
     const rf_arch *arch = model->config.arch;
     const rf_sampling *family = thinks && arch->thinking_sampling ? arch->thinking_sampling : arch->sampling;
+    if (arch->makers_mark && rf_str_find(model->template_source, rf_cstr(arch->makers_mark), 0) == RF_NOT_FOUND)
+        family = NULL;
     rf_sampling_resolve(sampling, &model->sampling, family, sources);
 }
 

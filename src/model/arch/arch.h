@@ -62,6 +62,7 @@ struct rf_arch {
 
     /* What its makers recommend, for models whose files do not say. The second is for replies that think first. */
     const rf_sampling *sampling, *thinking_sampling;
+    const char *makers_mark; /* if many makers share it: those two apply only if the chat template has this text */
 };
 
 #define RF_RECOMMENDED(temperature, top_p, top_k) (&(const rf_sampling)RF_SAMPLING_OF(temperature, top_p, top_k))

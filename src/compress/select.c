@@ -214,6 +214,13 @@ int rf_kept_tokens(const rf_scores *scores, const rf_spans *kept)
     return n_tokens;
 }
 
+/* In the order of try_in_order. */
+static bool is_tried_before(const rf_unit *a, const rf_unit *b)
+{
+    bool a_is_pointed_to = a->reason >= RF_REASON_TURN, b_is_pointed_to = b->reason >= RF_REASON_TURN;
+    return a_is_pointed_to == b_is_pointed_to ? a->score > b->score : a_is_pointed_to;
+}
+
 rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept)
 {
     rf_left_out left_out = {0};
@@ -226,7 +233,7 @@ rf_left_out rf_evidence_left_out(const rf_scores *scores, const rf_spans *kept)
         left_out.n_tokens += is_missing ? unit->n_tokens : 0;
         left_out.has_section |= is_missing && unit->reason == RF_REASON_SECTION;
         left_out.has_key |= is_missing && unit->reason == RF_REASON_KEY;
-        if (!best || unit->score > best->score) {
+        if (!best || is_tried_before(unit, best)) {
             best = unit;
             left_out.has_best = is_missing;
         }

@@ -27,7 +27,7 @@ int rf_kept_tokens(const rf_scores *scores, const rf_spans *kept); /* without th
 /* The evidence that a selection lacks, not counting mere context. */
 typedef struct {
     int n_tokens;
-    bool has_best;             /* the unit with the highest score */
+    bool has_best;             /* the unit that is chosen first */
     bool has_section, has_key; /* part of a section, or some of the records, that the question names */
 } rf_left_out;
 

@@ -115,9 +115,12 @@ static bool select_from(rf_planning *p, rf_pass *pass, const rf_decision *decisi
     report_compressed(p, pass, share, fits);
     rf_policy_warn_of_missing_text(p, decision);
 
-    bool is_look_up = decision->outcome == RF_OUTCOME_COMPRESS && pass->scores->verdict == RF_VERDICT_FOCUSED;
+    if (decision->outcome != RF_OUTCOME_COMPRESS || pass->scores->verdict != RF_VERDICT_FOCUSED)
+        return true;
     bool lacks_room = !fits && (!share || pass->n_floor + share * pass->n_droppable > max_tokens);
-    return !(is_look_up && lacks_room && pass->left_out.n_tokens) || handle_left_out(p, pass, err);
+    if (lacks_room && pass->left_out.n_tokens)
+        return handle_left_out(p, pass, err);
+    return true;
 }
 
 /* Goes back no further than it must: to the new text, or else to all the long turns, or else to the short ones too. */
